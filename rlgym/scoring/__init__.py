@@ -1,0 +1,1 @@
+"""Pure answer extraction and comparison."""

@@ -1,0 +1,47 @@
+"""What a text environment is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+Score = float | dict[str, Any] | None
+"""A number; a dict with `score` and other numbers to log; or None, to leave the response unscored."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One problem."""
+
+    messages: list[Message]
+    """The prompt, as `{role, content}` dicts. A plain prompt is one user message."""
+    answer: Any = None
+    row: dict[str, Any] = field(default_factory=dict)
+    """Every column of the data's row."""
+
+
+class TextEnv(ABC):
+    """Poses a task and scores a response. Only `score` is required."""
+
+    @abstractmethod
+    def score(self, response: str, task: Task) -> Score: ...
+
+    def prompt(self, task: Task) -> list[Message]:
+        """The messages that the policy sees."""
+        return task.messages
+
+    def check(self, task: Task) -> None:  # noqa: B027
+        """Raises ValueError for a task that cannot be scored. Called on every row before a model loads."""
+
+    def tasks(self, split: str) -> Iterable[dict[str, Any]] | None:
+        """The environment's own data rows for "train" or "test", if it has any. The same ones on every call."""
+        return None
+
+
+def with_instruction(messages: list[Message], instruction: str, unless: Iterable[str]) -> list[Message]:
+    """Appends `instruction` to the last user message, unless the prompt already holds one of the given strings."""
+    if any(mark in message["content"] for mark in unless for message in messages):
+        return messages
+    last = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=len(messages) - 1)
+    return [{**m, "content": f"{m['content']}\n\n{instruction}"} if i == last else m for i, m in enumerate(messages)]

@@ -1,0 +1,31 @@
+"""Word problems with a number for an answer, as in GSM8K (Cobbe et al., 2021)."""
+
+from fractions import Fraction
+
+from rlgym.scoring.numbers import final_number, parse_number
+from rlgym.text.env import Message, Task, TextEnv, with_instruction
+
+
+class Gsm8k(TextEnv):
+    """Scores 1 when the response's last `####` or `\\boxed{}` holds the right number and no other."""
+
+    def prompt(self, task: Task) -> list[Message]:
+        instruction = 'Work it out step by step, then end with "#### " and the number.'
+        return with_instruction(task.messages, instruction, unless=["####", "\\boxed"])
+
+    def check(self, task: Task) -> None:
+        _expected(task)
+
+    def score(self, response: str, task: Task) -> float:
+        return float(final_number(response) == _expected(task))
+
+
+def _expected(task: Task) -> Fraction:
+    """The answer is a bare number, or a worked solution that ends in one."""
+    text = str(task.answer)
+    number = final_number(text)
+    if number is None:
+        number = parse_number(text)
+    if number is None:
+        raise ValueError(f'the answer should be a number or end in "#### <number>", not {text[-40:]!r}')
+    return number

@@ -1,0 +1,20 @@
+"""Reinforcement learning for language models. Names load on first use, so that importing this loads no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rltrain.errors import InputError, RunInterruptedError, RunStoppedError
+
+if TYPE_CHECKING:
+    from rltrain.commands.train import train
+    from rltrain.config.schema import Config
+
+__all__ = ["Config", "InputError", "RunInterruptedError", "RunStoppedError", "train"]
+
+_LAZY = {"train": "rltrain.commands.train", "Config": "rltrain.config.schema"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,62 @@
+"""Advantage estimators."""
+
+import torch
+from torch import Tensor
+
+from rltrain.algorithms.shapes import check_tokens
+
+_EPSILON = 1e-6
+
+
+def group_relative(rewards: Tensor, groups: Tensor, *, leave_one_out: bool = False, normalize: bool = True) -> Tensor:
+    """One advantage per trajectory, against the other attempts at its prompt.
+
+    GRPO (arXiv:2402.03300):      (r - mean(group)) / (std(group) + 1e-6), with the sample standard deviation.
+    Dr. GRPO (arXiv:2503.20783):  the same with `normalize` off.
+    RLOO (arXiv:2402.14740):      r - mean(the rest of the group). Normalised, it divides by the whole group's std.
+
+    A group of one, or of equal rewards, gets exactly 0.
+    """
+    if rewards.dim() != 1 or rewards.shape != groups.shape:
+        raise ValueError(f"rewards and groups should be [trajectories], not {rewards.shape} and {groups.shape}")
+    advantages = torch.zeros_like(rewards, dtype=torch.float64)
+    for group in groups.unique():
+        members = groups == group
+        values = rewards[members].double()
+        if values.min() == values.max():
+            continue
+        centred = values - values.mean()
+        if leave_one_out:
+            centred *= len(values) / (len(values) - 1)
+        advantages[members] = centred / (values.std() + _EPSILON) if normalize else centred
+    return advantages.to(rewards.dtype)
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """Advantages and value targets by generalised advantage estimation (arXiv:1506.02438).
+
+    A_t = d_t + gamma lam A_{t+1}, where d_t = r_t + gamma V_{t+1} - V_t and t+1 is the next sampled token. The value
+    after the last token is 0. The target is A_t + V_t.
+    """
+    check_tokens(mask, rewards=rewards, values=values)
+    advantages = torch.zeros_like(rewards)
+    next_value = next_advantage = rewards.new_zeros(len(rewards))
+    for t in reversed(range(mask.shape[1])):
+        advantage = rewards[:, t] + gamma * next_value - values[:, t] + gamma * lam * next_advantage
+        next_value = values[:, t].where(mask[:, t], next_value)
+        next_advantage = advantages[:, t] = advantage.where(mask[:, t], next_advantage)
+    return advantages.where(mask, 0), (advantages + values).where(mask, 0)
+
+
+def discounted_returns(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
+    """G_t = r_t + gamma G_{t+1}. Whitened over the batch, this is REINFORCE++ (arXiv:2501.03262)."""
+    return gae(rewards, torch.zeros_like(rewards), mask, gamma, lam=1.0)[0]
+
+
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    """(x - mean) / sqrt(variance + 1e-8) over all sampled tokens, with the sample variance. Equal values give 0."""
+    check_tokens(mask, values=values)
+    sampled = values[mask].double()
+    if len(sampled) == 0 or sampled.min() == sampled.max():
+        return torch.zeros_like(values)
+    return ((values.double() - sampled.mean()) / (sampled.var() + 1e-8).sqrt()).where(mask, 0).to(values.dtype)

@@ -1,0 +1,123 @@
+"""Per-token losses, and how they add up. Policy losses also return where the clip was active."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rltrain.algorithms.shapes import check_tokens
+
+# exp() of a larger log-ratio can overflow once it is multiplied and summed.
+_MAX_LOG_RATIO = 20.0
+
+
+def _ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+
+
+def _clipped_surrogate(
+    ratio: Tensor, advantages: Tensor, low: float, high: float, dual: float | None
+) -> tuple[Tensor, Tensor]:
+    unclipped = -advantages * ratio
+    loss = torch.maximum(unclipped, -advantages * ratio.clamp(1 - low, 1 + high))
+    if dual is not None:
+        loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual), loss)
+    return loss, loss != unclipped
+
+
+def ppo(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, low: float, high: float, dual: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """-min(r A, clip(r, 1 - low, 1 + high) A), where r = p / p_old (arXiv:1707.06347).
+
+    The dual clip (arXiv:1912.09729) caps the loss at -dual A where A < 0.
+    """
+    check_tokens(mask, logprobs=logprobs, old=old, advantages=advantages)
+    return _clipped_surrogate(_ratio((logprobs - old).where(mask, 0)), advantages.where(mask, 0), low, high, dual)
+
+
+def gspo(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, low: float, high: float, dual: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """PPO's loss on one ratio per trajectory, s = exp(mean_t log(p / p_old)) (arXiv:2507.18071).
+
+    This is the paper's token form: every token's ratio has the value s and the gradient s dlog p_t, which allows
+    per-token advantages. With `sequence_mean` and one advantage per trajectory, it equals the sequence form.
+    """
+    check_tokens(mask, logprobs=logprobs, old=old, advantages=advantages)
+    log_ratio = (logprobs - old).where(mask, 0)
+    mean = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+    ratio = _ratio(mean.detach() + (log_ratio - log_ratio.detach()))
+    return _clipped_surrogate(ratio, advantages.where(mask, 0), low, high, dual)
+
+
+def cispo(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """-stop_gradient(clip(r, 1 - low, 1 + high)) A log p (arXiv:2506.13585). A clipped token keeps a gradient."""
+    check_tokens(mask, logprobs=logprobs, old=old, advantages=advantages)
+    ratio = _ratio((logprobs - old).where(mask, 0)).detach()
+    weight = ratio.clamp(1 - low, 1 + high)
+    return -weight * advantages.where(mask, 0) * logprobs.where(mask, 0), weight != ratio
+
+
+def value_loss(values: Tensor, old: Tensor, returns: Tensor, mask: Tensor, clip: float | None) -> Tensor:
+    """max((V - R)^2, (clip(V, V_old - clip, V_old + clip) - R)^2) / 2; with no clip, (V - R)^2 / 2."""
+    check_tokens(mask, values=values, old=old, returns=returns)
+    error = (values - returns).where(mask, 0).square()
+    if clip is not None:
+        error = torch.maximum(error, (values.clamp(old - clip, old + clip) - returns).where(mask, 0).square())
+    return error / 2
+
+
+def kl(logprobs: Tensor, reference: Tensor, mask: Tensor, estimator: str) -> Tensor:
+    """Estimates KL(policy || reference) at sampled tokens (Schulman, "Approximating KL Divergence", 2020).
+
+    With x = log(p / p_ref): k1 = x, k2 = x^2 / 2, k3 = exp(-x) - 1 + x.
+    """
+    check_tokens(mask, logprobs=logprobs, reference=reference)
+    x = (logprobs - reference).where(mask, 0)
+    match estimator:
+        case "k1":
+            return x
+        case "k2":
+            return x.square() / 2
+        case "k3":
+            x = x.clamp(min=-_MAX_LOG_RATIO)
+            return torch.expm1(-x) + x
+    raise ValueError(f"unknown KL estimator {estimator!r}")
+
+
+def truncated_importance(old: Tensor, sampler: Tensor, mask: Tensor, cap: float) -> Tensor:
+    """min(p_old / p_sampler, cap): the weight that corrects a token for a sampler that differs from the trainer."""
+    check_tokens(mask, old=old, sampler=sampler)
+    return _ratio((old - sampler).where(mask, 0)).clamp(max=cap).detach()
+
+
+@dataclass(frozen=True)
+class Aggregation:
+    """Turns per-token values into a part's share of a mini-batch's loss.
+
+    The counts are the whole mini-batch's, so the shares of any split of it add up to the same loss.
+
+    token_mean:     the sum, over the number of sampled tokens.
+    sequence_mean:  each trajectory's mean, over the number of trajectories.
+    fixed_length:   the sum, over trajectories times `length` (Dr. GRPO).
+    """
+
+    mode: str
+    tokens: int
+    trajectories: int
+    length: int
+
+    def __call__(self, values: Tensor, mask: Tensor) -> Tensor:
+        check_tokens(mask, values=values)
+        sums = values.where(mask, 0).sum(1)
+        match self.mode:
+            case "token_mean":
+                return sums.sum() / self.tokens
+            case "sequence_mean":
+                return (sums / mask.sum(1).clamp(min=1)).sum() / self.trajectories
+            case "fixed_length":
+                return sums.sum() / (self.trajectories * self.length)
+        raise ValueError(f"unknown aggregation {self.mode!r}")

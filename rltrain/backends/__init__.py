@@ -1,0 +1,1 @@
+"""Backends hold a model and its optimizer."""

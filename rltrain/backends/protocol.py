@@ -1,0 +1,68 @@
+"""The seam between a run and whatever holds a model. A backend knows no algorithm.
+
+Per-token tensors are [trajectories, sampled tokens], filled from the left: entry (i, t) is about trajectory i's t-th
+sampled token, across all its segments.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from rltrain.models.transfer import Receipt, WeightSender
+from rltrain.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The model's results for one micro-batch of whole trajectories."""
+
+    indices: list[int]
+    """Which of the trajectories given to `Backend.step` these rows are."""
+    mask: Tensor
+    scores: Tensor
+    """Log-probs from a policy; values from a critic."""
+    entropy: Tensor | None
+
+
+class Loss(Protocol):
+    @property
+    def needs_entropy(self) -> bool: ...
+
+    def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
+        """This micro-batch's share of the loss and of each metric. The backend only adds shares up."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    metrics: dict[str, float]
+    grad_norm: float
+    """Before clipping."""
+    scores: Tensor
+    """What `score` would have returned just before the step."""
+
+
+class Scorer(Protocol):
+    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        """Log-probs from a policy, or values from a critic, in fp32 on the CPU."""
+
+
+class Backend(Scorer, Protocol):
+    def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
+        """One optimizer step; with no trajectories, on a zero gradient.
+
+        If the loss or its gradient is not finite, changes nothing and raises `RunStoppedError`.
+        """
+
+    def publish(self, sender: WeightSender, version: int) -> Receipt:
+        """Calls `sender` on the trained tensors, under their Hugging Face names."""
+
+    def save(self, folder: Path) -> None:
+        """Writes all that `load` needs to continue exactly."""
+
+    def load(self, folder: Path) -> None: ...
+
+    def export(self, folder: Path) -> None:
+        """Writes the model as transformers loads it, or the adapter as PEFT does."""

@@ -1,0 +1,63 @@
+"""Parses the command line, calls a command, and turns its errors into messages."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from rltrain.errors import InputError, RltrainError, suggest
+
+_USAGE = """\
+usage: rltrain train [CONFIG.yaml] [key=value ...]    also: python -m rltrain.main_ppo ...
+       rltrain settings                               lists every key
+
+With no arguments, `train` runs the quick start, which takes a few minutes on a laptop.
+
+examples:
+  rltrain train preset=quickstart seed=1
+  rltrain train model.path=Qwen/Qwen2.5-0.5B-Instruct data.train=train.jsonl env.id=gsm8k
+  rltrain train my.yaml reward.function=reward.py:score model.lora.rank=16 run.dir=runs/mine
+
+exit status: 0 finished, 1 stopped by a check, 2 bad input, 130 or 143 interrupted"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        _dispatch(arguments)
+    except RltrainError as error:
+        print(f"error: {error}" if error.exit_status < 128 else error, file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    match arguments:
+        case _ if not arguments or "-h" in arguments or "--help" in arguments:
+            print(_USAGE)
+        case ["train", *rest]:
+            _train(rest or ["preset=quickstart"])
+        case ["settings"]:
+            from rltrain.commands.settings import render
+
+            print(render())
+        case _:
+            hint = suggest(arguments[0], {"train", "settings"} - {arguments[0]})
+            raise InputError(f'"{" ".join(arguments)}" is not a command.{hint} See rltrain --help.')
+
+
+def _train(arguments: Sequence[str]) -> None:
+    from rltrain.config.load import load_config
+
+    if flag := next((argument for argument in arguments if argument.startswith("-")), None):
+        raise InputError(f"{flag}: settings are written key=value, without dashes. See --help.")
+    has_file = "=" not in arguments[0] or os.path.isfile(arguments[0])
+    config = load_config(arguments[0], arguments[1:]) if has_file else load_config(None, arguments)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For module:name, as under `python -m`.
+
+    from rltrain.commands.train import run
+
+    run(config)

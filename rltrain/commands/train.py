@@ -1,0 +1,42 @@
+"""`rltrain train`: checks the input, cheapest first, and then runs the job."""
+
+import logging
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from rltrain.commands.inputs import read_inputs
+from rltrain.config.load import Source, load_config
+from rltrain.config.schema import Config
+from rltrain.rollout.reward_pool import RewardPool
+from rltrain.runs.display import logging_to_console
+from rltrain.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Source) -> Path:
+    """Trains a model, or continues to, and returns the run's folder.
+
+    `config` is a `Config`, a dict of the same shape, or the path of a YAML file. Raises `InputError` for bad input,
+    `RunStoppedError` when a check stops the run, and `RunInterruptedError` after saving on a signal.
+    """
+    return run(load_config(config))
+
+
+def run(config: Config) -> Path:
+    with logging_to_console(), ExitStack() as stack:
+        folder = RunFolder.choose(config)
+        folder.check(config)
+        inputs = read_inputs(config, folder.path)
+        rewards = (
+            stack.enter_context(closing(RewardPool(inputs.reward, config.reward.workers))) if inputs.reward else None
+        )
+        if config.algorithm.kl.coef and (config.algorithm.kl.where, config.algorithm.kl.estimator) == ("loss", "k1"):
+            log.warning("k1 in the loss has no gradient in expectation. Use k2 or k3, or algorithm.kl.in=reward.")
+
+        from rltrain.commands.job import Job  # Loads torch.
+
+        job = Job(config, inputs, rewards)
+        with folder.claim(config):
+            job.run(folder)
+    return folder.path

@@ -1,0 +1,1 @@
+"""The settings: their schema, how they are read, and which combinations are refused. Loads no torch."""

@@ -1,0 +1,207 @@
+"""Builds a `Config` from a preset, a YAML file or a dict, and `key=value` overrides, later ones winning."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from rltrain.config.rules import check_combinations
+from rltrain.config.schema import Config, Section
+from rltrain.errors import InputError, suggest
+
+Source = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+
+PRESETS = ("quickstart",)
+_TRUNCATION = "it would sample from a cut distribution while the trainer scores the whole one. Use rollout.temperature."
+_NOT_OFFERED = {"rollout.top_k": _TRUNCATION, "rollout.top_p": _TRUNCATION, "rollout.min_p": _TRUNCATION}
+
+
+def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
+    """The checked config, with its paths absolute and its dependent defaults filled in."""
+    given = _merge({}, _read(source))
+    for override in overrides:
+        given = _merge(given, _parse_override(override))
+    preset = given.pop("preset", None)
+    if preset is not None:
+        given = _merge(_read_preset(preset), given)
+    elif source is None:
+        given = _merge(_read(_stored_config(given)), given)
+    try:
+        config = Config.model_validate(given)
+    except ValidationError as error:
+        raise InputError(_explain(error)) from None
+    check_combinations(config)
+    _resolve(config)
+    return config
+
+
+def dump_config(config: Config) -> str:
+    """As YAML, without `run.dir`, so that running the file starts a new run."""
+    return yaml.safe_dump(config.model_dump(mode="json", exclude={"run": {"dir"}}), sort_keys=False, allow_unicode=True)
+
+
+def fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting's dotted key and field."""
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        if isinstance(field.default, Section):
+            yield from fields(type(field.default), f"{key}.")
+        else:
+            yield key, field
+
+
+def _read(source: Source) -> Mapping[str, Any]:
+    if source is None or isinstance(source, Mapping):
+        return source or {}
+    if isinstance(source, Config):
+        return source.model_dump(warnings=False)
+    try:
+        values = yaml.load(Path(source).read_text(encoding="utf-8-sig"), _Loader)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {source}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{source} is not valid YAML: {_yaml_problem(error)}.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{source} should hold settings, such as `model: {{path: ...}}`.")
+    return values
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # PyYAML would keep the last of two equal keys, and drop the first one's settings without a word.
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f'"{key.value}" is given twice', problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _yaml_problem(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"{error.problem} (line {error.problem_mark.line + 1})"
+    return str(error).splitlines()[0]
+
+
+def _read_preset(name: Any) -> dict[str, Any]:
+    if name not in PRESETS:
+        raise InputError(f'preset: there is no "{name}".{suggest(str(name), PRESETS)}')
+    return dict(yaml.safe_load((resources.files(__package__) / f"{name}.yaml").read_text(encoding="utf-8")))
+
+
+def _stored_config(given: Mapping[str, Any]) -> Path | None:
+    """A command that names a run or a checkpoint, and no model, starts from the settings stored there."""
+    run = given.get("run")
+    if not isinstance(run, dict) or (isinstance(given.get("model"), dict) and "path" in given["model"]):
+        return None
+    stored = (Path(str(run[key])).expanduser() / "config.yaml" for key in ("dir", "resume") if run.get(key))
+    return next((path for path in stored if path.is_file()), None)
+
+
+def _merge(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in update.items():
+        if isinstance(key, str) and "." in key:
+            key, _, rest = key.partition(".")
+            value = {rest: value}
+        if isinstance(value, Mapping):
+            value = _merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
+        merged[key] = _without_paths(value)
+    return merged
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f'"{override}" should be key=value, such as optim.lr=1e-5. A config file goes first.')
+    field = dict(fields()).get(key)
+    kind = str(field.annotation) if field else ""
+    # Text is taken as typed: as YAML, "Answer: yes" would be a mapping and "####" a comment.
+    is_text = "str" in kind and "dict" not in kind and not (kind.startswith("list") and text.startswith("["))
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if is_text and not is_quoted and text not in ("", "null"):
+        return {key: text}
+    try:
+        return {key: yaml.load(text, _Loader)}
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{key}: cannot read {text!r}: {_yaml_problem(error)}.") from None
+
+
+def _explain(error: ValidationError) -> str:
+    settings = dict(fields())
+    for key, field in list(settings.items()):
+        for item in get_args(field.annotation):
+            if isinstance(item, type) and issubclass(item, Section):
+                settings.update(fields(item, f"{key}."))
+    problems: dict[str, list[str]] = {}
+    inputs = {}
+    for problem in error.errors():
+        parts = [part for part in problem["loc"] if isinstance(part, str)]
+        if problem["type"] == "extra_forbidden":
+            return _unknown_key(parts, problem["input"], list(settings))
+        # The location of a union's error ends in the name of one of its types.
+        key = ".".join(parts if ".".join(parts) in settings or problem["type"] == "model_type" else parts[:-1])
+        message = "should hold settings" if problem["type"] == "model_type" else problem["msg"]
+        problems.setdefault(key, []).append(message.removeprefix("Value error, ").removeprefix("Input "))
+        inputs[key] = "" if problem["type"] == "missing" else f" (got {problem['input']!r:.60})"
+    return "\n".join(f"{key}: {', or '.join(messages)}{inputs[key]}." for key, messages in problems.items())
+
+
+def _unknown_key(parts: list[str], value: Any, known: list[str]) -> str:
+    while isinstance(value, dict) and value:
+        name, value = next(iter(value.items()))
+        parts = [*parts, str(name)]
+    key = ".".join(parts)
+    if key in _NOT_OFFERED:
+        return f"{key} is not offered: {_NOT_OFFERED[key]}"
+    same_name = [other for other in known if other.rpartition(".")[2] == parts[-1]]
+    hint = f" Did you mean {same_name[0]}?" if len(same_name) == 1 else suggest(key, [*known, "preset"])
+    return f"{key} is not a setting.{hint or ' `rltrain settings` lists them all.'}"
+
+
+def _resolve(config: Config) -> None:
+    lora = config.model.lora
+    if lora.rank and lora.alpha is None:
+        lora.alpha = 2.0 * lora.rank
+    if config.optim.lr is None:
+        config.optim.lr = 1e-5 if lora.rank else 1e-6
+    for section, name in [
+        (config.model, "path"),
+        (config.critic, "path"),
+        (config.chat, "template"),
+        (config.rollout, "load"),
+    ]:
+        setattr(section, name, getattr(section, name) and _absolute(getattr(section, name)))
+    for section, name in [
+        (config.env, "id"),
+        (config.reward, "function"),
+        (config.algorithm, "advantage"),
+        (config.algorithm, "loss"),
+    ]:
+        file, _, attribute = (getattr(section, name) or "").rpartition(":")
+        if file.endswith(".py"):
+            setattr(section, name, f"{_absolute(file)}:{attribute}")
+    if config.run.resume not in ("auto", "never"):
+        config.run.resume = _absolute(config.run.resume)
+    config.data.train = [_absolute(path) for path in config.data.train]
+    for dataset in config.eval.datasets:
+        dataset.path = [_absolute(path) for path in dataset.path]
+
+
+def _absolute(name: str) -> str:
+    """A path that exists, made to work from any folder. Anything else, such as a Hub name, stays as it is."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name

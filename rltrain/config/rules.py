@@ -1,0 +1,110 @@
+"""Refuses combinations of settings that cannot work, or in which one setting would have no effect."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from rltrain.config.schema import Config
+from rltrain.errors import InputError, suggest
+
+GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo")
+ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_pp", "gae")
+LOSSES = ("ppo", "gspo", "cispo")
+
+_AVAILABLE: dict[str, tuple[Any, ...]] = {
+    "kind": ("language",),
+    "model.flash_attn": ("auto", False),
+    "rollout.engine": ("auto", "torch"),
+    "rollout.max_staleness": (0,),
+    "trainer.backend": ("fsdp",),
+    "trainer.workers": (1,),
+    **{f"trainer.parallel.{kind}": (1,) for kind in ("tp", "pp", "cp", "ep")},
+}
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+    return flat
+
+
+def within(key: str, *sections: str) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def check_combinations(config: Config) -> None:
+    values = flatten(config.model_dump())
+    for key, allowed in _AVAILABLE.items():
+        if values[key] not in allowed:
+            choices = " or ".join(str(choice).lower() for choice in allowed)
+            raise InputError(f"{key}={str(values[key]).lower()} is not available in this version. Use {choices}.")
+    for key, known in [("algorithm.advantage", ADVANTAGES), ("algorithm.loss", LOSSES)]:
+        if values[key] not in known and ":" not in values[key]:
+            hint = suggest(values[key], known)
+            raise InputError(f'{key}: there is no "{values[key]}".{hint} Use {", ".join(known)} or file.py:name.')
+    for broken, message in _conflicts(config):
+        if broken:
+            raise InputError(message)
+    defaults = flatten(Config().model_dump())
+    changed = [key for key, value in values.items() if key not in defaults or value != defaults[key]]
+    for idle, sections, condition in _idle_settings(config):
+        for key in changed:
+            if idle and within(key, *sections):
+                raise InputError(f"{key} has no effect {condition}.")
+
+
+def _conflicts(config: Config) -> list[tuple[bool, str]]:
+    algorithm, rollout = config.algorithm, config.rollout
+    names = [dataset.name for dataset in config.eval.datasets]
+    return [
+        (not config.model.path, "model.path is not set. Name a model, or add preset=quickstart."),
+        (
+            not (config.data.train or config.env.id or rollout.load),
+            "data.train is not set. Name a file of prompts, or an env.id that has its own tasks.",
+        ),
+        (
+            algorithm.advantage in GROUP_ADVANTAGES and rollout.group_size < 2 and not rollout.load,
+            f"rollout.group_size should be at least 2: {algorithm.advantage} compares answers to the same prompt.",
+        ),
+        (
+            algorithm.advantage == "dr_grpo" and algorithm.normalize is True,
+            "algorithm.normalize=true would turn dr_grpo into grpo. Choose one.",
+        ),
+        (
+            (algorithm.minibatch_size or 0) > rollout.prompts_per_step and not rollout.load,
+            f"algorithm.minibatch_size counts prompts, and a step has only {rollout.prompts_per_step}.",
+        ),
+        (len(set(names)) < len(names), "eval.datasets: two sets have the same name."),
+        (
+            config.log.tensorboard and not find_spec("tensorboard"),
+            "log.tensorboard needs the tensorboard extra: `uv sync --extra tensorboard` or `pip install tensorboard`.",
+        ),
+        (
+            bool(config.log.wandb) and not find_spec("wandb"),
+            "log.wandb needs the wandb extra: `uv sync --extra wandb` or `pip install wandb`.",
+        ),
+    ]
+
+
+def _idle_settings(config: Config) -> list[tuple[bool, list[str], str]]:
+    algorithm = config.algorithm
+    advantage, loss = algorithm.advantage, algorithm.loss
+    clips = ["algorithm.clip", "algorithm.clip_high", "algorithm.dual_clip"]
+    policy_only = [*clips, "algorithm.loss", "algorithm.entropy_coef", "algorithm.tis_cap", "critic.warmup_steps"]
+    return [
+        (not config.model.lora.rank, ["model.lora"], "without model.lora.rank"),
+        (not config.env.id, ["env.args"], "without env.id"),
+        (not config.reward.function, ["reward.args"], "without reward.function"),
+        (not config.data.train, ["data.subset"], "without data.train"),
+        (not config.eval.datasets, ["eval.temperature", "eval.every"], "without eval.datasets"),
+        (not algorithm.kl.coef, ["algorithm.kl"], "without algorithm.kl.coef"),
+        (advantage != "gae", ["critic", "algorithm.gae_lambda"], "without algorithm.advantage=gae"),
+        (advantage not in ("gae", "reinforce_pp"), ["algorithm.gamma"], f"with algorithm.advantage={advantage}"),
+        (advantage not in ADVANTAGES, ["algorithm.normalize"], "with your own advantage function"),
+        (loss not in LOSSES, clips, "with your own loss function"),
+        (loss == "cispo", ["algorithm.dual_clip"], "with algorithm.loss=cispo"),
+        (config.critic.only, policy_only, "with critic.only"),
+        (config.critic.only and algorithm.kl.where == "loss", ["algorithm.kl"], "in the loss with critic.only"),
+        (config.optim.schedule == "constant", ["optim.min_lr_ratio"], "with optim.schedule=constant"),
+    ]

@@ -1,0 +1,328 @@
+"""Every setting, with its type, default and meaning. docs/settings.md is generated from this file."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+"""A list, or its one item."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        never_null = {
+            field.alias or name
+            for name, field in cls.model_fields.items()
+            if type(None) not in get_args(field.annotation)
+        }
+        return {key: value for key, value in given.items() if value is not None or key not in never_null}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("Input should not be true or false")
+        return value
+
+
+class LoraConfig(Section):
+    rank: NonNegativeInt = 0
+    """0 trains all weights."""
+    alpha: PositiveFloat | None = None
+    """The adapter's output is scaled by alpha / rank. Unset: twice the rank."""
+    target_modules: Texts = []
+    """Names of the layers to adapt, such as `[q_proj, v_proj]`. Empty: every linear layer but the output head."""
+
+
+class ModelConfig(Section):
+    path: Text | None = None
+    """A Hugging Face model's name or folder. Required."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the model computes in. Trained weights always have an fp32 master. `auto`: bfloat16 on a GPU that has it."""
+    flash_attn: Literal["auto"] | bool = "auto"
+    """Whether to use the flash-attn package. This version uses PyTorch's attention, and refuses `true`."""
+    forward: Literal["auto", "tuned", "plain"] = "auto"
+    """`auto` takes the tuned path if the model passes its check, else the plain one. `tuned` insists."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    freeze_embeddings: bool = False
+    """Leave the token embedding and the output head untrained, as LoRA does by default."""
+    trust_remote_code: bool = False
+    """Allow a model that ships its own Python code to run it."""
+    lora: LoraConfig = LoraConfig()
+
+
+class ChatConfig(Section):
+    system_prompt: Text | None = None
+    """Put first in every prompt that has no system message of its own."""
+    template: Text | None = None
+    """A Jinja chat template, or a file that holds one, to replace the tokenizer's."""
+    template_args: dict[str, Any] = {}
+    """Variables for the template, such as `{enable_thinking: false}`. One that it never reads is refused."""
+
+
+class DataConfig(Section):
+    train: Texts = []
+    """Files (JSONL, JSON, parquet, CSV), folders or Hub names. Empty: the environment's own tasks."""
+    subset: Text | None = None
+    """The configuration of a Hub data set, such as `main` for `openai/gsm8k`."""
+    split: Text = "train"
+    """Which split of a Hub data set, a folder or the environment's tasks."""
+    prompt_key: Text | None = None
+    """The column of prompts, as text or chat messages. Unset: `prompt`, `messages`, `question` or `problem`."""
+    answer_key: Text | None = None
+    """The column of answers; dots reach into it. Unset: `reward_model.ground_truth`, `answer` or `ground_truth`."""
+    shuffle: bool = True
+    """Take the rows in a new order each epoch."""
+    epochs: PositiveInt | None = None
+    """Passes over the data, where `trainer.steps` is unset. Unset: 1."""
+    max_prompt_tokens: PositiveInt | None = None
+    """Rows whose rendered prompt is longer are left out, and counted in the log."""
+
+
+class EnvConfig(Section):
+    id: Text | None = None
+    """`gsm8k`, `math`, `compare`, a registered id, or `file.py:Class`. Optional beside `reward.function`."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the environment's class."""
+
+
+class RewardConfig(Section):
+    function: Text | None = None
+    """`file.py:name` or `module:name` of a function that replaces the environment's score."""
+    args: dict[str, Any] = {}
+    """Extra keyword arguments for the function."""
+    timeout_s: Annotated[float, Field(gt=0, le=86400)] = 30.0
+    """A call that takes longer is killed."""
+    workers: PositiveInt = 2
+    """How many processes score at once."""
+    on_timeout: Literal["drop"] | float = "drop"
+    """`drop` leaves the answer out of the baseline and the loss. A number is its score."""
+    on_error: Literal["drop"] | float = "drop"
+    """The same, for a reward that raises, crashes or returns something other than a finite number or None."""
+    on_truncated: Literal["score", "drop"] | float = "score"
+    """The same, for an answer cut off at `rollout.max_new_tokens`. `score` treats it like any other."""
+    max_failure_rate: Share = 0.5
+    """A step fails when a larger share of its answers times out, errs or is dropped for its length. 1: never."""
+    patience: PositiveInt = 3
+    """After this many failed steps in a row, the run saves and stops."""
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "torch", "vllm"] = "auto"
+    """What samples. This version has `torch` only."""
+    prompts_per_step: PositiveInt = 32
+    """Prompts in each step's batch."""
+    group_size: PositiveInt = 8
+    """Answers sampled for each prompt."""
+    max_new_tokens: PositiveInt = 512
+    """The longest answer."""
+    temperature: PositiveFloat = 1.0
+    """Applies to the sampler and to the trainer's log-probs alike."""
+    stop: Texts = []
+    """Strings that end an answer, beside the model's end tokens. The answer includes the string."""
+    cache_tokens: PositiveInt | None = None
+    """The sampler's cache, as answers times their longest length. Unset: 2 GiB on a CPU, a quarter of a GPU."""
+    max_staleness: NonNegativeInt = 0
+    """How many steps old a sample may be. This version is synchronous, and takes only 0."""
+    save: bool = False
+    """Write each step's trajectories to `rollouts/step_N.parquet`."""
+    load: Text | None = None
+    """A saved `rollouts` folder to train from, in place of sampling."""
+
+
+class KlConfig(Section):
+    coef: NonNegativeFloat = 0.0
+    """The weight of the penalty for leaving the starting model. 0 needs no reference."""
+    where: Literal["loss", "reward"] = Field("loss", alias="in")
+    """Add the penalty to the loss, or take it from each token's reward."""
+    estimator: Literal["k1", "k2", "k3"] = "k3"
+    """With x = log(p / p_ref): x, x²/2, or exp(-x) - 1 + x."""
+
+
+class AlgorithmConfig(Section):
+    advantage: Text = "grpo"
+    """`grpo`, `dr_grpo`, `rloo`, `reinforce_pp`, `gae` (with a critic), or `file.py:name`."""
+    normalize: bool | None = None
+    """Divide by the group's deviation, or whiten over the batch. Unset: on, except for `dr_grpo` and `rloo`."""
+    gamma: Share = 1.0
+    """The discount per token, for `gae` and `reinforce_pp`."""
+    gae_lambda: Share = 1.0
+    """GAE's lambda."""
+    loss: Text = "ppo"
+    """`ppo`, `gspo`, `cispo`, or `file.py:name`."""
+    clip: PositiveFloat = 0.2
+    """The ratio is clipped below at 1 - clip."""
+    clip_high: PositiveFloat | None = None
+    """The ratio is clipped above at 1 + clip_high. Unset: `clip`."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Caps the ratio where the advantage is negative, for `ppo` and `gspo`."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of the entropy bonus."""
+    tis_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """Each token is weighted by min(p_trainer / p_sampler, this). `null` turns the correction off."""
+    aggregation: Literal["token_mean", "sequence_mean", "fixed_length"] = "token_mean"
+    """Average over tokens, over trajectories, or over trajectories times `rollout.max_new_tokens`."""
+    minibatch_size: PositiveInt | None = None
+    """Prompts, with all their answers, in each optimizer step. Unset: the whole batch."""
+    update_epochs: PositiveInt = 1
+    """Passes over each step's batch."""
+    kl: KlConfig = KlConfig()
+
+
+class CriticConfig(Section):
+    path: Text | None = None
+    """A model with the policy's tokenizer, or an earlier run's `critic` folder. Unset: `model.path`."""
+    lr: NonNegativeFloat = 1e-5
+    """The critic's peak learning rate. Its other settings are those of `model` and `optim`."""
+    value_clip: PositiveFloat | None = 0.5
+    """How far a value may move within a step and still lower the loss. `null`: no limit."""
+    warmup_steps: NonNegativeInt = 0
+    """Train only the critic for this many steps. The policy's schedule starts after them."""
+    only: bool = False
+    """Never train the policy."""
+
+
+class OptimConfig(Section):
+    lr: NonNegativeFloat | None = None
+    """AdamW's peak learning rate. Unset: 1e-6, or 1e-5 with LoRA."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay, on every trained tensor."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """The gradient is scaled down to this norm. `null`: never."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate decays after warm-up. It changes once per step, not per mini-batch."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to its peak."""
+    min_lr_ratio: Share = 0.0
+    """The share of the peak that a decaying rate ends at."""
+
+
+class ParallelConfig(Section):
+    tp: PositiveInt = 1
+    """Tensor parallelism. This version takes only 1, here and below."""
+    pp: PositiveInt = 1
+    """Pipeline parallelism."""
+    cp: PositiveInt = 1
+    """Context parallelism."""
+    ep: PositiveInt = 1
+    """Expert parallelism."""
+
+
+class TrainerConfig(Section):
+    backend: Literal["fsdp", "megatron"] = "fsdp"
+    """What trains. This version has `fsdp` only, as one unsharded worker."""
+    workers: PositiveInt = 1
+    """Training processes. This version takes only 1."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto`: a CUDA GPU where there is one."""
+    steps: PositiveInt | None = None
+    """The run's length; the data repeats as needed. Unset: `data.epochs` decides."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one forward pass. It changes memory, not the gradient. Unset: 512 on a CPU, 8192 on a GPU."""
+    parallel: ParallelConfig = ParallelConfig()
+
+
+class CheckConfig(Section):
+    max_logprob_gap: PositiveFloat | None = None
+    """The limit on `logprob_gap`. Unset: 0.001 in float32 and 0.05 in bfloat16, doubled for a mixture of experts."""
+    patience: PositiveInt = 3
+    """After this many steps in a row over the limit, the run stops."""
+    on_breach: Literal["stop", "warn"] = "stop"
+    """`warn` goes on training."""
+
+
+class EvalSetConfig(Section):
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")]
+    """Its metrics are `eval/<name>/...`."""
+    path: Texts = []
+    """As `data.train`, and read with the same keys. Empty: the environment's own tasks."""
+    subset: Text | None = None
+    """As `data.subset`."""
+    split: Text = "test"
+    """As `data.split`."""
+    limit: PositiveInt | None = None
+    """Use only the first so many rows."""
+
+
+class EvalConfig(Section):
+    datasets: list[EvalSetConfig] = []
+    """Scored before the first step and after the last, with one answer per prompt."""
+    every: NonNegativeInt = 0
+    """Also score them every so many steps."""
+    temperature: NonNegativeFloat = 0.0
+    """0 takes the most likely token."""
+
+
+class RunConfig(Section):
+    dir: Text | None = None
+    """The run's folder. Unset: one under `runs/`, named for the settings, so the same command finds it again."""
+    save_every: NonNegativeInt = 50
+    """Steps between checkpoints. The last step is always saved. 0: only that."""
+    keep: PositiveInt | None = None
+    """Keep only the last so many checkpoints, and the best. Unset: keep all."""
+    resume: Text = "auto"
+    """`auto` continues the folder's run. `never` refuses to. A checkpoint's path forks it into this folder."""
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    """Also write metrics to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
+    wandb: Text | None = None
+    """A Weights & Biases project to send metrics to. Needs the `wandb` extra."""
+
+
+class Config(Section):
+    """A whole run."""
+
+    kind: Literal["language", "control"] = "language"
+    """This version trains language models only."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the data's order, sampling and new weights."""
+    model: ModelConfig = ModelConfig()
+    chat: ChatConfig = ChatConfig()
+    data: DataConfig = DataConfig()
+    env: EnvConfig = EnvConfig()
+    reward: RewardConfig = RewardConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
+    optim: OptimConfig = OptimConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    check: CheckConfig = CheckConfig()
+    eval: EvalConfig = EvalConfig()
+    run: RunConfig = RunConfig()
+    log: LogConfig = LogConfig()

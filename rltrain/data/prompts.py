@@ -1,0 +1,78 @@
+"""A data set's way from rows to token ids."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlgym import Task, TextEnv
+from rlgym.text.env import Message
+from rltrain.data.rows import Row
+from rltrain.errors import InputError, describe
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Posed:
+    """A task as the environment poses it."""
+
+    place: str
+    task: Task
+    messages: list[Message]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: int
+    """The index among all rows, those left out included."""
+    task: Task
+    token_ids: NDArray[np.int32]
+
+
+def pose(rows: Sequence[Row], tasks: Sequence[Task], env: TextEnv | None, env_scores: bool) -> list[Posed]:
+    posed = []
+    for row, task in zip(rows, tasks, strict=True):
+        try:
+            if env and env_scores:
+                env.check(task)
+            posed.append(Posed(row.place, task, env.prompt(task) if env else task.messages))
+        except Exception as error:
+            cause = str(error) if isinstance(error, ValueError) else describe(error)
+            hint = " No column of answers was found: set data.answer_key." if task.answer is None else ""
+            raise InputError(f"{row.place}: {cause.rstrip('.')}.{hint}") from None
+    return posed
+
+
+def tokenize(
+    name: str, posed: Sequence[Posed], encode: Callable[[list[Message]], list[int]], limit: int | None
+) -> list[Prompt]:
+    """Leaves out, and reports, the rows whose rendered prompt is over `limit`."""
+    prompts = []
+    for index, item in enumerate(posed):
+        try:
+            prompts.append(Prompt(index, item.task, np.array(encode(item.messages), dtype=np.int32)))
+        except Exception as error:
+            raise InputError(f"{item.place}: the prompt cannot be rendered: {describe(error)}") from None
+    kept = [prompt for prompt in prompts if limit is None or len(prompt.token_ids) <= limit]
+    if not kept:
+        shortest = min(len(prompt.token_ids) for prompt in prompts)
+        raise InputError(f"{name}: every prompt is over data.max_prompt_tokens={limit}. The shortest has {shortest}.")
+    if len(kept) < len(prompts):
+        log.warning(
+            f"{name}: left out {len(prompts) - len(kept)} of {len(prompts)} rows over data.max_prompt_tokens={limit}."
+        )
+    return kept
+
+
+def fingerprint(prompts: Sequence[Prompt]) -> str:
+    """Changes when a prompt, an answer or their order does."""
+    digest = hashlib.sha256()
+    for prompt in prompts:
+        digest.update(prompt.token_ids.astype("<i4").tobytes())
+        digest.update(json.dumps(prompt.task.answer, default=str).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,115 @@
+"""The torch engine: samples in this process, from the very tensors that the backend trains."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from itertools import groupby
+
+import torch
+
+from rltrain.engines.protocol import Completion, Request
+from rltrain.engines.wave import Job, Wave
+from rltrain.errors import RunStoppedError
+from rltrain.models.network import Network
+from rltrain.models.paths import choose_decoder
+from rltrain.models.transfer import Receipt, WeightSender
+
+_CPU_CACHE_BYTES = 2**31
+
+
+class TorchEngine:
+    """Requests that arrive together are sorted and decoded in waves, so the result does not depend on their timing."""
+
+    def __init__(self, network: Network, decode: Callable[[list[int]], str], cache_tokens: int | None = None) -> None:
+        self._network, self._decode = network, decode
+        self._cache_tokens = cache_tokens
+        self._decoder = choose_decoder(network)
+        self._version = 0
+        self._waiting: list[Job] = []
+        self._results: dict[Job, asyncio.Future[Completion]] = {}
+        self._server: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Request) -> Completion:
+        job = Job(request)
+        self._results[job] = asyncio.get_running_loop().create_future()
+        self._waiting.append(job)
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        try:
+            return await self._results[job]
+        finally:
+            job.aborted = True  # No effect on a job that has finished.
+            del self._results[job]
+
+    def sender(self) -> WeightSender:
+        return _Shared({parameter.data_ptr() for parameter in self._network.model.parameters()})
+
+    def accept(self, receipt: Receipt) -> None:
+        self._version = receipt.version
+
+    async def _serve(self) -> None:
+        try:
+            while self._waiting:
+                for jobs in self._waves(await self._admit()):
+                    await self._run(jobs)
+        except Exception as error:
+            for result in self._results.values():
+                if not result.done():
+                    result.set_exception(error)
+
+    async def _admit(self) -> list[Job]:
+        """Waits until a turn of the event loop brings no new request."""
+        count = -1
+        while count != len(self._waiting):
+            count = len(self._waiting)
+            await asyncio.sleep(0)
+        jobs, self._waiting = self._waiting, []
+        return sorted(jobs, key=lambda job: (len(job.request.token_ids), job.request.group, job.request.seed))
+
+    def _waves(self, jobs: list[Job]) -> list[list[Job]]:
+        """Fills each wave's cache with whole groups. Only a group too large for any wave is divided."""
+        budget = self._cache_tokens or self._default_cache_tokens()
+        waves: list[list[Job]] = []
+        for _, members in groupby(jobs, lambda job: (job.request.group, job.request.sampling)):
+            group = list(members)
+            request = group[-1].request
+            rows = max(1, budget // (len(request.token_ids) + request.sampling.max_new_tokens))
+            if waves and waves[-1][0].request.sampling == request.sampling and len(waves[-1]) + len(group) <= rows:
+                waves[-1] += group
+            else:
+                waves += [group[start : start + rows] for start in range(0, len(group), rows)]
+        return waves
+
+    def _default_cache_tokens(self) -> int:
+        # Not from the memory that is free: batches, and so the last bits of the result, would vary between runs.
+        model, device = self._network.model, self._network.device
+        size = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _CPU_CACHE_BYTES
+        config = model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        per_token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
+        return int(size // (per_token * model.dtype.itemsize))
+
+    async def _run(self, jobs: list[Job]) -> None:
+        if not (jobs := [job for job in jobs if not job.aborted]):
+            return
+        wave = Wave(jobs, self._decoder(self._network), self._decode)
+        while wave.rows:
+            for job in wave.step():
+                result = self._results.get(job)
+                if result and not result.done() and job.stop_reason:
+                    versions = [self._version] * len(job.token_ids)
+                    result.set_result(Completion(job.token_ids, job.logprobs, versions, job.stop_reason))
+            await asyncio.sleep(0)
+
+
+class _Shared:
+    """Copies nothing, and makes sure that there is nothing to copy."""
+
+    def __init__(self, addresses: set[int]) -> None:
+        self._addresses = addresses
+
+    def __call__(self, weights: Iterable[tuple[str, torch.Tensor]], version: int) -> Receipt:
+        for name, tensor in weights:
+            if tensor.data_ptr() not in self._addresses:
+                raise RunStoppedError(f"The sampler check failed: the sampler does not hold the trainer's {name}.")
+        return Receipt(version)

@@ -1,0 +1,97 @@
+"""Decodes one batch of requests to the end, a token at a time."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rltrain.engines.protocol import Request
+from rltrain.errors import RunStoppedError
+from rltrain.models.decoding import Decoder
+from rltrain.models.head import log_distribution
+from rltrain.trajectory import StopReason
+
+
+@dataclass(eq=False)
+class Job:
+    """A request and what has been sampled for it so far."""
+
+    request: Request
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stop_reason: StopReason | None = None
+    aborted: bool = False
+
+    def __post_init__(self) -> None:
+        # A stream of its own makes a request's draws independent of what it is batched with.
+        self.random = random.Random(self.request.seed)
+
+
+class Wave:
+    """Jobs with the same sampling settings. Those that hold the same tokens so far share a row of the decoder."""
+
+    def __init__(self, jobs: Sequence[Job], decoder: Decoder, decode: Callable[[list[int]], str]) -> None:
+        self._decoder, self._decode, self._sampling = decoder, decode, jobs[0].request.sampling
+        by_prompt: dict[tuple[int, ...], list[Job]] = {}
+        for job in jobs:
+            by_prompt.setdefault(tuple(job.request.token_ids), []).append(job)
+        self.rows = list(by_prompt.values())
+        self._parents: list[int] | None = None
+
+    @torch.no_grad()
+    def step(self) -> list[Job]:
+        """Samples one more token for every job, and returns those that it finished."""
+        if self._parents is None:
+            prompts = [row[0].request.token_ids for row in self.rows]
+            logits = self._decoder.start(prompts, sum(map(len, self.rows)), self._sampling.max_new_tokens)
+        else:
+            logits = self._decoder.advance(self._parents, [row[0].token_ids[-1] for row in self.rows])
+        finished = []
+        branches: dict[tuple[int, int], list[Job]] = {}
+        for parent, (row, tokens, logprobs) in enumerate(zip(self.rows, *self._sample(logits), strict=True)):
+            for job, token, logprob in zip(row, tokens, logprobs, strict=False):
+                job.token_ids.append(token)
+                job.logprobs.append(logprob)
+                job.stop_reason = self._stop_reason(job.token_ids)
+                if job.stop_reason:
+                    finished.append(job)
+                elif not job.aborted:
+                    branches.setdefault((parent, token), []).append(job)
+        order = _keep_in_place(list(branches))
+        self.rows, self._parents = [branches[key] for key in order], [parent for parent, _ in order]
+        return finished
+
+    def _sample(self, logits: Tensor) -> tuple[list[list[int]], list[list[float]]]:
+        """Tokens and log-probs as [rows, the most jobs in a row]."""
+        temperature, width = self._sampling.temperature, max(map(len, self.rows))
+        distribution = log_distribution(logits, temperature or 1.0)
+        if distribution[:, 0].isnan().any():
+            raise RunStoppedError("The model's logits are not finite. Its weights are damaged or have diverged.")
+        if temperature == 0:
+            tokens = distribution.argmax(-1, keepdim=True).expand(-1, width)
+        else:
+            # In fp32, a running total near 1 would round the rarest tokens' shares away.
+            cumulative = distribution.exp().cumsum(-1, dtype=torch.float64)
+            draws = [[job.random.random() for job in row] + [0.0] * (width - len(row)) for row in self.rows]
+            points = cumulative.new_tensor(draws) * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
+        return tokens.tolist(), distribution.gather(1, tokens).tolist()
+
+    def _stop_reason(self, tokens: list[int]) -> StopReason | None:
+        sampling = self._sampling
+        if tokens[-1] in sampling.stop_ids:
+            return StopReason.STOP
+        for stop in sampling.stop_strings:
+            # A token is at least a byte. One more keeps the leading space, which some tokenizers drop from the first.
+            if stop in self._decode(tokens[-len(stop.encode()) - 1 :]):
+                return StopReason.STOP
+        return StopReason.LENGTH if len(tokens) >= sampling.max_new_tokens else None
+
+
+def _keep_in_place(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Orders (parent row, token) pairs so that as many as possible keep their parent's row and need no copy."""
+    staying = {branch[0]: branch for branch in branches}
+    moving = (branch for branch in branches if branch[0] >= len(branches) or staying[branch[0]] != branch)
+    return [staying[row] if row in staying else next(moving) for row in range(len(branches))]

@@ -1,0 +1,1 @@
+"""From a batch of trajectories to an update: advantages, losses and mini-batches."""

@@ -1,0 +1,44 @@
+"""A step's scored trajectories, with the per-token tensors that its losses need."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rltrain.trajectory import Trajectory
+
+
+def padded(rows: Sequence[Sequence[float]]) -> Tensor:
+    return pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], batch_first=True)
+
+
+@dataclass
+class Targets:
+    """Each is [trajectories, sampled tokens], and 0 past a trajectory's end."""
+
+    mask: Tensor
+    sampler_logprobs: Tensor
+    advantages: Tensor
+    old_logprobs: Tensor | None = None
+    """The policy's before the step's first update. None: it has not changed, so the loss's own forward pass serves."""
+    reference_logprobs: Tensor | None = None
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
+
+    def take(self, indices: list[int], device: torch.device | None = None) -> "Targets":
+        """Those rows, cut to the longest of them."""
+        width = int(self.mask[indices].sum(1).max()) if indices else 0
+        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{k: v[indices, :width].to(device) for k, v in tensors.items() if v is not None})
+
+
+@dataclass
+class Batch:
+    trajectories: list[Trajectory]
+    targets: Targets
+
+    @property
+    def mean_advantages(self) -> list[float]:
+        return (self.targets.advantages.double().sum(1) / self.targets.mask.sum(1)).tolist()

@@ -1,0 +1,136 @@
+"""Updates the policy and the critic on one step's batch."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from rltrain.algorithms import losses
+from rltrain.algorithms.losses import Aggregation
+from rltrain.algorithms.schedules import lr_factor
+from rltrain.backends.protocol import Backend
+from rltrain.config.schema import AlgorithmConfig, CriticConfig, OptimConfig
+from rltrain.data.order import derive_seed, permutation
+from rltrain.learning.batch import Batch, padded
+from rltrain.learning.objectives import PolicyLoss, ValueLoss
+from rltrain.trajectory import Metrics
+
+# How many trajectories are scored just for the sampler check, when the update scores none.
+_CHECKED_ROWS = 4
+
+
+@dataclass
+class Learner:
+    policy: Backend
+    critic: Backend | None
+    algorithm: AlgorithmConfig
+    critic_config: CriticConfig
+    optim: OptimConfig
+    steps: int
+    seed: int
+    max_new_tokens: int
+    custom_loss: Callable[..., Tensor] | None = None
+
+    def update(self, batch: Batch | None, step: int) -> Metrics:
+        """Losses and gradient norms are means over the step's mini-batches."""
+        metrics: Metrics = {"loss/policy": None, "grad_norm": None, "lr": 0.0, "logprob_gap": None}
+        if batch is None:
+            return metrics
+        minibatches = self._minibatches(batch, step)
+        # The policy's log-probs before any update. NaN in the rows where nothing needs them.
+        before = batch.targets.old_logprobs
+        before = torch.full_like(batch.targets.advantages, torch.nan) if before is None else before
+        if not self.critic_config.only and step > self.critic_config.warmup_steps:
+            metrics |= self._update_policy(batch, minibatches, before, step)
+        if before.isnan().all():
+            self._score(batch, list(range(len(batch.trajectories)))[:_CHECKED_ROWS], before)
+        if self.critic is not None:
+            metrics |= self._update_critic(self.critic, batch, minibatches, step)
+        return metrics | self._compare(batch, before, version=step - 1)
+
+    def _minibatches(self, batch: Batch, step: int) -> list[list[int]]:
+        """Every epoch's, in order. Each holds whole groups."""
+        members = defaultdict(list)
+        for index, trajectory in enumerate(batch.trajectories):
+            members[trajectory.group].append(index)
+        groups, minibatches = list(members.values()), []
+        size = self.algorithm.minibatch_size or len(groups)
+        for epoch in range(self.algorithm.update_epochs):
+            order = permutation(len(groups), derive_seed(self.seed, "minibatch", step, epoch))
+            for start in range(0, len(groups), size):
+                minibatches.append(sorted(index for group in order[start : start + size] for index in groups[group]))
+        return minibatches
+
+    def _update_policy(self, batch: Batch, minibatches: list[list[int]], before: Tensor, step: int) -> Metrics:
+        config, targets, late = self.algorithm, batch.targets, self.critic_config.warmup_steps
+        lr = self._rate(self.optim.lr or 0.0, step - late, self.steps - late)
+        # A trajectory with no advantage adds no gradient, unless another term of the loss reaches it.
+        every_row = config.entropy_coef > 0 or (config.kl.coef > 0 and config.kl.where == "loss") or self.custom_loss
+        active = [bool(every_row) or moves for moves in (targets.advantages != 0).any(1).tolist()]
+        # The first mini-batch is on-policy, so its own forward pass gives its old log-probs.
+        if targets.old_logprobs is None:
+            first = set(minibatches[0])
+            self._score(batch, [row for row, needed in enumerate(active) if needed and row not in first], before)
+        results = []
+        for number, minibatch in enumerate(minibatches):
+            rows = [row for row in minibatch if active[row]]
+            given = replace(targets, old_logprobs=before if number else None).take(rows)
+            loss = PolicyLoss(config, given, self._aggregation(batch, minibatch), self.custom_loss)
+            result = self.policy.step([batch.trajectories[row] for row in rows], loss, lr)
+            if number == 0 and targets.old_logprobs is None:
+                _fill(before, rows, result.scores)
+            results.append({"loss/policy": 0.0, "clip_fraction": 0.0, **result.metrics, "grad_norm": result.grad_norm})
+        return {**_means(results), "lr": lr}
+
+    def _update_critic(self, critic: Backend, batch: Batch, minibatches: list[list[int]], step: int) -> Metrics:
+        targets, results = batch.targets, []
+        lr = self._rate(self.critic_config.lr, step, self.steps)
+        for rows in minibatches:
+            loss = ValueLoss(self.critic_config.value_clip, targets.take(rows), self._aggregation(batch, rows))
+            result = critic.step([batch.trajectories[row] for row in rows], loss, lr)
+            results.append({**result.metrics, "critic/grad_norm": result.grad_norm})
+        assert targets.old_values is not None and targets.returns is not None
+        values, returns = targets.old_values[targets.mask], targets.returns[targets.mask]
+        variance = float(returns.var(correction=0))
+        explained = 1 - float((returns - values).var(correction=0)) / variance if variance > 0 else None
+        return {
+            **_means(results),
+            "critic/lr": lr,
+            "critic/value": float(values.mean()),
+            "critic/explained_variance": explained,
+        }
+
+    def _rate(self, peak: float, step: int, steps: int) -> float:
+        return peak * lr_factor(step, steps, self.optim.schedule, self.optim.warmup_steps, self.optim.min_lr_ratio)
+
+    def _aggregation(self, batch: Batch, rows: list[int]) -> Aggregation:
+        return Aggregation(
+            self.algorithm.aggregation, int(batch.targets.mask[rows].sum()), len(rows), self.max_new_tokens
+        )
+
+    def _score(self, batch: Batch, rows: list[int], into: Tensor) -> None:
+        if rows:
+            _fill(into, rows, self.policy.score([batch.trajectories[row] for row in rows]))
+
+    def _compare(self, batch: Batch, before: Tensor, version: int) -> Metrics:
+        """How far the policy, before this step's update, was from the sampler and from the reference."""
+        targets = batch.targets
+        known = targets.mask & ~before.isnan()
+        current = known & (padded([trajectory.sampled_versions for trajectory in batch.trajectories]) == version)
+        gaps = (before - targets.sampler_logprobs)[current].abs()
+        metrics: Metrics = {"logprob_gap": float(gaps.mean()) if len(gaps) else None}
+        if targets.reference_logprobs is not None:
+            divergence = losses.kl(before, targets.reference_logprobs, known, self.algorithm.kl.estimator)
+            metrics["kl"] = float(divergence[known].mean())
+        return metrics
+
+
+def _fill(into: Tensor, rows: list[int], scores: Tensor) -> None:
+    into[rows] = torch.nn.functional.pad(scores, (0, into.shape[1] - scores.shape[1]))
+
+
+def _means(results: list[dict[str, float]]) -> Metrics:
+    return {name: fmean(result[name] for result in results) for name in results[0]}

@@ -1,0 +1,150 @@
+"""Token-by-token forward passes. A decoder holds rows, which can fork and end from one token to the next."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from rltrain.models.attention import TreeLayout, additive_mask
+from rltrain.models.network import Network
+from rltrain.models.tree import Tree, build_tree
+
+
+class Decoder(Protocol):
+    def start(self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int) -> Tensor:
+        """Makes a row of each prompt. Returns the next token's logits, [rows, vocabulary]."""
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        """Row i becomes the old row `parents[i]` followed by `tokens[i]`. Cheapest where `parents[i] == i`."""
+
+
+class TreeDecoder:
+    """The tuned path: prompts are read as one prefix tree, then rows decode from a cache that is written in place.
+
+    Prompts end at the same column of the cache, so every row writes its next token to the same column.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._cache: dict[nn.Module, list[Tensor]] = {}
+        self._masks: dict[int | None, Tensor] = {}
+
+    def start(self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int) -> Tensor:
+        network, tree = self._network, build_tree(prompts)
+        self._length = max(map(len, prompts))
+        self._padding = network.tensor([self._length - len(prompt) for prompt in prompts])
+        prefill = _Prefill(network, tree, self._cache, max_rows, self._length + max_new_tokens)
+        hidden = network.packed_hidden(network.tensor(tree.tokens), prefill.positions, prefill)
+        return self._logits(hidden[network.tensor([path[-1] for path in tree.paths])])
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        network = self._network
+        if moved := [row for row, parent in enumerate(parents) if row != parent]:
+            to, source = network.tensor(moved), network.tensor([parents[row] for row in moved])
+            for stores in self._cache.values():
+                for store in stores:
+                    store[to, :, : self._length] = store[source, :, : self._length]
+        self._padding = self._padding[network.tensor(parents)]
+        self._masks.clear()
+        self._length += 1
+        return self._logits(network.packed_hidden(network.tensor(tokens), self._length - 1 - self._padding, self))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._network.model.get_output_embeddings()(hidden)
+        return logits
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        _, heads, rows, dim = q.shape
+        first = 0 if window is None else max(0, self._length - window)
+        if window not in self._masks:
+            visible = torch.arange(first, self._length, device=q.device) >= self._padding[:, None]
+            self._masks[window] = additive_mask(visible, q.dtype)[:, None, None]
+        keys, values = (store[:rows, :, first : self._length] for store in self._cache[layer])
+        keys[:, :, -1], values[:, :, -1] = k[0].transpose(0, 1), v[0].transpose(0, 1)
+        # The heads that share a key head act as its queries, so the cache is read once and never repeated.
+        queries = q[0].transpose(0, 1).reshape(rows, k.shape[1], -1, dim)
+        output = scaled_dot_product_attention(queries, keys, values, self._masks[window], scale=scale)
+        return output.reshape(1, rows, heads, -1).transpose(1, 2)
+
+
+class _Prefill(TreeLayout):
+    """Tree attention that also copies each prompt's keys and values into its row of the cache."""
+
+    def __init__(
+        self, network: Network, tree: Tree, cache: dict[nn.Module, list[Tensor]], rows: int, columns: int
+    ) -> None:
+        super().__init__(tree, network.device)
+        width = max(map(len, tree.paths))
+        self._nodes = network.tensor(np.stack([np.pad(path, (width - len(path), 0)) for path in tree.paths]))
+        self._cache, self._rows, self._columns = cache, rows, columns
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        prompts, width = self._nodes.shape
+        self._cache[layer] = [x.new_empty(self._rows, x.shape[1], self._columns, x.shape[3]) for x in (k, v)]
+        for store, x in zip(self._cache[layer], (k, v), strict=True):
+            store[:prompts, :, :width] = x[0][:, self._nodes].transpose(0, 1)
+        return super().attend(layer, q, k, v, scale, window)
+
+
+class CachedDecoder:
+    """The plain path: the model's own cache, on a batch padded on the left."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._accepted = inspect.signature(network.model.forward).parameters
+        self._cache: dict[str, Any] = {}
+
+    def start(self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int) -> Tensor:
+        self._mask = self._network.padded([[1] * len(prompt) for prompt in prompts]).flip(1)
+        return self._forward(self._network.padded([prompt[::-1] for prompt in prompts]).flip(1))
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        if parents != list(range(len(self._mask))):
+            order = self._network.tensor(parents)
+            self._mask = self._mask[order]
+            for cache in self._cache.values():
+                cache.reorder_cache(order)
+        self._mask = nn.functional.pad(self._mask, (0, 1), value=1)
+        return self._forward(self._network.tensor(tokens)[:, None])
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        optional = {name: value for name, value in optional.items() if name in self._accepted}
+        output = self._network.model(
+            input_ids=tokens, attention_mask=self._mask, use_cache=True, **optional, **self._cache
+        )
+        # The cache's name differs between models and between releases of transformers.
+        name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output.keys())  # noqa: SIM118
+        self._cache = {name: output[name]}
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+
+class UncachedDecoder:
+    """The last resort, for a model whose cache cannot be padded or reordered: reads every row anew for each token."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    def start(self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int) -> Tensor:
+        self._rows = list(prompts)
+        return self._forward()
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        self._rows = [[*self._rows[parent], token] for parent, token in zip(parents, tokens, strict=True)]
+        return self._forward()
+
+    def _forward(self) -> Tensor:
+        model, tensor = self._network.model, self._network.tensor
+        return torch.stack(
+            [model(input_ids=tensor([row]), use_cache=False).logits[0, -1].clone() for row in self._rows]
+        )

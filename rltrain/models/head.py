@@ -1,0 +1,90 @@
+"""Log-probs and entropies from hidden states, without ever holding a [tokens, vocabulary] tensor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+# Logits per chunk: 32 MiB in fp32 on a CPU, 512 MiB on a GPU.
+_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+
+
+def log_distribution(logits: Tensor, temperature: float) -> Tensor:
+    """The one definition of the policy's distribution, for the sampler and the trainer alike."""
+    logits = logits.float()
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def entropy_of(logprobs: Tensor) -> Tensor:
+    return -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
+
+
+def _chunks(hidden: Tensor, weight: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yields a slice of `hidden`, the targets that it predicts, and their rows within the slice."""
+    size = max(1, _CHUNK_LOGITS[hidden.device.type] // len(weight))
+    for start in range(0, len(hidden), size):
+        chosen = ((rows >= start) & (rows < start + size)).nonzero()[:, 0]
+        yield slice(start, start + size), chosen, rows[chosen] - start
+
+
+class _ChunkedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rows: Tensor,
+        targets: Tensor,
+        temperature: float,
+        with_entropy: bool,
+    ) -> tuple[Tensor, Tensor]:
+        logprobs = hidden.new_empty(len(targets), dtype=torch.float32)
+        entropy = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        for span, chosen, local in _chunks(hidden, weight, rows):
+            distribution = log_distribution(linear(hidden[span], weight, bias), temperature)
+            logprobs[chosen] = distribution[local, targets[chosen]]
+            if with_entropy:
+                entropy[span] = entropy_of(distribution)
+        ctx.save_for_backward(hidden, weight, bias, rows, targets, entropy)
+        ctx.temperature, ctx.with_entropy = temperature, with_entropy
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        # With z the logits over the temperature: d log p_t / dz = onehot(t) - p, and dH / dz = -p (log p + H).
+        d_logprobs, d_entropy = output_grads
+        hidden, weight, bias, rows, targets, entropy = ctx.saved_tensors
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for span, chosen, local in _chunks(hidden, weight, rows):
+            distribution = log_distribution(linear(hidden[span], weight, bias), ctx.temperature)
+            upstream = d_logprobs[chosen] / ctx.temperature
+            factor = upstream.new_zeros(len(distribution)).index_add_(0, local, upstream)[:, None]
+            if ctx.with_entropy:
+                factor = factor + (distribution + entropy[span, None]) * (d_entropy[span, None] / ctx.temperature)
+            d_logits = distribution.exp_().mul_(-factor)
+            d_logits.index_put_((local, targets[chosen]), upstream, accumulate=True)
+            if d_bias is not None:
+                d_bias += d_logits.sum(0)
+            d_logits = d_logits.to(weight.dtype)
+            d_hidden[span] = d_logits @ weight
+            if d_weight is not None and weight.dtype == torch.float32:
+                d_weight.addmm_(d_logits.T, hidden[span])
+            elif d_weight is not None:
+                d_weight += d_logits.T @ hidden[span]
+        return d_hidden, d_weight, d_bias, None, None, None, None
+
+
+def chunked_logprobs(
+    head: nn.Linear, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """For each i, log p(targets[i] | hidden[rows[i]]) and that distribution's entropy. A row may serve many targets."""
+    needed, rows = rows.unique(return_inverse=True)
+    logprobs, entropy = _ChunkedHead.apply(
+        hidden.index_select(0, needed), head.weight, head.bias, rows, targets, temperature, with_entropy
+    )
+    return logprobs, entropy.index_select(0, rows) if with_entropy else None

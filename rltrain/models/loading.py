@@ -1,0 +1,148 @@
+"""Loads a Hugging Face model: first what is cheap, so that input can be checked against it, and then the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rltrain.config.schema import LoraConfig, ModelConfig
+from rltrain.errors import InputError, describe, suggest
+from rltrain.models.network import Network
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    tokenizer: Any
+    stop_ids: frozenset[int]
+    vocabulary: int
+    context_length: int | None
+    has_experts: bool
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without its progress bars and warnings, which speak of calls that the user did not make."""
+    logging: Any = transformers.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def _loading(path: str) -> Iterator[None]:
+    try:
+        with quiet_transformers():
+            yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        where = "" if Path(path).is_dir() else " It is not a folder here, so it was taken for a Hub name."
+        raise InputError(f"Cannot load the model {path}.{where} {describe(error)}") from None
+
+
+def inspect_model(path: str, trust_remote_code: bool) -> ModelInfo:
+    if (Path(path) / "adapter_config.json").is_file():
+        raise InputError(f"{path} is a LoRA adapter, not a whole model. Merge it into its base model first.")
+    with _loading(path):
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+        if config.is_encoder_decoder:
+            raise InputError(f"{path} is an encoder-decoder model. rltrain trains causal language models.")
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"{path} has no tokenizer files. Save the tokenizer beside the model.")
+        text = config.get_text_config()
+        # Chat models often name their end-of-turn token in only one of these.
+        ends = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
+        with suppress(OSError):
+            ends.append(GenerationConfig.from_pretrained(path).eos_token_id)
+    return ModelInfo(
+        tokenizer=tokenizer,
+        stop_ids=frozenset(i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None),
+        vocabulary=text.vocab_size,
+        context_length=getattr(text, "max_position_embeddings", None),
+        has_experts=bool(getattr(text, "num_experts_per_tok", 0)),
+    )
+
+
+def choose_device(setting: str) -> torch.device:
+    if setting == "cuda" and not torch.cuda.is_available():
+        raise InputError("trainer.device=cuda, but PyTorch sees no CUDA GPU.")
+    return torch.device("cuda" if setting != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
+    if setting == "auto":
+        # Most CPUs, and GPUs before Ampere, only emulate bfloat16, many times slower than float32.
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[setting]
+
+
+def load_network(path: str, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Network:
+    """In evaluation mode for good: with dropout, the trainer would score another policy than the one that sampled."""
+    with _loading(path):
+        model: Any
+        model, report = AutoModelForCausalLM.from_pretrained(
+            path, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{path} lacks {len(missing)} of a causal model's tensors, such as {missing[0]}.")
+    return Network(model.to(device).eval())
+
+
+def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
+    """Freezes the model and adds adapters, which PEFT keeps in fp32 over a bf16 base."""
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    modules = dict(network.model.named_modules())
+    targets: Any = "all-linear" if config.target_modules in ([], ["all-linear"]) else config.target_modules
+    # PEFT ignores a name that matches nothing, as long as another one does.
+    for target in targets if isinstance(targets, list) else []:
+        if not any(f".{name}".endswith(f".{target}") for name in modules):
+            linear = {n.rpartition(".")[2] for n, m in modules.items() if isinstance(m, torch.nn.Linear | Conv1D)}
+            raise InputError(
+                f'model.lora.target_modules: the model has no "{target}".{suggest(target, linear)} '
+                f"Its linear layers are {', '.join(sorted(linear))}."
+            )
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        try:
+            network.adapter = peft.get_peft_model(network.model, settings).eval()
+        except ValueError as error:
+            raise InputError(f"model.lora.target_modules: {describe(error)}") from None
+
+
+def checkpoint_layers(network: Network) -> None:
+    """transformers' own switch acts only in training mode, which would also turn dropout on."""
+    layers = [module for module in network.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError(f"model.gradient_checkpointing: {type(network.model).__name__} does not support it.")
+    for layer in layers:
+        layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

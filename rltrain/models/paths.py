@@ -1,0 +1,116 @@
+"""Decides which path a model takes, by trying each on a few tokens against the model's own forward pass."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.errors import InputError, describe
+from rltrain.models.attention import IMPLEMENTATION, TreeLayout, UnsupportedAttentionError
+from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, UncachedDecoder
+from rltrain.models.loading import quiet_transformers
+from rltrain.models.network import Network
+from rltrain.models.tree import build_tree
+from rltrain.trajectory import Segment
+
+log = logging.getLogger(__name__)
+
+_PROMPTS = [[3, 4, 5, 6], [3, 7]]
+_SEGMENTS = [Segment.from_turn(_PROMPTS[i], [token, 4], [0.0] * 2, [0] * 2) for i, token in [(0, 5), (1, 6), (0, 7)]]
+
+
+@torch.no_grad()
+def choose_path(network: Network, setting: str, role: str) -> None:
+    """Puts the network on the tuned path if it gives the model's own results there, and logs the choice."""
+    with quiet_transformers():
+        obstacle = "model.forward=plain" if setting == "plain" else _try_tuned(network)
+    if obstacle and setting == "tuned":
+        raise InputError(f"model.forward=tuned, but the {role} cannot take that path: {obstacle}.")
+    log.info(f"The {role} takes the plain path: {obstacle}." if obstacle else f"The {role} takes the tuned path.")
+
+
+@torch.no_grad()
+def choose_decoder(network: Network) -> Callable[[Network], Decoder]:
+    if network.tuned:
+        return TreeDecoder
+    with quiet_transformers():
+        expected = _decode(UncachedDecoder(network))
+        try:
+            if _agree(_decode(CachedDecoder(network)), expected, network):
+                return CachedDecoder
+            obstacle = "it gives other logits in a padded batch"
+        except Exception as error:
+            obstacle = describe(error)
+    log.warning(f"Sampling without the model's cache, which is slow: {obstacle}.")
+    return UncachedDecoder
+
+
+def _try_tuned(network: Network) -> str | None:
+    model = network.model
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or [])
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has {min(others)} layers"
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    original = model.config._attn_implementation
+    try:
+        obstacle = _head_obstacle(network) or _attention_obstacle(network)
+    except UnsupportedAttentionError as error:
+        obstacle = str(error)
+    except Exception as error:
+        obstacle = f"it fails on packed input with {describe(error)}"
+    if obstacle:
+        network.tuned = False
+        model.set_attn_implementation(original)
+    return obstacle
+
+
+def _head_obstacle(network: Network) -> str | None:
+    head = network.model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        return "its output head is not a plain linear layer"
+    # A soft cap hides at the small logits of a young model, so the head is made to return a large one.
+    inputs: list[Tensor] = []
+
+    def record(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+        inputs.append(args[0])
+        return torch.full_like(output, 64.0)
+
+    tokens = network.tensor(_PROMPTS[:1])
+    with head.register_forward_hook(record):
+        logits = network.model(input_ids=tokens, use_cache=False).logits
+    hidden = network.model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
+    if (logits != 64).any() or not _agree(inputs[0], hidden, network):
+        return "it scales or caps its logits"
+    return None
+
+
+def _attention_obstacle(network: Network) -> str | None:
+    hidden, logits = network.hidden(_SEGMENTS), _decode(UncachedDecoder(network))
+    network.model.set_attn_implementation(IMPLEMENTATION)
+    network.tuned = True
+    if not (
+        _agree(network.hidden(_SEGMENTS), hidden, network) and _agree(_decode(TreeDecoder(network)), logits, network)
+    ):
+        return "it gives other results on packed input"
+    # A window is longer than the probe, so all that can be checked is that our attention is told of it.
+    config, tree = network.model.config.get_text_config(), build_tree(_PROMPTS)
+    layout = TreeLayout(tree, network.device)
+    network.packed_hidden(network.tensor(tree.tokens), layout.positions, layout)
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = getattr(config, "sliding_window", None) if slides else None
+    if set(layout.masks) - {None} != ({window} if window else set()):
+        return "it does not tell its attention of the sliding window"
+    return None
+
+
+def _decode(decoder: Decoder) -> Tensor:
+    """Logits from rows that fork, move and end."""
+    steps = [decoder.start(_PROMPTS, 3, 3), decoder.advance([0, 1, 0], [5, 6, 7]), decoder.advance([2, 1], [4, 3])]
+    return torch.cat(steps).float()
+
+
+def _agree(result: Tensor, expected: Tensor, network: Network) -> bool:
+    tolerance = 1e-4 if network.model.dtype == torch.float32 else 5e-2
+    return bool((result.float() - expected.float()).norm() <= tolerance * expected.float().norm())

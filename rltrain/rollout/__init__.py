@@ -1,0 +1,1 @@
+"""Episodes between an environment and an engine, and their rewards."""

@@ -1,0 +1,119 @@
+"""A run's `checkpoints` folder. What is inside a checkpoint is the backends' matter; its manifest is ours."""
+
+import json
+import logging
+import re
+import tempfile
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from rltrain.errors import InputError
+from rltrain.runs import atomic
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+
+
+class DamagedError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    data: str | None = None
+    """The fingerprint of the training prompts."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """The step's rewards, by metric, for choosing the best checkpoint."""
+    health: dict[str, float] = field(default_factory=dict)
+    """What the run's checks remember from earlier steps."""
+    files: dict[str, list[int]] = field(default_factory=dict)
+    """Each file's size and CRC-32."""
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        values = json.loads((path / _MANIFEST).read_bytes())
+        if values["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {values['format_version']}. Upgrade rltrain to open it.")
+        return Manifest(**values)
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        raise DamagedError(f"its {_MANIFEST} is missing or unreadable") from None
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    manifest = read_manifest(path)
+    for name, expected in manifest.files.items():
+        if not (path / name).is_file():
+            raise DamagedError(f"{name} is missing")
+        if _measure(path / name) != expected:
+            raise DamagedError(f"{name} is cut short or has changed")
+    return Checkpoint(path, manifest)
+
+
+def _measure(path: Path) -> list[int]:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            crc = zlib.crc32(block, crc)
+        return [file.tell(), crc]
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path_for(self, step: int) -> Path:
+        return self.folder / f"step_{step}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step_([1-9]\d*)", path.name) for path in self.folder.glob("step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def save(self, manifest: Manifest, write: Callable[[Path], None]) -> None:
+        with atomic.staged(self.path_for(manifest.step)) as partial:
+            partial.mkdir()
+            write(partial)
+            files = sorted(path for path in partial.rglob("*") if path.is_file())
+            measured = {path.relative_to(partial).as_posix(): _measure(path) for path in files}
+            (partial / _MANIFEST).write_text(json.dumps({**asdict(manifest), "files": measured}, indent=1))
+
+    def latest(self) -> Checkpoint | None:
+        """The last complete checkpoint. Damaged ones after it are moved to `damaged/`, so that none is overwritten."""
+        for leftover in self.folder.glob(f".step_*{atomic.PARTIAL}"):
+            log.warning(f"Saving {leftover.stem[1:]} was cut short, so that checkpoint is not used.")
+            atomic.erase(leftover)
+        for leftover in self.folder.glob(f".step_*{atomic.TRASH}"):
+            atomic.erase(leftover)
+        for path in map(self.path_for, reversed(self.steps())):
+            try:
+                return open_checkpoint(path)
+            except DamagedError as error:
+                (self.folder / "damaged").mkdir(exist_ok=True)
+                aside = path.rename(Path(tempfile.mkdtemp(dir=self.folder / "damaged")) / path.name)
+                log.warning(f"Checkpoint {path.name} is incomplete: {error}. It is skipped, and now at {aside}.")
+        return None
+
+    def prune(self, keep: int, metric: str) -> None:
+        """Leaves the last `keep`, and the one with the highest `metric`: the latest, among equals."""
+        scores = {}
+        for step in self.steps():
+            try:
+                scores[step] = read_manifest(self.path_for(step)).scores.get(metric, float("-inf"))
+            except DamagedError:
+                continue
+        best = max(scores, key=lambda step: (scores[step], step), default=None)
+        for step in list(scores)[:-keep]:
+            if step != best:
+                atomic.remove(self.path_for(step))

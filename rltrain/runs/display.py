@@ -1,0 +1,96 @@
+"""What a person sees: the log, a line per step, a bar on a terminal, and answers before and after."""
+
+import logging
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from statistics import fmean
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from rltrain.runs.answers import Answer
+from rltrain.trajectory import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # The streams are looked up each time, because the progress bar swaps them while it is shown.
+        warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if warning else sys.stdout
+        text, encoding = ("warning: " if warning else "") + record.getMessage(), stream.encoding or "utf-8"
+        with suppress(OSError):  # A closed terminal or pipe must not keep the run from saving.
+            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+@contextmanager
+def logging_to_console() -> Iterator[None]:
+    logger, handler = logging.getLogger("rltrain"), _Handler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def excerpt(text: str, width: int) -> str:
+    """One line, with control characters escaped: a model's output must not steer the terminal."""
+    if len(text) > width:
+        text = f"{text[: width // 2]} ... {text[-(width // 2) :]}"
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _number(value: float | None, form: str = ".3f") -> str:
+    return "none" if value is None else format(value, form)
+
+
+class Display:
+    def __init__(self, steps: int, done: int) -> None:
+        self._steps, self._times = steps, deque[float](maxlen=20)
+        console = Console()
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        self.bar = Progress(
+            *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+        )
+        self._task = self.bar.add_task("starting", total=steps, completed=done)
+
+    def step(self, step: int, metrics: Metrics, sample: str) -> None:
+        self._times.append(metrics["time/step"] or 0.0)
+        left = f"{timedelta(seconds=round(fmean(self._times) * (self._steps - step)))} left"
+        reward = f"reward {_number(metrics['reward/mean'])}"
+        log.info(
+            f"step {step:>{len(str(self._steps))}}/{self._steps}  {reward}  entropy {metrics['entropy']:.2f}"
+            f'  {self._times[-1]:.1f} s  {left}  "{excerpt(sample, 50)}"'
+        )
+        self.bar.update(self._task, completed=step, description=f"{reward}, {left}", refresh=True)
+
+
+def show_evaluation(step: int, rewards: dict[str, float | None]) -> None:
+    when = f"after step {step}" if step else "before training"
+    log.info(f"Evaluation {when}: " + ", ".join(f"{name} {_number(reward)}" for name, reward in rewards.items()))
+
+
+def show_before_and_after(before: Sequence[Answer], after: Sequence[Answer], rows: int = 8) -> None:
+    """The first rows of the first set, whatever they show."""
+    earlier = {(answer.dataset, answer.question): answer for answer in before}
+    table = Table("Question", "Before (reward)", "After (reward)", box=None, pad_edge=False)
+    for new in after[:rows]:
+        if old := earlier.get((new.dataset, new.question)):
+            cells = (f"{excerpt(answer.response, 120)} ({_number(answer.reward, '.3g')})" for answer in (old, new))
+            table.add_row(Text(excerpt(new.question, 120)), *map(Text, cells))
+    if table.rows:
+        console = Console(color_system=None)
+        with console.capture() as captured:
+            console.print(table)
+        log.info(f"\n{captured.get()}")

@@ -1,0 +1,185 @@
+"""A run's folder: which run owns it, and what is where."""
+
+import hashlib
+import itertools
+import json
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from rltrain.config.load import dump_config
+from rltrain.config.rules import flatten, within
+from rltrain.config.schema import Config
+from rltrain.errors import InputError
+from rltrain.runs import atomic
+from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint
+from rltrain.runs.metrics import MetricsFile
+
+FORMAT_VERSION = 1
+
+MAY_CHANGE = (
+    "trainer.steps",
+    "trainer.micro_batch_tokens",
+    "trainer.device",
+    "data.epochs",
+    "model.forward",
+    "model.gradient_checkpointing",
+    "rollout.cache_tokens",
+    "rollout.save",
+    "reward.timeout_s",
+    "reward.workers",
+    "reward.on_timeout",
+    "reward.on_error",
+    "reward.on_truncated",
+    "reward.max_failure_rate",
+    "reward.patience",
+    "check",
+    "eval",
+    "run",
+    "log",
+)
+"""A run is still the same run when these differ."""
+
+
+def _identity(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(settings).items() if not within(key, *MAY_CHANGE)}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = MetricsFile(path / "metrics.jsonl")
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.rollouts = path / "rollouts"
+        self.answers = path / "answers"
+        self._record = path / "run.json"
+
+    @classmethod
+    def choose(cls, config: Config) -> "RunFolder":
+        """`run.dir`, or the first folder named for these settings whose run has not finished."""
+        if config.run.dir:
+            return cls(Path(config.run.dir).expanduser().absolute())
+        settings = _identity(config.model_dump(mode="json"))
+        if config.run.resume not in ("auto", "never"):
+            settings["fork"] = config.run.resume
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:6]
+        name = f"{Path(config.model.path or '').name}-{digest}"
+        folders = (cls(Path("runs", name + (f"-{n}" if n > 1 else "")).absolute()) for n in itertools.count(1))
+        if config.run.resume == "never":
+            return next(folder for folder in folders if not folder._has_trained())
+        return next(folder for folder in folders if folder.finished_at is None)
+
+    def _read_record(self) -> dict[str, Any]:
+        try:
+            record: dict[str, Any] = json.loads(self._record.read_bytes())
+            return record if {"rltrain_format_version", "id"} <= set(record) else {}
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    @property
+    def id(self) -> str:
+        return str(self._read_record()["id"])
+
+    @property
+    def finished_at(self) -> int | None:
+        """The step whose weights `model/` holds."""
+        return self._read_record().get("finished_at") if (self.path / "model").is_dir() else None
+
+    def _has_trained(self) -> bool:
+        return (
+            bool(self.checkpoints.steps())
+            or any(row["step"] for row in self.metrics.read())
+            or (self.path / "model").exists()
+        )
+
+    def check(self, config: Config) -> None:
+        """Refuses a folder that holds anything but this run. Writes nothing."""
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"run.dir: {self.path} is a file.")
+        record = self._read_record()
+        if not record:
+            # A job's own log may get there first.
+            if others := [p.name for p in self.path.iterdir() if not re.fullmatch(r"\..*|.*\.(log|out|err)", p.name)]:
+                raise InputError(f"run.dir: {self.path} holds {min(others)} and is not a run's folder. Choose another.")
+        elif record["rltrain_format_version"] > FORMAT_VERSION:
+            raise InputError(f"run.dir: {self.path} was written by a newer rltrain. Upgrade to continue it.")
+        elif self._has_trained():
+            self._check_same_run(config)
+
+    def _check_same_run(self, config: Config) -> None:
+        if config.run.resume == "never":
+            raise InputError(f"run.dir: {self.path} already holds a run, and run.resume=never. Choose another folder.")
+        try:
+            stored = Config.model_validate(yaml.safe_load(self.config.read_bytes()))
+        except (OSError, ValueError, yaml.YAMLError):
+            raise InputError(f"run.dir: {self.path} holds a run whose config.yaml cannot be read.") from None
+        if config.run.resume not in ("auto", stored.run.resume):
+            raise InputError(f"run.dir: {self.path} already holds a run. A fork needs a new folder.")
+        old, new = (_identity(settings.model_dump(mode="json")) for settings in (stored, config))
+        if changed := [key for key in old | new if old.get(key) != new.get(key)]:
+            differences = "; ".join(f"{key} is {old.get(key)!r:.80}, not {new.get(key)!r:.80}" for key in changed[:3])
+            raise InputError(
+                f"run.dir: {self.path} holds another run: its {differences}. Choose another folder. "
+                f"To carry its weights over, also set run.resume={self.checkpoints.folder / 'step_N'}."
+            )
+
+    @contextmanager
+    def claim(self, config: Config) -> Iterator[None]:
+        """Holds the folder's lock. The system releases it if the process dies."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"run.dir: another process is training in {self.path}.") from None
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            self.check(config)
+            if not self._read_record():
+                self._update_record(rltrain_format_version=FORMAT_VERSION, id=uuid.uuid4().hex[:12])
+            yield
+        finally:
+            lock.release()
+
+    def _update_record(self, **values: Any) -> None:
+        atomic.write_text(self._record, json.dumps(self._read_record() | values))
+
+    def starting_point(self, resume: str) -> Checkpoint | None:
+        """The folder's own last checkpoint or, before it has one, the checkpoint that it forks."""
+        return self.checkpoints.latest() or open_fork(resume)
+
+    def begin(self, config: Config, after: int | None) -> None:
+        """Drops what a killed run wrote past the step `after`, since it will be written again. None drops it all."""
+        last = -1 if after is None else after
+        self._update_record(finished_at=None)
+        atomic.write_text(self.config, dump_config(config))
+        self.metrics.truncate(last)
+        for path in [*self.rollouts.glob("step_*.parquet"), *self.answers.glob("step_*.jsonl")]:
+            if (number := path.stem.removeprefix("step_")).isdigit() and int(number) > last:
+                path.unlink()
+
+    def finish(self, step: int, names: list[str], export: Callable[[str, Path], None]) -> None:
+        for name in names:
+            with atomic.staged(self.path / name) as partial:
+                export(name, partial)
+        self._update_record(finished_at=step)
+
+
+def open_fork(resume: str) -> Checkpoint | None:
+    if resume in ("auto", "never"):
+        return None
+    try:
+        return open_checkpoint(Path(resume))
+    except DamagedError as error:
+        cause = f"is not a complete checkpoint: {error}" if Path(resume).exists() else "does not exist"
+        raise InputError(f"run.resume: {resume} {cause}. Use auto, never or RUN/checkpoints/step_N.") from None

@@ -1,0 +1,92 @@
+"""The vocabulary of a run: what flows from the sampler, through the algorithm, to the backend."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import compress
+
+Metrics = dict[str, float | None]
+"""A row of metrics.jsonl."""
+
+
+class StopReason(StrEnum):
+    STOP = "stop"
+    """The policy sampled an end token or a stop string."""
+    LENGTH = "length"
+    """The answer was cut off at the token limit."""
+
+
+class Failure(StrEnum):
+    """Why the reward gave no score of its own."""
+
+    TIMEOUT = "timeout"
+    ERROR = "error"
+
+
+@dataclass
+class Segment:
+    """One unbroken context. Entry i of every list is about token i."""
+
+    token_ids: list[int]
+    loss_mask: list[bool]
+    """Whether the policy sampled the token."""
+    logprobs: list[float]
+    """The sampler's log-prob; 0.0 where the policy did not sample."""
+    versions: list[int]
+    """How many steps had been trained when the token was sampled; -1 where the policy did not sample."""
+    rewards: list[float] | None = None
+    """Rewards earned at single tokens, on top of the trajectory's."""
+
+    @classmethod
+    def from_turn(cls, prompt: list[int], response: list[int], logprobs: list[float], versions: list[int]) -> "Segment":
+        given = len(prompt)
+        mask = [False] * given + [True] * len(response)
+        return cls(prompt + response, mask, [0.0] * given + logprobs, [-1] * given + versions)
+
+    @property
+    def sampled_positions(self) -> list[int]:
+        return list(compress(range(len(self.loss_mask)), self.loss_mask))
+
+    @property
+    def context(self) -> list[int]:
+        """The tokens that a model must read to predict every sampled one."""
+        return self.token_ids[: self.sampled_positions[-1]]
+
+
+@dataclass
+class Trajectory:
+    """One attempt at one prompt."""
+
+    segments: list[Segment]
+    reward: float | None
+    """None leaves the trajectory out of its group's baseline and out of the loss."""
+    stop_reason: StopReason
+    group: int
+    """Attempts at the same prompt in the same step share this number."""
+    row: int
+    """The index of the prompt's row in the data."""
+    failure: Failure | None = None
+    reward_parts: dict[str, float] = field(default_factory=dict)
+    """Other values that the reward returned, to be logged."""
+
+    @property
+    def sampled_count(self) -> int:
+        return sum(sum(segment.loss_mask) for segment in self.segments)
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        return [x for s in self.segments for x in compress(s.token_ids, s.loss_mask)]
+
+    @property
+    def sampled_logprobs(self) -> list[float]:
+        return [x for s in self.segments for x in compress(s.logprobs, s.loss_mask)]
+
+    @property
+    def sampled_versions(self) -> list[int]:
+        return [x for s in self.segments for x in compress(s.versions, s.loss_mask)]
+
+    @property
+    def sampled_rewards(self) -> list[float]:
+        """The reward at each sampled token; the trajectory's own is earned at the last."""
+        rewards = [x for s in self.segments for x in compress(s.rewards or [0.0] * len(s.token_ids), s.loss_mask)]
+        rewards[-1] += self.reward or 0.0
+        return rewards

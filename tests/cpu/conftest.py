@@ -1,0 +1,58 @@
+import functools
+import logging
+import os
+
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", CUDA_VISIBLE_DEVICES="")
+os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models only lose by more.
+
+import pytest
+
+pytest.register_assert_rewrite("tiny")
+
+import tiny  # noqa: E402
+
+import rltrain  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models(family, **config)` is the folder of a tiny model."""
+
+    @functools.cache
+    def build(family="llama", **changes):
+        return tiny.make_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def base(models, tmp_path_factory):
+    """The settings of a run that takes a fraction of a second."""
+    rows = [{"prompt": "abc"[: 1 + i % 3] + f" {i}?", "answer": str(i % 10), "level": i} for i in range(12)]
+    return {
+        "model.path": models(),
+        "data.train": tiny.write_jsonl(tmp_path_factory.mktemp("data") / "train.jsonl", rows),
+        "reward.function": f"{tiny.REWARDS}:digits",
+        "reward.workers": 1,
+        "rollout.prompts_per_step": 3,
+        "rollout.group_size": 4,
+        "rollout.max_new_tokens": 6,
+        "optim.lr": 1e-3,
+        "trainer.steps": 3,
+    }
+
+
+@pytest.fixture
+def train(base, tmp_path):
+    """`train(name, **{"a.b": value})` runs in the test's folder `name`, and returns that folder."""
+
+    def run(name="run", **changes):
+        return rltrain.train({**base, "run.dir": tmp_path / name, **changes})
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "rltrain")

@@ -1,0 +1,124 @@
+import collections
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+
+import rlgym
+from rlgym import registry
+
+RIGHT = [
+    *["#### 42", "#### 42.", "#### 42.0", "#### $42", "####42", "\\boxed{42}", "#### 41\n#### 42", "#### 42\n"],
+    *[
+        "#### 42 apples",
+        "#### **42**",
+        "#### 42%",
+        "#### 84/2",
+        "#### +42",
+        "#### 42 ####",
+        "####\n42",
+        "#### \\$42.00",
+    ],
+    *[
+        "So $\\boxed{42}$.",
+        "\\boxed{\\text{42}}",
+        "\\boxed{42\\text{ eggs}}",
+        "\\boxed{41}, no: #### 42",
+        "**#### 42**",
+    ],
+    *["#### The answer is 42.", "#### 42\nThat took 3 steps.", "\\boxed{\\frac{84}{2}}"],
+]
+WRONG = [
+    *["#### 42\n#### 41", "#### 420", "#### -42", "#### 42/5", "#### 41 or 42", "#### 42 or 41", "#### 142", "42"],
+    *["#### 4.2", "#### 4,2", "#### 4 2", "#### 42.5", "#### 42e3", "#### 42 million", "#### 42, 43", "#### 42-1"],
+    *["#### 42/0", "#### 4*2", "#### 42^2", "#### not 42", "#### 42 or so", "#### \N{MINUS SIGN}42", "#### -$42", ""],
+    *["####", "\\boxed{42", "\\boxed{}", "\\boxed{42} then \\boxed{41}", "#### 42\n\\boxed{7}", "#### " + "9" * 9000],
+]
+
+
+@pytest.mark.parametrize("answer", ["42", 42, 42.0, "6 * 7 = <<6*7=42>>42\n#### 42"])
+def test_gsm8k_takes_the_last_marked_number_in_any_spelling_and_nothing_near_it(answer):
+    assert [response for response in RIGHT if rlgym.score("gsm8k", response, answer) != 1] == []
+    assert [response for response in WRONG if rlgym.score("gsm8k", response, answer) != 0] == []
+
+
+@pytest.mark.parametrize(
+    ("response", "answer"),
+    [("#### 1,000", "1000"), ("#### 1000", "1,000"), ("\\boxed{1{,}000}", 1000), ("#### -3", -3), ("#### .5", "1/2")],
+)
+def test_gsm8k_compares_values_not_spellings(response, answer):
+    assert rlgym.score("gsm8k", response, answer) == 1
+
+
+def test_gsm8k_refuses_a_reference_that_is_no_number():
+    with pytest.raises(ValueError, match="should be a number"):
+        rlgym.score("gsm8k", "#### 42", "forty-two")
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "expected"),
+    [
+        ("It is \\boxed{\\frac{1}{2}}", "0.5", 1),
+        ("\\boxed{2\\sqrt{2}}", "\\sqrt{8}", 1),
+        ("\\boxed{(x+1)^2}", "Expanding gives $\\boxed{x^2+2x+1}$.", 1),
+        ("The answer is $3\\pi$.", "$3\\pi$", 1),
+        ("#### 1,000", "1000", 1),
+        ("\\boxed{7}, or rather \\boxed{8}", "8", 1),
+        ("\\boxed{8}, or rather \\boxed{7}", "8", 0),
+        ("\\boxed{\\frac{1}{3}}", "0.5", 0),
+        ("I do not know.", "2", 0),
+    ],
+)
+def test_math_compares_meaning_on_any_thread(response, answer, expected):
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(rlgym.score, "math", response, answer).result() == expected
+    assert rlgym.score("math", response, answer) == expected
+
+
+def test_an_instruction_is_added_only_where_the_prompt_has_none():
+    def posed(text):
+        return rlgym.make("gsm8k").prompt(rlgym.Task([{"role": "user", "content": text}]))[0]["content"]
+
+    assert posed("2+2?").startswith("2+2?") and "####" in posed("2+2?")
+    assert posed('2+2? Answer after "####".') == '2+2? Answer after "####".'
+
+
+def test_the_quick_start_cannot_be_solved_by_a_constant_a_position_or_memory():
+    def problems(split):
+        rows = list(rlgym.make("compare").tasks(split))
+        return [(row["prompt"][-1]["content"], row["answer"]) for row in rows]
+
+    def numbers(question):
+        return re.findall(r"\d+", question)
+
+    train, test = problems("train"), problems("test")
+    assert test == problems("test")
+    assert all(eval(question) == int(answer) for question, answer in train + test)
+    assert not {frozenset(numbers(q)) for q, _ in train} & {frozenset(numbers(q)) for q, _ in test}
+    assert collections.Counter(answer for _, answer in test).most_common(1)[0][1] < 0.06 * len(test)
+    by_kind_and_position = collections.Counter((q[:3], numbers(q).index(answer)) for q, answer in test)
+    assert len(by_kind_and_position) == 6 and max(by_kind_and_position.values()) < 0.18 * len(test)
+    assert [rlgym.score("compare", text, "87") for text in ("87", " 87\n", "87 41", "870", "")] == [1, 1, 0, 0, 0]
+
+
+def test_environments_come_from_code_a_file_or_an_entry_point(monkeypatch, tmp_path):
+    monkeypatch.setattr(registry, "_REGISTRY", dict(registry._REGISTRY))
+    (tmp_path / "extra-1.0.dist-info").mkdir()
+    (tmp_path / "extra-1.0.dist-info/METADATA").write_text("Name: extra\nVersion: 1.0\n")
+    (tmp_path / "extra-1.0.dist-info/entry_points.txt").write_text("[rlgym.envs]\noffered = user_code:Echo\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    rlgym.register("mine", "user_code:Echo")
+    for name in ("mine", "offered", f"{tiny.REWARDS}:Echo"):
+        assert rlgym.make(name, worth=3).score("cab", rlgym.Task([], "a")) == 3
+    with pytest.raises(ValueError, match="already registered"):
+        rlgym.register("gsm8k", "user_code:Echo")
+    with pytest.raises(LookupError, match="Did you mean gsm8k"):
+        rlgym.make("gsm8")
+
+
+def test_importing_rlgym_and_scoring_loads_no_torch():
+    code = "import sys, rlgym; print(rlgym.score('gsm8k', '#### 1', 1), 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1.0", "False"]

@@ -1,0 +1,36 @@
+"""A tiny model, built on the spot, learns to answer each prompt with its own digit."""
+
+import pytest
+import tiny
+
+RECIPES = {
+    "ppo with a critic": {
+        "algorithm.advantage": "gae",
+        "algorithm.gae_lambda": 0.95,
+        "algorithm.update_epochs": 2,
+        "critic.lr": 2e-3,
+        "critic.warmup_steps": 2,
+        "optim.lr": 2e-3,
+    },
+    "grpo with lora": {"model.lora.rank": 8, "optim.lr": 4e-3},
+}
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_tiny_model_learns_a_task_that_no_constant_answer_solves(train, tmp_path, recipe, seed):
+    rows = [{"prompt": letter * 3, "answer": digit} for letter, digit in zip("abcd", "3917", strict=True)]
+    data = tiny.write_jsonl(tmp_path / "digits.jsonl", rows)
+    task = {
+        "data.train": data,
+        "reward.function": f"{tiny.REWARDS}:first_character",
+        "eval.datasets": [{"name": "all", "path": data}],
+        "rollout": {"prompts_per_step": 4, "group_size": 48, "max_new_tokens": 2},
+        "trainer.steps": 60,
+    }
+    before, *steps = tiny.read_metrics(train(**task, **RECIPES[recipe], seed=seed))
+    assert before["eval/all/reward"] <= 0.25 and steps[0]["reward/mean"] < 0.15
+    assert steps[-1]["eval/all/reward"] == 1
+    assert sum(row["reward/mean"] for row in steps[-5:]) / 5 > 0.8
+    if "critic" in recipe:
+        assert steps[-1]["critic/value"] > 0.7

@@ -1,0 +1,146 @@
+"""Tiny models built on the spot, and oracles that use transformers alone."""
+
+import json
+import random
+import string
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from rltrain.backends.fsdp import Compute, FsdpBackend
+from rltrain.config.schema import ModelConfig, OptimConfig
+from rltrain.trajectory import Segment, StopReason, Trajectory
+
+REWARDS = Path(__file__).with_name("user_code.py")
+TOKENS = ["<s>", "<end>", "<user>", "<assistant>", "<system>", "<unk>", *string.digits, *"abcdefgh ?#.\n"]
+END = 1
+TEMPLATE = (
+    "<s>{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% if enable_thinking is false %}.{% endif %}{% endif %}"
+)
+_SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_MODERN = {**_SHAPE, "intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 4096}
+FAMILIES = {
+    "llama": {**_MODERN, "attention_dropout": 0.5},
+    "qwen2": {**_MODERN, "tie_word_embeddings": True},
+    "qwen3": _MODERN,
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "mistral": {**_MODERN, "sliding_window": 5},
+    "qwen3_moe": {**_MODERN, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma2": _MODERN,
+    "granite": {**_MODERN, "logits_scaling": 4.0},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "lfm2": {**_MODERN, "layer_types": ["conv", "full_attention"]},
+}
+TUNED = ["llama", "qwen2", "qwen3", "gpt2", "mistral", "qwen3_moe"]
+PLAIN = ["gemma2", "granite", "bloom", "mamba", "lfm2"]
+
+
+def make_tokenizer(template=TEMPLATE):
+    """A token per character. Like Llama's, it adds a start token unless it is told not to."""
+    tokenizer = Tokenizer(models.WordLevel({token: i for i, token in enumerate(TOKENS)}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.add_special_tokens(TOKENS[:6])
+    # The pad token is the end token, as in many real models: nothing may mask by it.
+    special = {"bos_token": "<s>", "eos_token": "<end>", "pad_token": "<end>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **special)
+
+
+def make_model(folder, family="llama", template=TEMPLATE, **changes):
+    torch.manual_seed(0)
+    settings = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": END, "pad_token_id": None}
+    config = AutoConfig.for_model(family, **{**settings, "initializer_range": 0.1, **FAMILIES[family], **changes})
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    make_tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def make_backend(path, role="policy", temperature=1.0, tokens=None, dtype=torch.float32, optim=None, **model):
+    config = ModelConfig(**model)
+    config.lora.alpha = config.lora.alpha or 2 * config.lora.rank
+    compute = Compute(torch.device("cpu"), dtype, temperature, tokens)
+    return FsdpBackend(role, path, config, OptimConfig(**optim or {}), compute, seed=0)
+
+
+def make_trajectories(seed, groups=3, size=4, longest=9, vocabulary=None, agents=False):
+    """Ragged groups whose prompts and answers share beginnings. `agents` adds unsampled turns and second segments."""
+    draw = random.Random(seed)
+
+    def tokens(count):
+        return [draw.randrange(vocabulary or len(TOKENS)) for _ in range(count)]
+
+    def segment(prompt, response):
+        made = Segment.from_turn(prompt, response, [-draw.random() for _ in response], [0] * len(response))
+        for i in range(len(prompt) + 1, len(made.token_ids)):
+            if agents and draw.random() < 0.3:
+                made.loss_mask[i], made.logprobs[i], made.versions[i] = False, 0.0, -1
+        return made
+
+    common, trajectories = tokens(3), []
+    for group in range(groups):
+        prompt, opening = common + tokens(draw.randint(0, longest)), tokens(2)
+        for _ in range(size):
+            segments = [segment(prompt, opening[: draw.randint(0, 2)] + tokens(draw.randint(1, longest)))]
+            if agents and draw.random() < 0.4:
+                segments.append(segment(tokens(4), tokens(3)))
+            trajectories.append(Trajectory(segments, draw.random(), StopReason.STOP, group, row=group))
+    return trajectories
+
+
+def load_oracle(path):
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def oracle_scores(model, trajectory, temperature=1.0):
+    """Log-probs and entropies at the sampled tokens, from one ordinary forward pass per segment."""
+    logprobs, entropies = [], []
+    for segment in trajectory.segments:
+        ids, sampled = torch.tensor(segment.token_ids), torch.tensor(segment.loss_mask[1:])
+        distribution = torch.distributions.Categorical(logits=model(ids[None]).logits[0, :-1] / temperature)
+        logprobs.append(distribution.log_prob(ids[1:])[sampled])
+        entropies.append(distribution.entropy()[sampled])
+    return torch.cat(logprobs), torch.cat(entropies)
+
+
+def take_gradients(backend, update, folder):
+    """The gradient of `update()`, the backend's first step, as AdamW's first moment records it."""
+    update()
+    backend.save(folder)
+    state = load_file(folder / "optimizer.safetensors")
+    return {key.removesuffix("/exp_avg"): value * 10 for key, value in state.items() if key.endswith("/exp_avg")}
+
+
+def assert_same_tensors(actual, expected, tolerance=1e-4):
+    """Every tensor by relative error, once it is clear that there is something to compare."""
+    assert actual.keys() == expected.keys()
+    largest = max(float(tensor.norm()) for tensor in expected.values())
+    assert largest > 0
+    for name, tensor in expected.items():
+        # A tensor whose true gradient is 0, such as a key's bias, holds only rounding.
+        assert (actual[name] - tensor).norm() <= tolerance * max(float(tensor.norm()), 1e-2 * largest), name
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_metrics(folder, times=False):
+    rows = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in row.items() if times or not key.startswith("time/")} for row in rows]
+
+
+def read_weights(folder):
+    return load_file(next((Path(folder) / "model").glob("*model.safetensors")))
+
+
+def assert_same_run(folder, other):
+    assert read_metrics(folder) == read_metrics(other)
+    assert any(row.get("grad_norm") for row in read_metrics(folder))
+    torch.testing.assert_close(read_weights(folder), read_weights(other), rtol=0, atol=0)
