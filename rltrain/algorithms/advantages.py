@@ -1,5 +1,7 @@
 """Advantage estimators."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -8,12 +10,16 @@ from rltrain.algorithms.shapes import check_tokens
 _EPSILON = 1e-6
 
 
-def group_relative(rewards: Tensor, groups: Tensor, *, leave_one_out: bool = False, normalize: bool = True) -> Tensor:
+def group_relative(
+    rewards: Tensor, groups: Tensor, divide_by: Literal["std", "mean"] | None, leave_one_out: bool = False
+) -> Tensor:
     """One advantage per trajectory, against the other attempts at its prompt.
 
     GRPO (arXiv:2402.03300):      (r - mean(group)) / (std(group) + 1e-6), with the sample standard deviation.
-    Dr. GRPO (arXiv:2503.20783):  the same with `normalize` off.
-    RLOO (arXiv:2402.14740):      r - mean(the rest of the group). Normalised, it divides by the whole group's std.
+    Dr. GRPO (arXiv:2503.20783):  the same, undivided.
+    RLOO (arXiv:2402.14740):      r - mean(the rest of the group). A divisor is still the whole group's.
+    MaxRL (arXiv:2602.02710):     (r - mean(group)) / (mean(|group|) + 1e-6). With rewards of 0 and 1, this follows the
+                                  gradient of log P(success), so a prompt that is seldom solved counts as much as any.
 
     A group of one, or of equal rewards, gets exactly 0.
     """
@@ -28,7 +34,9 @@ def group_relative(rewards: Tensor, groups: Tensor, *, leave_one_out: bool = Fal
         centred = values - values.mean()
         if leave_one_out:
             centred *= len(values) / (len(values) - 1)
-        advantages[members] = centred / (values.std() + _EPSILON) if normalize else centred
+        if divide_by is not None:
+            centred /= (values.std() if divide_by == "std" else values.abs().mean()) + _EPSILON
+        advantages[members] = centred
     return advantages.to(rewards.dtype)
 
 

@@ -18,6 +18,7 @@ from rltrain.errors import InputError, RunInterruptedError, RunStoppedError
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
 from rltrain.models.chat import Chat
+from rltrain.models.cpu_tuning import keep_freed_memory
 from rltrain.models.loading import ModelInfo, choose_device, choose_dtype, inspect_model
 from rltrain.rollout.episodes import Player
 from rltrain.rollout.evaluation import Evaluator
@@ -85,6 +86,8 @@ class Job:
         self._announce(folder, start)
 
         backends = self._backends(start)
+        if self._compute.device.type == "cpu":
+            keep_freed_memory()
         recorder = Recorder(
             folder, config, steps, start, backends, self._data, lambda t: self._chat.response_text(t.sampled_ids, ())
         )

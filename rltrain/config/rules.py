@@ -7,7 +7,7 @@ from typing import Any
 from rltrain.config.schema import Config
 from rltrain.errors import InputError, suggest
 
-GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo")
+GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "maxrl")
 ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_pp", "gae")
 LOSSES = ("ppo", "gspo", "cispo")
 

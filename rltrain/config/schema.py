@@ -171,9 +171,9 @@ class KlConfig(Section):
 
 class AlgorithmConfig(Section):
     advantage: Text = "grpo"
-    """`grpo`, `dr_grpo`, `rloo`, `reinforce_pp`, `gae` (with a critic), or `file.py:name`."""
+    """`grpo`, `dr_grpo`, `rloo`, `maxrl`, `reinforce_pp`, `gae` (with a critic), or `file.py:name`."""
     normalize: bool | None = None
-    """Divide by the group's deviation, or whiten over the batch. Unset: on, except for `dr_grpo` and `rloo`."""
+    """Divide by the group's deviation or mean, or whiten over the batch. Unset: on, but for `dr_grpo` and `rloo`."""
     gamma: Share = 1.0
     """The discount per token, for `gae` and `reinforce_pp`."""
     gae_lambda: Share = 1.0

@@ -9,6 +9,7 @@ import torch
 from rltrain.engines.protocol import Completion, Request
 from rltrain.engines.wave import Job, Wave
 from rltrain.errors import RunStoppedError
+from rltrain.models.cpu_tuning import tile_linear_layers
 from rltrain.models.network import Network
 from rltrain.models.paths import choose_decoder
 from rltrain.models.transfer import Receipt, WeightSender
@@ -23,6 +24,8 @@ class TorchEngine:
         self._network, self._decode = network, decode
         self._cache_tokens = cache_tokens
         self._decoder = choose_decoder(network)
+        if network.tuned:
+            tile_linear_layers(network.model)
         self._version = 0
         self._waiting: list[Job] = []
         self._results: dict[Job, asyncio.Future[Completion]] = {}

@@ -1,6 +1,7 @@
 """Turns rewards into advantages."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -64,9 +65,7 @@ class Estimator:
         elif config.advantage == "reinforce_pp":
             result = advantages.discounted_returns(rewards, mask, config.gamma)
         else:
-            leave_one_out = config.advantage == "rloo"
-            totals = rewards.sum(1)
-            return advantages.group_relative(totals, groups, leave_one_out=leave_one_out, normalize=self._normalize)[
-                :, None
-            ]
+            divisor: Literal["mean", "std"] = "mean" if config.advantage == "maxrl" else "std"
+            divide_by, leave_one_out = divisor if self._normalize else None, config.advantage == "rloo"
+            return advantages.group_relative(rewards.sum(1), groups, divide_by, leave_one_out)[:, None]
         return advantages.whiten(result, mask) if self._normalize else result

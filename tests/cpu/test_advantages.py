@@ -6,7 +6,7 @@ import torch
 
 from rltrain.algorithms.advantages import discounted_returns, gae, group_relative, whiten
 
-VARIANTS = [{"leave_one_out": out, "normalize": normalize} for out in (False, True) for normalize in (False, True)]
+VARIANTS = [{"leave_one_out": out, "divide_by": by} for out in (False, True) for by in (None, "std", "mean")]
 
 
 def advantages(rewards, groups, **variant):
@@ -26,7 +26,9 @@ def test_group_advantages_match_a_plain_loop_on_uneven_interleaved_groups(varian
             expected.append(0)
             continue
         value = reward - statistics.mean(others if variant["leave_one_out"] else [reward, *others])
-        expected.append(value / (statistics.stdev([reward, *others]) + 1e-6) if variant["normalize"] else value)
+        whole = [reward, *others]
+        divisors = {"std": statistics.stdev(whole) + 1e-6, "mean": statistics.mean(map(abs, whole)) + 1e-6, None: 1}
+        expected.append(value / divisors[variant["divide_by"]])
     assert advantages(rewards, groups, **variant) == pytest.approx(expected, abs=1e-4)
 
 
@@ -38,7 +40,7 @@ def test_baselines_are_per_group_and_a_group_of_one_gets_zero(variant):
 
 
 def test_normalised_leave_one_out_divides_by_the_whole_groups_deviation():
-    result = advantages([0.35] * 7 + [0], [0] * 8, leave_one_out=True, normalize=True)
+    result = advantages([0.35] * 7 + [0], [0] * 8, leave_one_out=True, divide_by="std")
     assert result == pytest.approx([0.404] * 7 + [-2.828], abs=1e-3)
 
 

@@ -57,6 +57,17 @@ def test_sampler_trainer_and_transformers_score_one_distribution(models, family,
     assert len({trajectory.sampled_count for trajectory in trajectories}) > 1
 
 
+def test_layers_wide_enough_to_be_tiled_give_the_same_log_probs(tmp_path):
+    tiny.make_model(tmp_path, hidden_size=256, intermediate_size=288, mlp_bias=True, initializer_range=0.05)
+    (engine, backend), oracle = make_engine(str(tmp_path)), tiny.load_oracle(tmp_path)
+    for model in (backend.network.model, oracle):
+        model.model.layers[0].mlp.up_proj.bias.data = torch.linspace(-1, 1, 288)
+    batch = requests(Sampling(6))
+    for trajectory in map(as_trajectory, batch, generate(engine, batch)):
+        expected = tiny.oracle_scores(oracle, trajectory)[0].tolist()
+        assert trajectory.sampled_logprobs == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_cache_that_cannot_be_reordered_is_done_without(models, monkeypatch, caplog):
     monkeypatch.setattr("transformers.DynamicCache.reorder_cache", None)
     batch = requests(Sampling(5, 1.0, frozenset({1})))
@@ -81,7 +92,7 @@ def test_temperature_zero_is_transformers_greedy_search(models):
 
 
 def test_a_completion_depends_on_its_seed_and_not_on_its_company(models):
-    batch = requests(Sampling(8, 1.0, frozenset({1}))) + [Request(PROMPTS[0], Sampling(3, 0.5), 3, seed=99)]
+    batch = [*requests(Sampling(8, 1.0, frozenset({1}))), Request(PROMPTS[0], Sampling(3, 0.5), 3, seed=99)]
     together = generate(make_engine(models())[0], batch)
     assert generate(make_engine(models())[0], batch[::-1]) == together[::-1]
     for cache_tokens in (1, 70):

@@ -39,7 +39,7 @@ def oracle_advantages(settings, trajectories, penalties):
         value = (total - baselines.get(name, statistics.mean(group))) / (
             statistics.stdev(group) + 1e-6 if divides else 1
         )
-        result.append(torch.tensor(value))
+        result.append(torch.tensor(value / statistics.mean(group) if name == "maxrl" else value))
     return result
 
 
@@ -105,6 +105,7 @@ EPOCHS = {"algorithm.update_epochs": 3}
     "settings",
     [
         {},
+        {"algorithm.advantage": "maxrl"},
         {"rollout.temperature": 0.6, "algorithm.entropy_coef": 0.3, "algorithm.aggregation": "sequence_mean"},
         {"algorithm.advantage": "dr_grpo", "algorithm.aggregation": "fixed_length", "algorithm.tis_cap": None},
         {"algorithm.advantage": "rloo", "algorithm.kl.coef": 0.5, "algorithm.kl.estimator": "k2"},
@@ -147,9 +148,9 @@ def test_a_run_equals_the_oracle(train, models, tmp_path, settings, micro_batch_
 def calls(monkeypatch):
     """What the run asks of its backends: (method, trajectories)."""
     made = []
-    for name in ("score", "step"):
+    for name, real in [("score", FsdpBackend.score), ("step", FsdpBackend.step)]:
 
-        def spy(self, trajectories, *rest, name=name, real=getattr(FsdpBackend, name)):
+        def spy(self, trajectories, *rest, name=name, real=real):
             made.append((name, list(trajectories)))
             return real(self, trajectories, *rest)
 

@@ -1,0 +1,46 @@
+"""Two things that make a CPU step about a third shorter. Neither applies on a GPU."""
+
+import ctypes
+import platform
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_FEW_ROWS = 64
+_TILES = (96, 64, 32)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor's pages to the kernel, and the next one faults them all in again.
+
+    This makes it reuse them. It lasts for the whole process, which then stays near its peak size.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def tile_linear_layers(model: nn.Module) -> None:
+    """Speeds up decoding, where a few rows meet a large weight.
+
+    MKL 2024.2 first copies the whole weight into its own layout, which with few rows takes longer than the product.
+    Given the weight as a batch of tiles, it does so within the cache.
+    """
+    for layer in model.modules() if torch.backends.mkl.is_available() else ():
+        if type(layer) is nn.Linear and layer.weight.dtype == torch.float32 and layer.weight.numel() >= 2**16:
+            tile = next((size for size in _TILES if layer.out_features % size == 0), None)
+            if tile and layer.weight.is_cpu and layer.weight.is_contiguous():
+                layer.forward = partial(_tiled_linear, layer, tile)  # type: ignore[method-assign]
+
+
+def _tiled_linear(layer: nn.Linear, tile: int, x: Tensor) -> Tensor:
+    width = layer.in_features
+    if torch.is_grad_enabled() or x.numel() > _FEW_ROWS * width:
+        return nn.functional.linear(x, layer.weight, layer.bias)
+    tiles = layer.weight.view(-1, tile, width)
+    output = torch.bmm(x.reshape(1, -1, width).expand(len(tiles), -1, -1), tiles.mT)
+    output = output.transpose(0, 1).reshape(*x.shape[:-1], layer.out_features)
+    return output if layer.bias is None else output + layer.bias
