@@ -94,10 +94,10 @@ def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
 def load_network(path: str, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Network:
     """In evaluation mode for good: with dropout, the trainer would score another policy than the one that sampled."""
     with _loading(path):
-        model: Any
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             path, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{path} lacks {len(missing)} of a causal model's tensors, such as {missing[0]}.")
     return Network(model.to(device).eval())
@@ -121,7 +121,7 @@ def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.rank,
-        lora_alpha=config.alpha,
+        lora_alpha=config.alpha,  # type: ignore[arg-type]  # Annotated int, but only ever divided.
         target_modules=targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
     )

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 _REPEAT_WARNING_EVERY = 25
 _COLLAPSED_ENTROPY = 0.1
 """As a share of the first step's."""
+_COLLAPSED_STEPS = 3
 
 
 def default_gap_limit(full_precision: bool, has_experts: bool) -> float:
@@ -107,7 +108,8 @@ class Health:
             )
         entropy = metrics["entropy"] or 0.0
         first = self.state.setdefault("first_entropy", entropy)
-        if entropy < _COLLAPSED_ENTROPY * first:
+        self._count("low_entropy", entropy < _COLLAPSED_ENTROPY * first)
+        if self.state["low_entropy"] >= _COLLAPSED_STEPS:
             self._warn(
                 step,
                 "entropy",

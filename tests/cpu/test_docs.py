@@ -1,0 +1,48 @@
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+
+import rltrain
+from rltrain.commands.settings import render
+from rltrain.config.load import fields, load_config
+from rltrain.runs.folder import MAY_CHANGE
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+CONFIGS = [*sorted(ROOT.glob("examples/**/*.yaml")), ROOT / "rltrain/config/quickstart.yaml"]
+
+
+def test_the_settings_page_is_generated_from_the_schema():
+    assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == render() + "\n"
+    assert all(field.description for _, field in fields())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_names_only_files_and_settings_that_exist(page):
+    text, keys = page.read_text(encoding="utf-8"), [key for key, _ in fields()]
+    assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    named = re.findall(rf"`((?:{sections})\.[a-z_.]+)[`=]", text)
+    unknown = [name for name in named if not any(f"{name}.".startswith(f"{k}.") or k.startswith(name) for k in keys)]
+    assert [name for name in unknown if not name.endswith((".py", ".json"))] == []
+
+
+def test_the_docs_list_every_setting_that_may_change_on_resume():
+    text = (ROOT / "docs/runs.md").read_text(encoding="utf-8")
+    assert [key for key in MAY_CHANGE if f"`{key}`" not in text] == []
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_every_example_trains_once_it_is_shrunk(base, tmp_path, monkeypatch, path):
+    monkeypatch.chdir(ROOT)
+    shrunk = [f"model.path={base['model.path']}", "trainer.steps=1", "rollout.max_new_tokens=4", f"run.dir={tmp_path}"]
+    if "openai/gsm8k" in path.read_text():
+        data = base["data.train"]
+        shrunk += [f"data.train={data}", "data.subset=null", f"eval.datasets=[{{name: gsm8k, path: {data}}}]"]
+    before, after = tiny.read_metrics(rltrain.train(load_config(path, shrunk)))
+    name = yaml.safe_load(path.read_text())["eval"]["datasets"][0]["name"]
+    assert before[f"eval/{name}/unscored"] == after["reward/unscored"] == 0
+    assert after["logprob_gap"] < 1e-4
