@@ -4,6 +4,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 
+import torch
+
+from rltrain.data.order import derive_seed
 from rltrain.engines.protocol import Engine
 from rltrain.errors import RunInterruptedError, RunStoppedError
 from rltrain.learning.estimator import Estimator
@@ -42,9 +45,11 @@ class Trainer:
         self.recorder.save()
         if done < steps:
             raise RunInterruptedError(f"Stopped after step {done}.", stop.signal_number or 0)
+        self.health.check_sampler(done)  # Running the command again must not clear a failure at the last step.
 
     def _step(self, step: int, last: bool, stop: StopRequest) -> None:
         started = perf_counter()
+        torch.manual_seed(derive_seed(self.learner.seed, "torch", step))  # For the user's advantage or loss.
         trajectories = self.source.collect(step, abandon=stop)
         sampled = perf_counter()
         with self.recorder.saving_on(RunStoppedError):
@@ -67,7 +72,7 @@ class Trainer:
             metrics |= self._evaluate(step, StopRequest())
         self.recorder.end_step(step, metrics, self.health.state)
         with self.recorder.saving_on(RunStoppedError):
-            self.health.check_sampler(step, metrics)
+            self.health.check_sampler(step)
         if _due(step, self.save_every):
             self.recorder.save()
 

@@ -2,7 +2,7 @@
 
 from fractions import Fraction
 
-from rlgym.scoring.numbers import final_number, parse_number
+from rlgym.scoring.numbers import as_text, final_number, parse_number
 from rlgym.text.env import Message, Task, TextEnv, with_instruction
 
 
@@ -22,7 +22,7 @@ class Gsm8k(TextEnv):
 
 def _expected(task: Task) -> Fraction:
     """The answer is a bare number, or a worked solution that ends in one."""
-    text = str(task.answer)
+    text = as_text(task.answer)
     number = final_number(text)
     if number is None:
         number = parse_number(text)

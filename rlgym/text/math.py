@@ -5,7 +5,7 @@ from typing import Any
 
 from math_verify import parse, verify
 
-from rlgym.scoring.numbers import final_answer
+from rlgym.scoring.numbers import as_text, final_answer
 from rlgym.text.env import Message, Task, TextEnv, with_instruction
 
 # math-verify 0.9's own time limits are off throughout. They use SIGALRM, which fails off the main thread, and they
@@ -26,7 +26,8 @@ class Math(TextEnv):
             raise ValueError("the answer is empty")
 
     def score(self, response: str, task: Task) -> float:
-        expected = _parse_marked(str(task.answer)) or _parse_expression(str(task.answer))
+        answer = as_text(task.answer)
+        expected = _parse_marked(answer) or _parse_expression(answer)
         if not expected:
             raise ValueError(f"the reference answer {task.answer!r} cannot be read as mathematics")
         given = _parse_marked(response) or parse(response, parsing_timeout=None)
@@ -34,7 +35,8 @@ class Math(TextEnv):
 
 
 def _parse_expression(text: str) -> Any:
-    return parse(f"\\boxed{{{text.strip().strip('$')}}}", parsing_timeout=None)
+    bare = text.lstrip("$* \n").rstrip("$*. \n")
+    return parse(f"\\boxed{{{bare}}}", parsing_timeout=None)
 
 
 def _parse_marked(text: str) -> Any:

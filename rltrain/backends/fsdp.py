@@ -1,6 +1,7 @@
 """The `fsdp` backend with one worker: a transformers model, whole, in this process."""
 
 import math
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from rltrain.models.paths import choose_path
 from rltrain.models.transfer import Receipt, WeightSender
 from rltrain.trajectory import Trajectory
 
-_VALUE_HEAD = "value_head.safetensors"
+_VALUE_HEAD, _FROZEN = "value_head.safetensors", "frozen.crc32"
 
 
 @dataclass(frozen=True)
@@ -136,9 +137,21 @@ class FsdpBackend(FsdpScorer):
 
     def save(self, folder: Path) -> None:
         self._optimizer.save(folder)
+        (folder / _FROZEN).write_text(self._frozen_checksum())
 
     def load(self, folder: Path) -> None:
         self._optimizer.load(folder)
+        if (folder / _FROZEN).read_text() != self._frozen_checksum():
+            raise InputError(f"{folder} was trained on top of other frozen weights than the {self._role} now loads.")
+
+    def _frozen_checksum(self) -> str:
+        """Of a sample of each tensor that a checkpoint leaves out, rounded so that the dtype does not matter."""
+        checksum = 0
+        for name, parameter in sorted(self.network.model.named_parameters()):
+            if name not in self._optimizer.parameters:
+                sample = parameter.detach().flatten()[:: parameter.numel() // 4096 + 1]
+                checksum = zlib.crc32(sample.bfloat16().float().cpu().numpy().tobytes(), checksum)
+        return f"{checksum:08x}"
 
     def export(self, folder: Path) -> None:
         """A critic is written whole, with its value head beside it, so that `critic.path` can load it."""
@@ -150,7 +163,7 @@ class FsdpBackend(FsdpScorer):
                 # Left to decide, PEFT asks the Hub whether the base model's vocabulary has changed.
                 network.adapter.save_pretrained(folder, save_embedding_layers=False)
             else:
-                network.model.save_pretrained(folder, state_dict=_merged_state(network))
+                network.adapter.float().merge_and_unload().save_pretrained(folder)
         if self._value_head is not None:
             save_file(self._value_head.state_dict(), folder / _VALUE_HEAD)
 
@@ -194,17 +207,6 @@ def _load_value_head(path: str, network: Network) -> nn.Linear:
     except RuntimeError:
         raise InputError(f"{file} does not fit the model beside it.") from None
     return head.to(network.device)
-
-
-def _merged_state(network: Network) -> dict[str, Tensor]:
-    from peft.tuners.lora import LoraLayer
-
-    state = {name: tensor for name, tensor in network.model.state_dict().items() if ".lora_" not in name}
-    for name, layer in network.model.named_modules():
-        if isinstance(layer, LoraLayer):
-            key = f"{name}.base_layer.weight"
-            state[key] = state[key].float() + layer.get_delta_weight("default").detach()  # type: ignore[attr-defined]
-    return {name.replace(".base_layer", ""): tensor for name, tensor in state.items()}
 
 
 def _blank(trajectories: Sequence[Trajectory]) -> Tensor:

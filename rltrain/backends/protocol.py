@@ -65,4 +65,4 @@ class Backend(Scorer, Protocol):
     def load(self, folder: Path) -> None: ...
 
     def export(self, folder: Path) -> None:
-        """Writes the model as transformers loads it, or the adapter as PEFT does."""
+        """Writes the model as transformers loads it, or the adapter as PEFT does. No step may follow."""

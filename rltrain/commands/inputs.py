@@ -40,6 +40,7 @@ def read_inputs(config: Config, run_dir: Path) -> Inputs:
                 "rollout.load is inside run.dir, where this run would write over it. Choose another run.dir."
             )
         saved_steps = rollout_files.check_folder(Path(load), config.trainer.steps, config.rollout.temperature)
+        log.info(f"Training from {load}. It decides the prompts, the groups and the rewards, whatever else is set.")
     # A list of rows for each source, since two files may differ in layout.
     train = [] if load else [read_rows(source, data.split, data.subset) for source in data.train]
     sets = {s.name: [read_rows(source, s.split, s.subset) for source in s.path] for s in config.eval.datasets}
@@ -63,14 +64,16 @@ def read_inputs(config: Config, run_dir: Path) -> Inputs:
     tasks = [item.task for items in (posed, *evaluation.values()) for item in items]
     reward = None
     if tasks:
-        function = config.reward.function
+        function, has_answers = config.reward.function, all(task.answer is not None for task in tasks)
+        if not has_answers:
+            log.info("No column of answers was found, so the reward gets None for one. data.answer_key names it.")
         reward = RewardSpec(
             function=function,
             env=None if function else factory,
             args=config.reward.args if function else config.env.args,
             timeout_s=config.reward.timeout_s,
             columns=frozenset(tasks[0].row).intersection(*(task.row for task in tasks)),
-            has_answers=all(task.answer is not None for task in tasks),
+            has_answers=has_answers,
         )
     algorithm = config.algorithm
     custom = _function("algorithm.advantage", algorithm.advantage), _function("algorithm.loss", algorithm.loss)

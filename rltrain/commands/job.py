@@ -1,10 +1,13 @@
 """Builds the parts of a language run and hands them to the loop."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
 from rltrain.backends.fsdp import AdapterOff, Compute, FsdpBackend, FsdpScorer
 from rltrain.commands.inputs import Inputs
@@ -14,7 +17,7 @@ from rltrain.data.order import Order
 from rltrain.data.prompts import fingerprint, tokenize
 from rltrain.engines.protocol import Sampling
 from rltrain.engines.torch import TorchEngine
-from rltrain.errors import InputError, RunInterruptedError, RunStoppedError
+from rltrain.errors import InputError, RunInterruptedError, RunStoppedError, describe
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
 from rltrain.models.chat import Chat
@@ -35,6 +38,23 @@ from rltrain.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def _explaining(recorder: Recorder) -> Iterator[None]:
+    """Ends a run that cannot go on with the cause, and with where it can continue from."""
+    try:
+        yield
+    except (RunStoppedError, RunInterruptedError) as error:
+        error.args = (f"{error} {recorder.how_to_continue}",)
+        raise
+    except (OSError, SafetensorError) as error:
+        raise RunStoppedError(f"A file could not be written. {describe(error)}. {recorder.how_to_continue}") from error
+    except torch.OutOfMemoryError as error:
+        raise RunStoppedError(
+            "The device ran out of memory. Lower trainer.micro_batch_tokens or rollout.cache_tokens, or set "
+            f"model.gradient_checkpointing=true. {recorder.how_to_continue}"
+        ) from error
+
+
 class Job:
     """Making one checks the input against the tokenizer and the model's config. Only `run` loads weights."""
 
@@ -52,10 +72,10 @@ class Job:
         self._prompts = tokenize("data.train", inputs.train, chat.encode, limit) if inputs.train else []
         self._sets = {name: tokenize(name, posed, chat.encode, limit) for name, posed in inputs.evaluation.items()}
         self._data = fingerprint(self._prompts) if self._prompts else None
-        rows, size = len(self._prompts), rollout.prompts_per_step
-        total = config.trainer.steps * size if config.trainer.steps else rows * (data.epochs or 1)
-        self._order = Order(rows, size, config.seed, data.shuffle, total)
-        self._steps = inputs.saved_steps.stop - 1 if inputs.saved_steps is not None else self._order.steps
+        steps = config.trainer.steps
+        self._order = Order(len(self._prompts), rollout.prompts_per_step, config.seed, data.shuffle, wraps=bool(steps))
+        steps = steps or self._order.steps_per_epoch * (data.epochs or 1)
+        self._steps = inputs.saved_steps.stop - 1 if inputs.saved_steps is not None else steps
 
         self._check_fits(self._model, self._path)
         if config.critic.path:
@@ -72,6 +92,11 @@ class Job:
                 f"The longest prompt has {longest} tokens and rollout.max_new_tokens is {new}, but {path} reads "
                 f"{model.context_length} in all. Lower rollout.max_new_tokens, or set data.max_prompt_tokens."
             )
+        if prompts and model.rescales_after and min(map(len, prompts)) <= model.rescales_after < longest + new:
+            raise InputError(
+                f"{path} changes its position encoding past {model.rescales_after} tokens, so sampler and trainer "
+                "would disagree. Keep below that with rollout.max_new_tokens and data.max_prompt_tokens."
+            )
         if (highest := max((int(ids.max()) for ids in prompts), default=0)) >= model.vocabulary:
             raise InputError(f"A prompt has the token id {highest}, but {path} has only {model.vocabulary} embeddings.")
 
@@ -79,10 +104,10 @@ class Job:
         config, steps = self._config, self._steps
         start = folder.starting_point(config.run.resume)
         done = start.manifest.step if start else 0
-        self._check_start(start, forked=bool(start and start.path.parent != folder.checkpoints.folder))
         if folder.finished_at == steps:
             log.info(f"{folder.path} has finished its {steps} steps. Raise trainer.steps to train on.")
             return
+        self._check_start(folder, start)
         self._announce(folder, start)
 
         backends = self._backends(start)
@@ -93,23 +118,29 @@ class Job:
         )
         trainer = self._trainer(backends, recorder)
         trainer.health.state.update(start.manifest.health if start else {})
-        with stop_on_signals() as stop:
+
+        def export(name: str, into: Path) -> None:
+            backends["policy" if name == "model" else name].export(into)
+            self._chat.tokenizer.save_pretrained(into)
+
+        with stop_on_signals() as stop, _explaining(recorder):
             with recorder.opened():
-                try:
-                    trainer.run(done, steps, stop)
-                except (RunStoppedError, RunInterruptedError) as error:
-                    error.args = (f"{error} {recorder.how_to_continue}",)
-                    raise
-
-            def export(name: str, into: Path) -> None:
-                backends["policy" if name == "model" else name].export(into)
-                self._chat.tokenizer.save_pretrained(into)
-
-            folder.finish(steps, ["critic", "model"] if "critic" in backends else ["model"], export)
+                trainer.run(done, steps, stop)
+            folder.finish(steps, ["model", "critic"] if "critic" in backends else ["model"], export)
         recorder.show_result()
         log.info(f"The trained {'adapter' if config.model.lora.rank else 'model'} is in {folder.path / 'model'}")
 
-    def _check_start(self, start: Checkpoint | None, forked: bool) -> None:
+    def _check_start(self, folder: RunFolder, start: Checkpoint | None) -> None:
+        forked = start is not None and start.path.parent != folder.checkpoints.folder
+        if (folder.path / "model").exists() and (start is None or forked):
+            raise InputError(
+                f"run.dir: {folder.path} holds a trained model but no checkpoint to continue from. "
+                f"To train it further, set model.path={folder.path / 'model'} and a new run.dir."
+            )
+        if (folder.finished_at or 0) > self._steps:
+            raise InputError(
+                f"{folder.path} is at step {folder.finished_at}, past this run's end. Raise trainer.steps."
+            )
         done, saved = start.manifest.step if start else 0, self._inputs.saved_steps
         if saved is not None and saved.start > done + 1:
             raise InputError(f"rollout.load starts at step {saved.start}, but this run needs step {done + 1}.")
@@ -132,6 +163,8 @@ class Job:
         )
         if start:
             log.info(f"Resuming from step {start.manifest.step}: {start.path}")
+        if self._config.critic.only or self._config.critic.warmup_steps >= self._steps:
+            log.warning("Only the critic trains in this run. model/ will be the policy as it started.")
         if self._prompts:
             first = self._prompts[0].token_ids.tolist()
             lines = "\n".join(f"  | {excerpt(line, 2000)}" for line in self._chat.decode(first).split("\n"))
@@ -147,6 +180,7 @@ class Job:
             assert start
             if (start.path / name).is_dir():
                 backend.load(start.path / name)
+                log.info(f"The {name}'s trained weights come from the checkpoint.")
             else:
                 log.info(f"The checkpoint has no {name}, so it starts untrained.")
         return backends

@@ -33,6 +33,8 @@ def run(config: Config) -> Path:
         )
         if config.algorithm.kl.coef and (config.algorithm.kl.where, config.algorithm.kl.estimator) == ("loss", "k1"):
             log.warning("k1 in the loss has no gradient in expectation. Use k2 or k3, or algorithm.kl.in=reward.")
+        if any("\\n" in stop for stop in config.rollout.stop):
+            log.warning("""rollout.stop holds a backslash and an n. For a line break, write 'rollout.stop=["\\n"]'.""")
 
         from rltrain.commands.job import Job  # Loads torch.
 

@@ -1,10 +1,11 @@
 """Builds a `Config` from a preset, a YAML file or a dict, and `key=value` overrides, later ones winning."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
@@ -30,7 +31,7 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
     if preset is not None:
         given = _merge(_read_preset(preset), given)
     elif source is None:
-        given = _merge(_read(_stored_config(given)), given)
+        given = _merge(_stored_settings(given), given)
     try:
         config = Config.model_validate(given)
     except ValidationError as error:
@@ -82,6 +83,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# YAML 1.1 reads 1e-6 as text.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
+
+
 def _yaml_problem(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         return f"{error.problem} (line {error.problem_mark.line + 1})"
@@ -94,13 +99,16 @@ def _read_preset(name: Any) -> dict[str, Any]:
     return dict(yaml.safe_load((resources.files(__package__) / f"{name}.yaml").read_text(encoding="utf-8")))
 
 
-def _stored_config(given: Mapping[str, Any]) -> Path | None:
+def _stored_settings(given: Mapping[str, Any]) -> Mapping[str, Any]:
     """A command that names a run or a checkpoint, and no model, starts from the settings stored there."""
     run = given.get("run")
     if not isinstance(run, dict) or (isinstance(given.get("model"), dict) and "path" in given["model"]):
-        return None
+        return {}
     stored = (Path(str(run[key])).expanduser() / "config.yaml" for key in ("dir", "resume") if run.get(key))
-    return next((path for path in stored if path.is_file()), None)
+    settings = _read(next((path for path in stored if path.is_file()), None))
+    if isinstance(settings.get("run"), dict) and settings["run"].get("resume") == "never":
+        del settings["run"]["resume"]  # That was about starting the run.
+    return settings
 
 
 def _merge(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,7 +118,9 @@ def _merge(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]
             key, _, rest = key.partition(".")
             value = {rest: value}
         if isinstance(value, Mapping):
-            value = _merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
+            old = merged[key] if isinstance(merged.get(key), Mapping) else {}
+            # The keys of arguments are the user's own, dots and all.
+            value = {**old, **value} if key in ("args", "template_args") else _merge(old, value)
         merged[key] = _without_paths(value)
     return merged
 
@@ -128,16 +138,21 @@ def _parse_override(override: str) -> dict[str, Any]:
     if not equals or not key:
         raise InputError(f'"{override}" should be key=value, such as optim.lr=1e-5. A config file goes first.')
     field = dict(fields()).get(key)
-    kind = str(field.annotation) if field else ""
+    kind = field.annotation if field else None
     # Text is taken as typed: as YAML, "Answer: yes" would be a mapping and "####" a comment.
-    is_text = "str" in kind and "dict" not in kind and not (kind.startswith("list") and text.startswith("["))
+    is_text_list = get_origin(kind) is list and _takes_text(kind) and text.startswith("[")
+    is_text = _takes_text(kind) and not is_text_list
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if is_text and not is_quoted and text not in ("", "null"):
         return {key: text}
     try:
-        return {key: yaml.load(text, _Loader)}
+        return {key: yaml.load(text, yaml.BaseLoader if is_text_list else _Loader)}
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{key}: cannot read {text!r}: {_yaml_problem(error)}.") from None
+
+
+def _takes_text(kind: Any) -> bool:
+    return kind is str or (get_origin(kind) is not dict and any(map(_takes_text, get_args(kind))))
 
 
 def _explain(error: ValidationError) -> str:

@@ -104,7 +104,7 @@ class DataConfig(Section):
     shuffle: bool = True
     """Take the rows in a new order each epoch."""
     epochs: PositiveInt | None = None
-    """Passes over the data, where `trainer.steps` is unset. Unset: 1."""
+    """Passes over the data, where `trainer.steps` is unset. An epoch's last batch may be short. Unset: 1."""
     max_prompt_tokens: PositiveInt | None = None
     """Rows whose rendered prompt is longer are left out, and counted in the log."""
 
@@ -151,7 +151,7 @@ class RolloutConfig(Section):
     stop: Texts = []
     """Strings that end an answer, beside the model's end tokens. The answer includes the string."""
     cache_tokens: PositiveInt | None = None
-    """The sampler's cache, as answers times their longest length. Unset: 2 GiB on a CPU, a quarter of a GPU."""
+    """The sampler's memory, in tokens of key-value cache. Unset: 2 GiB on a CPU, a quarter of a GPU."""
     max_staleness: NonNegativeInt = 0
     """How many steps old a sample may be. This version is synchronous, and takes only 0."""
     save: bool = False

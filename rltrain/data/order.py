@@ -21,22 +21,23 @@ def permutation(size: int, seed: int) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Order:
-    """Epochs laid end to end and cut into batches. Where epochs decide the length, the last batch may be short."""
-
     rows: int
     batch_size: int
     seed: int
     shuffle: bool
-    total: int
-    """How many prompts the whole run trains."""
+    wraps: bool
+    """Whether an epoch's last batch is filled from the next epoch, or is left short."""
 
     @property
-    def steps(self) -> int:
-        return -(-self.total // self.batch_size)
+    def steps_per_epoch(self) -> int:
+        return -(-self.rows // self.batch_size)
 
     def batch(self, step: int) -> list[int]:
-        positions = range((step - 1) * self.batch_size, min(step * self.batch_size, self.total))
-        return [self._row(*divmod(position, self.rows)) for position in positions]
+        if self.wraps:
+            positions = range((step - 1) * self.batch_size, step * self.batch_size)
+            return [self._row(*divmod(position, self.rows)) for position in positions]
+        epoch, number = divmod(step - 1, self.steps_per_epoch)
+        return [self._row(epoch, index) for index in range(self.rows)[number * self.batch_size :][: self.batch_size]]
 
     def _row(self, epoch: int, index: int) -> int:
         return int(permutation(self.rows, derive_seed(self.seed, "epoch", epoch))[index]) if self.shuffle else index

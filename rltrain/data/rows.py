@@ -24,6 +24,8 @@ def read_rows(source: str, split: str, subset: str | None) -> list[Row]:
     if path.exists():
         if subset:
             raise InputError(f"subset={subset} applies to a Hub data set, but {source} is on disk.")
+        if path.is_file() and split not in ("train", "test"):
+            raise InputError(f"split={split} applies to a folder or a Hub data set, but {source} is one file.")
         rows = [row for file in (_split_files(path, split) if path.is_dir() else [path]) for row in _read_file(file)]
     elif path.suffix.lower() in _READERS or not _HUB_NAME.fullmatch(source):
         raise InputError(f"{source} does not exist.")

@@ -15,6 +15,10 @@ from rltrain.models.paths import choose_decoder
 from rltrain.models.transfer import Receipt, WeightSender
 
 _CPU_CACHE_BYTES = 2**31
+# A wave reads its prompts in one forward pass, whose activations dwarf their cache.
+_PROMPT_TOKENS = 2**15
+# Sampling holds a row's logits, log-probs and probabilities in fp32, and their running total in fp64.
+_BYTES_PER_LOGIT = 28
 
 
 class TorchEngine:
@@ -69,28 +73,35 @@ class TorchEngine:
         return sorted(jobs, key=lambda job: (len(job.request.token_ids), job.request.group, job.request.seed))
 
     def _waves(self, jobs: list[Job]) -> list[list[Job]]:
-        """Fills each wave's cache with whole groups. Only a group too large for any wave is divided."""
-        budget = self._cache_tokens or self._default_cache_tokens()
+        """Fills each wave with whole groups. Only a group too large for any wave is divided."""
         waves: list[list[Job]] = []
+        prompt_tokens = 0
         for _, members in groupby(jobs, lambda job: (job.request.group, job.request.sampling)):
             group = list(members)
             request = group[-1].request
-            rows = max(1, budget // (len(request.token_ids) + request.sampling.max_new_tokens))
-            if waves and waves[-1][0].request.sampling == request.sampling and len(waves[-1]) + len(group) <= rows:
+            rows = self._rows_that_fit(len(request.token_ids) + request.sampling.max_new_tokens)
+            prompt_tokens += len(request.token_ids)
+            has_room = waves and len(waves[-1]) + len(group) <= rows and prompt_tokens <= _PROMPT_TOKENS
+            if has_room and waves[-1][0].request.sampling == request.sampling:
                 waves[-1] += group
             else:
                 waves += [group[start : start + rows] for start in range(0, len(group), rows)]
+                prompt_tokens = len(request.token_ids)
         return waves
 
-    def _default_cache_tokens(self) -> int:
-        # Not from the memory that is free: batches, and so the last bits of the result, would vary between runs.
+    def _rows_that_fit(self, length: int) -> int:
         model, device = self._network.model, self._network.device
-        size = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _CPU_CACHE_BYTES
         config = model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        per_token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
-        return int(size // (per_token * model.dtype.itemsize))
+        width = (getattr(config, "head_dim", None) or config.hidden_size // heads) * (
+            getattr(config, "num_key_value_heads", None) or heads
+        )
+        per_token = 2 * config.num_hidden_layers * width * model.dtype.itemsize
+        # Not from the memory that is free: batches, and so the last bits of the result, would vary between runs.
+        size = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _CPU_CACHE_BYTES
+        if self._cache_tokens:
+            size = self._cache_tokens * per_token
+        return max(1, int(size // (length * per_token + config.vocab_size * _BYTES_PER_LOGIT)))
 
     async def _run(self, jobs: list[Job]) -> None:
         if not (jobs := [job for job in jobs if not job.aborted]):

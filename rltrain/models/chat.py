@@ -9,7 +9,7 @@ from typing import Any
 
 from rlgym.text.env import Message
 from rltrain.config.schema import ChatConfig
-from rltrain.errors import InputError
+from rltrain.errors import InputError, describe
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ class Chat:
             )
         else:
             text = "\n\n".join(message["content"] for message in messages)
+        if messages[0]["content"] == self._config.system_prompt and messages[0]["content"].strip() not in text:
+            raise ValueError("the chat template leaves chat.system_prompt out")
         # A template writes its own start token, and the tokenizer must not add a second.
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.chat_template, verbose=False)
         if not ids:
@@ -54,7 +56,10 @@ class Chat:
 
 def _read_template(given: str) -> str:
     if os.path.isfile(given):
-        return Path(given).read_text(encoding="utf-8-sig")
+        try:
+            return Path(given).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"chat.template: cannot read {given} as UTF-8 text. {describe(error)}") from None
     if "{{" not in given and "{%" not in given:
         raise InputError(f"chat.template: {given!r:.80} is neither a file nor a Jinja template.")
     return given

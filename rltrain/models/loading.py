@@ -24,6 +24,8 @@ class ModelInfo:
     stop_ids: frozenset[int]
     vocabulary: int
     context_length: int | None
+    rescales_after: int | None
+    """With LongRoPE, the length past which every position of a batch is encoded differently."""
     has_experts: bool
 
 
@@ -68,11 +70,13 @@ def inspect_model(path: str, trust_remote_code: bool) -> ModelInfo:
         ends = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
         with suppress(OSError):
             ends.append(GenerationConfig.from_pretrained(path).eos_token_id)
+    rope = getattr(text, "rope_parameters", None) or {}
     return ModelInfo(
         tokenizer=tokenizer,
         stop_ids=frozenset(i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None),
         vocabulary=text.vocab_size,
-        context_length=getattr(text, "max_position_embeddings", None),
+        context_length=getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None),
+        rescales_after=rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
         has_experts=bool(getattr(text, "num_experts_per_tok", 0)),
     )
 
@@ -130,7 +134,7 @@ def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
         try:
             network.adapter = peft.get_peft_model(network.model, settings).eval()
         except ValueError as error:
-            raise InputError(f"model.lora.target_modules: {describe(error)}") from None
+            raise InputError(f"Name other layers in model.lora.target_modules. {describe(error)}") from None
 
 
 def checkpoint_layers(network: Network) -> None:

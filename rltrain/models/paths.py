@@ -24,6 +24,7 @@ _SEGMENTS = [Segment.from_turn(_PROMPTS[i], [token, 4], [0.0] * 2, [0] * 2) for 
 def choose_path(network: Network, setting: str, role: str) -> None:
     """Puts the network on the tuned path if it gives the model's own results there, and logs the choice."""
     with quiet_transformers():
+        _check_causal(network, role)
         obstacle = "model.forward=plain" if setting == "plain" else _try_tuned(network)
     if obstacle and setting == "tuned":
         raise InputError(f"model.forward=tuned, but the {role} cannot take that path: {obstacle}.")
@@ -44,6 +45,18 @@ def choose_decoder(network: Network) -> Callable[[Network], Decoder]:
             obstacle = describe(error)
     log.warning(f"Sampling without the model's cache, which is slow: {obstacle}.")
     return UncachedDecoder
+
+
+def _check_causal(network: Network, role: str) -> None:
+    try:
+        logits = network.model(input_ids=network.tensor([[3, 4, 5], [3, 6, 7]]), use_cache=False).logits
+    except Exception as error:
+        hint = " LoRA may not suit one of its layers: set model.lora.target_modules." if network.adapter else ""
+        raise InputError(f"The {role} fails on its first forward pass.{hint} {describe(error)}") from None
+    if not logits.isfinite().all():
+        raise InputError(f"The {role}'s logits are not finite. Its weights are damaged.")
+    if not _agree(logits[0, 0], logits[1, 0], network):
+        raise InputError(f"The {role} is not a causal model: its predictions depend on later tokens.")
 
 
 def _try_tuned(network: Network) -> str | None:

@@ -28,6 +28,7 @@ class RewardFunction:
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
         self._function, self._args = function, args
+        self._loop = asyncio.Runner()  # One for all calls: an HTTP client or a semaphore binds to the first it meets.
         parameters = inspect.signature(function).parameters.values()
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
@@ -50,7 +51,7 @@ class RewardFunction:
         given = {**task.row, **{name: get(response, task) for name, get in _OFFERED.items()}, **self._args}
         leading = [given.pop(name, p.default) for name, p in self._named.items() if p.kind is p.POSITIONAL_ONLY]
         result = self._function(*leading, **{k: v for k, v in given.items() if self._takes_all or k in self._named})
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return self._loop.run(result) if inspect.iscoroutine(result) else result
 
 
 def read_score(result: Any) -> tuple[float | None, dict[str, float]]:

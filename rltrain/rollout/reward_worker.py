@@ -9,6 +9,8 @@ import pickle
 import random
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -72,6 +74,13 @@ def _answer(score: Callable[[str, Task], Any], call: RewardCall) -> Outcome:
         return Outcome(failure=Failure.ERROR, detail=locate(error))
 
 
+def _end_with_parent(parent: int) -> None:
+    """A run that is killed cannot end this process, nor those that the reward has started."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def main() -> None:
     # The reward keeps print() and input(), but away from the pipes.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -81,6 +90,10 @@ def main() -> None:
     # A scheduler signals every process of a job. The run saves and ends this one; dying first would spoil a step.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    if sys.platform != "win32":
+        # multiprocessing ends its children with SIGTERM, so those must not inherit the handler.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def reply(message: object) -> None:
         sys.stdout.flush()
@@ -95,7 +108,7 @@ def main() -> None:
         reply(None)
         while True:
             call = pickle.load(requests)
-            # If the run is killed, nobody is left to end an endless reward. This timer needs no GIL.
+            # For a killed run whose reward holds the GIL, where no thread of ours can act.
             faulthandler.dump_traceback_later(timeout_s + 2, exit=True, file=nowhere)
             outcome = _answer(score, call)
             faulthandler.cancel_dump_traceback_later()

@@ -6,6 +6,8 @@ from statistics import fmean, pstdev
 
 from rltrain.trajectory import Failure, Metrics, StopReason, Trajectory
 
+_TAKEN = {"mean", "std", "tied_groups", "unscored", "timeouts", "errors", "truncated", "reward", "tokens"}
+
 
 def mean(values: Iterable[float | None]) -> float | None:
     present = [value for value in values if value is not None]
@@ -16,7 +18,10 @@ def counts(trajectories: Sequence[Trajectory]) -> Metrics:
     """The means of the reward's own extra values, and how many answers went wrong in each way."""
     names = sorted({name for trajectory in trajectories for name in trajectory.reward_parts})
     return {
-        **{name: mean(t.reward_parts.get(name) for t in trajectories) for name in names},
+        **{
+            f"own_{name}" if name in _TAKEN else name: mean(t.reward_parts.get(name) for t in trajectories)
+            for name in names
+        },
         "unscored": sum(t.reward is None for t in trajectories),
         "timeouts": sum(t.failure is Failure.TIMEOUT for t in trajectories),
         "errors": sum(t.failure is Failure.ERROR for t in trajectories),

@@ -18,7 +18,7 @@ from rltrain.config.rules import flatten, within
 from rltrain.config.schema import Config
 from rltrain.errors import InputError
 from rltrain.runs import atomic
-from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint
+from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest
 from rltrain.runs.metrics import MetricsFile
 
 FORMAT_VERSION = 1
@@ -101,6 +101,9 @@ class RunFolder:
 
     def check(self, config: Config) -> None:
         """Refuses a folder that holds anything but this run. Writes nothing."""
+        if config.run.resume not in ("auto", "never") and not self.checkpoints.steps():
+            with _naming_fork(config.run.resume):
+                read_manifest(Path(config.run.resume))
         if not self.path.exists():
             return
         if not self.path.is_dir():
@@ -115,13 +118,16 @@ class RunFolder:
         elif self._has_trained():
             self._check_same_run(config)
 
+    def _stored(self) -> Config:
+        try:
+            return Config.model_validate(yaml.safe_load(self.config.read_bytes()))
+        except (OSError, ValueError, yaml.YAMLError):
+            raise InputError(f"run.dir: {self.path} holds a run whose config.yaml cannot be read.") from None
+
     def _check_same_run(self, config: Config) -> None:
         if config.run.resume == "never":
             raise InputError(f"run.dir: {self.path} already holds a run, and run.resume=never. Choose another folder.")
-        try:
-            stored = Config.model_validate(yaml.safe_load(self.config.read_bytes()))
-        except (OSError, ValueError, yaml.YAMLError):
-            raise InputError(f"run.dir: {self.path} holds a run whose config.yaml cannot be read.") from None
+        stored = self._stored()
         if config.run.resume not in ("auto", stored.run.resume):
             raise InputError(f"run.dir: {self.path} already holds a run. A fork needs a new folder.")
         old, new = (_identity(settings.model_dump(mode="json")) for settings in (stored, config))
@@ -156,12 +162,20 @@ class RunFolder:
 
     def starting_point(self, resume: str) -> Checkpoint | None:
         """The folder's own last checkpoint or, before it has one, the checkpoint that it forks."""
-        return self.checkpoints.latest() or open_fork(resume)
+        latest = self.checkpoints.latest()
+        if latest or resume in ("auto", "never"):
+            return latest
+        with _naming_fork(resume):
+            return open_checkpoint(Path(resume))
 
     def begin(self, config: Config, after: int | None) -> None:
         """Drops what a killed run wrote past the step `after`, since it will be written again. None drops it all."""
         last = -1 if after is None else after
         self._update_record(finished_at=None)
+        if after is not None and config.run.resume == "auto" and self.config.exists():
+            # A fork's config.yaml repeats it only as long as it names the origin.
+            config = config.model_copy(deep=True)
+            config.run.resume = self._stored().run.resume
         atomic.write_text(self.config, dump_config(config))
         self.metrics.truncate(last)
         for path in [*self.rollouts.glob("step_*.parquet"), *self.answers.glob("step_*.jsonl")]:
@@ -175,11 +189,10 @@ class RunFolder:
         self._update_record(finished_at=step)
 
 
-def open_fork(resume: str) -> Checkpoint | None:
-    if resume in ("auto", "never"):
-        return None
+@contextmanager
+def _naming_fork(resume: str) -> Iterator[None]:
     try:
-        return open_checkpoint(Path(resume))
+        yield
     except DamagedError as error:
         cause = f"is not a complete checkpoint: {error}" if Path(resume).exists() else "does not exist"
         raise InputError(f"run.resume: {resume} {cause}. Use auto, never or RUN/checkpoints/step_N.") from None

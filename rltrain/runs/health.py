@@ -66,25 +66,25 @@ class Health:
                 "Mend the cause, or raise reward.max_failure_rate."
             )
 
-    def check_sampler(self, step: int, metrics: Metrics) -> None:
+    def check_sampler(self, step: int) -> None:
         """After `observe`, and after the step is recorded."""
         # Saved rollouts that once agreed come from this model. If they no longer do, this run went its own way.
         excused = self._check.on_breach == "warn" or (self._replay and self.state.get("agreed"))
-        if self._persists("breaches", self._check.patience) and not excused and metrics["logprob_gap"] is not None:
-            cause = (
-                "Other weights sampled the saved rollouts"
-                if self._replay
-                else "The sampler is not the policy being trained"
-            )
-            raise RunStoppedError(
-                f"The sampler check failed at step {step}: logprob_gap is {metrics['logprob_gap']:.3g}, "
-                f"and has been over {self._gap_limit:g} for {self.state['breaches']:.0f} steps. {cause}. "
-                "If that is expected, raise check.max_logprob_gap or set check.on_breach=warn."
-            )
+        if excused or not self._persists("breaches", self._check.patience) or self.state["gap"] <= self._gap_limit:
+            return
+        cause = "The sampler is not the policy being trained, or the weights have blown up and magnify rounding"
+        if self._replay:
+            cause = "Other weights sampled the saved rollouts"
+        raise RunStoppedError(
+            f"The sampler check failed at step {step}: logprob_gap is {self.state['gap']:.3g}, "
+            f"and has been over {self._gap_limit:g} for {self.state['breaches']:.0f} steps. {cause}. "
+            "If that is expected, raise check.max_logprob_gap or set check.on_breach=warn."
+        )
 
     def observe(self, step: int, metrics: Metrics) -> None:
         """After the update. Warns, and never stops."""
         if (gap := metrics["logprob_gap"]) is not None:
+            self.state["gap"] = gap
             self._count("breaches", not gap <= self._gap_limit)
             if self.state["breaches"]:
                 self._warn(

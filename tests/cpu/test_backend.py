@@ -206,16 +206,17 @@ def test_lora_trains_fp32_adapters_on_the_named_layers_of_a_bf16_base(models):
         tiny.make_backend(models(), lora={"rank": 2, "target_modules": ["q_proj", "v_prj"]})
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 @pytest.mark.parametrize("lora", [0, 4])
 def test_an_exported_critic_loads_with_its_values(models, tmp_path, family, lora):
     critic, trajectories = tiny.make_backend(models(family), "critic", lora={"rank": lora}), tiny.make_trajectories(0)
     for _ in range(3):
         critic.step(trajectories, Weighted(), 0.02)
+    values = critic.score(trajectories)
     critic.export(tmp_path / "critic")
-    assert critic.score(trajectories).std() > 0.01
+    assert values.std() > 0.01
     loaded = tiny.make_backend(str(tmp_path / "critic"), "critic")
-    torch.testing.assert_close(loaded.score(trajectories), critic.score(trajectories), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(loaded.score(trajectories), values, atol=1e-4, rtol=1e-4)
 
 
 def test_a_value_depends_only_on_the_tokens_before_its_own(models):

@@ -62,6 +62,7 @@ def arguments(settings):
         ("reward.function=broken.py:f", "reward.function: SyntaxError"),
         ("reward.function=no_such_module:f", "No module named 'no_such_module'"),
         ("chat.template={{ raise_exception('no') }}", "train.jsonl row 1: the prompt cannot be rendered"),
+        ("data.split=nonsense", "is one file"),
         ("rollout.load=nowhere", "has no step_N.parquet"),
         ("run.resume=nowhere", "run.resume: nowhere does not exist"),
         ("run.dir=broken.py", "is a file"),
@@ -97,6 +98,8 @@ def test_overrides_beat_the_file_which_beats_the_preset():
     assert (config.seed, config.optim.lr, config.trainer.steps, config.env.id) == (2, 1e-6, 7, "compare")
     assert (config.chat.system_prompt, config.rollout.stop, config.run.dir) == ("Say: yes # now", ["####"], "007")
     assert load_config("a.yaml", ['rollout.stop=["\\n", a]']).rollout.stop == ["\n", "a"]
+    assert load_config("a.yaml", ["rollout.stop=[1.10, no]"]).rollout.stop == ["1.10", "no"]
+    assert load_config("a.yaml", ["env.args.x=1e-3", "env.args={a.b: 1}"]).env.args == {"x": 0.001, "a.b": 1}
 
 
 def test_no_arguments_means_the_quick_start(monkeypatch):
@@ -128,4 +131,4 @@ def test_the_command_line_a_dict_an_object_and_the_saved_config_all_give_one_run
     assert len({first, *others}) == 5
     for other in others:
         tiny.assert_same_run(first, other)
-    assert tiny.read_metrics(train("reseeded", **settings, seed=1)) != tiny.read_metrics(first)
+    assert tiny.read_metrics(rltrain.train({**stored, "seed": 1})) != tiny.read_metrics(first)

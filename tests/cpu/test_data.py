@@ -140,6 +140,8 @@ def test_chat_settings_shape_the_prompt_and_the_start_token_comes_once(tmp_path)
     assert render(own_system, has_template=False) == "<s>c\n\na"
     with pytest.raises(InputError, match="never reads it"):
         render(user("a"), template_args={"enable_thinkin": False})
+    with pytest.raises(ValueError, match=r"leaves chat\.system_prompt out"):
+        render(user("a"), system_prompt="b", template="{{ messages[-1].content }}")
     with pytest.raises(InputError, match="neither a file nor"):
         render(user("a"), template="missing.jinja")
 
@@ -169,10 +171,11 @@ def test_the_length_limit_applies_to_the_rendered_prompt_and_rows_keep_their_num
 
 
 @pytest.mark.parametrize(("rows", "size"), [(10, 4), (3, 8), (6, 3)])
-def test_each_epoch_takes_every_row_once(rows, size):
+@pytest.mark.parametrize("wraps", [False, True])
+def test_each_epoch_takes_every_row_once(rows, size, wraps):
     def taken(seed=0, shuffle=True):
-        order = Order(rows, size, seed, shuffle, total=3 * rows)
-        return [row for step in range(1, order.steps + 1) for row in order.batch(step)]
+        order = Order(rows, size, seed, shuffle, wraps)
+        return [row for step in range(1, 3 * order.steps_per_epoch + 1) for row in order.batch(step)][: 3 * rows]
 
     epochs = [taken()[start : start + rows] for start in range(0, 3 * rows, rows)]
     assert len(taken()) == 3 * rows and all(sorted(epoch) == list(range(rows)) for epoch in epochs)
@@ -184,7 +187,6 @@ def test_epochs_decide_the_length_unless_steps_do(train):
     settings = {"data.epochs": 2, "rollout.prompts_per_step": 10, "rollout.group_size": 2}
     assert [row["samples"] for row in tiny.read_metrics(train("a", **settings, **{"trainer.steps": None}))] == [
         20,
-        20,
-        8,
-    ]
+        4,
+    ] * 2
     assert [row["samples"] for row in tiny.read_metrics(train("b", **settings, **{"trainer.steps": 4}))] == [20] * 4

@@ -39,6 +39,24 @@ WRONG = [
 ]
 
 
+RIGHT += ["#### 42 (dollars)", "#### 42km", "\\boxed{42}\n\n#### Check 1\nIt holds."]
+WRONG += [
+    "#### 42 millions",
+    "#### 42 dozen",
+    "#### 42 and a half",
+    "#### 42 is wrong",
+    "#### 42k",
+    "#### 42\n#### none",
+]
+
+
+def test_math_reads_plain_numbers_as_gsm8k_does():
+    right = [*RIGHT[:7], "\\boxed{42.}", "#### The answer is 42", "#### Final Answer\nThe answer is $42$", RIGHT[-1]]
+    assert [response for response in right if rlgym.score("math", response, 42) != 1] == []
+    assert [response for response in WRONG[:7] if rlgym.score("math", response, 42) != 0] == []
+    assert rlgym.score("math", "\\boxed{0.00001}", 1e-5) == rlgym.score("gsm8k", "#### 0.00001", 1e-5) == 1
+
+
 @pytest.mark.parametrize("answer", ["42", 42, 42.0, "6 * 7 = <<6*7=42>>42\n#### 42"])
 def test_gsm8k_takes_the_last_marked_number_in_any_spelling_and_nothing_near_it(answer):
     assert [response for response in RIGHT if rlgym.score("gsm8k", response, answer) != 1] == []

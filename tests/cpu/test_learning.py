@@ -12,7 +12,8 @@ RECIPES = {
         "critic.warmup_steps": 2,
         "optim.lr": 2e-3,
     },
-    "grpo with lora": {"model.lora.rank": 8, "optim.lr": 4e-3},
+    # A frozen random head cannot make a token certain at temperature 1.
+    "grpo with lora": {"model.lora.rank": 8, "optim.lr": 2e-3, "rollout.temperature": 0.4},
 }
 
 
@@ -25,8 +26,8 @@ def test_a_tiny_model_learns_a_task_that_no_constant_answer_solves(train, tmp_pa
         "data.train": data,
         "reward.function": f"{tiny.REWARDS}:first_character",
         "eval.datasets": [{"name": "all", "path": data}],
-        "rollout": {"prompts_per_step": 4, "group_size": 48, "max_new_tokens": 2},
-        "trainer.steps": 60,
+        "rollout": {"prompts_per_step": 4, "group_size": 32, "max_new_tokens": 2},
+        "trainer.steps": 50,
     }
     before, *steps = tiny.read_metrics(train(**task, **RECIPES[recipe], seed=seed))
     assert before["eval/all/reward"] <= 0.25 and steps[0]["reward/mean"] < 0.15

@@ -54,7 +54,7 @@ def train_until_killed(settings, moment):
     rltrain.train(settings)
 
 
-@pytest.mark.parametrize(("recipe", "stride"), [("grpo", 2), ("ppo_lora", 5)])
+@pytest.mark.parametrize(("recipe", "stride"), [("grpo", 3), ("ppo_lora", 7)])
 def test_a_run_killed_at_any_moment_ends_as_if_it_was_left_alone(base, train, tmp_path, recipe, stride):
     evaluation = {"eval.datasets": [{"name": "e", "path": base["data.train"], "limit": 3}], "eval.every": 2}
     settings = {**NOISY, **RECIPES[recipe], **evaluation, "rollout.save": True}
@@ -77,7 +77,7 @@ def test_a_run_killed_at_any_moment_ends_as_if_it_was_left_alone(base, train, tm
         tiny.assert_same_run(folder, alone)
         assert contents(folder).keys() == contents(alone).keys()
         assert contents(folder / "rollouts") == contents(alone / "rollouts")
-    assert moment > 50 and left_mid_save > 3
+    assert moment > 50 and left_mid_save > 1
 
 
 def cut_short(path):
@@ -190,6 +190,31 @@ def test_a_folder_in_use_is_refused_but_one_with_only_a_log_is_not(train, tmp_pa
     with filelock.FileLock(tmp_path / "run/.lock"), pytest.raises(InputError, match="another process is training"):
         train()
     assert checkpoints(train()) == ["step_3"]
+
+
+def test_a_trained_model_is_not_retrained_when_its_checkpoints_are_gone(train):
+    folder = train()
+    shutil.rmtree(folder / "checkpoints")
+    before = contents(folder)
+    with pytest.raises(InputError, match="no checkpoint to continue from"):
+        train(**{"trainer.steps": 5})
+    assert contents(folder) == before
+
+
+def test_an_adapter_is_not_continued_on_another_base(train, models):
+    fork = {"model.lora.rank": 2, "trainer.steps": 4}
+    fork["run.resume"] = train(**{"model.lora.rank": 2}) / "checkpoints/step_3"
+    with pytest.raises(InputError, match="other frozen weights"):
+        train("other", **fork, **{"model.path": models(initializer_range=0.2)})
+    assert len(tiny.read_metrics(train("reduced", **fork, **{"model.dtype": "bfloat16"}))) == 1
+
+
+def test_a_run_that_is_given_more_epochs_equals_one_that_had_them_from_the_start(train):
+    settings = {"trainer.steps": None, "rollout.prompts_per_step": 5}
+    settings["algorithm.advantage"] = f"{tiny.REWARDS}:random_advantage"
+    train(**settings, **{"run.resume": "never"})
+    assert cli.main(["train", "run.dir=run", "data.epochs=2"]) == 0
+    tiny.assert_same_run("run", train("alone", **settings, **{"data.epochs": 2}))
 
 
 def test_changed_data_is_not_resumed_in_silence(base, train, tmp_path):

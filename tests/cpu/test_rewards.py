@@ -1,5 +1,6 @@
 import asyncio
 import re
+import sys
 import time
 from contextlib import closing, suppress
 
@@ -37,7 +38,7 @@ def running(pid):
 def test_a_function_gets_the_arguments_that_it_names():
     assert score("first_character", "4")[0].score == 0
     assert score("by_row", "")[0].score == 3
-    assert score("waits", "abc")[0].score == 3
+    assert [outcome.score for outcome in score("waits", "abc", "de")] == [3, 2]
     assert score("constant", "", args={"value": 5})[0].score == 5
     assert score("everything", "", args={"bonus": 1})[0].score == 1
     [outcome] = score("verl_style", "42")
@@ -89,6 +90,29 @@ def test_a_timeout_also_ends_what_the_reward_started(tmp_path):
     score("obeys", f"__import__('pathlib').Path('pid').write_text(str({child})) and forever()", timeout_s=1)
     time.sleep(0.2)
     assert not running(int((tmp_path / "pid").read_text()))
+
+
+def test_a_reward_can_end_its_own_subprocesses():
+    assert score("uses_a_pool", "", timeout_s=5)[0].score == 1
+
+
+def test_a_killed_run_leaves_no_reward_process_behind(base, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import subprocess, sys\n"
+        "def reward(): subprocess.run([sys.executable, '-c', 'open(\"started\", \"w\"); import time; time.sleep(99)'])"
+    )
+    code = f"import rltrain; rltrain.train({base | {'reward.function': 'slow.py:reward'}})"
+    run = psutil.Popen([sys.executable, "-c", code])
+    while not (tmp_path / "started").exists():
+        assert run.poll() is None
+        time.sleep(0.1)
+    children = [child.pid for child in run.children(recursive=True)]
+    run.kill()
+    run.wait()
+    deadline = time.monotonic() + 20
+    while any(map(running, children)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert len(children) == 2 and not any(map(running, children))
 
 
 def test_waiting_for_a_worker_does_not_count_against_the_deadline():

@@ -1,6 +1,7 @@
 """What a run writes, shows and catches."""
 
 import asyncio
+import errno
 import json
 from dataclasses import replace
 
@@ -99,6 +100,34 @@ def test_a_sampler_that_is_not_the_policy_stops_the_run_unless_told_to_warn(
     assert len(tiny.read_metrics(train("wide", **{"trainer.steps": 6, "check.max_logprob_gap": 5}))) == 6
 
 
+def test_running_the_command_again_does_not_clear_a_failed_sampler_check(train):
+    for _ in range(2):
+        with pytest.raises(RunStoppedError, match="sampler check failed at step 3"):
+            train(**{"check.max_logprob_gap": 1e-12})
+    assert (train() / "model").is_dir()
+
+
+def test_a_save_that_fails_names_the_cause_and_the_last_checkpoint(train, monkeypatch, tmp_path):
+    def full(*given):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    train()
+    monkeypatch.setattr("rltrain.backends.optimizer.save_file", full)
+    with pytest.raises(RunStoppedError, match=r"No space left.*step_3"):
+        train(**{"trainer.steps": 4})
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_3"]
+
+
+def test_models_that_would_train_wrongly_are_refused(train, tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "rope_theta": 1e4}
+    tiny.make_model(tmp_path / "long", rope_parameters={**rope, "original_max_position_embeddings": 12})
+    with pytest.raises(InputError, match="position encoding past 12"):
+        train(**{"model.path": "long"})
+    tiny.make_model(tmp_path / "both_ways", is_causal=False)
+    with pytest.raises(InputError, match="not a causal model"):
+        train(**{"model.path": "both_ways"})
+
+
 def test_bf16_trains_within_its_own_gap_limit(train):
     gaps = [row["logprob_gap"] for row in tiny.read_metrics(train(**{"model.dtype": "bfloat16"}))]
     assert max(gaps) < 0.02
@@ -120,7 +149,15 @@ def test_an_advantage_function_of_the_wrong_shape_is_named(train):
     [
         ({"reward.function": f"{tiny.REWARDS}:constant"}, "all groups tie"),
         ({"rollout.max_new_tokens": 1}, "answers were cut off"),
-        ({"optim.lr": 0.1, "trainer.steps": 20}, "entropy has collapsed"),
+        (
+            {
+                "optim.lr": 0.02,
+                "trainer.steps": 25,
+                "rollout.temperature": 0.5,
+                "reward.function": f"{tiny.REWARDS}:sevens",
+            },
+            "entropy has collapsed",
+        ),
         ({"algorithm.kl.coef": 0.1, "algorithm.kl.estimator": "k1"}, "no gradient in expectation"),
     ],
 )

@@ -1,16 +1,22 @@
 """What a user would write: rewards, good and bad, an environment, an advantage and a loss."""
 
 import asyncio
+import multiprocessing
 import os
 import random
 import subprocess
 import sys
+import time
 
 import rlgym
 
 
 def digits(response):
     return sum(character.isdigit() for character in response) / 4
+
+
+def sevens(response):
+    return response.count("7")
 
 
 def noisy(response):
@@ -41,9 +47,19 @@ def everything(**given):
     return float({"response", "answer", "solution_str", "ground_truth", "level", "bonus"} <= set(given))
 
 
+LOOPS = set()
+
+
 async def waits(response, /):
-    await asyncio.sleep(0)
-    return len(response)
+    LOOPS.add(asyncio.get_running_loop())
+    return len(response) * len(LOOPS)
+
+
+def uses_a_pool(response):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply_async(forever)
+        time.sleep(0.1)
+    return 1
 
 
 def obeys(response):
@@ -86,6 +102,10 @@ class Echo(rlgym.TextEnv):
 
 def centred(rewards, mask, groups):
     return rewards.sum(1) - rewards.sum(1).mean()
+
+
+def random_advantage(rewards, mask, groups):
+    return rewards.new_empty(len(groups)).normal_()
 
 
 def misshapen(rewards, mask, groups):
