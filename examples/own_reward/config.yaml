@@ -5,8 +5,8 @@ model:
   lora: {rank: 8}
 data: {train: examples/own_reward/train.csv}
 reward: {function: examples/own_reward/reward.py:brief_and_right}
-rollout: {prompts_per_step: 4, group_size: 8, max_new_tokens: 16}
+rollout: {prompts_per_step: 4, group_size: 8, max_new_tokens: 20}
 optim: {lr: 5.0e-4}
-trainer: {steps: 15}
+trainer: {steps: 10}
 eval:
   datasets: [{name: capitals, path: examples/own_reward/test.csv}]

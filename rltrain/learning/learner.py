@@ -43,10 +43,12 @@ class Learner:
         # The policy's log-probs before any update. NaN in the rows where nothing needs them.
         before = batch.targets.old_logprobs
         before = torch.full_like(batch.targets.advantages, torch.nan) if before is None else before
-        if not self.critic_config.only and step > self.critic_config.warmup_steps:
-            metrics |= self._update_policy(batch, minibatches, before, step)
-        if before.isnan().all():
+        trains_policy = not self.critic_config.only and step > self.critic_config.warmup_steps
+        if before.isnan().all() and not (trains_policy and any(self._active(batch))):
+            # Now, not after the update: momentum moves the policy even on a zero gradient.
             self._score(batch, list(range(len(batch.trajectories)))[:_CHECKED_ROWS], before)
+        if trains_policy:
+            metrics |= self._update_policy(batch, minibatches, before, step)
         if self.critic is not None:
             metrics |= self._update_critic(self.critic, batch, minibatches, step)
         return metrics | self._compare(batch, before, version=step - 1)
@@ -64,12 +66,16 @@ class Learner:
                 minibatches.append(sorted(index for group in order[start : start + size] for index in groups[group]))
         return minibatches
 
+    def _active(self, batch: Batch) -> list[bool]:
+        """A trajectory with no advantage adds no gradient, unless another term of the loss reaches it."""
+        config = self.algorithm
+        every_row = config.entropy_coef > 0 or (config.kl.coef > 0 and config.kl.where == "loss") or self.custom_loss
+        return [bool(every_row) or moves for moves in (batch.targets.advantages != 0).any(1).tolist()]
+
     def _update_policy(self, batch: Batch, minibatches: list[list[int]], before: Tensor, step: int) -> Metrics:
         config, targets, late = self.algorithm, batch.targets, self.critic_config.warmup_steps
         lr = self._rate(self.optim.lr or 0.0, step - late, self.steps - late)
-        # A trajectory with no advantage adds no gradient, unless another term of the loss reaches it.
-        every_row = config.entropy_coef > 0 or (config.kl.coef > 0 and config.kl.where == "loss") or self.custom_loss
-        active = [bool(every_row) or moves for moves in (targets.advantages != 0).any(1).tolist()]
+        active = self._active(batch)
         # The first mini-batch is on-policy, so its own forward pass gives its old log-probs.
         if targets.old_logprobs is None:
             first = set(minibatches[0])

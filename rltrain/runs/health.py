@@ -72,7 +72,7 @@ class Health:
         excused = self._check.on_breach == "warn" or (self._replay and self.state.get("agreed"))
         if excused or not self._persists("breaches", self._check.patience) or self.state["gap"] <= self._gap_limit:
             return
-        cause = "The sampler is not the policy being trained, or the weights have blown up and magnify rounding"
+        cause = "The sampler is not the policy being trained"
         if self._replay:
             cause = "Other weights sampled the saved rollouts"
         raise RunStoppedError(

@@ -182,8 +182,15 @@ def test_rows_with_the_same_text_are_separate_groups_and_ties_are_skipped_but_st
     assert set(table["reward"]) == {0, 1} and set(table["advantage"]) == {0}
     # Three prompts from two rows: the row that comes twice is two groups too, with their own samples.
     assert len(set(table["group"])) == 3 and len(set(map(tuple, table["token_ids"]))) == 12
-    assert [(name, len(trajectories)) for name, trajectories in calls] == [("step", 0), ("score", 4)] * 3
+    assert [(name, len(trajectories)) for name, trajectories in calls] == [("score", 4), ("step", 0)] * 3
     assert all(row["grad_norm"] == 0 and row["logprob_gap"] < 1e-5 for row in tiny.read_metrics(folder))
+
+
+def test_a_step_of_ties_is_checked_before_momentum_moves_the_policy(train):
+    settings = {"reward.function": f"{tiny.REWARDS}:ties_after_row_two", "data.shuffle": False, "trainer.steps": 4}
+    rows = tiny.read_metrics(train(**settings, **{"optim.lr": 0.01}))
+    assert [row["grad_norm"] > 0 for row in rows] == [True, False, False, False]
+    assert max(row["logprob_gap"] for row in rows) < 1e-5
 
 
 @pytest.mark.parametrize("advantage", ["grpo", "dr_grpo", "rloo", "reinforce_pp", "gae"])

@@ -35,8 +35,8 @@ def by_row(level):
     return level
 
 
-def none_for_odd_rows(response, level):
-    return None if level % 2 else digits(response)
+def ties_after_row_two(response, level):
+    return 0 if level > 2 else digits(response)
 
 
 def verl_style(data_source, solution_str, ground_truth, extra_info=None):
