@@ -176,8 +176,9 @@ class Job:
         backends = {"policy": FsdpBackend("policy", self._path, *shared)}
         if config.algorithm.advantage == "gae":
             backends["critic"] = FsdpBackend("critic", config.critic.path or self._path, *shared)
-        for name, backend in backends.items() if start else ():
-            assert start
+        if start is None:
+            return backends
+        for name, backend in backends.items():
             if (start.path / name).is_dir():
                 backend.load(start.path / name)
                 log.info(f"The {name}'s trained weights come from the checkpoint.")

@@ -4,17 +4,21 @@ transformers hands a model's extra keyword arguments down to whichever attention
 a `Layout`, which knows what each token of the packed row may attend to. The model's own code is otherwise untouched.
 """
 
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rltrain.models.tree import Tree
 
 IMPLEMENTATION = "rltrain"
+# Not cuDNN, which torch may pick on Hopper: it builds and keeps a graph per shape, and our shapes never repeat.
+_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class UnsupportedAttentionError(Exception):
@@ -48,7 +52,8 @@ def _attention(
     for name, given in unsupported.items():
         if given is not None:
             raise UnsupportedAttentionError(f"its attention uses {name}")
-    output = rltrain_layout.attend(module, query, key, value, scaling, sliding_window)
+    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+        output = rltrain_layout.attend(module, query, key, value, scaling, sliding_window)
     return output.transpose(1, 2).contiguous(), None
 
 
@@ -68,10 +73,9 @@ class TreeLayout:
     """
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        self._block = 128 if device.type == "cpu" else 2048
         size = len(tree.tokens)
         # Each block holds a copy of its ancestors' keys, so long sequences get few, large blocks.
-        self._block = max(self._block, int(tree.positions.max()) // 4)
+        self._block = max(128 if device.type == "cpu" else 2048, int(tree.positions.max()) // 4)
         keys = [
             np.concatenate([tree.ancestors(start), np.arange(start, min(start + self._block, size))])
             for start in range(0, size, self._block)

@@ -1,4 +1,4 @@
-"""Two things that make a CPU step about a third shorter. Neither applies on a GPU."""
+"""Two things that shorten a step on a CPU. Neither applies on a GPU."""
 
 import ctypes
 import platform
@@ -26,8 +26,8 @@ def keep_freed_memory() -> None:
 def tile_linear_layers(model: nn.Module) -> None:
     """Speeds up decoding, where a few rows meet a large weight.
 
-    MKL 2024.2 first copies the whole weight into its own layout, which with few rows takes longer than the product.
-    Given the weight as a batch of tiles, it does so within the cache.
+    MKL 2024.2 is slow at that shape, at least on AMD's AVX2 cores. Given the same weight as a batch of tiles, it is
+    up to twice as fast.
     """
     for layer in model.modules() if torch.backends.mkl.is_available() else ():
         if type(layer) is nn.Linear and layer.weight.dtype == torch.float32 and layer.weight.numel() >= 2**16:
