@@ -1,0 +1,103 @@
+"""Tells vLLM what this platform is, which classes it uses, and which settings it cannot honour."""
+
+import logging
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+import vllm.platforms
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import DeviceCapability
+
+from rltrain.engines.vllm.cpu import ops
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+# vLLM 0.35 sends CPU tensors to Triton's GPU kernels if a GPU is present or CUDA_VISIBLE_DEVICES is empty, unless its
+# version says "cpu". It asks that once, just after it has loaded this module, and then warns that Triton is off.
+vllm.platforms.vllm_version_matches_substr = lambda substr: substr == "cpu"
+logging.getLogger("vllm.triton_utils.importing").setLevel(logging.ERROR)
+
+
+class TorchCpuPlatform(CpuPlatform):
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        for name, op in ops.KERNELS.items():
+            setattr(torch.ops._C, name, op)
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return False
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.model_executor.models import registry
+
+        # vLLM inspects each new architecture in a fresh interpreter, only to keep CUDA out of this one.
+        registry._run_in_subprocess = lambda fn: fn()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None:
+            compilation.mode = CompilationMode.NONE
+        if not compilation.custom_ops:
+            compilation.custom_ops = ["none"]
+        vllm_config.scheduler_config.async_scheduling = False  # As on vLLM's own CPU platform: no device to overlap.
+        vllm_config.kernel_config.enable_jit_warmup = False
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """Replaces the parent's, which demands Triton, preloads libraries and spawns a process for every worker."""
+        model, parallel = vllm_config.model_config, vllm_config.parallel_config
+        refused = {
+            "compilation": vllm_config.compilation_config.mode,
+            "quantization": model and model.quantization,
+            "state-space or linear-attention layers": model and (model.is_hybrid or model.is_attention_free),
+            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+            "data parallelism": parallel.data_parallel_size > 1,
+            "expert parallelism": parallel.enable_expert_parallel,
+            "several machines": parallel.nnodes > 1,
+        }
+        if asked := [name for name, value in refused.items() if value]:
+            raise ValueError(f"vLLM on a CPU does not support {' or '.join(asked)}.")
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{__package__}.worker.TorchCpuWorker"
+        # Engines and trainers share the cores. Binding would also overwrite OMP_NUM_THREADS.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """Keeps vLLM's general default of 16. With the parent's 128, short prompts would never hit the cache."""
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: "AttentionBackendEnum | None",
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from rltrain.engines.vllm.cpu.attention import TorchAttentionBackend as Backend
+
+        wanted = attn_selector_config._asdict()
+        reasons = Backend.validate_configuration(device_capability=DeviceCapability(0, 0), **wanted)
+        if selected_backend and selected_backend.name != Backend.get_name():
+            reasons.append(f"backend {selected_backend.name} not supported")
+        if reasons:
+            raise ValueError(f"vLLM on a CPU cannot run this attention: {', '.join(reasons)}.")
+        return ".".join(Backend.full_cls_name())

@@ -1,0 +1,66 @@
+"""vLLM's worker, without the NUMA binding, preloaded libraries and warm-up runs of its own CPU worker."""
+
+import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # Stubs out CUDA's streams and events, so it comes first.
+
+import os
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers import utils as layers
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from rltrain.models.cpu_tuning import _TILES, _tiled_linear, keep_freed_memory
+
+
+class TorchCpuWorker(Worker):
+    def init_device(self) -> None:
+        if self.cache_config.kv_cache_memory_bytes is None:
+            raise ValueError("vLLM on a CPU cannot size its cache from GPU memory. Set kv_cache_memory_bytes.")
+        keep_freed_memory()
+        _keep_weights_plain()
+        # vLLM wraps parts of its sampler in torch.compile even in eager mode, and tracing them takes seconds.
+        torch.compiler.set_stance("force_eager")
+        # gloo otherwise listens on whatever the host's name resolves to, even in a group of one.
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        self.device = torch.device("cpu")
+        self.parallel_config.disable_custom_all_reduce = True
+        config = self.vllm_config
+        init_worker_distributed_environment(config, self.rank, self.distributed_init_method, self.local_rank, "gloo")
+        set_random_seed(self.model_config.seed)
+        self.model_runner = cast(Any, StandaloneCPUModelRunner(config, self.device))
+
+    def determine_available_memory(self) -> int:
+        return cast(int, self.cache_config.kv_cache_memory_bytes)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def sleep(self, level: int = 1) -> None:
+        """There is no GPU memory to give up: weights and cache stay where they are."""
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Sleep took nothing away."""
+
+
+def _keep_weights_plain() -> None:
+    """vLLM 0.35 pads and repacks weights for its C++ kernels, and has no hook for a platform that lacks them."""
+    layers.check_cpu_sgl_kernel = lambda n, k, dtype: False
+    layers.cpu_unquantized_gemm = _linear
+    experts: Any = CPUUnquantizedExperts
+    experts.process_weights_after_loading = lambda self, layer: None
+    experts._supports_grouped_gemm = classmethod(lambda cls, moe_config: (True, None))
+
+
+def _linear(layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs, inputs = weight.shape
+    tile = next((size for size in _TILES if outputs % size == 0), None)
+    if not (tile and weight.dtype == torch.float32 and weight.numel() >= 2**16 and torch.backends.mkl.is_available()):
+        return nn.functional.linear(x, weight, bias)
+    plain = SimpleNamespace(weight=weight, bias=bias, in_features=inputs, out_features=outputs)
+    return _tiled_linear(cast(nn.Linear, plain), tile, x)
