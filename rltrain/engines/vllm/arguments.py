@@ -1,0 +1,196 @@
+"""From a `ServerSpec` to vLLM's environment and configuration. Importing this loads no vLLM."""
+
+import dataclasses
+import enum
+import json
+import os
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, get_args
+
+import torch
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from rltrain.config.schema import LoraConfig
+from rltrain.engines.server import ServerSpec
+from rltrain.engines.vllm import CPU_SWITCH
+from rltrain.errors import InputError, describe, suggest
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+_CPU_CACHE_BYTES = 2**31
+_CPU_SEQUENCES = 256
+# The largest default block. vLLM keeps one block empty, and rounds a sequence up to whole ones.
+_BLOCK_TOKENS = 128
+_REFUSED = {
+    "Set model.path instead.": (
+        "model model_weights model_class_overrides hf_config_path hf_overrides *revision tokenizer tokenizer_mode "
+        "config_format load_format runner convert"
+    ),
+    "Set model.dtype instead.": "dtype",
+    "Set model.trust_remote_code instead.": "trust_remote_code",
+    "Set model.lora instead.": "*lora*",
+    "Set seed instead.": "seed",
+    "Set rollout.max_new_tokens or data.max_prompt_tokens instead.": "max_model_len",
+    "Set rollout.cache_tokens instead.": "kv_cache_memory_bytes num_gpu_blocks_override",
+    "Set rollout.fp8 instead.": "quantization*",
+    "Set rollout.tp or rollout.workers instead.": (
+        "*_parallel_size data_parallel_* distributed_executor_backend nnodes node_rank master_* device_ids ray_* "
+        "*elastic_ep* *eplb* *fault_tolerance*"
+    ),
+    "It changes the log-probs; rollout.temperature and rollout.stop decide how to sample.": (
+        "*logprobs* *generation_config logits_processors masked_token_ids watermark_config disable_sliding_window"
+    ),
+    "It would keep weights or a cache that an update does not reach.": (
+        "spec* *offload_* kv_offloading_* kv_transfer_config ec_transfer_config"
+    ),
+    "rltrain manages that itself.": (
+        "_* worker_*cls weight_transfer_config *sleep_* enable_prefix_caching max_num_queued_* checkpoint_prepare_*"
+    ),
+}
+
+
+def environment(spec: ServerSpec) -> dict[str, str]:
+    """Must be in force before vLLM is imported."""
+    on_gpu = spec.device == "cuda"
+    invariant = spec.on_policy and on_gpu and torch.cuda.get_device_capability() >= (9, 0)
+    variables = {
+        CPU_SWITCH: str(int(not on_gpu)),
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_BATCH_INVARIANT": str(int(invariant)),
+        # vLLM 0.35 cannot write in place into a model that it quantises or wraps for LoRA.
+        "VLLM_RELOAD_MODE": "layerwise" if spec.fp8 or spec.model.lora.rank else "direct",
+    }
+    if spec.on_policy:
+        variables["VLLM_FLOAT32_MATMUL_PRECISION"] = "highest"
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR", "TQDM_DISABLE": "1"}
+    return variables | {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+def check_arguments(given: Mapping[str, Any]) -> None:
+    """Names and types. vLLM checks values, and its nested sections, as it builds its configuration."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    hints: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
+    for key, value in given.items():
+        if key not in hints:
+            raise InputError(f"rollout.vllm.{key} is not one of vLLM's engine arguments.{suggest(key, hints)}")
+        for reason, patterns in _REFUSED.items():
+            if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
+                raise InputError(f"rollout.vllm.{key} cannot be set. {reason}")
+        kinds = (hints[key], *get_args(hints[key]))
+        if any(dataclasses.is_dataclass(kind) for kind in kinds):
+            if not isinstance(value, dict):
+                raise InputError(f"rollout.vllm.{key}: expected a mapping, not {value!r}.")
+        elif not any(isinstance(kind, enum.EnumType) for kind in kinds):
+            adapter = TypeAdapter(hints[key], config=ConfigDict(arbitrary_types_allowed=True))
+            try:
+                adapter.validate_json(json.dumps(value, default=str), strict=True)
+            except ValidationError as error:
+                raise InputError(f"rollout.vllm.{key}: {error.errors()[0]['msg']}, not {value!r}.") from None
+
+
+def engine_config(spec: ServerSpec) -> "VllmConfig":
+    """Reads no weights. Raises `InputError` for whatever vLLM cannot do."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    check_arguments(spec.arguments)
+    settings = _settings(spec)
+    try:
+        model = AsyncEngineArgs(**settings).create_model_config()
+    except Exception as error:
+        raise InputError(f"vLLM cannot run {spec.model.path}. Set rollout.engine=torch. {_reason(error)}") from None
+    if model.quantization and not spec.fp8 and not spec.model.lora.rank:
+        raise InputError(f"model.path: vLLM cannot update weights stored as {model.quantization}. Use plain ones.")
+    if spec.model.lora.rank:
+        settings |= _lora_settings(spec.model.lora, model)
+    settings["kv_cache_memory_bytes"] = _cache_bytes(spec, model)
+    try:
+        return AsyncEngineArgs(**{**settings, **spec.arguments}).create_engine_config()
+    except Exception as error:
+        named = ", ".join([f"rollout.tp={spec.tp}", *(f"rollout.vllm.{key}" for key in spec.arguments)])
+        raise InputError(f"vLLM refuses its settings ({named}). {_reason(error)}") from None
+
+
+def _settings(spec: ServerSpec) -> dict[str, Any]:
+    from vllm.platforms import current_platform
+
+    settings: dict[str, Any] = {
+        "model": spec.model.path,
+        "trust_remote_code": spec.model.trust_remote_code,
+        # Some repositories also hold Mistral's own format, which vLLM prefers and the trainer does not read.
+        "config_format": "hf",
+        "load_format": "hf",
+        "tokenizer_mode": "hf",
+        "dtype": spec.dtype,
+        "max_model_len": spec.max_length,
+        "tensor_parallel_size": spec.tp,
+        "distributed_executor_backend": "mp" if spec.tp > 1 else "uni",
+        "worker_extension_cls": "rltrain.engines.vllm.worker.WorkerExtension",
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+    if spec.device == "cpu":
+        settings["enforce_eager"] = True
+    else:
+        # vLLM would take all of the GPU. An update needs room for a bucket, and a resting trainer keeps some too.
+        settings["gpu_memory_utilization"] = 0.7 if spec.shares_device else 0.85
+        settings["enable_sleep_mode"] = spec.shares_device
+    if spec.fp8:
+        if spec.device == "cpu" or not current_platform.supports_fp8():
+            raise InputError("rollout.fp8 needs a GPU with compute capability 8.9 or later.")
+        if spec.dtype != "bfloat16":
+            raise InputError("rollout.fp8 needs model.dtype=bfloat16.")
+        settings["quantization"] = "fp8_per_tensor"
+    if spec.on_policy:
+        settings["hf_overrides"] = {"head_dtype": "float32"}
+    return settings
+
+
+def _lora_settings(lora: LoraConfig, model: "ModelConfig") -> dict[str, Any]:
+    from vllm.config.lora import MaxLoRARanks
+
+    ranks = get_args(MaxLoRARanks)
+    if lora.rank > max(ranks):
+        raise InputError(f"model.lora.rank: vLLM takes at most {max(ranks)}. Lower it, or set rollout.engine=torch.")
+    if not model._model_info.supports_lora:
+        raise InputError(f"vLLM has no LoRA for {model.architecture}. Set rollout.engine=torch, or model.lora.rank=0.")
+    settings: dict[str, Any] = {"enable_lora": True, "max_lora_rank": min(r for r in ranks if r >= lora.rank)}
+    if model.is_moe:
+        # Unless it is told which layers to wrap, vLLM puts the experts on slower kernels.
+        settings["lora_target_modules"] = targets = [name.rpartition(".")[2] for name in lora.target_modules]
+        if not targets or {"all-linear", "gate", "experts"} & set(targets):
+            raise InputError(
+                "model.lora.target_modules: adapters on experts and routers need rollout.engine=torch. "
+                "For vLLM, name other layers, such as [q_proj, k_proj, v_proj, o_proj]."
+            )
+    return settings
+
+
+def _cache_bytes(spec: ServerSpec, model: "ModelConfig") -> int | None:
+    """For each rank. None leaves it to vLLM, which fills its share of the GPU."""
+    heads = 1 if model.use_mla else 2 * max(1, model.get_total_num_kv_heads() // spec.tp)
+    width = heads * model.get_head_size() * getattr(torch, spec.dtype).itemsize
+    per_token: int = model.get_total_num_hidden_layers() * (width or model.get_hidden_size())
+    tokens = spec.cache_tokens
+    if tokens is None:
+        if spec.device == "cuda":
+            return None
+        tokens = max(spec.max_length, min(_CPU_SEQUENCES * spec.max_length, _CPU_CACHE_BYTES // spec.tp // per_token))
+    if tokens < spec.max_length:
+        raise InputError(f"rollout.cache_tokens={tokens} is less than a prompt and its answer, {spec.max_length}.")
+    return (tokens + 2 * (spec.arguments.get("block_size") or _BLOCK_TOKENS)) * per_token
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return describe(error)
+    first = error.errors()[0]
+    message = first["msg"].removeprefix("Value error, ").partition(" Supported architectures")[0]
+    return ": ".join([*map(str, first["loc"][:1]), message[:300]])

@@ -1,0 +1,200 @@
+"""A `Server` on vLLM's asynchronous engine."""
+
+import asyncio
+import itertools
+import math
+import pickle
+from collections.abc import Awaitable, Mapping
+from typing import Any, TypeVar
+
+from vllm import RequestOutput, SamplingParams
+from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from rltrain.engines.protocol import Completion, Request
+from rltrain.engines.server import ServerSpec
+from rltrain.engines.vllm.arguments import engine_config
+from rltrain.engines.vllm.updates import adapter_request
+from rltrain.errors import InputError, RunStoppedError
+from rltrain.models.loading import inspect_model
+from rltrain.models.transfer import Parcel
+from rltrain.trajectory import StopReason
+
+T = TypeVar("T")
+_NOT_FINITE = "The model's logits are not finite. Its weights are damaged or have diverged."
+
+
+class VllmServer:
+    """No request outlives a change of weights, so all of a completion's tokens have one version."""
+
+    def __init__(self, spec: ServerSpec) -> None:
+        self._spec = spec
+        self._version = 0
+        self._adapter: LoRARequest | None = None
+        self._serials = itertools.count(1)
+        self._running: set[str] = set()
+        self._pauses = 0
+        self._changed = asyncio.Event()
+        self._updating = False
+        self._asleep: set[str] = set()
+
+    async def start(self) -> list[str]:
+        config = engine_config(self._spec)
+        self._model = inspect_model(config.model_config.model, self._spec.model.trust_remote_code)
+        try:
+            self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "vLLM did not start, and has logged why. If it lacks memory, see rollout.cache_tokens, rollout.tp and "
+                "rollout.vllm.gpu_memory_utilization. If it cannot run the model, set rollout.engine=torch."
+            ) from error
+        # Once it knows these, vLLM registers a request without yielding, so `pause` cannot miss one.
+        await self._alive(self._engine.get_supported_tasks())
+        return await self._workers("rltrain_place")
+
+    async def generate(self, request: Request) -> Completion:
+        parameters, pauses = self._parameters(request), self._pauses
+        while self._updating or self._asleep:
+            await self._alive(self._changed.wait())
+            if self._pauses != pauses:
+                return Completion([], [], [], None)
+        name, version = str(next(self._serials)), self._version
+        self._running.add(name)
+        try:
+            prompt = tokens_input(request.token_ids)
+            outputs = await self._engine.add_request(name, prompt, parameters, lora_request=self._adapter)
+            return await self._collect(request, outputs, version)
+        finally:
+            self._running.remove(name)
+            if not self._engine.errored:
+                await self._engine.abort(name)  # Sends nothing for a request that has finished.
+
+    async def pause(self) -> None:
+        await asyncio.sleep(0)  # A call that was only just scheduled counts too.
+        self._pauses += 1
+        self._notify()
+        await self._alive(self._engine.abort(list(self._running)))
+
+    async def begin_update(self) -> None:
+        self._updating = True
+        await self._alive(self._engine.abort(list(self._running)))
+        # Returns once the device is idle: a batch may still be running for requests that were aborted.
+        await self._alive(self._engine.pause_generation(clear_cache=False))
+        await self._wake({"weights"})
+        lora = self._spec.model.lora
+        await self._workers("rltrain_begin", lora.rank, lora.alpha or 2 * lora.rank)
+
+    async def receive(self, parcel: Parcel) -> None:
+        await self._workers("rltrain_receive", pickle.dumps(parcel))
+
+    async def commit(self, version: int, checksums: Mapping[str, int]) -> list[str]:
+        serial = next(self._serials)
+        reports = await self._workers("rltrain_commit", dict(checksums), serial)
+        for report in reports:
+            if report["refusal"]:
+                raise InputError(report["refusal"])
+        wrong = {name for report in reports for name in report["wrong"]}
+        wrong |= set.intersection(*(set(report["unused"]) for report in reports))
+        if all(report["adapter"] for report in reports):
+            self._adapter = adapter_request(serial)
+        if not wrong:
+            self._version = version
+        await self._clear_cache()
+        if not self._asleep:
+            await self._alive(self._engine.resume_generation())
+        self._updating = False
+        self._notify()
+        return [name for name in checksums if name in wrong]
+
+    async def sleep(self) -> None:
+        if self._spec.shares_device and "weights" not in self._asleep:
+            self._asleep = {"weights", "kv_cache"}
+            # Level 2 would discard the frozen weights, which no update brings back.
+            await self._alive(self._engine.sleep(level=1))
+
+    async def wake(self) -> None:
+        if self._asleep:
+            await self._wake({"weights", "kv_cache"})
+            self._notify()
+
+    async def check(self) -> None:
+        await self._engine.check_health()
+
+    def _parameters(self, request: Request) -> SamplingParams:
+        sampling = request.sampling
+        # vLLM 0.35 refuses a higher temperature, and silently raises a lower one.
+        if sampling.temperature and not 0.01 <= sampling.temperature <= 2:
+            raise InputError(
+                f"rollout.temperature and eval.temperature: vLLM samples at 0.01 to 2, not {sampling.temperature}."
+            )
+        return SamplingParams(
+            temperature=sampling.temperature,
+            seed=request.seed % 2**63,
+            max_tokens=sampling.max_new_tokens - request.begun,
+            stop_token_ids=[i for i in sampling.stop_ids if 0 <= i < self._model.vocabulary],
+            ignore_eos=True,
+            logprobs=0,
+            flat_logprobs=True,
+            detokenize=False,
+            skip_clone=True,
+            output_kind=RequestOutputKind.DELTA if sampling.stop_strings else RequestOutputKind.FINAL_ONLY,
+        )
+
+    async def _collect(self, request: Request, outputs: RequestOutputCollector, version: int) -> Completion:
+        answer = request.token_ids[len(request.token_ids) - request.begun :]
+        logprobs: list[float] = []
+        reason, finish, cached = None, None, 0
+        while not (reason or finish):
+            output = await outputs.get()
+            assert isinstance(output, RequestOutput)
+            new: Any = output.outputs[0]
+            finish, cached = new.finish_reason, max(cached, output.num_cached_tokens or 0)
+            for token, logprob in zip(new.token_ids, new.logprobs.logprobs, strict=True):
+                if not math.isfinite(logprob):
+                    raise RunStoppedError(_NOT_FINITE)
+                answer.append(token)
+                logprobs.append(logprob)
+                if reason := request.sampling.stop_reason(answer, self._decode):
+                    break
+        if not reason and finish == "length":
+            reason = StopReason.LENGTH  # The context is full.
+        elif not reason and finish != "abort":
+            raise RuntimeError(f"vLLM ended a request early, with the reason {finish!r}.")
+        return Completion(answer[request.begun :], logprobs, [version] * len(logprobs), reason, cached)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._model.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+
+    def _notify(self) -> None:
+        """Has the requests that wait for the end of an update or of sleep look again."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _wake(self, parts: set[str]) -> None:
+        if parts := parts & self._asleep:
+            await self._alive(self._engine.wake_up(sorted(parts)))
+            self._asleep -= parts
+
+    async def _clear_cache(self) -> None:
+        if not await self._alive(self._engine.reset_prefix_cache()):
+            raise RuntimeError("vLLM could not clear its prefix cache.")
+
+    async def _workers(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of `WorkerExtension` on all ranks at once."""
+        return list(await self._alive(self._engine.collective_rpc(method, args=arguments)))
+
+    async def _alive(self, call: Awaitable[T]) -> T:
+        """vLLM 0.35 fails the requests of an engine core that dies, but leaves other calls to it waiting for ever."""
+        assert self._engine.output_handler is not None
+        result = asyncio.ensure_future(call)
+        try:
+            await asyncio.wait([result, self._engine.output_handler], return_when=asyncio.FIRST_COMPLETED)
+            if not result.done():
+                raise EngineDeadError
+            return result.result()
+        finally:
+            result.cancel()

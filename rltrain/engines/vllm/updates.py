@@ -1,0 +1,164 @@
+"""Loads new weights or a new adapter into one rank's model, and compares what it then holds with what came."""
+
+import os
+from contextlib import suppress
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+from vllm.distributed.weight_transfer.base import ParamMeta
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.lora.request import LoRARequest, _TensorLoRARequest
+from vllm.lora.utils import parse_fine_tuned_lora_name
+from vllm.model_executor.model_loader.reload import finish_reload, plan_loads, start_reload
+from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mark_loaded, reloads_directly
+
+from rltrain.errors import describe
+from rltrain.models.transfer import checksum
+
+
+class Report(TypedDict):
+    """One rank's account of an update. vLLM carries only plain values between its processes."""
+
+    wrong: list[str]
+    unused: list[str]
+    """Received, but stored nowhere on this rank."""
+    adapter: bool
+    """Whether a new adapter has replaced the old one."""
+    refusal: str | None
+    """Why no update of this kind can succeed."""
+
+
+def adapter_request(serial: int) -> LoRARequest:
+    """vLLM keeps an adapter's weights by its id and its prefix cache by its name, so neither is used twice."""
+    return LoRARequest(f"update-{serial}", serial, lora_path=os.devnull)
+
+
+Parts = dict[str, list[tuple[tuple[slice, ...], Tensor]] | None]
+"""By published name: each part that this rank needs, and the view of a parameter that it goes to. None: unknown."""
+
+
+class FullUpdate:
+    """vLLM loads the tensors. Its load plan, a trace of the model's own loader, says where to find each afterwards.
+
+    That holds for any fusing, transposing, sharding and padding. A tensor that a loader computes with, as in
+    quantisation, has no such place, and is checked only as it was received.
+    """
+
+    def __init__(self, runner: Any, device: torch.device, parts: Parts) -> None:
+        self._runner, self._model, self._device, self._parts = runner, runner.get_model(), device, parts
+        self._expected: dict[str, list[tuple[Tensor, int]]] = {}
+        self._refusal: str | None = None
+        start_reload(self._model)
+
+    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
+        self._locate([(name, tensor) for name, tensor in tensors if name not in self._parts])
+        for name, tensor in tensors:
+            if (parts := self._parts[name]) is not None:
+                self._expected[name] = [(view, checksum(tensor[part].to(view.dtype))) for part, view in parts]
+        try:
+            # A loader that does more than copy may keep a tensor until the rest of its layer has come.
+            self._model.load_weights((name, t if name in self._expected else t.clone()) for name, t in tensors)
+        except (KeyError, ValueError, AttributeError, AssertionError) as error:
+            self._refusal = f"vLLM cannot load this model's updates. Set rollout.engine=torch. {describe(error)}"
+
+    def finish(self, report: Report, serial: int) -> None:
+        # The views are in the checkpoint's layout only until vLLM repacks the parameters for its kernels.
+        for name, views in self._expected.items():
+            if not views:
+                report["unused"].append(name)
+            elif any(checksum(view) != expected for view, expected in views):
+                report["wrong"].append(name)
+        report["refusal"] = self._refusal
+        # vLLM 0.35 insists on being sent frozen tensors too. The checksums already show what else is missing.
+        for name, _ in loadable_tensors(self._model):
+            mark_loaded(self._model, name)
+        finish_reload(self._model, self._runner.model_config, self._device)
+        self._runner.on_target_weights_replaced()
+
+    def _locate(self, tensors: list[tuple[str, Tensor]]) -> None:
+        self._parts |= {name: None for name, _ in tensors}
+        if not tensors or not reloads_directly(self._model):
+            return
+        with suppress(RuntimeError):  # The loader cannot be traced.
+            plan = plan_loads(self._model, [ParamMeta(name, t.dtype, tuple(t.shape)) for name, t in tensors])
+            for name, parts in plan.dests.items():
+                self._parts[name] = [(tuple(slice(*ends) for ends in box), view) for box, view in parts]
+
+
+class AdapterUpdate:
+    """Gathers a whole adapter, has vLLM load it, and reads it back from the slot that requests will use."""
+
+    def __init__(self, manager: Any, rank: int, alpha: float) -> None:
+        self._manager, self._rank, self._scale = manager, rank, alpha / rank
+        self._tensors: dict[str, Tensor] = {}
+
+    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
+        # vLLM would scale B in place. Doing it here leaves the very values that its slots must hold.
+        self._tensors |= {name: (t * (self._scale if ".lora_B." in name else 1)).cpu() for name, t in tensors}
+
+    def finish(self, report: Report, serial: int) -> None:
+        if report["wrong"] or not self._tensors:
+            return
+        layers = self._layers()
+        placed = {name for _, *sides in layers for names in sides for name in names}
+        if ignored := [name for name in self._tensors if name not in placed]:
+            report["refusal"] = (
+                f"model.lora.target_modules: vLLM would ignore {ignored[0]}, and {len(ignored) - 1} more of the "
+                "adapter's tensors. Leave that layer out, or set rollout.engine=torch."
+            )
+            return
+        request = adapter_request(serial)
+        self._manager.remove_all_adapters()
+        report["adapter"] = self._manager.add_adapter(
+            _TensorLoRARequest(
+                request.lora_name,
+                request.lora_int_id,
+                request.lora_path,
+                _lora_tensors={_saved_name(name): tensor for name, tensor in self._tensors.items()},
+                _peft_config={"r": self._rank, "lora_alpha": self._rank, "target_modules": []},
+            )
+        )
+        slot = self._manager._adapter_manager.lora_index_to_id.index(serial)
+        for layer, a_names, b_names in layers:
+            if len(a_names) == layer.n_slices:  # Otherwise vLLM regroups the tensors, and they count as received.
+                report["wrong"] += self._differing(a_names, layer.slice_lora_a, layer.lora_a_stacked, slot)
+                report["wrong"] += self._differing(b_names, layer.slice_lora_b, layer.lora_b_stacked, slot)
+
+    def _layers(self) -> list[tuple[Any, list[str], list[str]]]:
+        """Each layer that takes an adapter, with the published names of its parts' A and B: '' where there is none."""
+        manager = self._manager._adapter_manager
+        mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
+        mapper = mapper and mapper.get_rename_mapper()
+        published = {}
+        for name in self._tensors:
+            with suppress(ValueError):
+                published[parse_fine_tuned_lora_name(_saved_name(name), mapper)] = name
+
+        def find(module: str, is_a: bool) -> str:
+            aliases = [module, *manager._get_text_lora_names(module)]
+            return next((published[alias, is_a] for alias in aliases if (alias, is_a) in published), "")
+
+        layers = []
+        for module, layer in manager.modules.items():
+            if isinstance(layer, BaseLinearLayerWithLoRA):
+                parts = manager.packed_modules.get(module, [])
+                parts = parts if any(find(part, True) for part in parts) else [module]
+                layers.append((layer, [find(part, True) for part in parts], [find(part, False) for part in parts]))
+        return layers
+
+    def _differing(self, names: list[str], shard: Any, slots: tuple[Tensor, ...], slot: int) -> list[str]:
+        if not any(names):
+            return []
+        whole = [self._tensors.get(name) for name in names]
+        shards = shard(whole) if len(whole) > 1 else [shard(whole[0])]
+        return [
+            name
+            for name, expected, held in zip(names, shards, slots, strict=True)
+            if name and checksum(held[slot]) != checksum(expected)
+        ]
+
+
+def _saved_name(name: str) -> str:
+    """As in an adapter's file, which leaves out PEFT's name for the adapter."""
+    return name.replace(".default.", ".")

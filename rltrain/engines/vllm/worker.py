@@ -1,0 +1,62 @@
+"""The calls that rltrain adds to each of vLLM's workers."""
+
+import logging
+import pickle
+import warnings
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.utils.nccl import unpinned_nccl_env
+
+from rltrain.engines.vllm.updates import AdapterUpdate, FullUpdate, Parts, Report
+from rltrain.models.transfer import checksum, place
+
+# vLLM 0.35 sets off both, in every process. The user can do nothing about them.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in record.getMessage())
+
+
+class WorkerExtension:
+    """vLLM adds this class to its worker's bases, so `self` is the worker."""
+
+    device: torch.device
+    vllm_config: Any
+    model_runner: Any
+
+    def rltrain_place(self) -> str:
+        self._rltrain_parts: Parts = {}
+        return place(self.device)
+
+    def rltrain_begin(self, lora_rank: int, lora_alpha: float) -> None:
+        self._rltrain_received: dict[str, int] = {}
+        with set_current_vllm_config(self.vllm_config):
+            self._rltrain_update = (
+                AdapterUpdate(self.model_runner.lora_manager, lora_rank, lora_alpha)
+                if lora_rank
+                else FullUpdate(self.model_runner, self.device, self._rltrain_parts)
+            )
+
+    def rltrain_receive(self, parcel: bytes) -> None:
+        on_gpu = self.device.type == "cuda"
+        # Batch invariance changes NCCL's settings here. A communicator with a trainer that lacks them would hang.
+        with unpinned_nccl_env() if on_gpu else nullcontext():
+            tensors = pickle.loads(parcel).open(get_tensor_model_parallel_rank(), self.device)
+        self._rltrain_received |= {name: checksum(tensor) for name, tensor in tensors}
+        with set_current_vllm_config(self.vllm_config), torch.no_grad():
+            self._rltrain_update.load(tensors)
+        if on_gpu:
+            torch.cuda.synchronize(self.device)
+
+    def rltrain_commit(self, checksums: dict[str, int], serial: int) -> Report:
+        wrong = [name for name, expected in checksums.items() if self._rltrain_received.get(name) != expected]
+        report = Report(wrong=wrong, unused=[], adapter=False, refusal=None)
+        with set_current_vllm_config(self.vllm_config), torch.no_grad():
+            self._rltrain_update.finish(report, serial)
+        del self._rltrain_update
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+            torch.cuda.empty_cache()  # The key-value cache wakes into this memory, from outside PyTorch's allocator.
+        return report

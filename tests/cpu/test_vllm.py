@@ -1,0 +1,476 @@
+"""Real vLLM on tiny models, against transformers and PEFT.
+
+The servers live in one host process, which runs the module's async functions for the tests. So vLLM is imported once,
+and never into pytest's process.
+"""
+
+import asyncio
+import contextlib
+import gc
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+import torch
+
+from rltrain.config.schema import LoraConfig, ModelConfig
+from rltrain.engines.protocol import Request, Sampling
+from rltrain.engines.server import ServerSpec
+from rltrain.engines.vllm.arguments import environment
+from rltrain.errors import InputError, RunStoppedError
+from rltrain.models.transfer import checksum
+from rltrain.trajectory import StopReason
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="vLLM needs Linux")
+
+PROMPT = [6 + i * 7 % 20 for i in range(35)]  # Longer than two blocks of the prefix cache.
+LORA = LoraConfig(rank=3, alpha=7)  # A rank that vLLM does not list, and a scale that rounds.
+
+
+def ask(tokens=8, seed=0, **sampling):
+    return Request(PROMPT, Sampling(tokens, **sampling), group=0, seed=seed)
+
+
+def spec_for(path, lora=None, **changes):
+    return ServerSpec("vllm", ModelConfig(path=path, lora=lora or LoraConfig()), "cpu", "float32", 1024, **changes)
+
+
+# In the host.
+
+
+def serve(descriptor):
+    connection, servers = Connection(descriptor), {}
+
+    async def main():
+        while True:
+            function, name, arguments = await asyncio.to_thread(connection.recv)
+            try:
+                result = await asyncio.wait_for(function(servers.get(name), *arguments), 300)
+                if function is start:
+                    servers[name], result = result
+            except Exception as error:
+                result = error if isinstance(error, InputError | RunStoppedError) else RuntimeError(repr(error))
+            connection.send(result)
+
+    asyncio.run(main())
+
+
+async def start(_, spec):
+    os.environ.update(environment(spec))
+    from rltrain.engines.vllm.server import VllmServer
+
+    server = VllmServer(spec)
+    return server, await server.start()
+
+
+async def generate(server, *requests):
+    return await asyncio.gather(*map(server.generate, requests))
+
+
+async def update(server, parcels, version, checksums):
+    await server.pause()
+    await server.begin_update()
+    for parcel in parcels:
+        await server.receive(parcel)
+    return await server.commit(version, checksums)
+
+
+async def under_way(server, request):
+    """Returns the task for a long request, once that has some tokens."""
+    task = asyncio.create_task(server.generate(request))
+    await server.generate(ask(4))
+    return task
+
+
+async def interrupt(server, request):
+    running = await under_way(server, request)
+    fresh = asyncio.create_task(server.generate(request))
+    await server.pause()
+    return await running, await fresh
+
+
+async def cancel(server):
+    task = await under_way(server, ask(900))
+    task.cancel()
+    await asyncio.wait([task])
+    await server.generate(ask(1))
+    # The engine core refuses this while any request holds a part of the cache.
+    return task.cancelled(), await server._engine.reset_prefix_cache()
+
+
+async def update_asleep(server, parcels, version, checksums):
+    await server.sleep()
+    dismissed = asyncio.create_task(server.generate(ask()))
+    await server.pause()
+    await server.begin_update()
+    held = asyncio.create_task(server.generate(ask()))
+    for parcel in parcels:
+        await server.receive(parcel)
+    wrong = await server.commit(version, checksums)
+    waited = not held.done()
+    await server.wake()
+    await server.wake()
+    return wrong, waited, await dismissed, await held
+
+
+async def kill_core(server):
+    task = await under_way(server, ask(900))
+    await server.check()
+    [core] = server._engine.engine_core.resources.engine_manager.processes
+    os.kill(core.pid, signal.SIGSTOP)
+    call = asyncio.create_task(server.receive(Inline([])))
+    await asyncio.sleep(0.05)
+    os.kill(core.pid, signal.SIGKILL)
+    results = await asyncio.gather(task, call, return_exceptions=True)
+    results += await asyncio.gather(server.check(), server.generate(ask()), return_exceptions=True)
+    return [type(result).__name__ for result in results]
+
+
+# In vLLM's workers.
+
+
+@dataclass
+class Inline:
+    """Like a real parcel's, its tensors are spoilt when the next one is opened."""
+
+    tensors: list
+    opened = ()
+
+    def open(self, rank, device):
+        for _, tensor in Inline.opened:
+            tensor.fill_(torch.nan)
+        Inline.opened = self.tensors
+        return self.tensors
+
+
+@dataclass
+class Sabotage:
+    """Changes one value in one rank's memory: in a parameter now, or in an adapter's slot once that is filled."""
+
+    rank: int
+    target: str
+
+    def open(self, rank, device):
+        from vllm.v1.worker.worker_base import WorkerBase
+
+        gc.unfreeze()
+        if rank == self.rank:
+            model = next(o for o in gc.get_objects() if issubclass(type(o), WorkerBase)).get_model()
+            if self.target in dict(model.named_parameters()):
+                model.get_parameter(self.target).data.view(-1)[-1] += 1
+            else:
+                layer = model.get_submodule(self.target)
+
+                def set_lora(*arguments):
+                    del layer.set_lora
+                    layer.set_lora(*arguments)
+                    layer.lora_b_stacked[-1].view(-1)[0] += 1
+
+                layer.set_lora = set_lora
+        return []
+
+
+# In pytest.
+
+
+class Served:
+    """A server in the host, and the transformers model that it should match."""
+
+    def __init__(self, host, name, spec):
+        self.host, self.name, self.version = host, name, 0
+        self.places = self.run(start, spec)
+        self.oracle = tiny.load_oracle(spec.model.path)
+        if spec.model.lora.rank:
+            import peft
+
+            peft.get_peft_model(self.oracle, peft.LoraConfig(r=LORA.rank, lora_alpha=7, target_modules="all-linear"))
+        self.first = self.checked(ask())
+
+    def run(self, function, *arguments):
+        return self.host(function, self.name, *arguments)
+
+    def trained(self, leave_out=()):
+        """Moves the oracle's weights a long way, and returns them."""
+        self.version += 1
+        random, weights = torch.Generator().manual_seed(self.version), {}
+        for name, parameter in self.oracle.named_parameters():
+            if parameter.requires_grad and name not in leave_out:
+                parameter.data += 0.05 * torch.randn(parameter.shape, generator=random)
+                weights[name] = parameter.detach().clone()
+        return weights
+
+    def publish(self, weights, sent=None, then=(), by=update):
+        tensors = list((weights if sent is None else sent).items())
+        parcels = [Inline(tensors[i : i + 4]) for i in range(0, len(tensors), 4)]  # This divides fused layers.
+        return self.run(by, [*parcels, *then], self.version, {name: checksum(t) for name, t in weights.items()})
+
+    @torch.no_grad()
+    def distribution(self, tokens, temperature=1.0):
+        logits = self.oracle.eval()(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
+        return (logits / temperature).log_softmax(-1)
+
+    def error(self, completion, temperature=1.0):
+        tokens = completion.token_ids
+        expected = self.distribution(tokens, temperature)[range(len(tokens)), tokens]
+        return float((expected - torch.tensor(completion.logprobs)).abs().max())
+
+    def checked(self, request):
+        [completion] = self.run(generate, request)
+        assert self.error(completion, request.sampling.temperature or 1.0) < 1e-4
+        assert completion.versions == [self.version] * len(completion.token_ids)
+        return completion
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    ours, theirs = socket.socketpair()
+    with theirs, (folder / "output").open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-c", f"import test_vllm; test_vllm.serve({theirs.fileno()})"],
+            cwd=Path(__file__).parent,
+            env={**os.environ, "VLLM_CACHE_ROOT": str(folder)},
+            pass_fds=[theirs.fileno()],
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    connection = Connection(ours.detach())
+
+    def run(function, name, *arguments):
+        connection.send_bytes(pickle.dumps((function, name, arguments)))  # `send` would share the tensors.
+        assert connection.poll(600), (folder / "output").read_text()
+        result = connection.recv()
+        if isinstance(result, Exception):
+            print((folder / "output").read_text())
+            raise result
+        return result
+
+    run.output = folder / "output"
+    yield run
+    children = psutil.Process(process.pid).children(recursive=True)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    psutil.wait_procs(children, timeout=1)
+    connection.close()
+
+
+@pytest.fixture(scope="module")
+def dense(host, tmp_path_factory):
+    """On two ranks, with one key-value head for both, a padded vocabulary, biases and a tied head."""
+    path = tiny.make_model(tmp_path_factory.mktemp("dense"), "qwen2", num_key_value_heads=1)
+    leaks = {"do_sample": True, "top_k": 2, "top_p": 0.5, "repetition_penalty": 2.0, "eos_token_id": list(range(20))}
+    Path(path, "generation_config.json").write_text(json.dumps(leaks))
+    return Served(host, "dense", spec_for(path, tp=2, shares_device=True))
+
+
+@pytest.fixture(scope="module")
+def lora(host, models):
+    return Served(host, "lora", spec_for(models(), LORA, on_policy=True))
+
+
+@pytest.fixture(scope="module")
+def moe(host, models):
+    return Served(host, "moe", spec_for(models("qwen3_moe"), cache_tokens=2048, arguments={"max_num_seqs": 8}))
+
+
+@pytest.fixture
+def served(request):
+    """The named server, holding its oracle's weights whatever an earlier test did to it."""
+    server = request.getfixturevalue(getattr(request, "param", "dense"))
+    assert server.publish(server.trained()) == []
+    return server
+
+
+every_kind = pytest.mark.parametrize("served", ["dense", "lora", "moe"], indirect=True)
+
+
+def test_servers_start_quietly_and_name_each_rank(host, dense, lora, moe):
+    assert [len(server.places) for server in (dense, lora, moe)] == [2, 1, 1]
+    assert host.output.read_text() == ""
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0])
+def test_only_the_request_decides_the_distribution(served, temperature):
+    completion = served.checked(ask(40, temperature=temperature))
+    assert (len(completion.token_ids), completion.stop_reason) == (40, StopReason.LENGTH)
+    assert served.error(completion, temperature + 0.4) > 0.01
+
+
+def test_temperature_0_is_greedy_with_unscaled_logprobs(served):
+    tokens = served.checked(ask(temperature=0)).token_ids
+    assert tokens == served.distribution(tokens).argmax(-1).tolist()
+
+
+def test_a_temperature_that_vllm_would_change_is_refused(dense):
+    with pytest.raises(InputError, match=r"rollout\.temperature"):
+        dense.run(generate, ask(temperature=0.001))
+
+
+def test_the_seed_decides_the_sample(dense):
+    first, again, other = dense.run(generate, ask(seed=2**64 - 1), ask(seed=2**64 - 1), ask(seed=2))
+    assert first.token_ids == again.token_ids != other.token_ids
+
+
+def test_an_answer_ends_with_the_token_that_stops_it(served):
+    tokens = served.checked(ask(20)).token_ids
+    pieces = [tiny.TOKENS[token] for token in tokens]
+    text = "".join(pieces[5:8])
+    by_text = next(n for n in range(1, 9) if text in "".join(pieces[:n]))
+    for request, length in [
+        (ask(20, stop_ids=frozenset({tokens[6], 10**6})), tokens.index(tokens[6]) + 1),
+        (ask(20, stop_strings=("never", text)), by_text),
+        (ask(by_text, stop_strings=(text,)), by_text),
+    ]:
+        completion = served.checked(request)
+        assert (completion.token_ids, completion.stop_reason) == (tokens[:length], StopReason.STOP)
+
+
+def test_what_was_begun_counts_towards_the_limit_and_stop_strings_but_the_prompt_does_not(dense):
+    [whole] = dense.run(generate, ask(temperature=0))
+    begun, rest = whole.token_ids[:3], whole.token_ids[3:]
+    stop = "".join(tiny.TOKENS[token] for token in [PROMPT[-1], *whole.token_ids[:4]])
+    stopping = Sampling(8, 0, stop_strings=(stop,))
+    limited, stopped, unstopped = dense.run(
+        generate,
+        Request(PROMPT + begun, Sampling(8, 0), 0, 0, begun=3),
+        Request(PROMPT + begun, stopping, 0, 0, begun=4),
+        Request(PROMPT + begun, stopping, 0, 0, begun=3),
+    )
+    assert (limited.token_ids, limited.stop_reason) == (rest, StopReason.LENGTH)
+    assert (stopped.token_ids, stopped.stop_reason) == (rest[:1], StopReason.STOP)
+    assert unstopped.token_ids[:2] == rest[:2]
+
+
+@pytest.mark.parametrize("stop_strings", [(), ("never",)])
+def test_pause_returns_what_has_been_sampled(served, stop_strings):
+    running, fresh = served.run(interrupt, ask(900, stop_strings=stop_strings))
+    assert running.stop_reason is fresh.stop_reason is None
+    assert len(fresh.token_ids) < len(running.token_ids) < 900
+    assert served.error(running) < 1e-4
+    assert served.checked(ask()).stop_reason is StopReason.LENGTH
+
+
+def test_cancelling_aborts_the_request(dense):
+    assert dense.run(cancel) == (True, True)
+
+
+@every_kind
+def test_an_update_is_served_with_nothing_cached_from_before(served):
+    assert served.error(served.first) > 0.01
+    for _ in range(2):
+        before = served.checked(ask())
+        assert served.checked(ask()).cached == 32
+        assert served.publish(served.trained()) == []
+        assert served.error(before) > 0.01
+        assert served.checked(ask()).cached == 0
+
+
+@every_kind
+def test_a_version_can_be_published_again_with_other_weights(served):
+    served.checked(ask())
+    weights = served.trained()
+    served.version -= 1
+    assert served.publish(weights) == []
+    assert served.checked(ask()).cached == 0
+
+
+def test_frozen_embeddings_survive_sleep_and_an_update_during_it(served):
+    weights = served.trained(leave_out={"model.embed_tokens.weight"})
+    wrong, waited, dismissed, held = served.publish(weights, by=update_asleep)
+    assert (wrong, waited, dismissed.token_ids, dismissed.stop_reason) == ([], True, [], None)
+    assert held.versions == [served.version] * 8
+    assert served.error(held) < 1e-4
+
+
+@every_kind
+def test_tensors_that_were_dropped_or_damaged_in_transit_are_named(served):
+    weights = served.trained()
+    assert served.publish(weights, sent={}) == list(weights)
+    assert served.run(generate, ask(1))[0].versions == [served.version - 1]
+    dropped, damaged = list(weights)[2], list(weights)[-3]
+    sent = {name: tensor.clone() for name, tensor in weights.items() if name != dropped}
+    sent[damaged].view(torch.int32).view(-1)[-1] ^= 1
+    assert served.publish(weights, sent) == [dropped, damaged]
+
+
+@pytest.mark.parametrize(
+    ("served", "rank", "target", "name"),
+    [
+        ("dense", 1, "self_attn.qkv_proj.weight", "self_attn.v_proj.weight"),
+        ("dense", 0, "mlp.gate_up_proj.weight", "mlp.up_proj.weight"),
+        ("dense", 1, "input_layernorm.weight", "input_layernorm.weight"),
+        ("moe", 0, "mlp.experts.routed_experts.w13_weight", "mlp.experts.gate_up_proj"),
+        ("lora", 0, "self_attn.qkv_proj", "self_attn.v_proj.lora_B.default.weight"),
+        ("lora", 0, "mlp.down_proj", "mlp.down_proj.lora_B.default.weight"),
+    ],
+    indirect=["served"],
+)
+def test_a_tensor_damaged_in_the_engine_is_named(served, rank, target, name):
+    wrong = served.publish(served.trained(), then=[Sabotage(rank, f"model.layers.1.{target}")])
+    assert wrong == [f"model.layers.1.{name}"]
+
+
+@pytest.mark.parametrize("served", ["lora"], indirect=True)
+@pytest.mark.parametrize("layer", ["lm_head", "model.layers.2.self_attn.q_proj"])
+def test_an_adapter_that_vllm_would_partly_ignore_is_refused(served, layer):
+    extra = {f"{layer}.lora_A.default.weight": torch.ones(3, 32), f"{layer}.lora_B.default.weight": torch.ones(32, 3)}
+    with pytest.raises(InputError, match=rf"model\.lora\.target_modules.*{layer}"):
+        served.publish(served.trained() | extra)
+
+
+def test_weights_that_are_not_finite_stop_the_run(served):
+    served.publish(served.trained() | {"model.norm.weight": torch.full([32], torch.nan)})
+    with pytest.raises(RunStoppedError, match="not finite"):
+        served.run(generate, ask())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"arguments": {"max_num_seq": 4}}, r"rollout\.vllm\.max_num_seq is not.*Did you mean max_num_seqs"),
+        ({"arguments": {"max_num_seqs": "many"}}, r"rollout\.vllm\.max_num_seqs: .*integer"),
+        ({"arguments": {"max_num_seqs": True}}, r"rollout\.vllm\.max_num_seqs: .*integer"),
+        ({"arguments": {"scheduling_policy": "last"}}, r"rollout\.vllm\.scheduling_policy: .*fcfs"),
+        ({"arguments": {"gpu_memory_utilization": 1.5}}, r"rollout\.vllm\.gpu_memory_utilization.*less than"),
+        ({"arguments": {"compilation_config": {"nothing": 1}}}, r"rollout\.vllm\.compilation_config.*nothing"),
+        ({"arguments": {"dtype": "float16"}}, r"rollout\.vllm\.dtype.*model\.dtype"),
+        ({"arguments": {"logprobs_mode": "raw_logprobs"}}, "changes the log-probs"),
+        ({"cache_tokens": 100}, r"rollout\.cache_tokens=100"),
+        ({"fp8": True}, r"rollout\.fp8 needs a GPU"),
+        ({"tp": 3}, r"rollout\.tp=3.*divisible"),
+        ({"lora": LoraConfig(rank=513)}, r"model\.lora\.rank"),
+        ({"lora": LORA, "family": "gpt2"}, r"no LoRA for GPT2.*rollout\.engine=torch"),
+        ({"lora": LORA, "family": "qwen3_moe"}, r"model\.lora\.target_modules.*experts"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(host, models, changes, message):
+    changes = dict(changes)
+    spec = replace(spec_for(models(changes.pop("family", "llama")), **changes), max_length=512)
+    with pytest.raises(InputError, match=message):
+        host(start, "refused", spec)
+
+
+def test_an_architecture_that_vllm_lacks_points_to_the_torch_engine(host, tmp_path):
+    from transformers import OpenAIGPTConfig
+
+    OpenAIGPTConfig(architectures=["OpenAIGPTLMHeadModel"], n_positions=1024).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"rollout\.engine=torch") as caught:
+        host(start, "refused", spec_for(str(tmp_path)))
+    assert len(str(caught.value)) < 500
+
+
+def test_nothing_waits_for_an_engine_core_that_has_died(moe):
+    """Last, as it uses the server up."""
+    assert moe.run(kill_core) == ["EngineDeadError"] * 4
