@@ -49,7 +49,7 @@ class TorchAttentionBackend(AttentionBackend):
 
 class PlanBuilder(AttentionMetadataBuilder[Plan]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # type: ignore[safe-super]
+        super().__init__(*args, **kwargs)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 # version says "cpu". It asks that once, just after it has loaded this module, and then warns that Triton is off.
 vllm.platforms.vllm_version_matches_substr = lambda substr: substr == "cpu"
 logging.getLogger("vllm.triton_utils.importing").setLevel(logging.ERROR)
+# vLLM imports these GPU kernels wherever they are installed, which takes a second.
+sys.modules.setdefault("b12x", None)  # type: ignore[arg-type]
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -83,7 +86,12 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """Keeps vLLM's general default of 16. With the parent's 128, short prompts would never hit the cache."""
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = 16  # With the parent's 128, a short prompt never hits the cache.
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.lora.TorchLora"
 
     @classmethod
     def get_attn_backend_cls(

@@ -33,7 +33,8 @@ def gumbel_sample(
     buckets = buckets.unflatten(1, (-1, _BUCKET))
     noise = _gumbel_noise(seeds[requests], positions, _BUCKET + buckets.shape[1])
     bucket = (buckets.logsumexp(2) + noise[:, _BUCKET:]).argmax(1)
-    tokens = bucket * _BUCKET + (buckets[torch.arange(len(bucket)), bucket] + noise[:, :_BUCKET]).argmax(1)
+    within = (buckets[torch.arange(len(bucket)), bucket] + noise[:, :_BUCKET]).argmax(1)
+    tokens: Tensor = bucket * _BUCKET + within
     greedy = temperatures[requests] == 0
     tokens[greedy] = logits[greedy].argmax(1)
     return tokens
@@ -71,9 +72,7 @@ def apply_logit_bias(
     """Applies `allowed_token_ids`, `logit_bias` and `min_tokens` in place."""
     for row, request, position in zip(logits, requests.tolist(), positions.tolist(), strict=True):
         if count := int(allowed_counts[request]):
-            row[
-                torch.ones_like(row, dtype=torch.bool).index_fill_(0, allowed_ids[request, :count].long(), 0)
-            ] = -math.inf
+            row[~torch.isin(torch.arange(len(row)), allowed_ids[request, :count])] = -math.inf
         if count := int(bias_counts[request]):
             row[bias_ids[request, :count]] += biases[request, :count]
         if position + 1 < min_lengths[request]:

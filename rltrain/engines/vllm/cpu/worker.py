@@ -2,6 +2,7 @@
 
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # Stubs out CUDA's streams and events, so it comes first.
 
+import gc
 import os
 from types import SimpleNamespace
 from typing import Any, cast
@@ -22,6 +23,8 @@ class TorchCpuWorker(Worker):
     def init_device(self) -> None:
         if self.cache_config.kv_cache_memory_bytes is None:
             raise ValueError("vLLM on a CPU cannot size its cache from GPU memory. Set kv_cache_memory_bytes.")
+        # vLLM collects garbage several times as it starts. Each pass would walk, and so copy, the whole forked heap.
+        gc.freeze()
         keep_freed_memory()
         _keep_weights_plain()
         # vLLM wraps parts of its sampler in torch.compile even in eager mode, and tracing them takes seconds.
