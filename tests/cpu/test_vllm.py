@@ -258,11 +258,13 @@ def host(tmp_path_factory):
 
     run.output = folder / "output"
     yield run
+    # Python's resource tracker ignores SIGTERM, and frees vLLM's shared memory once the others have gone.
     children = psutil.Process(process.pid).children(recursive=True)
+    os.killpg(process.pid, signal.SIGTERM)
+    psutil.wait_procs(children, timeout=5)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-    psutil.wait_procs(children, timeout=1)
     connection.close()
 
 

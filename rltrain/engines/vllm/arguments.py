@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+import logging
 import os
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -35,7 +36,7 @@ _REFUSED = {
     "Set rollout.max_new_tokens or data.max_prompt_tokens instead.": "max_model_len",
     "Set rollout.cache_tokens instead.": "kv_cache_memory_bytes num_gpu_blocks_override",
     "Set rollout.fp8 instead.": "quantization*",
-    "Set rollout.tp or rollout.workers instead.": (
+    "Set rollout.tp or rollout.replicas instead.": (
         "*_parallel_size data_parallel_* distributed_executor_backend nnodes node_rank master_* device_ids ray_* "
         "*elastic_ep* *eplb* *fault_tolerance*"
     ),
@@ -49,6 +50,9 @@ _REFUSED = {
         "_* worker_*cls weight_transfer_config *sleep_* enable_prefix_caching max_num_queued_* checkpoint_prepare_*"
     ),
 }
+
+# Importing vLLM 0.35 sets this off wherever there is no GPU.
+logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in record.getMessage())
 
 
 def environment(spec: ServerSpec) -> dict[str, str]:
@@ -106,7 +110,7 @@ def engine_config(spec: ServerSpec) -> "VllmConfig":
     if model.quantization and not spec.fp8 and not spec.model.lora.rank:
         raise InputError(f"model.path: vLLM cannot update weights stored as {model.quantization}. Use plain ones.")
     if spec.model.lora.rank:
-        settings |= _lora_settings(spec.model.lora, model)
+        settings |= _lora_settings(spec.model.lora, model, spec.device)
     settings["kv_cache_memory_bytes"] = _cache_bytes(spec, model)
     try:
         return AsyncEngineArgs(**{**settings, **spec.arguments}).create_engine_config()
@@ -153,7 +157,7 @@ def _settings(spec: ServerSpec) -> dict[str, Any]:
     return settings
 
 
-def _lora_settings(lora: LoraConfig, model: "ModelConfig") -> dict[str, Any]:
+def _lora_settings(lora: LoraConfig, model: "ModelConfig", device: str) -> dict[str, Any]:
     from vllm.config.lora import MaxLoRARanks
 
     ranks = get_args(MaxLoRARanks)
@@ -163,13 +167,15 @@ def _lora_settings(lora: LoraConfig, model: "ModelConfig") -> dict[str, Any]:
         raise InputError(f"vLLM has no LoRA for {model.architecture}. Set rollout.engine=torch, or model.lora.rank=0.")
     settings: dict[str, Any] = {"enable_lora": True, "max_lora_rank": min(r for r in ranks if r >= lora.rank)}
     if model.is_moe:
-        # Unless it is told which layers to wrap, vLLM puts the experts on slower kernels.
+        # Unless it is told which layers to wrap, vLLM wraps the experts too.
         settings["lora_target_modules"] = targets = [name.rpartition(".")[2] for name in lora.target_modules]
         if not targets or {"all-linear", "gate", "experts"} & set(targets):
             raise InputError(
                 "model.lora.target_modules: adapters on experts and routers need rollout.engine=torch. "
                 "For vLLM, name other layers, such as [q_proj, k_proj, v_proj, o_proj]."
             )
+        if device == "cpu":
+            raise InputError("model.lora: vLLM needs a GPU for LoRA on a mixture of experts. Set rollout.engine=torch.")
     return settings
 
 

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Awaitable, Mapping
 from typing import Any, TypeVar
 
-from vllm import RequestOutput, SamplingParams
+from vllm import ModelRegistry, RequestOutput, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
@@ -48,13 +48,17 @@ class VllmServer:
         try:
             self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
         except RuntimeError as error:
+            if not set(config.model_config.architectures) & set(ModelRegistry.get_supported_archs()):
+                raise InputError(
+                    f"vLLM does not support the architecture of {self._spec.model.path}. Set rollout.engine=torch."
+                ) from None
             raise RuntimeError(
                 "vLLM did not start, and has logged why. If it lacks memory, see rollout.cache_tokens, rollout.tp and "
                 "rollout.vllm.gpu_memory_utilization. If it cannot run the model, set rollout.engine=torch."
             ) from error
         # Once it knows these, vLLM registers a request without yielding, so `pause` cannot miss one.
         await self._alive(self._engine.get_supported_tasks())
-        return await self._workers("rltrain_place")
+        return await self._workers("rltrain_start")
 
     async def generate(self, request: Request) -> Completion:
         parameters, pauses = self._parameters(request), self._pauses

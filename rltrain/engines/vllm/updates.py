@@ -16,6 +16,8 @@ from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mar
 from rltrain.errors import describe
 from rltrain.models.transfer import checksum
 
+_MIXTRAL_NAMES = {"experts.gate_up_proj": "experts.w13", "experts.down_proj": "experts.w2"}
+
 
 class Report(TypedDict):
     """One rank's account of an update. vLLM carries only plain values between its processes."""
@@ -49,6 +51,7 @@ class FullUpdate:
         self._runner, self._model, self._device, self._parts = runner, runner.get_model(), device, parts
         self._expected: dict[str, list[tuple[Tensor, int]]] = {}
         self._refusal: str | None = None
+        self._modules = dict(self._model.named_modules())
         start_reload(self._model)
 
     def load(self, tensors: list[tuple[str, Tensor]]) -> None:
@@ -58,7 +61,7 @@ class FullUpdate:
                 self._expected[name] = [(view, checksum(tensor[part].to(view.dtype))) for part, view in parts]
         try:
             # A loader that does more than copy may keep a tensor until the rest of its layer has come.
-            self._model.load_weights((name, t if name in self._expected else t.clone()) for name, t in tensors)
+            self._model.load_weights((self._own(n), t if n in self._expected else t.clone()) for n, t in tensors)
         except (KeyError, ValueError, AttributeError, AssertionError) as error:
             self._refusal = f"vLLM cannot load this model's updates. Set rollout.engine=torch. {describe(error)}"
 
@@ -81,9 +84,17 @@ class FullUpdate:
         if not tensors or not reloads_directly(self._model):
             return
         with suppress(RuntimeError):  # The loader cannot be traced.
-            plan = plan_loads(self._model, [ParamMeta(name, t.dtype, tuple(t.shape)) for name, t in tensors])
-            for name, parts in plan.dests.items():
-                self._parts[name] = [(tuple(slice(*ends) for ends in box), view) for box, view in parts]
+            plan = plan_loads(self._model, [ParamMeta(self._own(name), t.dtype, tuple(t.shape)) for name, t in tensors])
+            for name, _ in tensors:
+                if (parts := plan.get_dest(self._own(name))) is not None:
+                    self._parts[name] = [(tuple(slice(*ends) for ends in box), view) for box, view in parts]
+
+    def _own(self, name: str) -> str:
+        """transformers 5 renames the experts of Mixtral and its kin as it loads them. vLLM knows the files' names."""
+        layer, found, rest = name.partition(".mlp.")
+        if not found or f"{layer}.block_sparse_moe" not in self._modules:
+            return name
+        return f"{layer}.block_sparse_moe.{_MIXTRAL_NAMES.get(rest, rest)}"
 
 
 class AdapterUpdate:

@@ -1,6 +1,5 @@
 """The calls that rltrain adds to each of vLLM's workers."""
 
-import logging
 import pickle
 import warnings
 from contextlib import nullcontext
@@ -14,9 +13,8 @@ from vllm.utils.nccl import unpinned_nccl_env
 from rltrain.engines.vllm.updates import AdapterUpdate, FullUpdate, Parts, Report
 from rltrain.models.transfer import checksum, place
 
-# vLLM 0.35 sets off both, in every process. The user can do nothing about them.
+# vLLM 0.35 sets this off on every rank, and the user can do nothing about it.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in record.getMessage())
 
 
 class WorkerExtension:
@@ -26,7 +24,7 @@ class WorkerExtension:
     vllm_config: Any
     model_runner: Any
 
-    def rltrain_place(self) -> str:
+    def rltrain_start(self) -> str:
         self._rltrain_parts: Parts = {}
         return place(self.device)
 
