@@ -17,7 +17,7 @@ examples:
   rltrain train model.path=Qwen/Qwen2.5-0.5B-Instruct data.train=train.jsonl env.id=gsm8k
   rltrain train my.yaml reward.function=reward.py:score model.lora.rank=16 run.dir=runs/mine
 
-exit status: 0 finished, 1 stopped by a check, 2 bad input, 130 or 143 interrupted"""
+exit status: 0 finished, 1 stopped by a check, 2 bad input, 130 or 143 interrupted, 138 out of time"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

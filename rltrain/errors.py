@@ -26,6 +26,10 @@ class RunInterruptedError(RltrainError):
         self.exit_status = 128 + signal_number
 
 
+class LostError(Exception):
+    """Another process died, hung or broke. Whoever depends on it restarts it, or ends the run with this cause."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """' Did you mean ...?' for the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop. Whether it is synchronous is up to the source, which may sample ahead."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from time import perf_counter
 import torch
 
 from rltrain.data.order import derive_seed
-from rltrain.engines.protocol import Engine
-from rltrain.errors import RunInterruptedError, RunStoppedError
+from rltrain.errors import RunStoppedError
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
-from rltrain.rollout.episodes import AbandonedError
+from rltrain.rollout.episodes import AbandonedError, Tick
 from rltrain.rollout.evaluation import Evaluator
+from rltrain.rollout.publisher import Publisher
 from rltrain.rollout.sources import Source
-from rltrain.rollout.summary import summarize
+from rltrain.rollout.summary import staleness, summarize
 from rltrain.runs.health import Health
 from rltrain.runs.recorder import Recorder
 from rltrain.runs.signals import StopRequest
@@ -26,63 +26,70 @@ class Trainer:
     source: Source
     estimator: Estimator
     learner: Learner
-    engine: Engine
+    publisher: Publisher
     evaluator: Evaluator | None
     recorder: Recorder
     health: Health
+    stop: StopRequest
     eval_every: int
     save_every: int
 
-    def run(self, done: int, steps: int, stop: StopRequest) -> None:
+    def run(self, done: int, steps: int) -> None:
         """Trains the steps after `done`. Returns once the last is saved, and raises if it stops before."""
         with suppress(AbandonedError):
-            self._publish(done)
+            self.publisher.publish(done)
             if done == 0 and self.evaluator:
-                self.recorder.end_step(0, self._evaluate(0, stop), self.health.state)
-            while done < steps and not stop():
-                self._step(done + 1, done + 1 == steps, stop)
+                self.recorder.end_step(0, self._evaluate(0, self._tick), self.health.state)
+            while done < steps and not self.stop.before_step():
+                self._step(done + 1, last=done + 1 == steps)
                 done += 1
         self.recorder.save()
         if done < steps:
-            raise RunInterruptedError(f"Stopped after step {done}.", stop.signal_number or 0)
+            raise self.stop.error(done)
+        self.publisher.check(self.learner.policy)
         self.health.check_sampler(done)  # Running the command again must not clear a failure at the last step.
 
-    def _step(self, step: int, last: bool, stop: StopRequest) -> None:
+    def _step(self, step: int, last: bool) -> None:
         started = perf_counter()
         torch.manual_seed(derive_seed(self.learner.seed, "torch", step))  # For the user's advantage or loss.
-        trajectories = self.source.collect(step, abandon=stop)
-        sampled = perf_counter()
         with self.recorder.saving_on(RunStoppedError):
+            trajectories = self.source.collect(step, self._tick)
+            sampled = perf_counter()
+            metrics = summarize(trajectories) | staleness(trajectories, step)
             self.health.check_rewards(trajectories)
+            self.health.check_staleness(step, metrics)
+            metrics |= self.publisher.check(self.learner.policy)
 
         batch = self.estimator.estimate(trajectories)
         self.recorder.rollouts(step, trajectories, batch.mean_advantages if batch else [])
-        metrics = summarize(trajectories) | self.learner.update(batch, step)
+        metrics |= self.learner.update(batch, step)
         trained = perf_counter()
-        self._publish(step)
+        metrics |= {"time/rollout": sampled - started, "time/train": trained - sampled}
 
-        metrics |= {
-            "time/rollout": sampled - started,
-            "time/train": trained - sampled,
-            "time/step": perf_counter() - started,
-        }
-        self.recorder.progress(step, metrics, trajectories)
-        self.health.observe(step, metrics)
-        if last or _due(step, self.eval_every):
-            metrics |= self._evaluate(step, StopRequest())
-        self.recorder.end_step(step, metrics, self.health.state)
+        evaluates = self.evaluator and (last or _due(step, self.eval_every))
         with self.recorder.saving_on(RunStoppedError):
+            try:
+                if evaluates or not (last or self.stop()):
+                    self.publisher.publish(step)
+                metrics |= {"time/publish": perf_counter() - trained, "time/step": perf_counter() - started}
+                self.recorder.progress(step, metrics, trajectories)
+                self.health.observe(step, metrics)
+                if evaluates:
+                    metrics |= self._evaluate(step, self.publisher.mend)
+            finally:  # The update stands, whatever became of the engine.
+                self.recorder.end_step(step, metrics, self.health.state)
             self.health.check_sampler(step)
         if _due(step, self.save_every):
-            self.recorder.save()
+            self.recorder.save(may_return_early=True)
 
-    def _publish(self, version: int) -> None:
-        self.engine.accept(self.learner.policy.publish(self.engine.sender(), version))
+    def _tick(self) -> None:
+        if self.stop():
+            raise AbandonedError
+        self.publisher.mend()
 
-    def _evaluate(self, step: int, stop: StopRequest) -> Metrics:
-        if self.evaluator is None:
-            return {}
-        metrics, answers = self.evaluator.evaluate(abandon=stop)
+    def _evaluate(self, step: int, tick: Tick) -> Metrics:
+        assert self.evaluator
+        metrics, answers = self.evaluator.evaluate(tick)
         self.recorder.evaluation(step, metrics, answers)
         return metrics
 

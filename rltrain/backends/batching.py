@@ -1,14 +1,16 @@
 """Divides trajectories into micro-batches by a token budget."""
 
+import heapq
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from rltrain.trajectory import Segment, Trajectory
 
+Cost = Callable[[Sequence[Segment]], int]
 
-def micro_batches(
-    trajectories: Sequence[Trajectory], budget: int, cost: Callable[[Sequence[Segment]], int]
-) -> list[list[int]]:
+
+def micro_batches(trajectories: Sequence[Trajectory], budget: int, cost: Cost) -> list[list[int]]:
     """Indices, by micro-batch. A group stays whole if it fits; a trajectory always does, even over the budget."""
 
     def fits(indices: list[int]) -> bool:
@@ -26,3 +28,38 @@ def micro_batches(
             else:
                 batches.append(unit)
     return batches
+
+
+def balanced_rounds(trajectories: Sequence[Trajectory], budget: int, cost: Cost, workers: int) -> list[list[list[int]]]:
+    """Indices, by round and then by worker. A worker's micro-batch may be empty.
+
+    Sharded workers wait for each other at every layer, so it is each round that has to be even, not just the total.
+    """
+    if workers == 1 or not trajectories:
+        return [[batch] for batch in micro_batches(trajectories, budget, cost)]
+
+    def tokens(indices: list[int]) -> int:
+        return cost([segment for index in indices for segment in trajectories[index].segments]) if indices else 0
+
+    def divide(members: list[int]) -> list[tuple[int, list[int]]]:
+        if (size := tokens(members)) <= limit or len(members) == 1:
+            return [(size, members)]
+        return divide(members[: len(members) // 2]) + divide(members[len(members) // 2 :])
+
+    groups = defaultdict(list)
+    for index, trajectory in enumerate(trajectories):
+        groups[trajectory.group].append(index)
+    total = tokens(list(range(len(trajectories))))
+    rounds = -(-total // (budget * workers))
+    # With units of up to half a micro-batch, the small ones can even out what the large ones leave.
+    limit = min(budget, sum(map(tokens, groups.values())) // (rounds * workers)) // 2
+    units = sorted((unit for members in groups.values() for unit in divide(members)), reverse=True)
+    while True:
+        rounds = min(rounds, -(-len(units) // workers))
+        bins: list[tuple[int, list[int]]] = [(0, []) for _ in range(rounds * workers)]
+        for size, members in units:
+            heapq.heapreplace(bins, (bins[0][0] + size, bins[0][1] + members))
+        sized = sorted(((tokens(batch), batch) for _, batch in bins), reverse=True)
+        if all(size <= budget or len(batch) == 1 for size, batch in sized):
+            return [[batch for _, batch in sized[start : start + workers]] for start in range(0, len(sized), workers)]
+        rounds += 1 + rounds // 8

@@ -4,15 +4,27 @@ Per-token tensors are [trajectories, sampled tokens], filled from the left: entr
 sampled token, across all its segments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from rltrain.models.transfer import Receipt, WeightSender
 from rltrain.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How every model of a run is computed."""
+
+    device: torch.device
+    dtype: torch.dtype
+    temperature: float = 1.0
+    micro_batch_tokens: int | None = None
+    on_policy: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,9 @@ class Scorer(Protocol):
     def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
         """Log-probs from a policy, or values from a critic, in fp32 on the CPU."""
 
+    def rest(self) -> None:
+        """Gives up its GPU memory until the next call."""
+
 
 class Backend(Scorer, Protocol):
     def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
@@ -57,12 +72,16 @@ class Backend(Scorer, Protocol):
         """
 
     def publish(self, sender: WeightSender, version: int) -> Receipt:
-        """Calls `sender` on the trained tensors, under their Hugging Face names."""
+        """Calls `sender` on the trained tensors, under their Hugging Face names and as it computes with them."""
 
     def save(self, folder: Path) -> None:
         """Writes all that `load` needs to continue exactly."""
 
-    def load(self, folder: Path) -> None: ...
+    def snapshot(self) -> Callable[[Path], None]:
+        """A `save` of the present state, for another thread to call while training goes on."""
+
+    def load(self, folder: Path) -> None:
+        """From any number of workers' save."""
 
     def export(self, folder: Path) -> None:
-        """Writes the model as transformers loads it, or the adapter as PEFT does. No step may follow."""
+        """Writes the model as transformers loads it, or the adapter as PEFT does."""

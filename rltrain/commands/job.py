@@ -2,37 +2,37 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
-from rltrain.backends.fsdp import AdapterOff, Compute, FsdpBackend, FsdpScorer
+from rltrain.commands.deployment import Deployment, Parts
 from rltrain.commands.inputs import Inputs
+from rltrain.commands.prompts import Prompts
 from rltrain.config.rules import GROUP_ADVANTAGES
 from rltrain.config.schema import Config
 from rltrain.data.order import Order
-from rltrain.data.prompts import fingerprint, tokenize
+from rltrain.data.prompts import fingerprint
 from rltrain.engines.protocol import Sampling
-from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError, RunInterruptedError, RunStoppedError, describe
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
-from rltrain.models.chat import Chat
-from rltrain.models.cpu_tuning import keep_freed_memory
-from rltrain.models.loading import ModelInfo, choose_device, choose_dtype, inspect_model
 from rltrain.rollout.episodes import Player
-from rltrain.rollout.evaluation import Evaluator
+from rltrain.rollout.evaluation import EvalSet, Evaluator
+from rltrain.rollout.publisher import PROBE_TOKENS, Publisher, make_probe
 from rltrain.rollout.reward_pool import RewardPool
-from rltrain.rollout.sources import LiveSource, SavedSource, Source
+from rltrain.rollout.sources import AheadSource, LiveSource, SavedSource, Source
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.display import excerpt
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.health import Health, default_gap_limit
 from rltrain.runs.recorder import Recorder
-from rltrain.runs.signals import stop_on_signals
+from rltrain.runs.signals import StopRequest, stopping_on_signals
+from rltrain.sampler import Sampler
 from rltrain.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -56,79 +56,56 @@ def _explaining(recorder: Recorder) -> Iterator[None]:
 
 
 class Job:
-    """Making one checks the input against the tokenizer and the model's config. Only `run` loads weights."""
+    """Making one checks the input against the models' configs and the devices. Only `run` loads weights.
 
-    def __init__(self, config: Config, inputs: Inputs, rewards: RewardPool | None) -> None:
-        assert config.model.path
-        self._config, self._inputs, self._rewards, self._path = config, inputs, rewards, config.model.path
-        data, rollout = config.data, config.rollout
-        device = choose_device(config.trainer.device)
-        dtype = choose_dtype(config.model.dtype, device)
-        self._compute = Compute(device, dtype, rollout.temperature, config.trainer.micro_batch_tokens)
-        self._model = inspect_model(self._path, config.model.trust_remote_code)
-        self._chat = chat = Chat(self._model.tokenizer, config.chat, self._model.stop_ids)
+    `stack` ends the threads and processes that it starts.
+    """
 
-        limit = data.max_prompt_tokens
-        self._prompts = tokenize("data.train", inputs.train, chat.encode, limit) if inputs.train else []
-        self._sets = {name: tokenize(name, posed, chat.encode, limit) for name, posed in inputs.evaluation.items()}
-        self._data = fingerprint(self._prompts) if self._prompts else None
-        steps = config.trainer.steps
-        self._order = Order(len(self._prompts), rollout.prompts_per_step, config.seed, data.shuffle, wraps=bool(steps))
+    def __init__(self, config: Config, inputs: Inputs, rewards: RewardPool | None, stack: ExitStack) -> None:
+        self._config, self._inputs, self._rewards, self._stack = config, inputs, rewards, stack
+        self._deployment = Deployment(config, stack)
+        self._prompts = Prompts(config, inputs)
+        data, train, steps = config.data, self._prompts.train, config.trainer.steps
+        self._data = fingerprint(train) if train else None
+        self._order = Order(len(train), config.rollout.prompts_per_step, config.seed, data.shuffle, wraps=bool(steps))
         steps = steps or self._order.steps_per_epoch * (data.epochs or 1)
         self._steps = inputs.saved_steps.stop - 1 if inputs.saved_steps is not None else steps
+        self._probe_tokens = min(PROBE_TOKENS, self._prompts.model.context_length or PROBE_TOKENS)
 
-        self._check_fits(self._model, self._path)
-        if config.critic.path:
-            critic = inspect_model(config.critic.path, config.model.trust_remote_code)
-            if critic.tokenizer.get_vocab() != chat.tokenizer.get_vocab():
-                raise InputError(f"critic.path: {config.critic.path} has another tokenizer than the policy.")
-            self._check_fits(critic, config.critic.path)
-
-    def _check_fits(self, model: ModelInfo, path: str) -> None:
-        prompts = [prompt.token_ids for prompts in (self._prompts, *self._sets.values()) for prompt in prompts]
-        longest, new = max(map(len, prompts), default=0), self._config.rollout.max_new_tokens
-        if prompts and model.context_length and longest + new > model.context_length:
-            raise InputError(
-                f"The longest prompt has {longest} tokens and rollout.max_new_tokens is {new}, but {path} reads "
-                f"{model.context_length} in all. Lower rollout.max_new_tokens, or set data.max_prompt_tokens."
-            )
-        if prompts and model.rescales_after and min(map(len, prompts)) <= model.rescales_after < longest + new:
-            raise InputError(
-                f"{path} changes its position encoding past {model.rescales_after} tokens, so sampler and trainer "
-                "would disagree. Keep below that with rollout.max_new_tokens and data.max_prompt_tokens."
-            )
-        if (highest := max((int(ids.max()) for ids in prompts), default=0)) >= model.vocabulary:
-            raise InputError(f"A prompt has the token id {highest}, but {path} has only {model.vocabulary} embeddings.")
-
-    def run(self, folder: RunFolder) -> None:
-        config, steps = self._config, self._steps
+    def run(self, folder: RunFolder, started: float) -> None:
+        """`started` is when the command began, by `time.monotonic`."""
+        config, steps, chat = self._config, self._steps, self._prompts.chat
         start = folder.starting_point(config.run.resume)
-        done = start.manifest.step if start else 0
         if folder.finished_at == steps:
-            log.info(f"{folder.path} has finished its {steps} steps. Raise trainer.steps to train on.")
+            log.info(f"{folder.path} has finished its {steps} steps. Raise trainer.steps to go on.")
             return
         self._check_start(folder, start)
         self._announce(folder, start)
 
-        backends = self._backends(start)
-        if self._compute.device.type == "cpu":
-            keep_freed_memory()
+        parts = self._deployment.start(folder.record, self._max_length, chat.decode)
+        trained = {role: model for role, model in parts.models.items() if role != "reference"}
+        if start:
+            _load(trained, start)
         recorder = Recorder(
-            folder, config, steps, start, backends, self._data, lambda t: self._chat.response_text(t.sampled_ids, ())
+            folder, config, steps, start, trained, self._data, lambda t: chat.response_text(t.sampled_ids, ())
         )
-        trainer = self._trainer(backends, recorder)
-        trainer.health.state.update(start.manifest.health if start else {})
+        stop = StopRequest(started, config.run.time_limit_s, lambda: recorder.longest_save_s)
+        loop = self._loop(parts, recorder, stop)
+        loop.health.state.update(start.manifest.health if start else {})
 
         def export(name: str, into: Path) -> None:
-            backends["policy" if name == "model" else name].export(into)
-            self._chat.tokenizer.save_pretrained(into)
+            trained["policy" if name == "model" else name].export(into)
+            chat.tokenizer.save_pretrained(into)
 
-        with stop_on_signals() as stop, _explaining(recorder):
+        with stopping_on_signals(stop), _explaining(recorder):
             with recorder.opened():
-                trainer.run(done, steps, stop)
-            folder.finish(steps, ["model", "critic"] if "critic" in backends else ["model"], export)
-        recorder.show_result()
-        log.info(f"The trained {'adapter' if config.model.lora.rank else 'model'} is in {folder.path / 'model'}")
+                loop.run(start.manifest.step if start else 0, steps)
+            folder.finish(steps, ["model" if role == "policy" else role for role in trained], export)
+        if config.rollout.only:
+            log.info(f"To train on these samples, set rollout.load={folder.rollouts}")
+        else:
+            recorder.show_result()
+            log.info(f"The trained {'adapter' if config.model.lora.rank else 'model'} is in {folder.path / 'model'}")
 
     def _check_start(self, folder: RunFolder, start: Checkpoint | None) -> None:
         forked = start is not None and start.path.parent != folder.checkpoints.folder
@@ -157,65 +134,37 @@ class Job:
             )
 
     def _announce(self, folder: RunFolder, start: Checkpoint | None) -> None:
-        dtype = str(self._compute.dtype).removeprefix("torch.")
-        log.info(
-            f"Training {self._path} on {self._compute.device.type} in {dtype} for {self._steps} steps, in {folder.path}"
-        )
+        config, prompts = self._config, self._prompts.train
+        verb = "Sampling from" if config.rollout.only else "Training"
+        log.info(f"{verb} {config.model.path} for {self._steps} steps, in {folder.path}")
         if start:
             log.info(f"Resuming from step {start.manifest.step}: {start.path}")
-        if self._config.critic.only or self._config.critic.warmup_steps >= self._steps:
+        if config.rollout.only:
+            log.info("Nothing trains, so the settings for training are left to the run that reads these samples.")
+        elif config.critic.only or config.critic.warmup_steps >= self._steps:
             log.warning("Only the critic trains in this run. model/ will be the policy as it started.")
-        if self._prompts:
-            first = self._prompts[0].token_ids.tolist()
-            lines = "\n".join(f"  | {excerpt(line, 2000)}" for line in self._chat.decode(first).split("\n"))
-            log.info(f"{len(self._prompts)} prompts. The first, as the model sees it ({len(first)} tokens):\n{lines}")
+        if prompts:
+            first = prompts[0].token_ids.tolist()
+            lines = "\n".join(f"  | {excerpt(line, 2000)}" for line in self._prompts.chat.decode(first).split("\n"))
+            log.info(f"{len(prompts)} prompts. The first, as the model sees it ({len(first)} tokens):\n{lines}")
 
-    def _backends(self, start: Checkpoint | None) -> dict[str, FsdpBackend]:
-        config = self._config
-        shared = config.model, config.optim, self._compute, config.seed
-        backends = {"policy": FsdpBackend("policy", self._path, *shared)}
-        if config.algorithm.advantage == "gae":
-            backends["critic"] = FsdpBackend("critic", config.critic.path or self._path, *shared)
-        if start is None:
-            return backends
-        for name, backend in backends.items():
-            if (start.path / name).is_dir():
-                backend.load(start.path / name)
-                log.info(f"The {name}'s trained weights come from the checkpoint.")
-            else:
-                log.info(f"The checkpoint has no {name}, so it starts untrained.")
-        return backends
+    def _max_length(self, frozen_group: str | None) -> int:
+        longest = self._prompts.longest(frozen_group) + self._config.rollout.max_new_tokens
+        return longest if frozen_group else max(longest, self._probe_tokens)
 
-    def _reference(self, policy: FsdpBackend) -> FsdpScorer | None:
-        if not self._config.algorithm.kl.coef:
-            return None
-        if self._config.model.lora.rank:
-            return AdapterOff(policy.network, self._compute)
-        return FsdpScorer.frozen(self._path, self._config.model, self._compute)
-
-    def _trainer(self, backends: dict[str, FsdpBackend], recorder: Recorder) -> Trainer:
-        config, inputs, chat = self._config, self._inputs, self._chat
+    def _loop(self, parts: Parts, recorder: Recorder, stop: StopRequest) -> Trainer | Sampler:
+        config, inputs, tokenizer = self._config, self._inputs, self._prompts.chat.tokenizer
         algorithm, rollout = config.algorithm, config.rollout
-        policy, critic = backends["policy"], backends.get("critic")
-        engine = TorchEngine(policy.network, chat.decode, rollout.cache_tokens)
-        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, chat.stop_ids, tuple(rollout.stop))
-        player = Player(engine, chat, self._rewards, config.reward) if self._rewards else None
-
-        source: Source
-        if rollout.load:
-            source = SavedSource(Path(rollout.load), self._model.vocabulary)
-        else:
-            assert player
-            source = LiveSource(player, self._prompts, self._order, rollout.group_size, sampling)
-        evaluator = None
-        if player and self._sets:
-            evaluator = Evaluator(
-                player, self._sets, replace(sampling, temperature=config.eval.temperature), config.seed
-            )
-        full_precision = self._compute.dtype == torch.float32
+        probe = make_probe(partial(tokenizer.encode, add_special_tokens=False), self._probe_tokens, rollout.temperature)
+        publisher = Publisher(parts.send, parts.engine, probe, adapter=bool(config.model.lora.rank))
+        source, evaluator, health = self._source(parts), self._evaluator(parts), self._health(parts)
+        if rollout.only:
+            return Sampler(source, publisher, evaluator, recorder, health, stop)
+        policy, critic, reference = (parts.models.get(role) for role in ("policy", "critic", "reference"))
+        assert policy
         return Trainer(
             source=source,
-            estimator=Estimator(algorithm, policy, critic, self._reference(policy), inputs.custom_advantage),
+            estimator=Estimator(algorithm, policy, critic, reference, inputs.custom_advantage),
             learner=Learner(
                 policy=policy,
                 critic=critic,
@@ -227,17 +176,67 @@ class Job:
                 max_new_tokens=rollout.max_new_tokens,
                 custom_loss=inputs.custom_loss,
             ),
-            engine=engine,
+            publisher=publisher,
             evaluator=evaluator,
             recorder=recorder,
-            health=Health(
-                reward=config.reward,
-                check=config.check,
-                gap_limit=config.check.max_logprob_gap or default_gap_limit(full_precision, self._model.has_experts),
-                steps=self._steps,
-                compares_groups=algorithm.advantage in GROUP_ADVANTAGES,
-                replay=bool(rollout.load),
-            ),
+            health=health,
+            stop=stop,
             eval_every=config.eval.every,
             save_every=config.run.save_every,
         )
+
+    def _source(self, parts: Parts) -> Source:
+        rollout, chat = self._config.rollout, self._prompts.chat
+        if rollout.load:
+            return SavedSource(Path(rollout.load), self._prompts.model.vocabulary)
+        assert parts.engine and self._rewards
+        player = Player(parts.engine, chat, self._rewards, self._config.reward)
+        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, chat.stop_ids, tuple(rollout.stop))
+        source = LiveSource(player, self._prompts.train, self._order, rollout.group_size, sampling)
+        if not self._deployment.samples_ahead:
+            return source
+        return self._stack.enter_context(closing(AheadSource(source, rollout.max_staleness, self._steps)))
+
+    def _evaluator(self, parts: Parts) -> Evaluator | None:
+        config, rollout, sets = self._config, self._config.rollout, {}
+        for dataset in config.eval.datasets:
+            given = self._prompts.evaluation[dataset.name]
+            engine = parts.frozen[dataset.engine_group] if dataset.engine_group else parts.engine
+            assert engine and self._rewards
+            sampling = Sampling(rollout.max_new_tokens, config.eval.temperature, given.chat.stop_ids, (*rollout.stop,))
+            sets[dataset.name] = EvalSet(
+                Player(engine, given.chat, self._rewards, config.reward), given.prompts, sampling
+            )
+        return Evaluator(sets, config.seed) if sets else None
+
+    def _health(self, parts: Parts) -> Health:
+        config, rollout = self._config, self._config.rollout
+        default_limit = default_gap_limit(
+            full_precision=parts.compute.dtype == torch.float32,
+            has_experts=self._prompts.model.has_experts,
+            fp8=self._deployment.samples_in_fp8,
+            on_policy=rollout.on_policy,
+        )
+        gap_limit = config.check.max_logprob_gap or default_limit
+        if rollout.on_policy and not rollout.only:
+            log.info(f"On-policy mode: the run stops at the first step whose logprob_gap is over {gap_limit:g}.")
+        return Health(
+            reward=config.reward,
+            check=config.check.model_copy(update={"patience": 1}) if rollout.on_policy else config.check,
+            gap_limit=gap_limit,
+            steps=self._steps,
+            compares_groups=config.algorithm.advantage in GROUP_ADVANTAGES,
+            replay=bool(rollout.load),
+            max_staleness=rollout.max_staleness,
+        )
+
+
+def _load(backends: dict[str, Any], start: Checkpoint) -> None:
+    for role, backend in backends.items():
+        if (start.path / role).is_dir():
+            backend.load(start.path / role)
+            log.info(f"The {role}'s trained weights come from the checkpoint.")
+        elif role == "policy":
+            raise InputError(f"{start.path} holds no weights: its run only sampled.")
+        else:
+            log.info(f"The checkpoint has no {role}, so it starts untrained.")

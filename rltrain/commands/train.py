@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack, closing
 from pathlib import Path
+from time import monotonic
 
 from rltrain.commands.inputs import read_inputs
 from rltrain.config.load import Source, load_config
@@ -18,12 +19,14 @@ def train(config: Source) -> Path:
     """Trains a model, or continues to, and returns the run's folder.
 
     `config` is a `Config`, a dict of the same shape, or the path of a YAML file. Raises `InputError` for bad input,
-    `RunStoppedError` when a check stops the run, and `RunInterruptedError` after saving on a signal.
+    `RunStoppedError` when a check stops the run, and `RunInterruptedError` after saving on a signal or for lack of
+    time.
     """
     return run(load_config(config))
 
 
 def run(config: Config) -> Path:
+    started = monotonic()
     with logging_to_console(), ExitStack() as stack:
         folder = RunFolder.choose(config)
         folder.check(config)
@@ -38,7 +41,8 @@ def run(config: Config) -> Path:
 
         from rltrain.commands.job import Job  # Loads torch.
 
-        job = Job(config, inputs, rewards)
-        with folder.claim(config):
-            job.run(folder)
+        with ExitStack() as processes:
+            job = Job(config, inputs, rewards, processes)
+            stack.enter_context(folder.claim(config))  # Held until those processes have ended.
+            job.run(folder, started)
     return folder.path

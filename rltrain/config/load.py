@@ -11,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from rltrain.config.adapter import adopt_adapter
 from rltrain.config.rules import check_combinations
 from rltrain.config.schema import Config, Section
 from rltrain.errors import InputError, suggest
@@ -36,6 +37,7 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
         config = Config.model_validate(given)
     except ValidationError as error:
         raise InputError(_explain(error)) from None
+    adopt_adapter(config.model)
     check_combinations(config)
     _resolve(config)
     return config
@@ -120,7 +122,7 @@ def _merge(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]
         if isinstance(value, Mapping):
             old = merged[key] if isinstance(merged.get(key), Mapping) else {}
             # The keys of arguments are the user's own, dots and all.
-            value = {**old, **value} if key in ("args", "template_args") else _merge(old, value)
+            value = {**old, **value} if key in ("args", "template_args", "vllm") else _merge(old, value)
         merged[key] = _without_paths(value)
     return merged
 
@@ -191,10 +193,14 @@ def _resolve(config: Config) -> None:
     lora = config.model.lora
     if lora.rank and lora.alpha is None:
         lora.alpha = 2.0 * lora.rank
+    if config.rollout.only:
+        config.rollout.save = True
     if config.optim.lr is None:
         config.optim.lr = 1e-5 if lora.rank else 1e-6
     for section, name in [
         (config.model, "path"),
+        (config.model.lora, "init"),
+        *((group, "model") for group in config.rollout.engine_groups),
         (config.critic, "path"),
         (config.chat, "template"),
         (config.rollout, "load"),

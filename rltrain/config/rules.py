@@ -13,12 +13,8 @@ LOSSES = ("ppo", "gspo", "cispo")
 
 _AVAILABLE: dict[str, tuple[Any, ...]] = {
     "kind": ("language",),
-    "model.flash_attn": ("auto", False),
-    "rollout.engine": ("auto", "torch"),
-    "rollout.max_staleness": (0,),
     "trainer.backend": ("fsdp",),
-    "trainer.workers": (1,),
-    **{f"trainer.parallel.{kind}": (1,) for kind in ("tp", "pp", "cp", "ep")},
+    **{f"trainer.parallel.{kind}": (1,) for kind in ("tp", "pp", "ep")},
 }
 
 
@@ -43,7 +39,7 @@ def check_combinations(config: Config) -> None:
         if values[key] not in known and ":" not in values[key]:
             hint = suggest(values[key], known)
             raise InputError(f'{key}: there is no "{values[key]}".{hint} Use {", ".join(known)} or file.py:name.')
-    for broken, message in _conflicts(config):
+    for broken, message in [*_conflicts(config), *_scaling_conflicts(config)]:
         if broken:
             raise InputError(message)
     defaults = flatten(Config().model_dump())
@@ -64,7 +60,7 @@ def _conflicts(config: Config) -> list[tuple[bool, str]]:
             "data.train is not set. Name a file of prompts, or an env.id that has its own tasks.",
         ),
         (
-            algorithm.advantage in GROUP_ADVANTAGES and rollout.group_size < 2 and not rollout.load,
+            algorithm.advantage in GROUP_ADVANTAGES and rollout.group_size < 2 and not (rollout.load or rollout.only),
             f"rollout.group_size should be at least 2: {algorithm.advantage} compares answers to the same prompt.",
         ),
         (
@@ -83,6 +79,59 @@ def _conflicts(config: Config) -> list[tuple[bool, str]]:
         (
             bool(config.log.wandb) and not find_spec("wandb"),
             "log.wandb needs the wandb extra: `uv sync --extra wandb` or `pip install wandb`.",
+        ),
+    ]
+
+
+def _scaling_conflicts(config: Config) -> list[tuple[bool, str]]:
+    rollout, trainer, groups = config.rollout, config.trainer, config.rollout.engine_groups
+    frozen = {group.name for group in groups if group.frozen}
+    asked = {dataset.engine_group for dataset in config.eval.datasets if dataset.engine_group}
+    divisors = {"trainer.parallel.cp": trainer.parallel.cp, "trainer.fsdp.shard_size": trainer.fsdp.shard_size or 1}
+    against_on_policy = {
+        "rollout.max_staleness": rollout.max_staleness,
+        "rollout.fp8": rollout.fp8 or any(group.fp8 and not group.frozen for group in groups),
+        "check.on_breach=warn": config.check.on_breach == "warn",
+    }
+    return [
+        *(
+            (trainer.workers % size > 0, f"{key}={size} should divide trainer.workers, which is {trainer.workers}.")
+            for key, size in divisors.items()
+        ),
+        *(
+            (rollout.on_policy and bool(given), f"rollout.on_policy rules out {key}.")
+            for key, given in against_on_policy.items()
+        ),
+        (
+            rollout.max_staleness > 0 and config.cluster.share_devices is True,
+            "cluster.share_devices=true makes trainer and engines take turns, which rules out rollout.max_staleness.",
+        ),
+        (
+            rollout.max_staleness > 0 and config.algorithm.tis_cap is None and not config.critic.only,
+            "rollout.max_staleness needs algorithm.tis_cap: that is what corrects the loss for a sample's age.",
+        ),
+        (rollout.only and bool(rollout.load), "rollout.only samples and rollout.load does not. Choose one."),
+        (
+            rollout.only and config.run.resume not in ("auto", "never"),
+            "rollout.only cannot start from a checkpoint. Set model.path to a run's model folder.",
+        ),
+        (len({group.name for group in groups}) < len(groups), "rollout.engine_groups: two groups have the same name."),
+        (
+            bool(groups) and len(frozen) == len(groups),
+            "rollout.engine_groups: every group is frozen, so none would sample from the policy.",
+        ),
+        (
+            bool(asked - frozen),
+            f'eval.datasets: rollout.engine_groups has no frozen group "{min(asked - frozen, default="")}".',
+        ),
+        (
+            bool(frozen - asked),
+            f'rollout.engine_groups: nothing uses the frozen group "{min(frozen - asked, default="")}". '
+            "Name it as an evaluation set's engine_group.",
+        ),
+        (
+            rollout.engine == "vllm" and not find_spec("vllm"),
+            "rollout.engine=vllm needs the vllm extra, on Linux: `uv sync --extra vllm`.",
         ),
     ]
 
@@ -106,5 +155,8 @@ def _idle_settings(config: Config) -> list[tuple[bool, list[str], str]]:
         (loss == "cispo", ["algorithm.dual_clip"], "with algorithm.loss=cispo"),
         (config.critic.only, policy_only, "with critic.only"),
         (config.critic.only and algorithm.kl.where == "loss", ["algorithm.kl"], "in the loss with critic.only"),
+        (bool(config.rollout.engine_groups), ["rollout.replicas", "rollout.tp"], "beside rollout.engine_groups"),
+        (config.trainer.workers == 1, ["trainer.fsdp.shard_size", "trainer.fsdp.reshard"], "with one worker"),
+        (config.rollout.on_policy, ["check.patience"], "with rollout.on_policy, which stops at the first breach"),
         (config.optim.schedule == "constant", ["optim.min_lr_ratio"], "with optim.schedule=constant"),
     ]

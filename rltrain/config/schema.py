@@ -19,6 +19,7 @@ from pydantic import (
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
 """A list, or its one item."""
 
@@ -61,15 +62,17 @@ class LoraConfig(Section):
     """The adapter's output is scaled by alpha / rank. Unset: twice the rank."""
     target_modules: Texts = []
     """Names of the layers to adapt, such as `[q_proj, v_proj]`. Empty: every linear layer but the output head."""
+    init: Text | None = None
+    """A PEFT adapter's folder to start from. It decides the rank, alpha and layers."""
 
 
 class ModelConfig(Section):
     path: Text | None = None
-    """A Hugging Face model's name or folder. Required."""
+    """A Hugging Face model's name or folder, or a LoRA adapter's folder. Required."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in. Trained weights always have an fp32 master. `auto`: bfloat16 on a GPU that has it."""
     flash_attn: Literal["auto"] | bool = "auto"
-    """Whether to use the flash-attn package. This version uses PyTorch's attention, and refuses `true`."""
+    """Train with the flash-attn package. `auto`: where it is installed, in bfloat16 on a GPU, on the tuned path."""
     forward: Literal["auto", "tuned", "plain"] = "auto"
     """`auto` takes the tuned path if the model passes its check, else the plain one. `tuned` insists."""
     gradient_checkpointing: bool = False
@@ -137,9 +140,40 @@ class RewardConfig(Section):
     """After this many failed steps in a row, the run saves and stops."""
 
 
+class EngineGroupConfig(Section):
+    name: Name
+    """Its engines are `<name>/0`, `<name>/1` and so on."""
+    replicas: PositiveInt = 1
+    """How many engines."""
+    tp: PositiveInt = 1
+    """Devices for each engine."""
+    model: Text | None = None
+    """Unset: `model.path`. In a group that is not frozen, another copy of the policy, such as a quantised one."""
+    frozen: bool = False
+    """Never receives weights, and samples only for the evaluation sets that name it."""
+    fp8: bool | None = None
+    """Unset: `rollout.fp8`."""
+    vllm: dict[str, Any] = {}
+    """Engine arguments, on top of `rollout.vllm`."""
+
+
 class RolloutConfig(Section):
     engine: Literal["auto", "torch", "vllm"] = "auto"
-    """What samples. This version has `torch` only."""
+    """What samples. `auto`: vLLM on a GPU where it is installed, else torch."""
+    replicas: PositiveInt | None = None
+    """How many engines. Unset: enough to fill the GPUs that they share with the trainer, else 1."""
+    tp: PositiveInt = 1
+    """Devices for each engine, by tensor parallelism. Needs vLLM."""
+    engine_groups: list[EngineGroupConfig] = []
+    """Engines that differ from each other, in place of `replicas` and `tp`."""
+    fp8: bool = False
+    """Sample from weights quantised to FP8. Needs vLLM and a GPU that has it."""
+    vllm: dict[str, Any] = {}
+    """vLLM's own engine arguments, such as `{gpu_memory_utilization: 0.7}`."""
+    transport: Literal["auto", "cpu"] = "auto"
+    """How weights reach engines. `auto`: shared memory, else NCCL. `cpu`: through host memory and gloo."""
+    on_policy: bool = False
+    """Make sampler and trainer agree, and stop at the first step where they do not."""
     prompts_per_step: PositiveInt = 32
     """Prompts in each step's batch."""
     group_size: PositiveInt = 8
@@ -151,11 +185,13 @@ class RolloutConfig(Section):
     stop: Texts = []
     """Strings that end an answer, beside the model's end tokens. The answer includes the string."""
     cache_tokens: PositiveInt | None = None
-    """The sampler's memory, in tokens of key-value cache. Unset: 2 GiB on a CPU, a quarter of a GPU."""
+    """Each engine's key-value cache, in tokens. Unset: up to 2 GiB on a CPU; on a GPU, a quarter, or vLLM's choice."""
     max_staleness: NonNegativeInt = 0
-    """How many steps old a sample may be. This version is synchronous, and takes only 0."""
+    """How many steps old a sample may be. Above 0, the next batches are sampled while this one trains."""
     save: bool = False
     """Write each step's trajectories to `rollouts/step_N.parquet`."""
+    only: bool = False
+    """Sample, score and save, and do not train."""
     load: Text | None = None
     """A saved `rollouts` folder to train from, in place of sampling."""
 
@@ -233,32 +269,53 @@ class OptimConfig(Section):
 
 class ParallelConfig(Section):
     tp: PositiveInt = 1
-    """Tensor parallelism. This version takes only 1, here and below."""
+    """Tensor parallelism. This version takes only 1, as for `pp` and `ep`."""
     pp: PositiveInt = 1
     """Pipeline parallelism."""
     cp: PositiveInt = 1
-    """Context parallelism."""
+    """Workers that divide each sequence between them, by Ulysses' method."""
     ep: PositiveInt = 1
     """Expert parallelism."""
 
 
+class FsdpConfig(Section):
+    shard_size: PositiveInt | None = None
+    """Workers that hold one copy of the model between them, such as one node's. Unset: all."""
+    reshard: bool = True
+    """Free each layer's gathered weights after use. `false` gathers once per update: faster, if the model fits."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and the optimizer in host memory, and bring each layer to the GPU as it is needed."""
+
+
 class TrainerConfig(Section):
     backend: Literal["fsdp", "megatron"] = "fsdp"
-    """What trains. This version has `fsdp` only, as one unsharded worker."""
+    """What trains. This version has `fsdp` only."""
     workers: PositiveInt = 1
-    """Training processes. This version takes only 1."""
+    """Training processes, each with a device."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto`: a CUDA GPU where there is one."""
     steps: PositiveInt | None = None
     """The run's length; the data repeats as needed. Unset: `data.epochs` decides."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one forward pass. It changes memory, not the gradient. Unset: 512 on a CPU, 8192 on a GPU."""
+    """A worker's tokens per forward pass. It changes memory, not the gradient. Unset: 512 on a CPU, 8192 on a GPU."""
     parallel: ParallelConfig = ParallelConfig()
+    fsdp: FsdpConfig = FsdpConfig()
+
+
+class ClusterConfig(Section):
+    address: Text | None = None
+    """A Ray cluster to join, as `host:port` or `auto`. Unset: `RAY_ADDRESS`, else a private one if one is needed."""
+    share_devices: Literal["auto"] | bool = "auto"
+    """Whether trainer and engines take turns on the same devices. `auto`: unless `rollout.max_staleness` is set."""
+    timeout_s: Annotated[float, Field(gt=0, le=604800)] = 1800.0
+    """The longest wait for a worker's call, for an engine's start, or for a busy engine's next answer."""
+    max_restarts: NonNegativeInt = 3
+    """How often each engine may be restarted before the run stops."""
 
 
 class CheckConfig(Section):
     max_logprob_gap: PositiveFloat | None = None
-    """The limit on `logprob_gap`. Unset: 0.001 in float32 and 0.05 in bfloat16, doubled for a mixture of experts."""
+    """The limit on `logprob_gap`. Unset: 0.001 in float32 and 0.05 in bfloat16; more for experts and for FP8."""
     patience: PositiveInt = 3
     """After this many steps in a row over the limit, the run stops."""
     on_breach: Literal["stop", "warn"] = "stop"
@@ -266,7 +323,7 @@ class CheckConfig(Section):
 
 
 class EvalSetConfig(Section):
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$")]
+    name: Name
     """Its metrics are `eval/<name>/...`."""
     path: Texts = []
     """As `data.train`, and read with the same keys. Empty: the environment's own tasks."""
@@ -276,6 +333,8 @@ class EvalSetConfig(Section):
     """As `data.split`."""
     limit: PositiveInt | None = None
     """Use only the first so many rows."""
+    engine_group: Text | None = None
+    """A frozen group of `rollout.engine_groups` that answers in the policy's place, as a baseline."""
 
 
 class EvalConfig(Section):
@@ -292,6 +351,10 @@ class RunConfig(Section):
     """The run's folder. Unset: one under `runs/`, named for the settings, so the same command finds it again."""
     save_every: NonNegativeInt = 50
     """Steps between checkpoints. The last step is always saved. 0: only that."""
+    save_in_background: bool = False
+    """Copy a checkpoint to host memory, and write it while training goes on."""
+    time_limit_s: PositiveFloat | None = None
+    """Save and stop before this much time has passed since the command began, with exit status 138."""
     keep: PositiveInt | None = None
     """Keep only the last so many checkpoints, and the best. Unset: keep all."""
     resume: Text = "auto"
@@ -322,6 +385,7 @@ class Config(Section):
     critic: CriticConfig = CriticConfig()
     optim: OptimConfig = OptimConfig()
     trainer: TrainerConfig = TrainerConfig()
+    cluster: ClusterConfig = ClusterConfig()
     check: CheckConfig = CheckConfig()
     eval: EvalConfig = EvalConfig()
     run: RunConfig = RunConfig()

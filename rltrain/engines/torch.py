@@ -1,7 +1,7 @@
 """The torch engine: samples in this process, from the very tensors that the backend trains."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 
 import torch
@@ -30,7 +30,7 @@ class TorchEngine:
         self._decoder = choose_decoder(network)
         if network.tuned:
             tile_linear_layers(network.model)
-        self._version = 0
+        self.version = 0
         self._waiting: list[Job] = []
         self._results: dict[Job, asyncio.Future[Completion]] = {}
         self._server: asyncio.Task[None] | None = None
@@ -50,8 +50,21 @@ class TorchEngine:
     def sender(self) -> WeightSender:
         return _Shared({parameter.data_ptr() for parameter in self._network.model.parameters()})
 
-    def accept(self, receipt: Receipt) -> None:
-        self._version = receipt.version
+    def accept(self, receipt: Receipt, probe: Request) -> Mapping[str, Completion]:
+        self.version = receipt.version
+        return {}
+
+    @property
+    def needs_weights(self) -> bool:
+        return False
+
+    async def pause(self) -> None:
+        """Answers every request with what it has so far."""
+        for job in self._results:
+            job.aborted = True
+            self._answer(job)
+        if self._server is not None:
+            await self._server
 
     async def _serve(self) -> None:
         try:
@@ -107,13 +120,15 @@ class TorchEngine:
         if not (jobs := [job for job in jobs if not job.aborted]):
             return
         wave = Wave(jobs, self._decoder(self._network), self._decode)
-        while wave.rows:
+        while not all(job.aborted for row in wave.rows for job in row):
             for job in wave.step():
-                result = self._results.get(job)
-                if result and not result.done() and job.stop_reason:
-                    versions = [self._version] * len(job.token_ids)
-                    result.set_result(Completion(job.token_ids, job.logprobs, versions, job.stop_reason))
+                self._answer(job)
             await asyncio.sleep(0)
+
+    def _answer(self, job: Job) -> None:
+        if (result := self._results.get(job)) and not result.done():
+            versions = [self.version] * len(job.token_ids)
+            result.set_result(Completion(list(job.token_ids), list(job.logprobs), versions, job.stop_reason))
 
 
 class _Shared:

@@ -27,6 +27,7 @@ class Job:
     def __post_init__(self) -> None:
         # A stream of its own makes a request's draws independent of what it is batched with.
         self.random = random.Random(self.request.seed)
+        self.answer = self.request.token_ids[len(self.request.token_ids) - self.request.begun :]
 
 
 class Wave:
@@ -54,7 +55,8 @@ class Wave:
             for job, token, logprob in zip(row, tokens, logprobs, strict=False):
                 job.token_ids.append(token)
                 job.logprobs.append(logprob)
-                job.stop_reason = self._stop_reason(job.token_ids)
+                job.answer.append(token)
+                job.stop_reason = self._sampling.stop_reason(job.answer, self._decode)
                 if job.stop_reason:
                     finished.append(job)
                 elif not job.aborted:
@@ -78,16 +80,6 @@ class Wave:
             points = cumulative.new_tensor(draws) * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
         return tokens.tolist(), distribution.gather(1, tokens).tolist()
-
-    def _stop_reason(self, tokens: list[int]) -> StopReason | None:
-        sampling = self._sampling
-        if tokens[-1] in sampling.stop_ids:
-            return StopReason.STOP
-        for stop in sampling.stop_strings:
-            # A token is at least a byte. One more keeps the leading space, which some tokenizers drop from the first.
-            if stop in self._decode(tokens[-len(stop.encode()) - 1 :]):
-                return StopReason.STOP
-        return StopReason.LENGTH if len(tokens) >= sampling.max_new_tokens else None
 
 
 def _keep_in_place(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:

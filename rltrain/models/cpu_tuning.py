@@ -24,23 +24,32 @@ def keep_freed_memory() -> None:
 
 
 def tile_linear_layers(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is nn.Linear and _tile(layer.weight):
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def tiled_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Speeds up decoding, where a few rows meet a large weight.
 
     MKL 2024.2 is slow at that shape, at least on AMD's AVX2 cores. Given the same weight as a batch of tiles, it is
     up to twice as fast.
     """
-    for layer in model.modules() if torch.backends.mkl.is_available() else ():
-        if type(layer) is nn.Linear and layer.weight.dtype == torch.float32 and layer.weight.numel() >= 2**16:
-            tile = next((size for size in _TILES if layer.out_features % size == 0), None)
-            if tile and layer.weight.is_cpu and layer.weight.is_contiguous():
-                layer.forward = partial(_tiled_linear, layer, tile)  # type: ignore[method-assign]
-
-
-def _tiled_linear(layer: nn.Linear, tile: int, x: Tensor) -> Tensor:
-    width = layer.in_features
-    if torch.is_grad_enabled() or x.numel() > _FEW_ROWS * width:
-        return nn.functional.linear(x, layer.weight, layer.bias)
-    tiles = layer.weight.view(-1, tile, width)
+    outputs, width = weight.shape
+    if torch.is_grad_enabled() or x.numel() > _FEW_ROWS * width or not (tile := _tile(weight)):
+        return nn.functional.linear(x, weight, bias)
+    tiles = weight.view(-1, tile, width)
     output = torch.bmm(x.reshape(1, -1, width).expand(len(tiles), -1, -1), tiles.mT)
-    output = output.transpose(0, 1).reshape(*x.shape[:-1], layer.out_features)
-    return output if layer.bias is None else output + layer.bias
+    output = output.transpose(0, 1).reshape(*x.shape[:-1], outputs)
+    return output if bias is None else output + bias
+
+
+def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    return tiled_linear(x, layer.weight, layer.bias)
+
+
+def _tile(weight: Tensor) -> int | None:
+    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= 2**16 and weight.is_contiguous()
+    if not (suits and torch.backends.mkl.is_available()):
+        return None
+    return next((size for size in _TILES if len(weight) % size == 0), None)

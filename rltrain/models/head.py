@@ -80,11 +80,17 @@ class _ChunkedHead(torch.autograd.Function):
 
 
 def chunked_logprobs(
-    head: nn.Linear, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
+    head: nn.Linear,
+    hidden: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    temperature: float,
+    with_entropy: bool,
+    in_fp32: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """For each i, log p(targets[i] | hidden[rows[i]]) and that distribution's entropy. A row may serve many targets."""
     needed, rows = rows.unique(return_inverse=True)
-    logprobs, entropy = _ChunkedHead.apply(
-        hidden.index_select(0, needed), head.weight, head.bias, rows, targets, temperature, with_entropy
-    )
+    inputs = [hidden.index_select(0, needed), head.weight, head.bias]
+    inputs = [x.float() if in_fp32 and x is not None else x for x in inputs]
+    logprobs, entropy = _ChunkedHead.apply(*inputs, rows, targets, temperature, with_entropy)
     return logprobs, entropy.index_select(0, rows) if with_entropy else None

@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rltrain.config.schema import LoraConfig, ModelConfig
-from rltrain.errors import InputError, describe, suggest
+from rltrain.config.adapter import ADAPTER_CONFIG
+from rltrain.config.schema import ModelConfig
+from rltrain.errors import InputError, describe
 from rltrain.models.network import Network
 
 
@@ -56,7 +57,7 @@ def _loading(path: str) -> Iterator[None]:
 
 
 def inspect_model(path: str, trust_remote_code: bool) -> ModelInfo:
-    if (Path(path) / "adapter_config.json").is_file():
+    if (Path(path) / ADAPTER_CONFIG).is_file():
         raise InputError(f"{path} is a LoRA adapter, not a whole model. Merge it into its base model first.")
     with _loading(path):
         config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
@@ -95,46 +96,19 @@ def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[setting]
 
 
-def load_network(path: str, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Network:
-    """In evaluation mode for good: with dropout, the trainer would score another policy than the one that sampled."""
+def load_network(path: str, config: ModelConfig, device: torch.device, dtype: torch.dtype | None) -> Network:
+    """In evaluation mode for good: with dropout, the trainer would score another policy than the one that sampled.
+
+    Without a `dtype` the file's is kept, and the weights stay mapped from it: a node's workers then share one copy.
+    """
     with _loading(path):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            path, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
+            path, dtype=dtype or "auto", trust_remote_code=config.trust_remote_code, output_loading_info=True
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{path} lacks {len(missing)} of a causal model's tensors, such as {missing[0]}.")
     return Network(model.to(device).eval())
-
-
-def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
-    """Freezes the model and adds adapters, which PEFT keeps in fp32 over a bf16 base."""
-    import peft
-    from transformers.pytorch_utils import Conv1D
-
-    modules = dict(network.model.named_modules())
-    targets: Any = "all-linear" if config.target_modules in ([], ["all-linear"]) else config.target_modules
-    # PEFT ignores a name that matches nothing, as long as another one does.
-    for target in targets if isinstance(targets, list) else []:
-        if not any(f".{name}".endswith(f".{target}") for name in modules):
-            linear = {n.rpartition(".")[2] for n, m in modules.items() if isinstance(m, torch.nn.Linear | Conv1D)}
-            raise InputError(
-                f'model.lora.target_modules: the model has no "{target}".{suggest(target, linear)} '
-                f"Its linear layers are {', '.join(sorted(linear))}."
-            )
-    settings = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.rank,
-        lora_alpha=config.alpha,  # type: ignore[arg-type]  # Annotated int, but only ever divided.
-        target_modules=targets,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        try:
-            network.adapter = peft.get_peft_model(network.model, settings).eval()
-        except ValueError as error:
-            raise InputError(f"Name other layers in model.lora.target_modules. {describe(error)}") from None
 
 
 def checkpoint_layers(network: Network) -> None:

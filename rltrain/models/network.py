@@ -1,18 +1,33 @@
 """The forward pass over a transformers model, on the tuned path or the plain one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from rltrain.models.attention import Layout, TreeLayout
+from rltrain.models.flash import FlashLayout
 from rltrain.models.head import chunked_logprobs, entropy_of, log_distribution
 from rltrain.models.tree import build_tree, tree_size
+from rltrain.models.ulysses import SplitLayout
 from rltrain.trajectory import Segment
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """This worker's part of a forward pass on the tuned path."""
+
+    hidden: Tensor
+    rows: Tensor
+    """The row of `hidden` that predicts each sampled token that is `held`."""
+    held: Tensor | slice
+    join: Callable[[Tensor], Tensor]
+    """From values for the tokens that are held, to values for all."""
 
 
 @dataclass
@@ -28,6 +43,10 @@ class Network:
     tuned: bool = False
     adapter: Any = None
     """The PEFT wrapper around `model`, if it has LoRA layers."""
+    flash: bool = False
+    fp32_head: bool = False
+    sequence_group: Any = None
+    """The process group that divides each packed row, if any."""
 
     @property
     def device(self) -> torch.device:
@@ -58,10 +77,11 @@ class Network:
     ) -> tuple[Tensor, Tensor | None]:
         targets = self.tensor([s.token_ids[i] for s in segments for i in s.sampled_positions])
         if self.tuned:
-            hidden, rows = self._tree_hidden(segments)
-            return chunked_logprobs(
-                self.model.get_output_embeddings(), hidden, rows, targets, temperature, with_entropy
+            part, head = self._packed(segments), self.model.get_output_embeddings()
+            logprobs, entropy = chunked_logprobs(
+                head, part.hidden, part.rows, targets[part.held], temperature, with_entropy, self.fp32_head
             )
+            return part.join(logprobs), None if entropy is None else part.join(entropy)
         logits = self.model(input_ids=self.padded([s.context for s in segments]), use_cache=False).logits
         distribution = log_distribution(self._before_sampled(logits, segments), temperature)
         return distribution.gather(1, targets[:, None])[:, 0], entropy_of(distribution) if with_entropy else None
@@ -69,16 +89,29 @@ class Network:
     def hidden(self, segments: Sequence[Segment]) -> Tensor:
         """The last hidden state from which each sampled token was predicted."""
         if self.tuned:
-            hidden, rows = self._tree_hidden(segments)
-            return hidden.index_select(0, rows)
+            part = self._packed(segments)
+            return part.hidden.index_select(0, part.rows)
         output = self.model.base_model(input_ids=self.padded([s.context for s in segments]), use_cache=False)
         return self._before_sampled(output.last_hidden_state, segments)
 
-    def _tree_hidden(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
+    def values(self, segments: Sequence[Segment], head: nn.Linear) -> Tensor:
+        if not self.tuned:
+            values: Tensor = head(self.hidden(segments).float())[:, 0]
+            return values
+        part = self._packed(segments)
+        return part.join(head(part.hidden.index_select(0, part.rows).float())[:, 0])
+
+    def _packed(self, segments: Sequence[Segment]) -> _Packed:
         tree = build_tree([segment.context for segment in segments])
-        layout = TreeLayout(tree, self.device)
-        rows = [path[np.array(s.sampled_positions) - 1] for path, s in zip(tree.paths, segments, strict=True)]
-        return self.packed_hidden(self.tensor(tree.tokens), layout.positions, layout), self.tensor(np.concatenate(rows))
+        layout = FlashLayout(tree, self.device) if self.flash else TreeLayout(tree, self.device)
+        nodes = [path[np.array(s.sampled_positions) - 1] for path, s in zip(tree.paths, segments, strict=True)]
+        tokens, positions, rows = map(self.tensor, (tree.tokens, tree.positions, np.concatenate(nodes)))
+        if self.sequence_group is None:
+            return _Packed(self.packed_hidden(tokens, positions, layout), rows, slice(None), lambda values: values)
+        split = SplitLayout(layout, len(tokens), self.sequence_group)
+        held, rows = split.locate(rows)
+        hidden = self.packed_hidden(split.own(tokens), split.own(positions), split)
+        return _Packed(hidden, rows, held, partial(split.join, held))
 
     def _before_sampled(self, batch: Tensor, segments: Sequence[Segment]) -> Tensor:
         width = batch.shape[1]

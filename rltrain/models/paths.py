@@ -6,9 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from rltrain.config.schema import ModelConfig
 from rltrain.errors import InputError, describe
 from rltrain.models.attention import IMPLEMENTATION, TreeLayout, UnsupportedAttentionError
 from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, UncachedDecoder
+from rltrain.models.flash import flash_obstacle
 from rltrain.models.loading import quiet_transformers
 from rltrain.models.network import Network
 from rltrain.models.tree import build_tree
@@ -21,14 +23,17 @@ _SEGMENTS = [Segment.from_turn(_PROMPTS[i], [token, 4], [0.0] * 2, [0] * 2) for 
 
 
 @torch.no_grad()
-def choose_path(network: Network, setting: str, role: str) -> None:
+def choose_path(network: Network, config: ModelConfig, role: str) -> None:
     """Puts the network on the tuned path if it gives the model's own results there, and logs the choice."""
     with quiet_transformers():
         _check_causal(network, role)
-        obstacle = "model.forward=plain" if setting == "plain" else _try_tuned(network)
-    if obstacle and setting == "tuned":
+        obstacle = "model.forward=plain" if config.forward == "plain" else _try_tuned(network)
+    if obstacle and config.forward == "tuned":
         raise InputError(f"model.forward=tuned, but the {role} cannot take that path: {obstacle}.")
-    log.info(f"The {role} takes the plain path: {obstacle}." if obstacle else f"The {role} takes the tuned path.")
+    if config.flash_attn and (no_flash := obstacle or _try_flash(network)) and config.flash_attn is True:
+        raise InputError(f"model.flash_attn=true, but the {role} cannot use flash-attn: {no_flash}.")
+    path = f"plain path: {obstacle}" if obstacle else "tuned path, with flash-attn" if network.flash else "tuned path"
+    log.info(f"The {role} takes the {path}.")
 
 
 @torch.no_grad()
@@ -76,6 +81,18 @@ def _try_tuned(network: Network) -> str | None:
     if obstacle:
         network.tuned = False
         model.set_attn_implementation(original)
+    return obstacle
+
+
+def _try_flash(network: Network) -> str | None:
+    if obstacle := flash_obstacle(network.device, network.model.dtype):
+        return obstacle
+    expected, network.flash = network.hidden(_SEGMENTS), True
+    try:
+        obstacle = None if _agree(network.hidden(_SEGMENTS), expected, network) else "it gives other results"
+    except Exception as error:
+        obstacle = describe(error)
+    network.flash = not obstacle
     return obstacle
 
 

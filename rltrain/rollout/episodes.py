@@ -18,6 +18,10 @@ from rltrain.trajectory import Failure, Segment, StopReason, Trajectory
 
 log = logging.getLogger(__name__)
 
+TICK_S = 0.1
+Tick = Callable[[], None]
+"""Called again and again during a wait for episodes. If it raises, they are abandoned."""
+
 
 class AbandonedError(Exception):
     """The caller no longer wanted the episodes."""
@@ -42,9 +46,9 @@ class Player:
         samples: int,
         sampling: Sampling,
         seed: int,
-        abandon: Callable[[], bool] = lambda: False,
+        tick: Tick = lambda: None,
     ) -> list[Episode]:
-        """`samples` episodes for each prompt, in order. Raises `AbandonedError` soon after `abandon` turns true."""
+        """`samples` episodes for each prompt, in order."""
 
         async def play_all() -> list[Episode]:
             everything = asyncio.gather(
@@ -54,11 +58,13 @@ class Player:
                     for sample in range(samples)
                 )
             )
-            while not everything.done() and not abandon():
-                await asyncio.wait([everything], timeout=0.1)
-            if everything.cancel():
-                await asyncio.gather(everything, return_exceptions=True)
-                raise AbandonedError
+            try:
+                while not everything.done():
+                    tick()
+                    await asyncio.wait([everything], timeout=TICK_S)
+            finally:
+                if everything.cancel():
+                    await asyncio.gather(everything, return_exceptions=True)
             return everything.result()
 
         episodes = _run(play_all())
@@ -71,6 +77,7 @@ class Player:
     async def _episode(self, prompt: Prompt, group: int, sampling: Sampling, seed: int) -> Episode:
         given, turn = prompt.token_ids.tolist(), 0
         completion = await self.engine.generate(Request(given, sampling, group, derive_seed(seed, turn)))
+        assert completion.stop_reason
         response = self.chat.response_text(completion.token_ids, sampling.stop_strings)
         if completion.stop_reason is StopReason.LENGTH and self.config.on_truncated != "score":
             outcome = Outcome(_fixed(self.config.on_truncated))

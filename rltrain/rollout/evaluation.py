@@ -1,33 +1,38 @@
 """Scores the policy on the evaluation sets."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rltrain.data.order import derive_seed
 from rltrain.data.prompts import Prompt
 from rltrain.engines.protocol import Sampling
-from rltrain.rollout.episodes import Player
+from rltrain.rollout.episodes import Player, Tick
 from rltrain.rollout.summary import counts, mean
 from rltrain.runs.answers import Answer
 from rltrain.trajectory import Metrics
 
 
 @dataclass(frozen=True)
-class Evaluator:
+class EvalSet:
     player: Player
-    sets: Mapping[str, Sequence[Prompt]]
+    prompts: Sequence[Prompt]
     sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    sets: Mapping[str, EvalSet]
     seed: int
 
-    def evaluate(self, abandon: Callable[[], bool] = lambda: False) -> tuple[Metrics, list[Answer]]:
-        player = self.player
-        if player.config.on_truncated == "drop":
-            # Leaving out the answers that ran on would flatter the model.
-            player = replace(player, config=player.config.model_copy(update={"on_truncated": "score"}))
+    def evaluate(self, tick: Tick) -> tuple[Metrics, list[Answer]]:
         metrics: Metrics = {}
         answers = []
-        for name, prompts in self.sets.items():
-            episodes = player.play(prompts, 1, self.sampling, derive_seed(self.seed, "eval", name), abandon)
+        for name, given in self.sets.items():
+            player, prompts = given.player, given.prompts
+            if player.config.on_truncated == "drop":
+                # Leaving out the answers that ran on would flatter the model.
+                player = replace(player, config=player.config.model_copy(update={"on_truncated": "score"}))
+            episodes = player.play(prompts, 1, given.sampling, derive_seed(self.seed, "eval", name), tick)
             trajectories = [episode.trajectory for episode in episodes]
             values = {
                 **counts(trajectories),

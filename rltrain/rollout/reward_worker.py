@@ -20,6 +20,7 @@ from rlgym import Task, names, registry
 from rltrain.errors import InputError
 from rltrain.extensions import blame, locate
 from rltrain.rollout.reward_function import RewardFunction, read_score
+from rltrain.runs.signals import STOP_SIGNALS
 from rltrain.trajectory import Failure
 
 
@@ -88,7 +89,7 @@ def main() -> None:
     os.dup2(nowhere, 0)
     os.dup2(2, 1)
     # A scheduler signals every process of a job. The run saves and ends this one; dying first would spoil a step.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     if sys.platform != "win32":
         # multiprocessing ends its children with SIGTERM, so those must not inherit the handler.

@@ -1,6 +1,8 @@
 """Where a step's trajectories come from: the policy, or an earlier run's files."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -9,13 +11,13 @@ from rltrain.data.order import Order, derive_seed
 from rltrain.data.prompts import Prompt
 from rltrain.engines.protocol import Sampling
 from rltrain.errors import InputError
-from rltrain.rollout.episodes import Player
+from rltrain.rollout.episodes import TICK_S, AbandonedError, Player, Tick
 from rltrain.runs import rollout_files
 from rltrain.trajectory import Trajectory
 
 
 class Source(Protocol):
-    def collect(self, step: int, abandon: Callable[[], bool]) -> list[Trajectory]: ...
+    def collect(self, step: int, tick: Tick) -> list[Trajectory]: ...
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,42 @@ class LiveSource:
     group_size: int
     sampling: Sampling
 
-    def collect(self, step: int, abandon: Callable[[], bool]) -> list[Trajectory]:
+    def collect(self, step: int, tick: Tick) -> list[Trajectory]:
         prompts = [self.prompts[index] for index in self.order.batch(step)]
         seed = derive_seed(self.order.seed, "step", step)
-        episodes = self.player.play(prompts, self.group_size, self.sampling, seed, abandon)
+        episodes = self.player.play(prompts, self.group_size, self.sampling, seed, tick)
         return [episode.trajectory for episode in episodes]
+
+
+class AheadSource:
+    """Samples the next `staleness` steps' batches while this one trains.
+
+    Step n is collected once version n - 1 is out, so batch n + staleness may begin then, and no sooner. Step n always
+    gets the nth batch, so a checkpoint needs no record of what was in flight: a resumed run samples it again.
+    """
+
+    def __init__(self, source: Source, staleness: int, steps: int) -> None:
+        self._source, self._staleness, self._steps = source, staleness, steps
+        self._threads = ThreadPoolExecutor(staleness + 1, thread_name_prefix="rollout")
+        self._batches: dict[int, Future[list[Trajectory]]] = {}
+        self._closed = threading.Event()
+
+    def collect(self, step: int, tick: Tick) -> list[Trajectory]:
+        for ahead in range(step, min(step + self._staleness, self._steps) + 1):
+            if ahead not in self._batches:
+                self._batches[ahead] = self._threads.submit(self._source.collect, ahead, self._unless_closed)
+        while not self._batches[step].done():
+            tick()
+            wait([self._batches[step]], TICK_S)
+        return self._batches.pop(step).result()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._threads.shutdown()
+
+    def _unless_closed(self) -> None:
+        if self._closed.is_set():
+            raise AbandonedError
 
 
 @dataclass(frozen=True)
@@ -38,7 +71,7 @@ class SavedSource:
     folder: Path
     vocabulary: int
 
-    def collect(self, step: int, abandon: Callable[[], bool]) -> list[Trajectory]:
+    def collect(self, step: int, tick: Tick) -> list[Trajectory]:
         path = rollout_files.path_for(self.folder, step)
         trajectories = rollout_files.read(path)
         ids = [segment.token_ids for trajectory in trajectories for segment in trajectory.segments]

@@ -29,6 +29,12 @@ def counts(trajectories: Sequence[Trajectory]) -> Metrics:
     }
 
 
+def staleness(trajectories: Sequence[Trajectory], step: int) -> Metrics:
+    """How many steps before this one each token's weights were current."""
+    ages = [step - 1 - version for trajectory in trajectories for version in trajectory.sampled_versions]
+    return {"staleness/mean": fmean(ages), "staleness/max": max(ages)}
+
+
 def summarize(trajectories: Sequence[Trajectory]) -> Metrics:
     groups = defaultdict(list)
     for trajectory in trajectories:

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
 
 from rltrain.config.load import dump_config
@@ -19,6 +18,7 @@ from rltrain.config.schema import Config
 from rltrain.errors import InputError
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest
+from rltrain.runs.lease import Lease
 from rltrain.runs.metrics import MetricsFile
 
 FORMAT_VERSION = 1
@@ -27,9 +27,19 @@ MAY_CHANGE = (
     "trainer.steps",
     "trainer.micro_batch_tokens",
     "trainer.device",
+    "trainer.workers",
+    "trainer.parallel",
+    "trainer.fsdp",
     "data.epochs",
     "model.forward",
+    "model.flash_attn",
     "model.gradient_checkpointing",
+    "rollout.engine",
+    "rollout.replicas",
+    "rollout.tp",
+    "rollout.engine_groups",
+    "rollout.vllm",
+    "rollout.transport",
     "rollout.cache_tokens",
     "rollout.save",
     "reward.timeout_s",
@@ -39,6 +49,7 @@ MAY_CHANGE = (
     "reward.on_truncated",
     "reward.max_failure_rate",
     "reward.patience",
+    "cluster",
     "check",
     "eval",
     "run",
@@ -59,7 +70,8 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.rollouts = path / "rollouts"
         self.answers = path / "answers"
-        self._record = path / "run.json"
+        self.record = path / "run.json"
+        self._lease = Lease(path)
 
     @classmethod
     def choose(cls, config: Config) -> "RunFolder":
@@ -78,7 +90,7 @@ class RunFolder:
 
     def _read_record(self) -> dict[str, Any]:
         try:
-            record: dict[str, Any] = json.loads(self._record.read_bytes())
+            record: dict[str, Any] = json.loads(self.record.read_bytes())
             return record if {"rltrain_format_version", "id"} <= set(record) else {}
         except (OSError, ValueError, TypeError):
             return {}
@@ -89,8 +101,9 @@ class RunFolder:
 
     @property
     def finished_at(self) -> int | None:
-        """The step whose weights `model/` holds."""
-        return self._read_record().get("finished_at") if (self.path / "model").is_dir() else None
+        """The step whose weights `model/` holds, or at which a run that only samples ended."""
+        record = self._read_record()
+        return record.get("finished_at") if (self.path / "model").is_dir() or record.get("exported") == [] else None
 
     def _has_trained(self) -> bool:
         return (
@@ -140,13 +153,9 @@ class RunFolder:
 
     @contextmanager
     def claim(self, config: Config) -> Iterator[None]:
-        """Holds the folder's lock. The system releases it if the process dies."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"run.dir: another process is training in {self.path}.") from None
+            self._lease.acquire()
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from None
         try:
@@ -155,10 +164,13 @@ class RunFolder:
                 self._update_record(rltrain_format_version=FORMAT_VERSION, id=uuid.uuid4().hex[:12])
             yield
         finally:
-            lock.release()
+            self._lease.release()
+
+    def confirm_claim(self) -> None:
+        self._lease.confirm()
 
     def _update_record(self, **values: Any) -> None:
-        atomic.write_text(self._record, json.dumps(self._read_record() | values))
+        atomic.write_text(self.record, json.dumps(self._read_record() | values))
 
     def starting_point(self, resume: str) -> Checkpoint | None:
         """The folder's own last checkpoint or, before it has one, the checkpoint that it forks."""
@@ -186,7 +198,7 @@ class RunFolder:
         for name in names:
             with atomic.staged(self.path / name) as partial:
                 export(name, partial)
-        self._update_record(finished_at=step)
+        self._update_record(finished_at=step, exported=names)
 
 
 @contextmanager

@@ -13,11 +13,14 @@ _REPEAT_WARNING_EVERY = 25
 _COLLAPSED_ENTROPY = 0.1
 """As a share of the first step's."""
 _COLLAPSED_STEPS = 3
+_PROBE_SLACK = 2
+"""A probe's gap is the mean of a few tokens, so it may be this many times the limit."""
 
 
-def default_gap_limit(full_precision: bool, has_experts: bool) -> float:
+def default_gap_limit(full_precision: bool, has_experts: bool, fp8: bool, on_policy: bool) -> float:
     """Rounding can send a token to another expert, which moves its log-prob by more than the rounding itself."""
-    return (0.001 if full_precision else 0.05) * (2 if has_experts else 1)
+    exact, reduced = (0.0001, 0.02) if on_policy else (0.001, 0.05)
+    return (0.15 if fp8 else exact if full_precision else reduced) * (2 if has_experts else 1)
 
 
 class Health:
@@ -29,9 +32,10 @@ class Health:
         steps: int,
         compares_groups: bool,
         replay: bool,
+        max_staleness: int = 0,
     ) -> None:
         self._reward, self._check, self._gap_limit, self._steps = reward, check, gap_limit, steps
-        self._compares_groups, self._replay = compares_groups, replay
+        self._compares_groups, self._replay, self._max_staleness = compares_groups, replay, max_staleness
         self.state: dict[str, float] = {}
         """Saved with each checkpoint, so that a resumed run stops where an unbroken one would."""
         self._warned_at: dict[str, int] = {}
@@ -66,6 +70,14 @@ class Health:
                 "Mend the cause, or raise reward.max_failure_rate."
             )
 
+    def check_staleness(self, step: int, metrics: Metrics) -> None:
+        """Before the update."""
+        if (age := metrics["staleness/max"] or 0) > self._max_staleness and not self._replay:
+            raise RunStoppedError(
+                f"The sampler check failed at step {step}: a sync was dropped. Version {step - 1 - age:.0f} sampled "
+                f"some of its tokens, and rollout.max_staleness is {self._max_staleness}."
+            )
+
     def check_sampler(self, step: int) -> None:
         """After `observe`, and after the step is recorded."""
         # Saved rollouts that once agreed come from this model. If they no longer do, this run went its own way.
@@ -75,21 +87,24 @@ class Health:
         cause = "The sampler is not the policy being trained"
         if self._replay:
             cause = "Other weights sampled the saved rollouts"
+        name, slack = _gap_metric(self.state)
         raise RunStoppedError(
-            f"The sampler check failed at step {step}: logprob_gap is {self.state['gap']:.3g}, "
-            f"and has been over {self._gap_limit:g} for {self.state['breaches']:.0f} steps. {cause}. "
+            f"The sampler check failed at step {step}: {name} is {self.state['gap'] * slack:.3g}, "
+            f"and has been over {self._gap_limit * slack:g} for {self.state['breaches']:.0f} steps. {cause}. "
             "If that is expected, raise check.max_logprob_gap or set check.on_breach=warn."
         )
 
     def observe(self, step: int, metrics: Metrics) -> None:
         """After the update. Warns, and never stops."""
-        if (gap := metrics["logprob_gap"]) is not None:
-            self.state["gap"] = gap
+        sampled, probed = metrics.get("logprob_gap"), metrics.get("probe_gap")
+        by_probe = probed is not None and (sampled is None or sampled <= self._gap_limit < probed / _PROBE_SLACK)
+        if (gap := probed / _PROBE_SLACK if probed is not None and by_probe else sampled) is not None:
+            self.state.update(gap=gap, by_probe=by_probe)
+            name, slack = _gap_metric(self.state)
             self._count("breaches", not gap <= self._gap_limit)
             if self.state["breaches"]:
-                self._warn(
-                    step, "gap", f"logprob_gap is {gap:.3g}, over {self._gap_limit:g}: sampler and trainer disagree."
-                )
+                breach = f"{name} is {gap * slack:.3g}, over {self._gap_limit * slack:g}"
+                self._warn(step, "gap", f"{breach}: sampler and trainer disagree.")
             else:
                 self.state["agreed"] = 1
         if self._compares_groups and metrics["reward/tied_groups"] == 1:
@@ -121,3 +136,7 @@ class Health:
         if step >= self._warned_at.get(kind, -_REPEAT_WARNING_EVERY) + _REPEAT_WARNING_EVERY:
             self._warned_at[kind] = step
             log.warning(f"Step {step}: {message}")
+
+
+def _gap_metric(state: dict[str, float]) -> tuple[str, int]:
+    return ("probe_gap", _PROBE_SLACK) if state.get("by_probe") else ("logprob_gap", 1)

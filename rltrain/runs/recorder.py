@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from time import monotonic
 from typing import Protocol
 
 from rltrain.config.load import dump_config
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 class Saveable(Protocol):
     def save(self, folder: Path) -> None: ...
 
+    def snapshot(self) -> Callable[[Path], None]: ...
+
 
 class Recorder:
     def __init__(
@@ -34,6 +38,8 @@ class Recorder:
     ) -> None:
         self._folder, self._config, self._models, self._data, self._describe = folder, config, models, data, describe
         self._saved = start
+        self._writing: Future[None] | None = None
+        self.longest_save_s = 0.0
         self._manifest = start.manifest if start else Manifest(step=0)
         self._display = display.Display(steps, self._manifest.step)
         self._trackers: list[Tracker] = []
@@ -56,6 +62,7 @@ class Recorder:
                     )
             if not self._display.bar.disable:
                 stack.enter_context(self._display.bar)
+            self._writer = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="checkpoint"))
             yield
 
     def _close_trackers(self) -> None:
@@ -63,8 +70,9 @@ class Recorder:
             with tolerated(type(tracker).__name__):
                 tracker.close()
 
-    def rollouts(self, step: int, trajectories: Sequence[Trajectory], advantages: Sequence[float]) -> None:
+    def rollouts(self, step: int, trajectories: Sequence[Trajectory], advantages: Sequence[float] | None) -> None:
         if self._config.rollout.save:
+            self._folder.confirm_claim()
             path = rollout_files.path_for(self._folder.rollouts, step)
             rollout_files.write(path, trajectories, advantages, self._config.rollout.temperature)
 
@@ -77,6 +85,9 @@ class Recorder:
 
     def end_step(self, step: int, metrics: Metrics, health: Mapping[str, float]) -> None:
         """From here until the next update begins, `save` saves this step."""
+        self._folder.confirm_claim()
+        if self._writing and self._writing.done():
+            self._finish_writing()
         self._folder.metrics.append({"step": step, **metrics})
         values = {name: value for name, value in metrics.items() if value is not None}
         for tracker in self._trackers:
@@ -85,19 +96,35 @@ class Recorder:
         scores = {name: value for name, value in values.items() if name == "reward/mean" or name.endswith("/reward")}
         self._manifest = Manifest(step, self._data, scores, dict(health))
 
-    def save(self) -> None:
-        step, checkpoints = self._manifest.step, self._folder.checkpoints
-        if step == 0 or (self._saved and self._saved.manifest.step == step):
+    def save(self, may_return_early: bool = False) -> None:
+        """At most one checkpoint is being written at any time."""
+        self._finish_writing()
+        if self._manifest.step == 0 or (self._saved and self._saved.manifest.step == self._manifest.step):
             return
+        if may_return_early and self._config.run.save_in_background:
+            snapshots = {name: model.snapshot() for name, model in self._models.items()}
+            self._writing = self._writer.submit(self._write, self._manifest, snapshots)
+        else:
+            self._write(self._manifest, {name: model.save for name, model in self._models.items()})
+
+    def _finish_writing(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, manifest: Manifest, savers: Mapping[str, Callable[[Path], None]]) -> None:
+        started, checkpoints = monotonic(), self._folder.checkpoints
 
         def write(folder: Path) -> None:
             (folder / "config.yaml").write_text(dump_config(self._config), encoding="utf-8")
-            for name, model in self._models.items():
-                model.save(folder / name)
+            for name, save in savers.items():
+                save(folder / name)
 
-        checkpoints.save(self._manifest, write)
-        self._saved = Checkpoint(checkpoints.path_for(step), self._manifest)
+        self._folder.confirm_claim()
+        checkpoints.save(manifest, write)
+        self._saved = Checkpoint(checkpoints.path_for(manifest.step), manifest)
         self._prune()
+        self.longest_save_s = max(self.longest_save_s, monotonic() - started)
 
     @contextmanager
     def saving_on(self, kind: type[Exception]) -> Iterator[None]:
@@ -105,11 +132,14 @@ class Recorder:
         try:
             yield
         except kind:
-            self.save()
+            with suppress(kind):  # A worker that has failed fails here again.
+                self.save()
             raise
 
     def _prune(self) -> None:
-        if self._config.run.keep:
+        if self._config.rollout.only:  # Its checkpoints only mark how far it has got.
+            self._folder.checkpoints.prune(1, metric="")
+        elif self._config.run.keep:
             metric = f"eval/{self._sets[0]}/reward" if self._sets else "reward/mean"
             self._folder.checkpoints.prune(self._config.run.keep, metric)
 

@@ -38,14 +38,16 @@ def path_for(folder: Path, step: int) -> Path:
     return folder / f"step_{step}.parquet"
 
 
-def write(path: Path, trajectories: Sequence[Trajectory], advantages: Sequence[float], temperature: float) -> None:
-    """`advantages` has an entry for each trajectory that has a reward."""
-    remaining, rows = iter(advantages), []
+def write(
+    path: Path, trajectories: Sequence[Trajectory], advantages: Sequence[float] | None, temperature: float
+) -> None:
+    """`advantages`, where they were estimated, has an entry for each trajectory that has a reward."""
+    remaining, rows = iter(advantages or ()), []
     for number, trajectory in enumerate(trajectories):
         shared = {
             "trajectory": number,
             "reward": trajectory.reward,
-            "advantage": None if trajectory.reward is None else next(remaining),
+            "advantage": None if trajectory.reward is None or advantages is None else next(remaining),
             "group": trajectory.group,
             "row": trajectory.row,
             "stop_reason": trajectory.stop_reason,

@@ -1,38 +1,63 @@
-"""Turns SIGTERM and Ctrl-C into a request to save and stop."""
+"""Turns a signal, or the approach of a time limit, into a request to save and stop."""
 
+import math
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from os import write
+from time import monotonic
 from types import FrameType
 
+from rltrain.errors import RltrainError, RunInterruptedError, RunStoppedError
 
-@dataclass
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_OUT_OF_TIME = 10
+"""SIGUSR1's number on Linux, so that a job script sees one exit status for both ways of running out of time."""
+
+
 class StopRequest:
-    signal_number: int | None = None
+    def __init__(self, started: float, limit_s: float | None, longest_save_s: Callable[[], float]) -> None:
+        self.signal_number: int | None = None
+        self._limit_s, self._longest_save_s = limit_s, longest_save_s
+        # What is kept back covers a first save, whose length nothing foretells, and the end of the processes.
+        self._deadline = started + limit_s - min(0.1 * limit_s, 300.0) if limit_s else math.inf
+        self._longest_step_s, self._step_began, self._steps = 0.0, math.inf, -1
+        self._late = False
 
-    def __call__(self) -> bool:
-        return self.signal_number is not None
+    def __call__(self, needed_s: float = 0.0) -> bool:
+        self._late = self._late or monotonic() + needed_s + 2 * self._longest_save_s() > self._deadline
+        return self._late or self.signal_number is not None
+
+    def before_step(self) -> bool:
+        """Also true if a step like those before would not end in time."""
+        now = monotonic()
+        self._longest_step_s, self._step_began = max(self._longest_step_s, now - self._step_began), now
+        self._steps += 1
+        return self(1.5 * self._longest_step_s)
+
+    def error(self, done: int) -> RltrainError:
+        if self.signal_number is not None:
+            return RunInterruptedError(f"Stopped after step {done}.", self.signal_number)
+        if self._steps < 1:  # Requeued, it would get no further.
+            return RunStoppedError(f"run.time_limit_s={self._limit_s:g} is too short to start up and finish a step.")
+        return RunInterruptedError(f"Stopped after step {done}, ahead of run.time_limit_s.", _OUT_OF_TIME)
 
 
 @contextmanager
-def stop_on_signals() -> Iterator[StopRequest]:
-    request = StopRequest()
-
+def stopping_on_signals(request: StopRequest) -> Iterator[None]:
     def handle(number: int, frame: FrameType | None) -> None:
         # SIGTERM often arrives twice, from a scheduler and from a launcher that passes it on.
-        if request() and number == signal.SIGINT:
+        if request.signal_number is not None and number == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal_number = number
         with suppress(OSError):  # Not through the log: the signal may have arrived in the middle of a write to it.
             write(2, b"\nSaving before stopping. Press Ctrl-C to stop at once.\n")
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield request
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

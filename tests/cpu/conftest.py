@@ -1,9 +1,12 @@
 import functools
 import logging
 import os
+import secrets
 
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", CUDA_VISIBLE_DEVICES="")
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models only lose by more.
+# With a token of its own, Ray writes none into the home folder.
+os.environ.update(RAY_AUTH_TOKEN=secrets.token_hex(), RAY_ADDRESS="")
 
 import pytest
 

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rltrain import InputError, RunStoppedError
-from rltrain.backends.fsdp import AdapterOff, Compute
+from rltrain.backends.fsdp import AdapterOff
 from rltrain.models import head
 from rltrain.trajectory import Segment, StopReason, Trajectory
 
@@ -186,7 +186,7 @@ def test_bf16_computes_in_bf16_and_keeps_updates_too_small_for_it(models, tmp_pa
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_an_exported_adapter_loads_in_peft_and_the_reference_is_the_adapter_off(models, tmp_path, family):
     backend, trajectories = tiny.make_backend(models(family), lora={"rank": 4}), tiny.make_trajectories(0)[:1]
-    reference = AdapterOff(backend.network, Compute(torch.device("cpu"), torch.float32))
+    reference = AdapterOff(backend)
     base = tiny.oracle_scores(tiny.load_oracle(models(family)), trajectories[0])[0]
     for _ in range(2):
         assert backend.step(trajectories, Weighted(), 0.02).grad_norm > 0

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,10 +44,25 @@ def arguments(settings):
         ("algorithm.gamma=0.9", "no effect with algorithm.advantage=grpo"),
         ("critic.lr=0.1", "no effect without algorithm.advantage=gae"),
         ("model.lora.alpha=8", "no effect without model.lora.rank"),
-        ("trainer.workers=2", "not available in this version"),
+        ("trainer.parallel.cp=2", "should divide trainer.workers"),
+        ("trainer.fsdp.reshard=false", "no effect with one worker"),
+        ("rollout.tp=2", "no effect on the torch engine"),
+        ("rollout.vllm.max_num_seqs=2", "no effect on the torch engine"),
+        ("rollout.transport=cpu", "the trainer's own tensors"),
+        ("rollout.engine=vllm rollout.fp8=true", "rollout.fp8 needs a GPU"),
+        ("rollout.engine=vllm rollout.temperature=3", "vLLM samples at"),
+        ("rollout.on_policy=true rollout.max_staleness=1", "rules out rollout.max_staleness"),
+        ("rollout.max_staleness=1 cluster.share_devices=true", "take turns"),
+        ("rollout.max_staleness=1 algorithm.tis_cap=null", "corrects the loss"),
+        ("rollout.only=true rollout.load=somewhere", "Choose one"),
+        ("rollout.engine_groups=[{name: a, frozen: true}]", "every group is frozen"),
+        ("rollout.engine_groups=[{name: a}, {name: b, frozen: true}]", 'nothing uses the frozen group "b"'),
+        ("rollout.engine_groups=[{name: a}] rollout.replicas=2", "no effect beside rollout.engine_groups"),
+        ("eval.datasets=[{name: a, engine_group: b}]", 'no frozen group "b"'),
+        ("model.lora.init=nowhere", "has no adapter_config.json"),
+        ("cluster.address=ray://127.0.0.1:1", "use `ray job submit`"),
         ("trainer.parallel.tp=2", "not available in this version"),
-        ("rollout.engine=vllm", "not available in this version"),
-        ("model.flash_attn=true", "not available in this version"),
+        ("model.flash_attn=true", "needs a CUDA GPU"),
         ("trainer.device=cuda", "no CUDA GPU"),
         ("preset=quick_start", "Did you mean quickstart?"),
         ("--steps=3", "without dashes"),
@@ -70,9 +86,9 @@ def arguments(settings):
     ],
 )
 def test_bad_input_is_refused_before_weights_load_and_leaves_nothing(base, capsys, monkeypatch, given, message):
-    monkeypatch.setattr("rltrain.backends.fsdp.load_network", None)
+    monkeypatch.setattr("rltrain.commands.deployment.Deployment.start", None)
     Path("broken.py").write_text("def f(:")
-    assert cli.main(["train", *arguments(base), given]) == 2
+    assert cli.main(["train", *arguments(base), *re.split(r" (?=[a-z_.]+=)", given)]) == 2
     error = capsys.readouterr().err
     assert message in error and len(error) < 500
     assert [path.name for path in Path().iterdir()] == ["broken.py"]

@@ -168,7 +168,7 @@ def test_cancelling_a_request_stops_its_work_and_spares_the_others(models):
 
 def test_tokens_carry_the_published_version_and_foreign_weights_are_refused(models):
     engine, backend = make_engine(models())
-    engine.accept(backend.publish(pickle.loads(pickle.dumps(engine.sender())), 7))
+    engine.accept(backend.publish(pickle.loads(pickle.dumps(engine.sender())), 7), None)
     assert generate(engine, requests(Sampling(2), samples=1))[0].versions == [7, 7]
     with pytest.raises(RunStoppedError, match="sampler check failed"):
         tiny.make_backend(models()).publish(engine.sender(), 8)

@@ -88,7 +88,7 @@ def test_a_sampler_that_is_not_the_policy_stops_the_run_unless_told_to_warn(
 
     def generate(self, request):
         if fault == "stale weights":
-            stale._version = self._version
+            stale.version = self.version
             return real(stale, request)
         return real(self, replace(request, sampling=replace(request.sampling, temperature=0.9)))
 
@@ -112,7 +112,7 @@ def test_a_save_that_fails_names_the_cause_and_the_last_checkpoint(train, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     train()
-    monkeypatch.setattr("rltrain.backends.optimizer.save_file", full)
+    monkeypatch.setattr("rltrain.backends.tensor_files.save_file", full)
     with pytest.raises(RunStoppedError, match=r"No space left.*step_3"):
         train(**{"trainer.steps": 4})
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_3"]

@@ -315,11 +315,6 @@ def test_temperature_0_is_greedy_with_unscaled_logprobs(served):
     assert tokens == served.distribution(tokens).argmax(-1).tolist()
 
 
-def test_a_temperature_that_vllm_would_change_is_refused(dense):
-    with pytest.raises(InputError, match=r"rollout\.temperature"):
-        dense.run(generate, ask(temperature=0.001))
-
-
 def test_the_seed_decides_the_sample(dense):
     first, again, other = dense.run(generate, ask(seed=2**64 - 1), ask(seed=2**64 - 1), ask(seed=2))
     assert first.token_ids == again.token_ids != other.token_ids

@@ -82,6 +82,12 @@ def hangs_on_row_zero(response, level):
     return forever() if level == 0 else digits(response)
 
 
+def held_back(response, level, folder):
+    while os.path.exists(f"{folder}/hold_{level}"):
+        time.sleep(0.05)
+    return digits(response)
+
+
 def odd_arguments(text, answr):
     return 0
 
@@ -118,3 +124,7 @@ def reinforce(logprobs, old_logprobs, advantages, mask):
 
 def infinite(logprobs, old_logprobs, advantages, mask):
     return logprobs / 0
+
+
+def stuck(logprobs, old_logprobs, advantages, mask):
+    time.sleep(3600)

@@ -70,7 +70,8 @@ def environment(spec: ServerSpec) -> dict[str, str]:
     }
     if spec.on_policy:
         variables["VLLM_FLOAT32_MATMUL_PRECISION"] = "highest"
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR", "TQDM_DISABLE": "1"}
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    defaults["TQDM_DISABLE"] = "1"
     return variables | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 

@@ -5,8 +5,11 @@ import itertools
 import math
 import pickle
 from collections.abc import Awaitable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 from vllm import ModelRegistry, RequestOutput, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
@@ -58,7 +61,10 @@ class VllmServer:
             ) from error
         # Once it knows these, vLLM registers a request without yielding, so `pause` cannot miss one.
         await self._alive(self._engine.get_supported_tasks())
-        return await self._workers("rltrain_start")
+        places = await self._workers("rltrain_start")
+        if self._spec.tp > 1:
+            _unlink_shared_memory()
+        return places
 
     async def generate(self, request: Request) -> Completion:
         parameters, pauses = self._parameters(request), self._pauses
@@ -130,11 +136,6 @@ class VllmServer:
 
     def _parameters(self, request: Request) -> SamplingParams:
         sampling = request.sampling
-        # vLLM 0.35 refuses a higher temperature, and silently raises a lower one.
-        if sampling.temperature and not 0.01 <= sampling.temperature <= 2:
-            raise InputError(
-                f"rollout.temperature and eval.temperature: vLLM samples at 0.01 to 2, not {sampling.temperature}."
-            )
         return SamplingParams(
             temperature=sampling.temperature,
             seed=request.seed % 2**63,
@@ -202,3 +203,12 @@ class VllmServer:
             return result.result()
         finally:
             result.cancel()
+
+
+def _unlink_shared_memory() -> None:
+    """Every rank has opened vLLM's message queues by now. Without names, they vanish however the processes end."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            for region in process.memory_maps():
+                if region.path.startswith("/dev/shm/psm_"):
+                    Path(region.path).unlink(missing_ok=True)

@@ -100,13 +100,14 @@ class FullUpdate:
 class AdapterUpdate:
     """Gathers a whole adapter, has vLLM load it, and reads it back from the slot that requests will use."""
 
-    def __init__(self, manager: Any, rank: int, alpha: float) -> None:
-        self._manager, self._rank, self._scale = manager, rank, alpha / rank
+    def __init__(self, manager: Any, rank: int, alpha: float, dtype: torch.dtype) -> None:
+        self._manager, self._rank, self._scale, self._dtype = manager, rank, alpha / rank, dtype
         self._tensors: dict[str, Tensor] = {}
 
     def load(self, tensors: list[tuple[str, Tensor]]) -> None:
         # vLLM would scale B in place. Doing it here leaves the very values that its slots must hold.
-        self._tensors |= {name: (t * (self._scale if ".lora_B." in name else 1)).cpu() for name, t in tensors}
+        for name, tensor in tensors:
+            self._tensors[name] = (tensor * (self._scale if ".lora_B." in name else 1)).to("cpu", self._dtype)
 
     def finish(self, report: Report, serial: int) -> None:
         if report["wrong"] or not self._tensors:

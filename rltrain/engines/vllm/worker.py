@@ -32,7 +32,9 @@ class WorkerExtension:
         self._rltrain_received: dict[str, int] = {}
         with set_current_vllm_config(self.vllm_config):
             self._rltrain_update = (
-                AdapterUpdate(self.model_runner.lora_manager, lora_rank, lora_alpha)
+                AdapterUpdate(
+                    self.model_runner.lora_manager, lora_rank, lora_alpha, self.vllm_config.model_config.dtype
+                )
                 if lora_rank
                 else FullUpdate(self.model_runner, self.device, self._rltrain_parts)
             )

@@ -4,7 +4,6 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # Stubs out CUDA's s
 
 import gc
 import os
-from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -16,7 +15,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from rltrain.models.cpu_tuning import _TILES, _tiled_linear, keep_freed_memory
+from rltrain.models.cpu_tuning import keep_freed_memory, tiled_linear
 
 
 class TorchCpuWorker(Worker):
@@ -61,9 +60,4 @@ def _keep_weights_plain() -> None:
 
 
 def _linear(layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    outputs, inputs = weight.shape
-    tile = next((size for size in _TILES if outputs % size == 0), None)
-    if not (tile and weight.dtype == torch.float32 and weight.numel() >= 2**16 and torch.backends.mkl.is_available()):
-        return nn.functional.linear(x, weight, bias)
-    plain = SimpleNamespace(weight=weight, bias=bias, in_features=inputs, out_features=outputs)
-    return _tiled_linear(cast(nn.Linear, plain), tile, x)
+    return tiled_linear(x, weight, bias)

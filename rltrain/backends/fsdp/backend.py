@@ -1,0 +1,167 @@
+"""A model that trains: the policy or the critic."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.backends.fsdp.optimizer import Optimizer, whole
+from rltrain.backends.fsdp.scorer import FsdpScorer, blank, load_for
+from rltrain.backends.fsdp.team import ShardedTeam, Team
+from rltrain.backends.protocol import Compute, Loss, StepResult
+from rltrain.backends.tensor_files import Piece, write_pieces
+from rltrain.config.schema import ModelConfig, OptimConfig
+from rltrain.errors import InputError, RunStoppedError
+from rltrain.models.export import export_model, load_value_head
+from rltrain.models.loading import checkpoint_layers
+from rltrain.models.lora import add_lora
+from rltrain.models.network import Network
+from rltrain.models.transfer import Receipt, WeightSender
+from rltrain.trajectory import Trajectory
+
+_FROZEN = "frozen.crc32"
+
+
+class FsdpBackend(FsdpScorer):
+    def __init__(
+        self,
+        role: Literal["policy", "critic"],
+        path: str,
+        config: ModelConfig,
+        optim: OptimConfig,
+        compute: Compute,
+        seed: int,
+        team: Team | None = None,
+    ) -> None:
+        team = team or Team()
+        if role == "critic":
+            config = config.model_copy(update={"lora": config.lora.model_copy(update={"init": None})})
+        self._role, self._path, self._config = role, path, config
+        network = load_for(team, path, config, compute, trained=not config.lora.rank)
+        super().__init__(network, compute, team, load_value_head(path, network) if role == "critic" else None)
+        _choose_trained(network, config, seed, uses_head=role == "policy")
+        self._frozen = _frozen_checksum(network.model)
+        # FSDP makes its own bf16 copies as it gathers.
+        reduces = compute.dtype != torch.float32 and not config.lora.rank and not isinstance(team, ShardedTeam)
+        masters = _reduce(network.model, compute.dtype) if reduces else {}
+        self._prepare(config, role)
+        if config.gradient_checkpointing:
+            checkpoint_layers(network)
+        heads = () if self._value_head is None else self._value_head.named_parameters("value_head")
+        parameters = {name: p for name, p in (*network.model.named_parameters(), *heads) if p.requires_grad}
+        self._optimizer = Optimizer(parameters, masters, optim)
+
+    def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
+        team, scores, metrics, total = self._team, blank(trajectories), Counter[str](), 0.0
+        try:
+            with self._working():
+                for outputs, last in self._forward(trajectories, loss.needs_entropy):
+                    share, shares = loss(outputs) if outputs.indices else (outputs.scores.sum() * 0, {})
+                    team.before_backward(self._root, last)
+                    # FSDP averages the workers' gradients, and shares are meant to be added.
+                    (share * team.size).backward()
+                    if team.reports:
+                        total += share.item()
+                        metrics.update({name: value.item() for name, value in shares.items()})
+                    self._place(scores, outputs)
+            totals, counted, squares = zip(
+                *team.gather((total, metrics, self._optimizer.grad_norm() ** 2)), strict=True
+            )
+            total, grad_norm = sum(totals), math.sqrt(sum(squares) / team.copies)
+            if not math.isfinite(total + grad_norm):
+                raise RunStoppedError(
+                    f"The {self._role}'s loss or gradient is not finite (loss {total:.3g}, gradient norm "
+                    f"{grad_norm:.3g}), so the update was not applied. Check the rewards' scale and the learning rate."
+                )
+            self._optimizer.step(lr, grad_norm)
+        finally:
+            self._optimizer.zero_grad()
+        team.add_up(scores)
+        names = dict.fromkeys(name for counter in counted for name in counter)
+        return StepResult({name: sum(counter[name] for counter in counted) for name in names}, grad_norm, scores)
+
+    def publish(self, sender: WeightSender, version: int) -> Receipt:
+        with self._working():
+            return sender(self._published(), version)
+
+    def _published(self) -> Iterator[tuple[str, Tensor]]:
+        compute = self._compute
+        for name, parameter in self._optimizer.parameters.items():
+            dtype = compute.dtype if isinstance(self._team, ShardedTeam) else parameter.dtype
+            yield name, whole(parameter.detach().to(compute.device, dtype))
+
+    def save(self, folder: Path) -> None:
+        with self._working():
+            self._write(self._optimizer.pieces(self._team.shard), folder)
+
+    def snapshot(self) -> Callable[[Path], None]:
+        with self._working():
+            files = self._optimizer.pieces(self._team.shard) if self._team.writes else {}
+        copies = {stem: {name: piece.on_host() for name, piece in pieces.items()} for stem, pieces in files.items()}
+        return partial(self._write, copies)
+
+    def _write(self, files: dict[str, dict[str, Piece]], folder: Path) -> None:
+        if self._team.writes:
+            folder.mkdir(parents=True, exist_ok=True)
+            for stem, pieces in files.items():
+                write_pieces(folder, stem, self._team.shard, pieces)
+            if self._team.shard == 0:
+                (folder / _FROZEN).write_text(self._frozen)
+
+    def load(self, folder: Path) -> None:
+        with self._working():
+            self._optimizer.load(folder, self._team.shard)
+        if (folder / _FROZEN).read_text() != self._frozen:
+            raise InputError(f"{folder} was trained on top of other frozen weights than the {self._role} now loads.")
+
+    def export(self, folder: Path) -> None:
+        with self._working():
+            trained = self._optimizer.whole_masters(self._compute.device)
+            if self._team.writes and self._team.shard == 0:
+                export_model(self._path, self._config, trained, folder, is_critic=self._value_head is not None)
+            else:
+                for _ in trained:  # The first worker cannot gather without the others.
+                    pass
+
+    def _tensors(self) -> list[Tensor]:
+        return [*super()._tensors(), *self._optimizer.tensors()]
+
+
+def _choose_trained(network: Network, config: ModelConfig, seed: int, uses_head: bool) -> None:
+    model = network.model
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if config.lora.rank:
+        add_lora(network, config.lora, seed)
+    elif not uses_head:
+        head.requires_grad_(False)
+        embedding.requires_grad_(True)  # It may be the same tensor.
+    if config.freeze_embeddings:
+        embedding.requires_grad_(False)
+        head.requires_grad_(False)
+
+
+def _reduce(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Rounds the model's parameters, and returns the fp32 values of those that are trained."""
+    keep, masters = getattr(model, "_keep_in_fp32_modules_strict", None) or (), {}
+    for name, parameter in model.named_parameters():
+        if not any(part in name for part in keep):
+            if parameter.requires_grad:
+                masters[name] = parameter.data
+            parameter.data = parameter.data.to(dtype)
+    return masters
+
+
+def _frozen_checksum(model: nn.Module) -> str:
+    """Of a sample of each tensor that a checkpoint leaves out, rounded so that the dtype does not matter."""
+    checksum = 0
+    for _, parameter in sorted(model.named_parameters()):
+        if not parameter.requires_grad:
+            sample = parameter.detach().flatten()[:: parameter.numel() // 4096 + 1]
+            checksum = zlib.crc32(sample.bfloat16().float().cpu().numpy().tobytes(), checksum)
+    return f"{checksum:08x}"

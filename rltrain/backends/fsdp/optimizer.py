@@ -1,0 +1,116 @@
+"""Fused AdamW on this worker's shard of the fp32 master weights."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from rltrain.backends.tensor_files import Piece, PieceReader
+from rltrain.config.schema import OptimConfig
+from rltrain.errors import InputError
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This worker's part, over the same memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+class Optimizer:
+    """Parameters are fp32, but for those with an entry in `masters`, which are rounded copies of that.
+
+    A step of RL is far below bf16's resolution, so both the updates and the sum over micro-batches need the fp32 copy.
+    """
+
+    def __init__(self, parameters: dict[str, nn.Parameter], masters: dict[str, Tensor], config: OptimConfig) -> None:
+        self.parameters, self._reduced, self._max_norm = parameters, list(masters), config.max_grad_norm
+        self._masters = {name: masters.get(name, local(parameter)) for name, parameter in parameters.items()}
+        for name, master in masters.items():
+            parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, master))
+        self._adam = torch.optim.AdamW(
+            self._masters.values(), betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
+        )
+
+    def grad_norm(self) -> float:
+        """Of this worker's shards."""
+        for name, parameter in self.parameters.items():
+            if isinstance(parameter.grad, DTensor):
+                self._masters[name].grad = local(parameter.grad)
+        gradients = [master.grad for master in self._masters.values() if master.grad is not None]
+        # Row by row: one fp32 sum over a whole embedding loses digits.
+        norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+        return float(torch.cat(norms).double().norm()) if norms else 0.0
+
+    @torch.no_grad()
+    def step(self, lr: float, grad_norm: float) -> None:
+        for master in self._masters.values():
+            if master.grad is None:
+                # AdamW would skip the tensor, so its momentum would depend on which rows were left out as idle.
+                master.grad = torch.zeros_like(master)
+            elif self._max_norm is not None and grad_norm > self._max_norm:
+                master.grad *= self._max_norm / grad_norm
+        self._adam.param_groups[0]["lr"] = lr
+        self._adam.step()
+        self._round_down()
+
+    def zero_grad(self) -> None:
+        for tensor in (*self.parameters.values(), *self._masters.values()):
+            tensor.grad = None
+
+    def _round_down(self) -> None:
+        for name in self._reduced:
+            self.parameters[name].data.copy_(self._masters[name])
+
+    def tensors(self) -> list[Tensor]:
+        return [*self._masters.values(), *(tensor for state in self._adam.state.values() for tensor in state.values())]
+
+    def whole_masters(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.parameters.items():
+            yield name, self._masters[name] if name in self._reduced else whole(parameter.detach().to(device))
+
+    def pieces(self, shard: int) -> dict[str, dict[str, Piece]]:
+        """By file. Only weights and moments are stored, so the settings given at a load apply from there on."""
+        return {
+            "weights": {name: self._piece(name, master, shard) for name, master in self._masters.items()},
+            "optimizer": {
+                f"{name}/{kind}": self._piece(name, tensor, shard)
+                for name, master in self._masters.items()
+                for kind, tensor in self._adam.state.get(master, {}).items()
+            },
+        }
+
+    def _piece(self, name: str, tensor: Tensor, shard: int) -> Piece:
+        parameter = self.parameters[name]
+        if not (isinstance(parameter, DTensor) and tensor.ndim):
+            return Piece(tensor.detach())
+        rows, shards = parameter.shape[0], parameter.device_mesh.shape[-1]
+        return Piece(tensor.detach(), start=min(rows, shard * -(-rows // shards)))  # As torch.chunk divides.
+
+    @torch.no_grad()
+    def load(self, folder: Path, shard: int) -> None:
+        weights, moments = PieceReader(folder, "weights"), PieceReader(folder, "optimizer")
+        wanted = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
+        if differing := weights.shapes.items() ^ wanted.items():
+            raise InputError(
+                f"{folder} comes from another model, LoRA or freeze setting: they differ at {min(differing)[0]}."
+            )
+        for name, master in self._masters.items():
+            weights.read(name, self._piece(name, master, shard))
+        self._round_down()
+        for key, shape in moments.shapes.items():
+            name, _, kind = key.rpartition("/")
+            master = self._masters[name]
+            self._adam.state[master][kind] = state = master.new_empty(master.shape if shape else ())
+            moments.read(key, self._piece(name, state, shard))
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None

@@ -1,0 +1,128 @@
+"""The forward pass, in micro-batches that are dealt out among the workers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.backends.batching import balanced_rounds
+from rltrain.backends.fsdp.optimizer import local
+from rltrain.backends.fsdp.team import Root, ShardedTeam, Team
+from rltrain.backends.protocol import Compute, Outputs
+from rltrain.config.schema import ModelConfig
+from rltrain.errors import InputError
+from rltrain.models.loading import load_network
+from rltrain.models.lora import add_lora
+from rltrain.models.network import Network
+from rltrain.models.on_policy import use_fp32_head
+from rltrain.models.parking import Parking
+from rltrain.models.paths import choose_path
+from rltrain.trajectory import Segment, StopReason, Trajectory
+
+# Every worker takes part in every round's collectives. One that has no share computes this, and drops the result.
+_FILLER = Trajectory([Segment.from_turn([3], [4], [0.0], [0])], 0.0, StopReason.STOP, group=0, row=0)
+
+
+class FsdpScorer:
+    """Every worker of the team gets the same calls, and returns the same results."""
+
+    def __init__(self, network: Network, compute: Compute, team: Team, value_head: nn.Linear | None = None) -> None:
+        self.network, self._compute, self._team, self._value_head = network, compute, team, value_head
+        self._root, self._parking = Root(network.model, value_head), Parking()
+
+    @staticmethod
+    def frozen(role: str, path: str, config: ModelConfig, compute: Compute, team: Team | None = None) -> "FsdpScorer":
+        """The model as a run starts from it."""
+        team = team or Team()
+        network = load_for(team, path, config, compute, trained=False)
+        if config.lora.init:
+            add_lora(network, config.lora, seed=0)
+        network.model.requires_grad_(False)
+        scorer = FsdpScorer(network, compute, team)
+        scorer._prepare(config, role)
+        return scorer
+
+    def _prepare(self, config: ModelConfig, role: str) -> None:
+        network, team = self.network, self._team
+        if isinstance(team, ShardedTeam):
+            team.divide(self._root)
+        with self._working(), torch.no_grad():
+            self._root(partial(choose_path, network, config, role))
+        if team.sequence_group is not None and not network.tuned:
+            raise InputError(f"trainer.parallel.cp needs the tuned path, and the {role} takes the plain one.")
+        network.sequence_group = team.sequence_group
+        if self._compute.on_policy and self._compute.dtype != torch.float32 and self._value_head is None:
+            use_fp32_head(network)
+
+    @torch.no_grad()
+    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        scores = blank(trajectories)
+        with self._working():
+            for outputs, _ in self._forward(trajectories, with_entropy=False):
+                self._place(scores, outputs)
+        self._team.add_up(scores)
+        return scores
+
+    def rest(self) -> None:
+        self._parking.park(tensor for tensor in self._tensors() if tensor.is_cuda)
+
+    def _tensors(self) -> list[Tensor]:
+        return [local(parameter) for parameter in self._root.parameters()]
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        self._parking.restore()
+        yield
+        self._team.release(self._root)
+
+    def _forward(self, trajectories: Sequence[Trajectory], with_entropy: bool) -> Iterator[tuple[Outputs, bool]]:
+        """This worker's outputs for each round, and whether the round is the last. A filler's have no indices."""
+        compute, team = self._compute, self._team
+        budget = compute.micro_batch_tokens or (512 if compute.device.type == "cpu" else 8192)
+        rounds = balanced_rounds(trajectories, budget * team.size // team.lanes, self.network.cost, team.lanes)
+        for shares in rounds:
+            members = [trajectories[index] for index in shares[team.lane]] or [_FILLER]
+            segments = [segment for trajectory in members for segment in trajectory.segments]
+            scores, entropy = self._root(partial(self._flat_scores, segments, with_entropy))
+            counts = torch.tensor([trajectory.sampled_count for trajectory in members])
+            mask = (torch.arange(int(counts.max())) < counts[:, None]).to(compute.device)
+            zeros = scores.new_zeros(mask.shape)
+            entropy = None if entropy is None else zeros.masked_scatter(mask, entropy)
+            yield Outputs(shares[team.lane], mask, zeros.masked_scatter(mask, scores), entropy), shares is rounds[-1]
+
+    def _flat_scores(self, segments: Sequence[Segment], with_entropy: bool) -> tuple[Tensor, Tensor | None]:
+        if self._value_head is None:
+            return self.network.logprobs(segments, self._compute.temperature, with_entropy)
+        return self.network.values(segments, self._value_head), None
+
+    def _place(self, scores: Tensor, outputs: Outputs) -> None:
+        if outputs.indices and self._team.reports:
+            scores[outputs.indices, : outputs.scores.shape[1]] = outputs.scores.detach().cpu()
+
+
+class AdapterOff:
+    """The reference of a LoRA run: the policy's own base weights."""
+
+    def __init__(self, policy: FsdpScorer) -> None:
+        self._policy = policy
+
+    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        with self._policy.network.adapter.disable_adapter():
+            return self._policy.score(trajectories)
+
+    def rest(self) -> None:
+        self._policy.rest()
+
+
+def load_for(team: Team, path: str, config: ModelConfig, compute: Compute, trained: bool) -> Network:
+    if isinstance(team, ShardedTeam):
+        dtype = torch.float32 if compute.dtype == torch.float32 else None
+        return load_network(path, config, torch.device("cpu"), dtype)
+    # Weights that will be trained load in fp32, so that their masters keep every bit of the file.
+    return load_network(path, config, compute.device, torch.float32 if trained else compute.dtype)
+
+
+def blank(trajectories: Sequence[Trajectory]) -> Tensor:
+    return torch.zeros(len(trajectories), max((trajectory.sampled_count for trajectory in trajectories), default=0))

@@ -1,0 +1,51 @@
+"""A backend that is reached through a function: in other processes, or once it is its turn on a shared device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from torch import Tensor
+
+from rltrain.backends.protocol import Loss, StepResult
+from rltrain.models.transfer import Receipt, WeightSender
+from rltrain.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Proxy:
+    call: Callable[..., Any]
+    """Takes a method's name and its arguments."""
+
+    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        return cast(Tensor, self.call("score", trajectories))
+
+    def rest(self) -> None:
+        self.call("rest")
+
+    def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
+        return cast(StepResult, self.call("step", trajectories, loss, lr))
+
+    def publish(self, sender: WeightSender, version: int) -> Receipt:
+        return cast(Receipt, self.call("publish", sender, version))
+
+    def save(self, folder: Path) -> None:
+        self.call("save", folder)
+
+    def snapshot(self) -> Callable[[Path], None]:
+        return cast(Callable[[Path], None], self.call("snapshot"))
+
+    def load(self, folder: Path) -> None:
+        self.call("load", folder)
+
+    def export(self, folder: Path) -> None:
+        self.call("export", folder)
+
+
+def taking_turns(backend: Any, clear_device: Callable[[], None]) -> Proxy:
+    def call(method: str, *args: Any) -> Any:
+        if method not in ("rest", "publish"):  # An engine that asks for those has made room already.
+            clear_device()
+        return getattr(backend, method)(*args)
+
+    return Proxy(call)

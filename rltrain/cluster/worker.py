@@ -1,0 +1,82 @@
+"""A training worker: its share of each of the run's models. `workers.py` is the driver's end."""
+
+import logging
+import os
+import pickle
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+
+from rlgym import names
+from rltrain.backends.fsdp.team import ShardedTeam, Team
+from rltrain.backends.roster import Roster
+from rltrain.config.schema import TrainerConfig
+from rltrain.engines.meeting import Address, Meeting
+from rltrain.errors import LostError, RltrainError, describe
+from rltrain.extensions import blame
+from rltrain.models.on_policy import deterministic_kernels
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._models: dict[str, Any] = {}
+        self._snapshots: dict[str, Callable[[Path], None]] = {}
+        self._settings = ExitStack()
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+    def answer(self, message: bytes) -> bytes:
+        try:
+            method, args = pickle.loads(message)
+            return pickle.dumps((None, getattr(self, method)(*args)))
+        except (RltrainError, OSError, torch.OutOfMemoryError) as error:
+            return pickle.dumps((error, None))
+        except SafetensorError as error:
+            return pickle.dumps((OSError(str(error)), None))
+        except Exception as error:
+            traceback.print_exc()
+            return pickle.dumps((LostError(describe(error)), None))
+
+    def listen(self, host: str) -> Address:
+        self._meeting = Meeting(host)
+        return self._meeting.address
+
+    def join(self, rank: int, size: int, address: Address, on_gpu: bool, timeout_s: float) -> None:
+        timeout = timedelta(seconds=timeout_s)
+        if on_gpu:
+            torch.cuda.set_device(0)  # Ray shows each worker its own GPU alone.
+        store = address.connect(timeout_s)
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+    def build(self, roster: Roster, config: TrainerConfig, loss: str) -> tuple[list[str], list[tuple[int, str]]]:
+        """Returns the models' roles, and what building them logged."""
+        if ":" in loss:  # A pickled loss only names the user's function, so that must be loaded here too.
+            with blame("algorithm.loss"):
+                names.load(loss)
+        if roster.compute.on_policy:
+            self._settings.enter_context(deterministic_kernels())
+        logger, kept = logging.getLogger("rltrain"), BufferingHandler(capacity=10_000)
+        logger.setLevel(logging.INFO)
+        logger.handlers, logger.propagate = [kept], False
+        sharded = dist.get_world_size() > 1 or config.fsdp.cpu_offload
+        self._models = roster.build(ShardedTeam(config.fsdp, roster.compute, config.parallel.cp) if sharded else Team())
+        return list(self._models), [(record.levelno, record.getMessage()) for record in kept.buffer]
+
+    def run(self, role: str, method: str, args: tuple[Any, ...], seed: int) -> Any:
+        """All workers have the same result, so only the first returns it."""
+        torch.manual_seed(seed)
+        result = getattr(self._models[role], method)(*args)
+        if method == "snapshot":
+            self._snapshots[role], result = result, None
+        return result if dist.get_rank() == 0 else None
+
+    def write_snapshot(self, role: str, folder: Path) -> None:
+        self._snapshots.pop(role)(folder)

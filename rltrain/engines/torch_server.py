@@ -1,0 +1,77 @@
+"""The torch engine on its own copy of the model, for runs whose trainer is sharded, elsewhere, or busy meanwhile."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+from rltrain.engines.protocol import Completion, Request
+from rltrain.engines.server import ServerSpec
+from rltrain.engines.torch import TorchEngine
+from rltrain.errors import InputError
+from rltrain.models.cpu_tuning import keep_freed_memory
+from rltrain.models.loading import inspect_model, load_network
+from rltrain.models.lora import add_lora
+from rltrain.models.on_policy import deterministic_kernels, use_fp32_head
+from rltrain.models.parking import Parking
+from rltrain.models.paths import choose_path
+from rltrain.models.transfer import Parcel, checksum, place
+
+
+class TorchServer:
+    def __init__(self, spec: ServerSpec) -> None:
+        self._spec, self._device, self._dtype = spec, torch.device(spec.device), getattr(torch, spec.dtype)
+        self._parking, self._settings = Parking(), ExitStack()
+        self._sent_as: dict[str, torch.dtype] = {}
+
+    async def start(self) -> list[str]:
+        spec, config = self._spec, self._spec.model
+        assert config.path
+        if spec.on_policy:
+            self._settings.enter_context(deterministic_kernels())
+        network = load_network(config.path, config, self._device, self._dtype)
+        if config.lora.rank:
+            add_lora(network, config.lora, seed=0)
+        choose_path(network, config.model_copy(update={"flash_attn": False}), "engine")
+        if spec.on_policy and self._dtype != torch.float32:
+            use_fp32_head(network)
+        if spec.device == "cpu":
+            keep_freed_memory()
+        tokenizer = inspect_model(config.path, config.trust_remote_code).tokenizer
+        decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._engine = TorchEngine(network, decode, spec.cache_tokens)
+        self._parameters = {name: parameter.data for name, parameter in network.model.named_parameters()}
+        return [place(self._device)]
+
+    async def generate(self, request: Request) -> Completion:
+        return await self._engine.generate(request)
+
+    async def pause(self) -> None:
+        await self._engine.pause()
+
+    async def begin_update(self) -> None:
+        self._parking.restore()
+
+    async def receive(self, parcel: Parcel) -> None:
+        for name, tensor in parcel.open(0, self._device):
+            if name not in self._parameters or self._parameters[name].shape != tensor.shape:
+                raise InputError(f"The engine's model {self._spec.model.path} has no place for the policy's {name}.")
+            self._parameters[name].copy_(tensor)
+            self._sent_as[name] = tensor.dtype
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+    async def commit(self, version: int, checksums: Mapping[str, int]) -> list[str]:
+        self._engine.version = version
+        held = {name: checksum(self._parameters[name].to(dtype)) for name, dtype in self._sent_as.items()}
+        return [name for name, sent in checksums.items() if held.get(name) != sent]
+
+    async def sleep(self) -> None:
+        self._parking.park(tensor for tensor in self._parameters.values() if tensor.is_cuda)
+
+    async def wake(self) -> None:
+        self._parking.restore()
+
+    async def check(self) -> None:
+        """It depends on no other process."""

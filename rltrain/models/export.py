@@ -1,0 +1,57 @@
+"""Writes trained tensors as a folder that transformers or PEFT loads."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from rltrain.config.schema import ModelConfig
+from rltrain.errors import InputError
+from rltrain.models.loading import load_network, quiet_transformers
+from rltrain.models.lora import add_lora
+from rltrain.models.network import Network
+
+_VALUE_HEAD = "value_head.safetensors"
+
+
+def export_model(
+    path: str, config: ModelConfig, trained: Iterable[tuple[str, Tensor]], folder: Path, is_critic: bool
+) -> None:
+    """The model at `path`, with `trained` in place of its own. In fp32: bf16 would lose most of what RL changed.
+
+    A critic is written whole, with its value head beside it, so that `critic.path` can load it.
+    """
+    adapter_only = bool(config.lora.rank) and not is_critic
+    network = load_network(path, config, torch.device("cpu"), None if adapter_only else torch.float32)
+    if config.lora.rank:
+        add_lora(network, config.lora, seed=0)
+    parameters, value_head = dict(network.model.named_parameters()), {}
+    for name, tensor in trained:
+        if name.startswith("value_head."):
+            value_head[name.removeprefix("value_head.")] = tensor.cpu()
+        else:
+            parameters[name].data = tensor.cpu()
+    with quiet_transformers():
+        if adapter_only:
+            # Left to decide, PEFT asks the Hub whether the base model's vocabulary has changed.
+            network.adapter.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            (network.adapter.merge_and_unload() if config.lora.rank else network.model).save_pretrained(folder)
+    if is_critic:
+        save_file(value_head, folder / _VALUE_HEAD)
+
+
+def load_value_head(path: str, network: Network) -> nn.Linear:
+    """An earlier run's, or one that starts by predicting 0."""
+    width = network.model.get_output_embeddings().in_features
+    head = nn.Linear(width, 1, device="meta")
+    state = {"weight": torch.zeros(1, width), "bias": torch.zeros(1)}
+    if (file := Path(path) / _VALUE_HEAD).is_file():
+        state = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    try:
+        head.load_state_dict(state, assign=True)
+    except RuntimeError:
+        raise InputError(f"{file} does not fit the model beside it.") from None
+    return head.to(network.device)

@@ -1,0 +1,72 @@
+"""Ulysses sequence parallelism (Jacobs et al., 2023, arXiv:2309.14509).
+
+Each worker of a group holds a stretch of the packed row. For attention they swap, so that each holds the whole row
+for some of the heads, and then they swap back.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from rltrain.models.attention import Layout
+
+
+class _Exchange(torch.autograd.Function):
+    """Worker i's jth slice becomes worker j's ith."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group, x = group, x.contiguous()
+        result = torch.empty_like(x)
+        dist.all_to_all_single(result, x, group=group)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _Exchange.apply(grads[0], ctx.group), None
+
+
+class SplitLayout:
+    def __init__(self, whole: Layout, length: int, group: dist.ProcessGroup) -> None:
+        self._whole, self._length, self._group, self._size = whole, length, group, group.size()
+        self._stretch = -(-length // self._size)
+        self._start = group.rank() * self._stretch
+
+    def own(self, row: Tensor) -> Tensor:
+        """This worker's stretch of per-token values. The last ones are padded."""
+        return pad(row, (0, self._stretch * self._size - self._length))[self._start :][: self._stretch]
+
+    def locate(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of these nodes this worker holds, and where."""
+        held = (nodes >= self._start) & (nodes < self._start + self._stretch)
+        return held, nodes[held] - self._start
+
+    def join(self, held: Tensor, values: Tensor) -> Tensor:
+        """Every worker's values. Only its own carry a gradient, so the group's gradients add up to the whole."""
+        mine = values.new_zeros(len(held)).masked_scatter(held, values)
+        others = mine.detach().clone()
+        dist.all_reduce(others, group=self._group)
+        return torch.where(held, mine, others)
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        heads, key_heads, size = q.shape[1], k.shape[1], self._size
+        if key_heads % size:
+            copies = size // key_heads if size % key_heads == 0 == heads % size else heads // key_heads
+            k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
+        q, k, v = (self._to_heads(x) for x in (q, k, v))
+        return self._to_tokens(self._whole.attend(layer, q, k, v, scale, window))[:, :heads]
+
+    def _to_heads(self, x: Tensor) -> Tensor:
+        x = pad(x[0], (0, 0, 0, 0, 0, -x.shape[1] % self._size))
+        swapped: Tensor = _Exchange.apply(x.unflatten(0, (self._size, -1)), self._group)
+        return swapped.transpose(0, 1).flatten(1, 2)[None, :, : self._length]
+
+    def _to_tokens(self, x: Tensor) -> Tensor:
+        x = pad(x[0], (0, 0, 0, self._stretch * self._size - self._length))
+        swapped: Tensor = _Exchange.apply(x.unflatten(1, (self._size, -1)).transpose(0, 1), self._group)
+        return swapped.flatten(0, 1)[None]

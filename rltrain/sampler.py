@@ -1,0 +1,53 @@
+"""The loop of a run that only samples, for another run to train on."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from time import perf_counter
+
+from rltrain.rollout.episodes import AbandonedError
+from rltrain.rollout.evaluation import Evaluator
+from rltrain.rollout.publisher import Publisher
+from rltrain.rollout.sources import Source
+from rltrain.rollout.summary import summarize
+from rltrain.runs.health import Health
+from rltrain.runs.recorder import Recorder
+from rltrain.runs.signals import StopRequest
+
+
+@dataclass
+class Sampler:
+    source: Source
+    publisher: Publisher
+    evaluator: Evaluator | None
+    recorder: Recorder
+    health: Health
+    stop: StopRequest
+
+    def run(self, done: int, steps: int) -> None:
+        with suppress(AbandonedError):
+            self.publisher.publish(0)
+            if done == 0 and self.evaluator:
+                metrics, answers = self.evaluator.evaluate(self._tick)
+                self.recorder.evaluation(0, metrics, answers)
+                self.recorder.end_step(0, metrics, self.health.state)
+            while done < steps and not self.stop.before_step():
+                self._step(done + 1)
+                done += 1
+        if done < steps:
+            raise self.stop.error(done)
+
+    def _step(self, step: int) -> None:
+        started = perf_counter()
+        trajectories = self.source.collect(step, self._tick)
+        self.health.check_rewards(trajectories)
+        self.recorder.rollouts(step, trajectories, advantages=None)
+        metrics = summarize(trajectories) | dict.fromkeys(["time/rollout", "time/step"], perf_counter() - started)
+        self.recorder.progress(step, metrics, trajectories)
+        self.health.observe(step, metrics)
+        self.recorder.end_step(step, metrics, self.health.state)
+        self.recorder.save()
+
+    def _tick(self) -> None:
+        if self.stop():
+            raise AbandonedError
+        self.publisher.mend()

@@ -1,0 +1,74 @@
+"""Who gets which device, and which trajectories."""
+
+import random
+
+import pytest
+import tiny
+
+from rltrain import InputError
+from rltrain.backends.batching import balanced_rounds
+from rltrain.cluster.layout import Layout, seat
+from rltrain.config.load import load_config
+from rltrain.models.network import Network
+
+
+def layout(*overrides):
+    return Layout.of(load_config({"model.path": "m", "env.id": "compare"}, overrides), on_gpus=True)
+
+
+def test_by_default_engines_fill_the_workers_gpus():
+    made = layout("trainer.workers=16", "rollout.tp=4")
+    seating = seat(made, {"a": 8, "b": 8, "c": 8}, "GPU", "here")
+    assert made.devices == len(seating.nodes) == 16 and len(seating.engines) == 4
+    assert sorted(index for seats in seating.engines.values() for index in seats) == sorted(seating.workers)
+    assert [seating.nodes[index] for index in seating.workers] == ["a"] * 8 + ["b"] * 8
+
+
+def test_asynchronous_engines_have_their_own_gpus_and_leave_whole_nodes_to_the_workers():
+    groups = "rollout.engine_groups=[{name: s, replicas: 2}, {name: l, tp: 4}]"
+    seating = seat(layout("trainer.workers=8", "rollout.max_staleness=1", groups), {"a": 8, "b": 8}, "GPU", "here")
+    assert {seating.nodes[index] for index in seating.workers} == {"a"}
+    taken = [*seating.workers, *(index for seats in seating.engines.values() for index in seats)]
+    assert sorted(taken) == list(range(14)) and [len(seats) for seats in seating.engines.values()] == [1, 1, 4]
+
+
+def test_a_frozen_group_never_shares():
+    groups = "rollout.engine_groups=[{name: a, replicas: 2}, {name: b, frozen: true}]"
+    made = layout("trainer.workers=4", groups, "eval.datasets=[{name: e, engine_group: b}]")
+    seating = seat(made, {"a": 8}, "GPU", "here")
+    assert made.devices == 5 and seating.engines["b/0"][0] not in seating.workers
+
+
+@pytest.mark.parametrize(
+    ("overrides", "free", "message"),
+    [
+        (["trainer.workers=8"], [4, 2], r"needs 8 GPUs \(8 for workers and 8 for engines, taking turns\).* 2 missing"),
+        (["rollout.max_staleness=1"], [1], r"needs 2 GPUs.*has 1 free: 1 missing.*they can share"),
+        (["trainer.workers=4", "rollout.tp=4"], [2, 2], "main/0 needs 4 GPUs on one node.*more than 2"),
+    ],
+)
+def test_a_layout_that_does_not_fit_says_what_is_missing(overrides, free, message):
+    with pytest.raises(InputError, match=message):
+        seat(layout(*overrides), dict(zip("ab", free, strict=False)), "GPU", "here")
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("seed", range(20))
+def test_rounds_hold_each_trajectory_once_within_the_budget(seed, tuned):
+    draw, network = random.Random(seed), Network(None, tuned)
+    trajectories = tiny.make_trajectories(seed, draw.randint(1, 8), draw.randint(1, 5), agents=True)
+    budget, workers = draw.randint(5, 200), draw.randint(2, 5)
+    rounds = balanced_rounds(trajectories, budget, network.cost, workers)
+    assert all(len(shares) == workers and any(shares) for shares in rounds)
+    batches = [batch for shares in rounds for batch in shares if batch]
+    assert sorted(index for batch in batches for index in batch) == list(range(len(trajectories)))
+    assert all(len(b) == 1 or network.cost([s for i in b for s in trajectories[i].segments]) <= budget for b in batches)
+
+
+def test_workers_get_equal_tokens_even_where_lengths_differ_widely():
+    trajectories = tiny.make_trajectories(0, groups=24, size=8, longest=300)
+    cost = Network(None, tuned=True).cost
+    rounds = balanced_rounds(trajectories, 2048, cost, workers=4)
+    sizes = [[cost([s for i in batch for s in trajectories[i].segments]) for batch in shares] for shares in rounds]
+    busy, waited_for = sum(map(sum, sizes)), 4 * sum(map(max, sizes))
+    assert busy > 0.95 * waited_for and busy < 1.2 * cost([s for t in trajectories for s in t.segments])

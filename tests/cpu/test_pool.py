@@ -1,0 +1,249 @@
+"""A pool of real torch servers. Most run in threads of this process, behind the same host as in their own."""
+
+import asyncio
+import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import tiny
+import torch
+from test_backend import Weighted
+from test_engine import as_trajectory, requests
+
+from rltrain import InputError, RunStoppedError
+from rltrain.backends.proxy import taking_turns
+from rltrain.config.schema import ModelConfig
+from rltrain.engines.host import Host
+from rltrain.engines.link import Link, pending
+from rltrain.engines.pool import EnginePool, Updates
+from rltrain.engines.protocol import Request, Sampling
+from rltrain.engines.server import ServerSpec
+from rltrain.engines.torch_server import TorchServer
+from rltrain.errors import LostError, RltrainError
+from rltrain.models.parking import Parking
+from rltrain.rollout.publisher import Publisher
+
+PROBE = Request([6 + i % 20 for i in range(40)], Sampling(8), -1, 0)
+LONG = Sampling(150)
+
+
+class ThreadLink(Link):
+    def __init__(self, spec, log):
+        self.server, self.log, self.frozen, self.open_calls = TorchServer(spec), log, False, []
+        self.host, self.loop, self.ended = Host(self.server), asyncio.new_event_loop(), asyncio.Event()
+        threading.Thread(target=self.run, daemon=True).start()
+
+    def run(self):
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self.ended.wait())
+
+    def exchange(self, message):
+        self.open_calls.append(future := pending())
+        if self.frozen == "dead":
+            future.set_exception(LostError("its process was killed"))
+        elif not self.frozen:
+            asyncio.run_coroutine_threadsafe(self.answer(future, *pickle.loads(message)), self.loop)
+        return future
+
+    async def answer(self, future, method, arguments):
+        self.log.append(method)
+        try:
+            reply = None, await getattr(self.host, method)(*arguments)
+        except RltrainError as error:
+            reply = error, None
+        except Exception as error:
+            reply = LostError(repr(error)), None
+        if not self.frozen:
+            future.set_result(pickle.dumps(reply))
+
+    def close(self):
+        if self.frozen != "dead":
+            self.frozen = "dead"
+            self.loop.call_soon_threadsafe(self.ended.set)
+            for future in self.open_calls:
+                if not future.done():
+                    future.set_exception(LostError("its process was killed"))
+
+    @property
+    def sampled(self):
+        return sum(len(job.token_ids) for job in list(self.server._engine._results))
+
+
+class Rig:
+    def __init__(self, path, count=2, timeout_s=60, restarts=3, trained=True, shares=False):
+        self.links, self.log, self.backend = [], [], tiny.make_backend(path)
+        self.spec = ServerSpec("torch", ModelConfig(path=path), "cpu", "float32", 512)
+        updates = Updates(rest_trainer=partial(self.log.append, "rest") if shares else None) if trained else None
+        self.pool = EnginePool({f"main/{i}": self.launch for i in range(count)}, updates, timeout_s, restarts)
+        self.publisher = Publisher(self.backend.publish if trained else None, self.pool, PROBE, adapter=False)
+        self.pool.launch()
+        self.publisher.publish(0)
+        self.sample(requests(Sampling(1), samples=1))  # A frozen pool starts in the background.
+
+    def launch(self):
+        self.links.append(ThreadLink(self.spec, self.log))
+        return self.links[-1]
+
+    def update(self, version):
+        self.backend.step(tiny.make_trajectories(version), Weighted(), 0.01)
+        self.publisher.publish(version)
+
+    def sample(self, batch, meanwhile=lambda: None):
+        """As the trainer does: it mends the pool while it waits."""
+
+        async def together():
+            return await asyncio.gather(*map(self.pool.generate, batch))
+
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(asyncio.run, asyncio.wait_for(together(), 60))
+            meanwhile()
+            while not result.done():
+                self.publisher.mend()
+                time.sleep(0.01)
+            return list(map(as_trajectory, batch, result.result()))
+
+    def once_under_way(self, act):
+        while not (hasattr(self.links[0].server, "_engine") and self.links[0].sampled):
+            time.sleep(0.002)
+        act()
+
+    def assert_sampled_by_the_backend(self, trajectories):
+        for trajectory, scores in zip(trajectories, self.backend.score(trajectories), strict=True):
+            assert trajectory.sampled_logprobs == pytest.approx(scores[: trajectory.sampled_count].tolist(), abs=1e-4)
+
+    def close(self):
+        self.pool.close()
+
+
+@pytest.fixture
+def rig(models):
+    rigs = []
+    yield lambda **settings: rigs.append(Rig(models(), **settings)) or rigs[-1]
+    for made in rigs:
+        made.close()
+
+
+def test_groups_are_spread_over_the_servers_and_each_stays_whole(rig):
+    made, seen = rig(), [[], []]
+    for link, groups in zip(made.links, seen, strict=True):
+        real = link.server.generate
+        link.server.generate = lambda request, real=real, groups=groups: groups.append(request.group) or real(request)
+    made.update(1)
+    made.assert_sampled_by_the_backend(made.sample(requests(Sampling(20), prompts=[[3, i] for i in range(6, 12)])))
+    first, second = ({group for group in groups if group >= 0} for groups in seen)
+    assert len(first) == len(second) == 3 and not first & second
+
+
+@pytest.mark.parametrize("bucket_bytes", [1, 5000])
+def test_weights_arrive_whatever_the_size_of_a_bucket(rig, bucket_bytes):
+    made = rig()
+    made.backend.step(tiny.make_trajectories(0), Weighted(), 0.01)
+    made.log.clear()
+    made.pool.accept(made.backend.publish(replace(made.pool.sender(), bucket_bytes=bucket_bytes), 1), PROBE)
+    assert made.log.count("receive") > 20
+    made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
+
+
+def test_an_answer_that_a_publish_interrupts_goes_on_to_its_limit_under_the_new_weights(rig):
+    made = rig(count=1)
+    trajectories = made.sample(
+        requests(LONG, samples=2), lambda: made.once_under_way(lambda: made.publisher.publish(1))
+    )
+    assert all(t.sampled_count == 150 and t.sampled_versions == sorted(t.sampled_versions) for t in trajectories)
+    assert any(set(t.sampled_versions) == {0, 1} for t in trajectories)
+    made.assert_sampled_by_the_backend(trajectories)
+
+
+@pytest.mark.parametrize(("count", "how"), [(1, "dead"), (2, "dead"), (1, "hung")])
+def test_a_lost_server_is_restarted_with_the_current_weights_and_its_requests_are_reissued(rig, caplog, count, how):
+    made, batch = rig(count=count, timeout_s=60 if how == "dead" else 3), requests(LONG, samples=2)
+    made.update(1)
+    fail = made.links[0].close if how == "dead" else partial(setattr, made.links[0], "frozen", True)
+    trajectories = made.sample(batch, lambda: made.once_under_way(fail))
+    assert len(made.links) == count + 1 and "Engine main/0 was lost" in caplog.text
+    assert all(t.sampled_versions == [1] * 150 for t in trajectories)
+    made.assert_sampled_by_the_backend(trajectories)
+
+
+def test_a_server_that_lives_but_finishes_nothing_is_restarted(rig, caplog):
+    made = rig(count=1, timeout_s=2)
+    made.links[0].server.generate = lambda request: asyncio.Event().wait()
+    made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
+    assert "finished no request for 2 s" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["pause", "begin_update", "receive", "commit", "generate"])
+def test_a_server_that_breaks_in_the_middle_of_a_publish_is_replaced_within_it(rig, method):
+    made = rig()
+    setattr(made.links[1].server, method, None)
+    made.update(1)
+    assert len(made.links) == 3 and not made.pool.needs_weights
+    made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
+
+
+def test_a_frozen_pool_restarts_its_servers_by_itself(rig):
+    made = rig(count=1, trained=False)
+    batch = requests(LONG, samples=1)
+    made.assert_sampled_by_the_backend(made.sample(batch, lambda: made.once_under_way(made.links[0].close)))
+    assert len(made.links) == 2
+
+
+def test_restarts_run_out(rig):
+    made = rig(count=1, restarts=0)
+    made.links[0].close()
+    with pytest.raises(RunStoppedError, match=r"main/0 was lost: its process was killed.*cluster\.max_restarts=0"):
+        made.sample(requests(Sampling(4)))
+
+
+def test_a_server_that_cannot_load_its_model_says_why(models):
+    spec = ServerSpec("torch", ModelConfig(path="./nowhere"), "cpu", "float32", 512)
+    pool = EnginePool({"main/0": partial(ThreadLink, spec, [])}, Updates(), 60, 3)
+    with closing(pool), pytest.raises(InputError, match=r"Cannot load the model \./nowhere"):
+        pool.sender()
+
+
+def test_cancelling_aborts_the_request_in_the_server(rig):
+    made = rig(count=1)
+
+    async def cancel():
+        task = asyncio.ensure_future(made.pool.generate(Request([3], Sampling(4000), 0, 0)))
+        await asyncio.to_thread(made.once_under_way, lambda: None)
+        task.cancel()
+
+    asyncio.run(cancel())
+    made.sample(requests(Sampling(2)))
+    assert not made.links[0].host._running
+
+
+def test_on_a_shared_device_each_side_makes_room_before_the_other_works(rig):
+    made = rig(count=1, shares=True)
+    policy = taking_turns(made.backend, made.pool.sleep)
+
+    def events(act):
+        made.log.clear()
+        act()
+        return [event for event in made.log if event in ("rest", "sleep", "wake", "receive", "submit")]
+
+    assert events(lambda: made.sample(requests(Sampling(2))))[:1] == ["submit"]
+    assert events(lambda: policy.score(tiny.make_trajectories(0))) == ["sleep"]
+    assert events(lambda: policy.step(tiny.make_trajectories(0), Weighted(), 0.01)) == []
+    assert events(lambda: made.publisher.publish(1)) == ["receive", "rest", "wake", "submit"]
+    assert events(policy.snapshot) == ["sleep"]
+    assert events(lambda: made.sample(requests(Sampling(2))))[:3] == ["rest", "wake", "submit"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_parked_backend_holds_no_memory_and_then_trains_on_as_before(models, dtype):
+    parked, other = (tiny.make_backend(models(), "critic", dtype=dtype) for _ in range(2))
+    assert isinstance(parked._parking, Parking)
+    for seed in range(3):
+        first, second = (backend.step(tiny.make_trajectories(seed), Weighted(), 0.01) for backend in (parked, other))
+        assert torch.equal(first.scores, second.scores) and first.grad_norm == second.grad_norm > 0
+        parked._parking.park(parked._tensors())  # `rest` does this for those that are on a GPU.
+        storages = [tensor.untyped_storage() for tensor in parked._tensors()]
+        assert not any(storage.nbytes() for storage in storages if storage.resizable())

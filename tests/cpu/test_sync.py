@@ -1,0 +1,161 @@
+"""Whole runs on real vLLM, without Ray: that the engine serves the trainer's weights, and what happens if not."""
+
+import sys
+
+import peft
+import pytest
+import tiny
+import torch
+import warm
+
+from rltrain import InputError, RunStoppedError
+from rltrain.rollout.publisher import Publisher
+from rltrain.runs import rollout_files
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="vLLM needs Linux")
+
+VLLM = {"rollout.engine": "vllm"}
+LORA = {"model.lora.rank": 4}
+
+
+@pytest.fixture(scope="module")
+def kept():
+    with warm.local_engine() as engines:
+        yield engines
+
+
+@pytest.fixture(autouse=True)
+def engines(kept):
+    kept.plant = None
+    return kept
+
+
+def gaps(folder):
+    return [row[name] for row in tiny.read_metrics(folder) for name in ("logprob_gap", "probe_gap")]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"rollout.temperature": 0.6, "rollout.transport": "cpu", "model.freeze_embeddings": True},
+        {"rollout.temperature": 0.6, **LORA},
+    ],
+    ids=str,
+)
+def test_in_fp32_the_gap_stays_under_1e_4_at_every_step_while_the_policy_moves(train, settings):
+    moving = {"optim.lr": 0.02, "trainer.steps": 5, "algorithm.kl.coef": 1e-6}
+    folder = train(**VLLM, **moving, **settings, **{"rollout.on_policy": True})
+    assert max(gaps(folder)) < 1e-4
+    assert tiny.read_metrics(folder)[-1]["kl"] > 0.01
+
+
+@pytest.mark.parametrize("settings", [{}, LORA, {"rollout.on_policy": True}], ids=str)
+def test_in_bf16_the_checksums_hold_and_the_gap_is_small(train, settings):
+    assert 0 < max(gaps(train(**VLLM, **settings, **{"model.dtype": "bfloat16"}))) < 0.02
+
+
+@pytest.mark.parametrize("only", [False, True])
+def test_a_large_adapter_is_what_samples_and_not_its_base(train, models, tmp_path, only):
+    torch.manual_seed(0)
+    shape = peft.LoraConfig(
+        r=3, lora_alpha=5, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False
+    )
+    adapted = peft.get_peft_model(tiny.load_oracle(models()), shape).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    folder = train(**VLLM, **{"model.path": tmp_path / "adapter", "rollout.save": True, "rollout.only": only})
+    sampled = rollout_files.read(folder / "rollouts/step_1.parquet")
+    logprobs = torch.tensor([logprob for trajectory in sampled for logprob in trajectory.sampled_logprobs])
+    expected, base = (
+        torch.cat([tiny.oracle_scores(model, trajectory)[0] for trajectory in sampled])
+        for model in (adapted, tiny.load_oracle(models()))
+    )
+    torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+    assert (logprobs - base).abs().mean() > 0.1
+    assert only or max(gaps(folder)) < 1e-4
+
+
+def from_the_third_publish(method, faulty):
+    """Has `faulty(real, *arguments)` stand in for a method of the server."""
+
+    def plant(server):
+        real, begin, publishes = getattr(server, method), server.begin_update, []
+
+        async def count():
+            publishes.append(None)
+            await begin()
+
+        server.begin_update = count
+        setattr(server, method, lambda *given: faulty(real, *given) if len(publishes) >= 3 else real(*given))
+
+    return plant
+
+
+async def do_nothing(real, *given):
+    pass
+
+
+class Corrupted:
+    def __init__(self, parcel):
+        self.parcel = parcel
+
+    def open(self, rank, device):
+        tensors = [(name, tensor.clone()) for name, tensor in self.parcel.open(rank, device)]
+        next(tensor for name, tensor in tensors if "1.mlp.up_proj" in name).view(torch.int32)[3, 1] ^= 1
+        return tensors
+
+
+async def corrupt_one_bit(real, parcel):
+    await real(Corrupted(parcel))
+
+
+async def keep_the_old_adapter_and_report_success(real, method, *given):
+    if method == "rltrain_commit":
+        return [{"wrong": [], "unused": [], "adapter": False, "refusal": None}]
+    return await real(method, *given)
+
+
+def keep_the_prefix_cache(server):
+    from_the_third_publish("_clear_cache", do_nothing)(server)
+    server.sleep = lambda: do_nothing(None)  # It would clear the cache too.
+
+
+@pytest.mark.parametrize(
+    ("plant", "settings", "named"),
+    [
+        (from_the_third_publish("receive", do_nothing), {}, "stale weights: the sync was dropped"),
+        (from_the_third_publish("receive", do_nothing), LORA, "stale adapter: the sync was dropped"),
+        (from_the_third_publish("_workers", keep_the_old_adapter_and_report_success), LORA, "stale adapter: its probe"),
+        (keep_the_prefix_cache, {}, "stale prefix cache"),
+        (from_the_third_publish("receive", corrupt_one_bit), {}, r"corrupted tensor: \S+1\.mlp\.up_proj\.weight did"),
+        (from_the_third_publish("receive", corrupt_one_bit), LORA, r"corrupted tensor: \S+up_proj\.lora_A"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_planted_fault_stops_the_run_at_once_and_is_named(train, engines, tmp_path, plant, settings, named):
+    """With the limit on the gap out of the way, since a real step can move the policy by less than any such limit."""
+    engines.plant, slow = plant, {"optim.lr": 1e-4, "trainer.steps": 6, "check.max_logprob_gap": 1.0}
+    with pytest.raises(RunStoppedError, match=rf"failed at version 2\. Engine main/0 .*{named}.*step_2"):
+        train(**VLLM, **slow, **settings)
+    assert [row["step"] for row in tiny.read_metrics(tmp_path / "run")] == [1, 2]
+
+
+def test_a_publish_that_never_happens_stops_the_run(train, monkeypatch):
+    real = Publisher.publish
+    monkeypatch.setattr(Publisher, "publish", lambda self, version: version == 2 or real(self, version))
+    with pytest.raises(RunStoppedError, match=r"step 3: a sync was dropped\. Version 1 sampled"):
+        train(**VLLM)
+
+
+def test_vllms_own_arguments_reach_it_and_are_checked(train, engines):
+    def report(server):
+        async def limit():
+            return server._engine.vllm_config.scheduler_config.max_num_seqs
+
+        server.limit = limit
+
+    engines.plant = report
+    train(**VLLM, **{"rollout.vllm": {"max_num_seqs": 5}, "trainer.steps": 1})
+    assert engines.links[""].call("limit").result(60) == 5
+    with pytest.raises(InputError, match="Did you mean max_num_seqs"):
+        train("misspelt", **VLLM, **{"rollout.vllm": {"max_num_seq": 5}})

@@ -1,0 +1,181 @@
+"""FSDP workers on Ray. They train from saved rollouts, so that any difference is their own."""
+
+import json
+import shutil
+import threading
+
+import pytest
+import tiny
+import torch
+import warm
+from safetensors import safe_open
+
+import rltrain
+from rltrain import InputError, RunStoppedError
+from rltrain.runs import rollout_files
+
+# With no momentum, AdamW's first moment is the last gradient. A wide epsilon keeps it from amplifying rounding.
+EXACT = {"optim": {"betas": [0, 0.9], "eps": 0.01, "lr": 0.02, "max_grad_norm": None}, "check.on_breach": "warn"}
+RECIPES = {
+    "grpo": {"algorithm.entropy_coef": 0.1, "rollout.temperature": 0.6},
+    "lora with a reference": {"model.lora.rank": 4, "algorithm.kl.coef": 0.5, "algorithm.loss": "gspo"},
+    "ppo with a reference": {"algorithm.advantage": "gae", "critic.lr": 0.02, "algorithm.kl.coef": 0.5},
+    "experts": {"family": "qwen3_moe"},
+    "a tied head and a loss from a file": {"family": "qwen2", "algorithm.loss": f"{tiny.REWARDS}:reinforce"},
+    "the plain path": {"family": "gemma2"},
+    "a sliding window": {"family": "mistral", "model.gradient_checkpointing": True},
+}
+LAYOUTS = {
+    "2": {"workers": 2},
+    "3": {"workers": 3},
+    "3, one round": {"workers": 3, "micro_batch_tokens": 10_000},
+    "2 in sequence": {"workers": 2, "parallel.cp": 2},
+    "3 in sequence": {"workers": 3, "parallel.cp": 3},  # Three does not divide the heads.
+    "4 in sequence": {"workers": 4, "parallel.cp": 4},  # More than the key heads.
+    "hybrid in sequence": {"workers": 4, "fsdp.shard_size": 2, "parallel.cp": 2},
+    "replicated": {"workers": 2, "fsdp.shard_size": 1},
+    "gathered once": {"workers": 2, "fsdp.reshard": False},
+    "offloaded": {"workers": 2, "fsdp.cpu_offload": True},
+    "offloaded alone": {"workers": 1, "fsdp.cpu_offload": True},
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with warm.cluster():
+        yield
+
+
+@pytest.fixture(scope="module")
+def replay(models, tmp_path_factory):
+    """`replay(recipe, layout)` trains on ragged groups. The last step has fewer trajectories than there are workers."""
+    finished, saved = {}, {}
+    for temperature in (1.0, 0.6):
+        saved[temperature] = tmp_path_factory.mktemp("rollouts")
+        for step, shape in enumerate([(5, 3), (7, 3), (1, 2)], 1):
+            trajectories = tiny.make_trajectories(step, *shape, agents=True)
+            rollout_files.write(rollout_files.path_for(saved[temperature], step), trajectories, None, temperature)
+
+    def run(recipe, layout=None, **changes):
+        if (key := repr((recipe, layout, changes))) not in finished:
+            settings = dict(RECIPES[recipe])
+            settings["model.path"] = models(settings.pop("family", "llama"))
+            settings["rollout.load"] = saved[settings.get("rollout.temperature", 1.0)]
+            settings["trainer"] = {"micro_batch_tokens": 40, **LAYOUTS.get(layout, {})}
+            settings["run"] = {"dir": tmp_path_factory.mktemp("run"), "save_every": 1}
+            with pytest.MonkeyPatch.context() as patch:
+                if layout is None:
+                    patch.setattr("rltrain.cluster.session.named_address", lambda _: None)
+                finished[key] = rltrain.train({**EXACT, **settings, **changes})
+        return finished[key]
+
+    return run
+
+
+def stored(folder, stem):
+    """Whole tensors, put together as docs/runs.md describes."""
+    pieces = {}
+    for path in folder.glob(f"{stem}*.safetensors"):
+        with safe_open(path, "pt") as file:
+            starts = json.loads((file.metadata() or {}).get("starts", "{}"))
+            for name in file.keys():  # noqa: SIM118
+                if (tensor := file.get_tensor(name)).ndim and len(tensor):
+                    pieces.setdefault(name, {})[starts.get(name, 0)] = tensor
+    return {name: torch.cat([tensor for _, tensor in sorted(parts.items())]) for name, parts in pieces.items()}
+
+
+def assert_same_training(folder, expected, steps=(2, 3)):
+    for step in steps:
+        for role in (expected / f"checkpoints/step_{step}").glob("*/"):
+            state = [stored(run / f"checkpoints/step_{step}" / role.name, "optimizer") for run in (folder, expected)]
+            gradients = [{name: value for name, value in s.items() if name.endswith("/exp_avg")} for s in state]
+            assert gradients[1] and all(gradient.any() for gradient in gradients[1].values())
+            tiny.assert_same_tensors(*gradients)
+    tiny.assert_same_tensors(tiny.read_weights(folder), tiny.read_weights(expected), 1e-5)
+    for row, other in zip(tiny.read_metrics(folder)[::-1], tiny.read_metrics(expected)[::-1], strict=False):
+        row, other = ({key: value for key, value in r.items() if value is not None} for r in (row, other))
+        assert row == pytest.approx(other, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layout"),
+    [
+        *(("grpo", layout) for layout in LAYOUTS),
+        ("lora with a reference", "3"),
+        ("lora with a reference", "2 in sequence"),
+        ("lora with a reference", "gathered once"),
+        ("ppo with a reference", "3"),
+        ("ppo with a reference", "hybrid in sequence"),
+        ("experts", "3"),
+        ("a tied head and a loss from a file", "2"),
+        ("the plain path", "2"),
+        ("a sliding window", "2 in sequence"),
+    ],
+)
+def test_gradients_do_not_depend_on_the_layout(replay, recipe, layout):
+    folder, alone = replay(recipe, layout), replay(recipe)
+    shards = LAYOUTS[layout].get("fsdp.shard_size", LAYOUTS[layout]["workers"])
+    assert len(list(folder.glob("checkpoints/step_3/policy/weights*"))) == shards
+    assert_same_training(folder, alone)
+
+
+@pytest.mark.parametrize("layout", [None, "3"])
+@pytest.mark.parametrize("recipe", ["grpo", "ppo with a reference"])
+def test_a_checkpoint_of_two_workers_resumes_on_one_and_on_three(replay, tmp_path, recipe, layout):
+    momentum = {"optim.betas": [0.9, 0.99]}
+    two = replay(recipe, "2", **momentum)
+    shutil.copytree(two, tmp_path / "run", ignore=shutil.ignore_patterns("step_2", "step_3", "model"))
+    assert_same_training(replay(recipe, layout, **momentum, **{"run.dir": tmp_path / "run"}), two)
+
+
+def test_a_background_save_holds_the_step_at_which_it_began(replay, monkeypatch):
+    from rltrain.learning.learner import Learner
+    from rltrain.runs.checkpoints import Checkpoints
+
+    trained, overtaken, update, save = threading.Event(), [], Learner.update, Checkpoints.save
+
+    def update_and_tell(self, batch, step):
+        metrics = update(self, batch, step)
+        if step == 2:
+            trained.set()
+        return metrics
+
+    def save_late(self, manifest, write):
+        overtaken.append(trained.wait(60))
+        save(self, manifest, write)
+
+    direct = replay("grpo", "2")
+    monkeypatch.setattr(Learner, "update", update_and_tell)
+    monkeypatch.setattr(Checkpoints, "save", save_late)
+    background = replay("grpo", "2", **{"run.save_in_background": True})
+    assert overtaken == [True] * 3
+    for path in direct.glob("checkpoints/*/policy/*"):
+        assert (background / path.relative_to(direct)).read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("recipe", ["lora with a reference", "ppo with a reference"])
+def test_bf16_shards_keep_fp32_masters_and_agree_with_fp32(replay, recipe):
+    folders = replay(recipe, "2", **{"model.dtype": "bfloat16"}), replay(recipe)
+    reduced, exact = (stored(folder / "checkpoints/step_1/policy", "optimizer") for folder in folders)
+    assert {tensor.dtype for tensor in reduced.values()} == {torch.float32}
+    tiny.assert_same_tensors(reduced, exact, 0.15)
+
+
+def test_a_layout_that_does_not_fit_is_refused_with_what_is_missing(replay, tmp_path):
+    with pytest.raises(InputError, match=r"needs 6 CPUs \(6 for workers\).* missing"):
+        replay("grpo", "2", **{"trainer.workers": 6, "run.dir": tmp_path / "run"})
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_workers_error_reaches_the_user_as_it_would_in_one_process(replay):
+    with pytest.raises(InputError, match="needs the tuned path"):
+        replay("the plain path", "2 in sequence")
+    with pytest.raises(RunStoppedError, match="loss or gradient is not finite"):
+        replay("grpo", "2", **{"algorithm.loss": f"{tiny.REWARDS}:infinite"})
+
+
+def test_a_worker_that_hangs_ends_the_run_at_the_deadline(replay):
+    """Last, as it uses the workers up."""
+    replay("grpo", "2")
+    with pytest.raises(RunStoppedError, match=r"did not finish the policy's step within 6 s.*cluster\.timeout_s"):
+        replay("grpo", "2", **{"algorithm.loss": f"{tiny.REWARDS}:stuck", "cluster.timeout_s": 6})
