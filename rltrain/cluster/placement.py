@@ -51,6 +51,12 @@ class Placement:
             self.close()
             raise
 
+    @property
+    def sender_host(self) -> str:
+        """Where weights come from: the first worker or, without workers, the driver."""
+        workers = self._seating.workers
+        return self.seats[workers[0]].host if workers else str(ray.util.get_node_ip_address())
+
     def on_seats(self, indices: range, function: Callable[..., T], *args: Any) -> list[T]:
         task: Any = ray.remote(function)
         try:

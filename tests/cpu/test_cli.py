@@ -88,7 +88,7 @@ def arguments(settings):
 def test_bad_input_is_refused_before_weights_load_and_leaves_nothing(base, capsys, monkeypatch, given, message):
     monkeypatch.setattr("rltrain.commands.deployment.Deployment.start", None)
     Path("broken.py").write_text("def f(:")
-    assert cli.main(["train", *arguments(base), *re.split(r" (?=[a-z_.]+=)", given)]) == 2
+    assert cli.main(["train", *arguments(base), *re.split(r" (?=[\w.]+=)", given)]) == 2
     error = capsys.readouterr().err
     assert message in error and len(error) < 500
     assert [path.name for path in Path().iterdir()] == ["broken.py"]

@@ -39,6 +39,7 @@ def test_the_docs_list_every_setting_that_may_change_on_resume():
 def test_every_example_trains_once_it_is_shrunk(base, tmp_path, monkeypatch, path):
     monkeypatch.chdir(ROOT)
     shrunk = [f"model.path={base['model.path']}", "trainer.steps=1", "rollout.max_new_tokens=4", f"run.dir={tmp_path}"]
+    shrunk += ["trainer.workers=1", "rollout.replicas=1", "rollout.max_staleness=0", "reward.workers=1"]
     if "openai/gsm8k" in path.read_text():
         data = base["data.train"]
         shrunk += [f"data.train={data}", "data.subset=null", f"eval.datasets=[{{name: gsm8k, path: {data}}}]"]

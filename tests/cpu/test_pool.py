@@ -5,7 +5,7 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -30,6 +30,7 @@ from rltrain.rollout.publisher import Publisher
 
 PROBE = Request([6 + i % 20 for i in range(40)], Sampling(8), -1, 0)
 LONG = Sampling(150)
+LOADING = threading.Lock()  # transformers patches its classes while it loads, and two threads would leave them patched.
 
 
 class ThreadLink(Link):
@@ -53,7 +54,8 @@ class ThreadLink(Link):
     async def answer(self, future, method, arguments):
         self.log.append(method)
         try:
-            reply = None, await getattr(self.host, method)(*arguments)
+            with LOADING if method == "start" else nullcontext():
+                reply = None, await getattr(self.host, method)(*arguments)
         except RltrainError as error:
             reply = error, None
         except Exception as error:

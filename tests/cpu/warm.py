@@ -59,7 +59,7 @@ def local_engine():
     """For runs without Ray."""
     engines = Engines(lambda make_server: ProcessLink(make_server, {}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rltrain.commands.deployment.ProcessLink", lambda make_server, _: engines.start("", make_server))
+        patch.setattr("rltrain.cluster.site.ProcessLink", lambda make_server, _: engines.start("", make_server))
         yield engines
     for link in engines.links.values():
         link.close()

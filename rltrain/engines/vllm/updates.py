@@ -54,11 +54,14 @@ class FullUpdate:
         self._modules = dict(self._model.named_modules())
         start_reload(self._model)
 
-    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
+    def load(self, tensors: list[tuple[str, Tensor]], received: dict[str, int]) -> None:
         self._locate([(name, tensor) for name, tensor in tensors if name not in self._parts])
         for name, tensor in tensors:
             if (parts := self._parts[name]) is not None:
-                self._expected[name] = [(view, checksum(tensor[part].to(view.dtype))) for part, view in parts]
+                self._expected[name] = [
+                    (view, received[name] if _is_whole(view, tensor) else checksum(tensor[part].to(view.dtype)))
+                    for part, view in parts
+                ]
         try:
             # A loader that does more than copy may keep a tensor until the rest of its layer has come.
             self._model.load_weights((self._own(n), t if n in self._expected else t.clone()) for n, t in tensors)
@@ -104,7 +107,7 @@ class AdapterUpdate:
         self._manager, self._rank, self._scale, self._dtype = manager, rank, alpha / rank, dtype
         self._tensors: dict[str, Tensor] = {}
 
-    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
+    def load(self, tensors: list[tuple[str, Tensor]], received: dict[str, int]) -> None:
         # vLLM would scale B in place. Doing it here leaves the very values that its slots must hold.
         for name, tensor in tensors:
             self._tensors[name] = (tensor * (self._scale if ".lora_B." in name else 1)).to("cpu", self._dtype)
@@ -169,6 +172,10 @@ class AdapterUpdate:
             for name, expected, held in zip(names, shards, slots, strict=True)
             if name and checksum(held[slot]) != checksum(expected)
         ]
+
+
+def _is_whole(view: Tensor, tensor: Tensor) -> bool:
+    return (view.shape, view.dtype) == (tensor.shape, tensor.dtype)
 
 
 def _saved_name(name: str) -> str:

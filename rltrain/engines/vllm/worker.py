@@ -46,7 +46,7 @@ class WorkerExtension:
             tensors = pickle.loads(parcel).open(get_tensor_model_parallel_rank(), self.device)
         self._rltrain_received |= {name: checksum(tensor) for name, tensor in tensors}
         with set_current_vllm_config(self.vllm_config), torch.no_grad():
-            self._rltrain_update.load(tensors)
+            self._rltrain_update.load(tensors, self._rltrain_received)
         if on_gpu:
             torch.cuda.synchronize(self.device)
 
