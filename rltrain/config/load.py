@@ -225,4 +225,9 @@ def _resolve(config: Config) -> None:
 def _absolute(name: str) -> str:
     """A path that exists, made to work from any folder. Anything else, such as a Hub name, stays as it is."""
     path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.exists(path) else name
+    return os.path.abspath(path) if os.path.exists(path) and not is_uploaded(Path(path).resolve()) else name
+
+
+def is_uploaded(path: Path) -> bool:
+    """Whether it is in the copy that `ray job submit --working-dir` makes: elsewhere for each job, and soon deleted."""
+    return {"runtime_resources", "working_dir_files"} <= set(path.parts)

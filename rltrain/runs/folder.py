@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from rltrain.config.load import dump_config
+from rltrain.config.load import dump_config, is_uploaded
 from rltrain.config.rules import flatten, within
 from rltrain.config.schema import Config
 from rltrain.errors import InputError
@@ -114,6 +114,8 @@ class RunFolder:
 
     def check(self, config: Config) -> None:
         """Refuses a folder that holds anything but this run. Writes nothing."""
+        if is_uploaded(self.path):
+            raise InputError("run.dir is inside the job's uploaded folder, which Ray deletes. Give an absolute path.")
         if config.run.resume not in ("auto", "never") and not self.checkpoints.steps():
             with _naming_fork(config.run.resume):
                 read_manifest(Path(config.run.resume))

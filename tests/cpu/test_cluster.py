@@ -10,11 +10,15 @@ import time
 from contextlib import suppress
 from unittest.mock import patch
 
+import cloudpickle
 import psutil
 import pytest
 import tiny
 
+from rltrain import InputError
 from rltrain.cluster import session
+from rltrain.cluster.layout import Layout, seat
+from rltrain.config.schema import EngineGroupConfig
 from rltrain.runs import rollout_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="vLLM needs Linux")
@@ -133,6 +137,27 @@ def test_all_weights_learn_across_two_nodes_with_two_engine_groups(command, task
     assert run.finish() == 0, run.log.read_text()
     assert "on 2 nodes of the Ray cluster" in run.log.read_text() and "wide/0, narrow/0" in run.log.read_text()
     assert_learnt(run.folder)
+
+
+def test_each_process_is_shown_its_own_gpus(tmp_path, monkeypatch):
+    """Ray hands out GPU numbers without touching a GPU, so this much runs anywhere."""
+    from rltrain.cluster.placement import Placement, free_devices
+
+    class Reporter:
+        async def gpus(self):
+            return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    engines = {"a/0": EngineGroupConfig(name="a", tp=2), "b/0": EngineGroupConfig(name="b", frozen=True)}
+    with session.private(cpus=1, gpus=3):
+        seating = seat(Layout(2, engines, shares=True), free_devices("GPU", 3), "GPU", "here")
+        with pytest.raises(InputError, match=r"run\.dir: node 127\.0\.0\.1 cannot see"):
+            Placement(seating, "GPU", tmp_path / "elsewhere", 60)
+        placement = Placement(seating, "GPU", tmp_path, 60)
+        links = [placement.start_engine(name, cloudpickle.dumps(Reporter), None) for name in engines]
+        shared, own = (link.call("gpus").result(60).split(",") for link in links)
+        workers = [placement.on_seats(range(i, i + 1), os.getenv, "CUDA_VISIBLE_DEVICES")[0] for i in seating.workers]
+    assert shared == workers and sorted(shared + own) == ["4", "5", "6"]
 
 
 def test_killing_an_engine_a_worker_or_the_driver_loses_no_prompt_and_trains_none_twice(command, tmp_path):

@@ -102,3 +102,14 @@ def test_a_host_that_was_replaced_writes_nothing_more(train, during_update, tmp_
         train(**{"run.save_every": 2})
     assert len(tiny.read_metrics(tmp_path / "run")) == 1 and not list(tmp_path.glob("run/checkpoints/*"))
     assert (tmp_path / "run/.owner").read_text() == "new-host 1234"
+
+
+def test_a_job_that_ray_uploads_anew_continues_its_run_and_keeps_nothing_in_the_upload(train, tmp_path, monkeypatch):
+    for steps, session in enumerate(["first", "second"], 1):
+        (upload := tmp_path / session / "runtime_resources/working_dir_files/package").mkdir(parents=True)
+        (upload / "reward.py").write_text("def score(response): return len(response)")
+        monkeypatch.chdir(upload)
+        folder = train(**{"reward.function": "reward.py:score", "trainer.steps": steps})
+    assert len(tiny.read_metrics(folder)) == 2
+    with pytest.raises(InputError, match="which Ray deletes"):
+        train(**{"run.dir": None})
