@@ -29,12 +29,11 @@ class Sampler:
             if done == 0 and self.evaluator:
                 metrics, answers = self.evaluator.evaluate(self._tick)
                 self.recorder.evaluation(0, metrics, answers)
-                self.recorder.end_step(0, metrics, self.health.state)
-            while done < steps and not self.stop.before_step():
-                self._step(done + 1)
-                done += 1
-        if done < steps:
-            raise self.stop.error(done)
+                self.recorder.add_evaluation(metrics)
+            while self.recorder.step < steps and not self.stop.before_step():
+                self._step(self.recorder.step + 1)
+        if self.recorder.step < steps:
+            raise self.stop.error(self.recorder.step, began_after=done)
 
     def _step(self, step: int) -> None:
         started = perf_counter()

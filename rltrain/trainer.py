@@ -10,7 +10,7 @@ from rltrain.data.order import derive_seed
 from rltrain.errors import RunStoppedError
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
-from rltrain.rollout.episodes import AbandonedError, Tick
+from rltrain.rollout.episodes import AbandonedError
 from rltrain.rollout.evaluation import Evaluator
 from rltrain.rollout.publisher import Publisher
 from rltrain.rollout.sources import Source
@@ -36,20 +36,21 @@ class Trainer:
 
     def run(self, done: int, steps: int) -> None:
         """Trains the steps after `done`. Returns once the last is saved, and raises if it stops before."""
+        recorder, finished = self.recorder, False
         with suppress(AbandonedError):
             self.publisher.publish(done)
-            if done == 0 and self.evaluator:
-                self.recorder.end_step(0, self._evaluate(0, self._tick), self.health.state)
-            while done < steps and not self.stop.before_step():
-                self._step(done + 1, last=done + 1 == steps)
-                done += 1
-        self.recorder.save()
-        if done < steps:
-            raise self.stop.error(done)
+            if self._evaluates(done, steps) and recorder.lacks_evaluation():
+                recorder.add_evaluation(self._evaluate(done))
+            while recorder.step < steps and not self.stop.before_step():
+                self._step(recorder.step + 1, steps)
+            finished = recorder.step == steps
+        recorder.save()
+        if not finished:
+            raise self.stop.error(recorder.step, began_after=done)
         self.publisher.check(self.learner.policy)
-        self.health.check_sampler(done)  # Running the command again must not clear a failure at the last step.
+        self.health.check_sampler(steps)  # Running the command again must not clear a failure at the last step.
 
-    def _step(self, step: int, last: bool) -> None:
+    def _step(self, step: int, steps: int) -> None:
         started = perf_counter()
         torch.manual_seed(derive_seed(self.learner.seed, "torch", step))  # For the user's advantage or loss.
         with self.recorder.saving_on(RunStoppedError):
@@ -66,17 +67,17 @@ class Trainer:
         trained = perf_counter()
         metrics |= {"time/rollout": sampled - started, "time/train": trained - sampled}
 
-        evaluates = self.evaluator and (last or _due(step, self.eval_every))
+        evaluates = self._evaluates(step, steps)
         with self.recorder.saving_on(RunStoppedError):
             try:
-                if evaluates or not (last or self.stop()):
+                if (evaluates or step < steps) and not self.stop():
                     self.publisher.publish(step)
                 metrics |= {"time/publish": perf_counter() - trained, "time/step": perf_counter() - started}
                 self.recorder.progress(step, metrics, trajectories)
                 self.health.observe(step, metrics)
                 if evaluates:
-                    metrics |= self._evaluate(step, self.publisher.mend)
-            finally:  # The update stands, whatever became of the engine.
+                    metrics |= self._evaluate(step)
+            finally:  # The update stands, whatever became of the engine or the evaluation.
                 self.recorder.end_step(step, metrics, self.health.state)
             self.health.check_sampler(step)
         if _due(step, self.save_every):
@@ -87,9 +88,14 @@ class Trainer:
             raise AbandonedError
         self.publisher.mend()
 
-    def _evaluate(self, step: int, tick: Tick) -> Metrics:
+    def _evaluates(self, step: int, steps: int) -> bool:
+        return self.evaluator is not None and (step in (0, steps) or _due(step, self.eval_every))
+
+    def _evaluate(self, step: int) -> Metrics:
+        """A stop abandons it, and the resumed run makes up for it."""
         assert self.evaluator
-        metrics, answers = self.evaluator.evaluate(tick)
+        self._tick()
+        metrics, answers = self.evaluator.evaluate(self._tick)
         self.recorder.evaluation(step, metrics, answers)
         return metrics
 

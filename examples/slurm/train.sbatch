@@ -22,17 +22,19 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-host=$(getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 {print $1}')
+step=(srun --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
+# Asked of another node, since many systems resolve their own name to a loopback address.
+host=$("${step[@]}" --nodelist="${nodes[-1]}" getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 {print $1}')
 port=$((20000 + SLURM_JOB_ID % 10000))
 start=(ray start --block --num-cpus "$SLURM_CPUS_PER_TASK")
 
-srun --nodes=1 --ntasks=1 --nodelist="${nodes[0]}" \
+"${step[@]}" --nodelist="${nodes[0]}" \
   "${start[@]}" --head --node-ip-address "$host" --port "$port" --include-dashboard=false &
 for node in "${nodes[@]:1}"; do
-  srun --nodes=1 --ntasks=1 --nodelist="$node" "${start[@]}" --address "$host:$port" &
+  "${step[@]}" --nodelist="$node" "${start[@]}" --address "$host:$port" &
 done
 
-timeout 600 python - "$host:$port" "${#nodes[@]}" <<'PYTHON'
+timeout 600 python - "$host:$port" "${#nodes[@]}" <<'PYTHON' || { echo "Ray did not start on every node." >&2; exit 1; }
 import sys, time, ray
 while True:
     try:

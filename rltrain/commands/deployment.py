@@ -91,8 +91,9 @@ class Deployment:
         """`marker` is a file in the run's folder."""
         config, rollout, site = self._config, self._config.rollout, self._site
         site.reserve(marker)
-        # Only in float32 can two different sets of kernels agree closely.
-        dtype = site.dtype("float32" if rollout.on_policy and config.model.dtype == "auto" else config.model.dtype)
+        # Only in float32 can two sets of kernels agree closely, but vLLM's GPU kernels for LoRA lack it.
+        exact = rollout.on_policy and not (config.model.lora.rank and self._kind == "vllm")
+        dtype = site.dtype("float32" if exact and config.model.dtype == "auto" else config.model.dtype)
         device, tokens = torch.device(site.device), config.trainer.micro_batch_tokens
         compute = Compute(device, dtype, rollout.temperature, tokens, rollout.on_policy)
         log.info(f"Running on {device} in {str(dtype).removeprefix('torch.')}, {site.describe()}: {self._describe()}.")

@@ -155,8 +155,10 @@ class Job:
     def _loop(self, parts: Parts, recorder: Recorder, stop: StopRequest) -> Trainer | Sampler:
         config, inputs, tokenizer = self._config, self._inputs, self._prompts.chat.tokenizer
         algorithm, rollout = config.algorithm, config.rollout
-        probe = make_probe(partial(tokenizer.encode, add_special_tokens=False), self._probe_tokens, rollout.temperature)
-        publisher = Publisher(parts.send, parts.engine, probe, adapter=bool(config.model.lora.rank))
+        full_precision = parts.compute.dtype == torch.float32
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        probe = make_probe(encode, self._probe_tokens, rollout.temperature, full_precision)
+        publisher = Publisher(parts.send, parts.engine, probe, bool(config.model.lora.rank), full_precision)
         source, evaluator, health = self._source(parts), self._evaluator(parts), self._health(parts)
         if rollout.only:
             return Sampler(source, publisher, evaluator, recorder, health, stop)
@@ -222,12 +224,13 @@ class Job:
             log.info(f"On-policy mode: the run stops at the first step whose logprob_gap is over {gap_limit:g}.")
         return Health(
             reward=config.reward,
-            check=config.check.model_copy(update={"patience": 1}) if rollout.on_policy else config.check,
+            check=config.check,
             gap_limit=gap_limit,
             steps=self._steps,
             compares_groups=config.algorithm.advantage in GROUP_ADVANTAGES,
             replay=bool(rollout.load),
             max_staleness=rollout.max_staleness,
+            on_policy=rollout.on_policy,
         )
 
 

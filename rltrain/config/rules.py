@@ -157,6 +157,5 @@ def _idle_settings(config: Config) -> list[tuple[bool, list[str], str]]:
         (config.critic.only and algorithm.kl.where == "loss", ["algorithm.kl"], "in the loss with critic.only"),
         (bool(config.rollout.engine_groups), ["rollout.replicas", "rollout.tp"], "beside rollout.engine_groups"),
         (config.trainer.workers == 1, ["trainer.fsdp.shard_size", "trainer.fsdp.reshard"], "with one worker"),
-        (config.rollout.on_policy, ["check.patience"], "with rollout.on_policy, which stops at the first breach"),
         (config.optim.schedule == "constant", ["optim.min_lr_ratio"], "with optim.schedule=constant"),
     ]

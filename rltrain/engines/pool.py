@@ -125,7 +125,6 @@ class EnginePool:
             if name not in self._replicas or self._replicas[name].failure:
                 self._replicas[name] = replica = Replica(name, launch(), self._timeout_s, self._lost)
                 self._starts.append(asyncio.create_task(self._start(replica)))
-                self._sender = None
 
     async def _start(self, replica: Replica) -> None:
         with suppress(LostError, RltrainError):
@@ -194,9 +193,12 @@ class EnginePool:
         self._paused = True
         await self._each(Replica.pause)
         await self._sleep()
+        if self._rest_trainer:  # The servers' weights need room, and the trainer has to keep only what it sends.
+            await asyncio.to_thread(self._rest_trainer)
         await self._each(lambda replica: replica.call("begin_update"))
-        if self._sender is None:
-            receivers = {name: Receiver(replica.link, replica.places) for name, replica in self._replicas.items()}
+        # A broadcast would wait for one that has just been lost.
+        receivers = {name: Receiver(r.link, r.places) for name, r in self._replicas.items() if not r.failure}
+        if self._sender is None or self._sender.receivers != receivers:
             self._sender = BucketSender(receivers, self._updates.host, self._timeout_s, self._updates.through_cpu)
         return self._sender
 

@@ -5,24 +5,42 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
+# torch rounds each pinned allocation up to a power of two, so one per tensor could take twice the memory.
+_SLAB_BYTES = 2**26
+
 
 class Parking:
     """Empties the tensors' storage and later fills it again, so all that refers to them stays valid."""
 
     def __init__(self) -> None:
-        self._parked: list[tuple[UntypedStorage, UntypedStorage]] = []
+        self._parked: dict[UntypedStorage, list[Tensor]] = {}
 
     def park(self, tensors: Iterable[Tensor]) -> None:
+        slab = torch.empty(0, dtype=torch.uint8)
         for tensor in tensors:
             storage = tensor.untyped_storage()
-            if storage.nbytes() and storage.resizable():
-                host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=tensor.is_cuda).untyped_storage()
-                self._parked.append((storage, host.copy_(storage)))
-                storage.resize_(0)
+            if not (storage.nbytes() and storage.resizable()):
+                continue
+            left, pieces = _bytes(storage), []
+            while len(left):
+                if not len(slab):
+                    slab = torch.empty(_SLAB_BYTES, dtype=torch.uint8, pin_memory=tensor.is_cuda)
+                size = min(len(left), len(slab))
+                pieces.append(slab[:size].copy_(left[:size]))
+                left, slab = left[size:], slab[size:]
+            self._parked[storage] = pieces
+            storage.resize_(0)
         torch.cuda.empty_cache()
 
-    def restore(self) -> None:
-        while self._parked:
-            storage, host = self._parked.pop()
-            storage.resize_(host.nbytes())
-            storage.copy_(host)
+    def restore(self, tensors: Iterable[Tensor] | None = None) -> None:
+        """Those tensors, or all."""
+        for storage in list(self._parked) if tensors is None else [tensor.untyped_storage() for tensor in tensors]:
+            if pieces := self._parked.pop(storage, None):
+                sizes = [len(piece) for piece in pieces]
+                storage.resize_(sum(sizes))
+                for part, piece in zip(_bytes(storage).split(sizes), pieces, strict=True):
+                    part.copy_(piece)
+
+
+def _bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

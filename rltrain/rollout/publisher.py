@@ -1,9 +1,11 @@
 """Hands each version of the policy to the engine, and probes whether the engine then samples from it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
+from torch import Tensor
 
 from rltrain.backends.protocol import Scorer
 from rltrain.engines.protocol import Completion, Engine, Request, Sampling
@@ -11,31 +13,48 @@ from rltrain.errors import RunStoppedError
 from rltrain.models.transfer import Receipt, WeightSender
 from rltrain.trajectory import Metrics, Segment, StopReason, Trajectory
 
-PROBE_TOKENS = 48
-"""With its answer. The prompt is long enough to fill blocks of a prefix cache."""
-_ANSWER_TOKENS = 8
+PROBE_TOKENS = 72
+"""The most that a probe takes, with its answer."""
+_PROMPT_TOKENS = 40
+"""Enough to fill blocks of a prefix cache."""
 _TEXT = (
     "A ferry crossed 3 times each day, at 7, 12 and 19, and had done so for as long as anybody there could remember. "
 )
 _ROUNDING = 1e-4
+_MOVES = 5
+"""In bf16, a few tiny steps may be rounded away on one side only."""
 
 
-def make_probe(encode: Callable[[str], list[int]], length: int, temperature: float) -> Request:
-    prompt = encode(_TEXT * 4)[: max(1, length - _ANSWER_TOKENS)]
-    return Request(prompt, Sampling(min(_ANSWER_TOKENS, length - 1), temperature), group=-1, seed=0)
+def make_probe(encode: Callable[[str], list[int]], length: int, temperature: float, full_precision: bool) -> Request:
+    """Of at most `length` tokens. Rounding to bf16 takes a longer answer to average out."""
+    prompt = encode(_TEXT * 4)[: min(_PROMPT_TOKENS, length * 2 // 3)]
+    return Request(prompt, Sampling(min(length - len(prompt), 8 if full_precision else 32), temperature), -1, seed=0)
+
+
+@dataclass
+class _Repeats:
+    """A server's last answer to the probe, and what the trainer has made of it for as long as it has not changed."""
+
+    answer: Completion
+    scores: Tensor
+    moves: int = 0
 
 
 class Publisher:
     def __init__(
-        self, send: Callable[[WeightSender, int], Receipt] | None, engine: Engine | None, probe: Request, adapter: bool
+        self,
+        send: Callable[[WeightSender, int], Receipt] | None,
+        engine: Engine | None,
+        probe: Request,
+        adapter: bool,
+        full_precision: bool = True,
     ) -> None:
         """Without `send` the weights never change, and without `engine` nothing is sampled."""
         self._send, self._engine, self._probe = send, engine, probe
         self._stale = "a stale adapter" if adapter else "stale weights"
-        self._version = 0
+        self._version, self._moves = 0, 1 if full_precision else _MOVES
         self._answers: Mapping[str, Completion] = {}
-        self._unchanged: dict[str, tuple[Completion, float]] = {}
-        """Each server's last answer, and its gap when it first gave that answer."""
+        self._repeats: dict[str, _Repeats] = {}
 
     def publish(self, version: int) -> None:
         engine, self._version = self._engine, version
@@ -67,14 +86,18 @@ class Publisher:
         scores = policy.score([Trajectory([segment], None, StopReason.LENGTH, 0, 0) for segment in segments])
         gaps = []
         for (name, answer), row in zip(answers.items(), scores, strict=True):
-            gaps.append(gap := float((row[: len(answer.logprobs)] - torch.tensor(answer.logprobs)).abs().mean()))
-            earlier, first_gap = self._unchanged.get(name, (None, 0.0))
-            if earlier is None or (earlier.token_ids, earlier.logprobs) != (answer.token_ids, answer.logprobs):
-                self._unchanged[name] = answer, gap
-            elif gap > max(10 * first_gap, _ROUNDING):
-                # One step of RL can move the policy by less than any workable limit on the gap. This needs no limit.
+            row = row[: len(answer.logprobs)]
+            gaps.append(float((row - torch.tensor(answer.logprobs)).abs().mean()))
+            seen = self._repeats.get(name)
+            if seen is None or (seen.answer.token_ids, seen.answer.logprobs) != (answer.token_ids, answer.logprobs):
+                self._repeats[name] = _Repeats(answer, row)
+                continue
+            # One step of RL can move the policy by less than any workable limit on the gap. This needs no limit.
+            if (row - seen.scores).abs().mean() > _ROUNDING:
+                seen.moves, seen.scores = seen.moves + 1, row
+            if seen.moves >= self._moves:
                 self._fail(
-                    name, f"serves {self._stale}: its probe has not changed, while the trainer's moved {gap:.2g}"
+                    name, f"serves {self._stale}: its probe has not changed, while the trainer's score of it has"
                 )
         return {"probe_gap": max(gaps)}
 

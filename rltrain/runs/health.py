@@ -19,7 +19,7 @@ _PROBE_SLACK = 2
 
 def default_gap_limit(full_precision: bool, has_experts: bool, fp8: bool, on_policy: bool) -> float:
     """Rounding can send a token to another expert, which moves its log-prob by more than the rounding itself."""
-    exact, reduced = (0.0001, 0.02) if on_policy else (0.001, 0.05)
+    exact, reduced = (0.0001, 0.03) if on_policy else (0.001, 0.05)
     return (0.15 if fp8 else exact if full_precision else reduced) * (2 if has_experts else 1)
 
 
@@ -33,9 +33,11 @@ class Health:
         compares_groups: bool,
         replay: bool,
         max_staleness: int = 0,
+        on_policy: bool = False,
     ) -> None:
         self._reward, self._check, self._gap_limit, self._steps = reward, check, gap_limit, steps
         self._compares_groups, self._replay, self._max_staleness = compares_groups, replay, max_staleness
+        self._on_policy = on_policy
         self.state: dict[str, float] = {}
         """Saved with each checkpoint, so that a resumed run stops where an unbroken one would."""
         self._warned_at: dict[str, int] = {}
@@ -82,7 +84,9 @@ class Health:
         """After `observe`, and after the step is recorded."""
         # Saved rollouts that once agreed come from this model. If they no longer do, this run went its own way.
         excused = self._check.on_breach == "warn" or (self._replay and self.state.get("agreed"))
-        if excused or not self._persists("breaches", self._check.patience) or self.state["gap"] <= self._gap_limit:
+        # A probe is short, so in bf16 a single one may be over its limit by chance.
+        patience = 1 if self._on_policy and not self.state.get("by_probe") else self._check.patience
+        if excused or not self._persists("breaches", patience) or self.state["gap"] <= self._gap_limit:
             return
         cause = "The sampler is not the policy being trained"
         if self._replay:

@@ -28,14 +28,24 @@ class MetricsFile:
 
     def append(self, row: dict[str, Any]) -> None:
         """On disk before it returns, so no checkpoint is ever ahead of the metrics."""
-        finite = {key: value if value is None or math.isfinite(value) else None for key, value in row.items()}
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
+            file.write(_line(row))
             file.flush()
             os.fsync(file.fileno())
 
+    def amend(self, step: int, values: dict[str, Any]) -> None:
+        rows = {row["step"]: row for row in self.read()}
+        rows[step] = rows.get(step, {"step": step}) | values
+        atomic.write_text(self.path, "".join(map(_line, rows.values())))
+
     def truncate(self, last_step: int) -> None:
-        atomic.write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.read() if row["step"] <= last_step))
+        atomic.write_text(self.path, "".join(_line(row) for row in self.read() if row["step"] <= last_step))
+
+
+def _line(row: dict[str, Any]) -> str:
+    return (
+        json.dumps({key: value if value is None or math.isfinite(value) else None for key, value in row.items()}) + "\n"
+    )
 
 
 class Tracker(Protocol):

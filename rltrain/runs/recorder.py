@@ -83,18 +83,37 @@ class Recorder:
         answers.write(self._folder.answers, step, said)
         display.show_evaluation(step, {name: metrics[f"eval/{name}/reward"] for name in self._sets})
 
+    @property
+    def step(self) -> int:
+        """The last that has ended."""
+        return self._manifest.step
+
+    def lacks_evaluation(self) -> bool:
+        """Of the step that the run starts after. A fork leaves that to its parent."""
+        rows = [row for row in self._folder.metrics.read() if row["step"] == self.step]
+        return self.step == 0 or any(f"eval/{self._sets[0]}/reward" not in row for row in rows)
+
+    def add_evaluation(self, metrics: Metrics) -> None:
+        self._folder.confirm_claim()
+        self._folder.metrics.amend(self.step, metrics)
+        self._track(self.step, metrics)
+
     def end_step(self, step: int, metrics: Metrics, health: Mapping[str, float]) -> None:
         """From here until the next update begins, `save` saves this step."""
         self._folder.confirm_claim()
         if self._writing and self._writing.done():
             self._finish_writing()
         self._folder.metrics.append({"step": step, **metrics})
+        values = self._track(step, metrics)
+        scores = {name: value for name, value in values.items() if name == "reward/mean" or name.endswith("/reward")}
+        self._manifest = Manifest(step, self._data, scores, dict(health))
+
+    def _track(self, step: int, metrics: Metrics) -> dict[str, float]:
         values = {name: value for name, value in metrics.items() if value is not None}
         for tracker in self._trackers:
             with tolerated(type(tracker).__name__):
                 tracker.log(step, values)
-        scores = {name: value for name, value in values.items() if name == "reward/mean" or name.endswith("/reward")}
-        self._manifest = Manifest(step, self._data, scores, dict(health))
+        return values
 
     def save(self, may_return_early: bool = False) -> None:
         """At most one checkpoint is being written at any time."""

@@ -22,7 +22,7 @@ class StopRequest:
         self._limit_s, self._longest_save_s = limit_s, longest_save_s
         # What is kept back covers a first save, whose length nothing foretells, and the end of the processes.
         self._deadline = started + limit_s - min(0.1 * limit_s, 300.0) if limit_s else math.inf
-        self._longest_step_s, self._step_began, self._steps = 0.0, math.inf, -1
+        self._longest_step_s, self._step_began = 0.0, math.inf
         self._late = False
 
     def __call__(self, needed_s: float = 0.0) -> bool:
@@ -33,13 +33,12 @@ class StopRequest:
         """Also true if a step like those before would not end in time."""
         now = monotonic()
         self._longest_step_s, self._step_began = max(self._longest_step_s, now - self._step_began), now
-        self._steps += 1
         return self(1.5 * self._longest_step_s)
 
-    def error(self, done: int) -> RltrainError:
+    def error(self, done: int, began_after: int) -> RltrainError:
         if self.signal_number is not None:
             return RunInterruptedError(f"Stopped after step {done}.", self.signal_number)
-        if self._steps < 1:  # Requeued, it would get no further.
+        if done == began_after:  # Requeued, it would get no further.
             return RunStoppedError(f"run.time_limit_s={self._limit_s:g} is too short to start up and finish a step.")
         return RunInterruptedError(f"Stopped after step {done}, ahead of run.time_limit_s.", _OUT_OF_TIME)
 

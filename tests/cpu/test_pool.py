@@ -25,7 +25,6 @@ from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import LostError, RltrainError
-from rltrain.models.parking import Parking
 from rltrain.rollout.publisher import Publisher
 
 PROBE = Request([6 + i % 20 for i in range(40)], Sampling(8), -1, 0)
@@ -183,8 +182,11 @@ def test_a_server_that_lives_but_finishes_nothing_is_restarted(rig, caplog):
 def test_a_server_that_breaks_in_the_middle_of_a_publish_is_replaced_within_it(rig, method):
     made = rig()
     setattr(made.links[1].server, method, None)
+    senders, real = [], made.pool.sender
+    made.pool.sender = lambda: senders.append(real()) or senders[-1]
     made.update(1)
     assert len(made.links) == 3 and not made.pool.needs_weights
+    assert method not in ("pause", "begin_update") or [*senders[0].receivers] == ["main/0"]
     made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
 
 
@@ -234,18 +236,21 @@ def test_on_a_shared_device_each_side_makes_room_before_the_other_works(rig):
     assert events(lambda: made.sample(requests(Sampling(2))))[:1] == ["submit"]
     assert events(lambda: policy.score(tiny.make_trajectories(0))) == ["sleep"]
     assert events(lambda: policy.step(tiny.make_trajectories(0), Weighted(), 0.01)) == []
-    assert events(lambda: made.publisher.publish(1)) == ["receive", "rest", "wake", "submit"]
+    assert events(lambda: made.publisher.publish(1)) == ["rest", "receive", "rest", "wake", "submit"]
     assert events(policy.snapshot) == ["sleep"]
     assert events(lambda: made.sample(requests(Sampling(2))))[:3] == ["rest", "wake", "submit"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_parked_backend_holds_no_memory_and_then_trains_on_as_before(models, dtype):
+def test_a_parked_backend_holds_no_memory_and_then_trains_on_as_before(models, monkeypatch, dtype):
+    monkeypatch.setattr("rltrain.models.parking._SLAB_BYTES", 5000)
     parked, other = (tiny.make_backend(models(), "critic", dtype=dtype) for _ in range(2))
-    assert isinstance(parked._parking, Parking)
     for seed in range(3):
         first, second = (backend.step(tiny.make_trajectories(seed), Weighted(), 0.01) for backend in (parked, other))
         assert torch.equal(first.scores, second.scores) and first.grad_norm == second.grad_norm > 0
         parked._parking.park(parked._tensors())  # `rest` does this for those that are on a GPU.
         storages = [tensor.untyped_storage() for tensor in parked._tensors()]
         assert not any(storage.nbytes() for storage in storages if storage.resizable())
+        sent, expected = (backend.publish(lambda weights, _: dict(weights), seed) for backend in (parked, other))
+        torch.testing.assert_close(sent, expected, atol=0, rtol=0)
+        assert sum(not storage.nbytes() for storage in storages) >= 2 * len(sent)  # The moments stay away.

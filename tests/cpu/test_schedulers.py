@@ -42,6 +42,21 @@ def test_sigusr1_saves_and_stops_and_the_run_continues_exactly(train, during_upd
     tiny.assert_same_run(train(**settings), alone)
 
 
+@pytest.mark.parametrize("when", [2, 4])
+def test_a_stop_does_not_wait_for_an_evaluation_and_the_resumed_run_makes_up_for_it(base, train, during_update, when):
+    settings = {
+        **SETTINGS,
+        "trainer.steps": 4,
+        "eval": {"every": 2, "datasets": [{"name": "e", "path": base["data.train"]}]},
+    }
+    alone = train("alone", **settings)
+    during_update(lambda step: step == when and signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(RunInterruptedError, match=rf"after step {when}\..*step_{when}"):
+        train(**settings)
+    assert "eval/e/reward" not in tiny.read_metrics("run")[-1]
+    tiny.assert_same_run(train(**settings), alone)
+
+
 def test_a_run_stops_before_a_step_that_would_cross_its_time_limit(train, during_update, monkeypatch):
     alone, passed = train("alone", **SETTINGS), []
     monkeypatch.setattr(signals, "monotonic", lambda: time.monotonic() + sum(passed))

@@ -140,6 +140,12 @@ def test_a_planted_fault_stops_the_run_at_once_and_is_named(train, engines, tmp_
     assert [row["step"] for row in tiny.read_metrics(tmp_path / "run")] == [1, 2]
 
 
+def test_in_bf16_a_stale_adapter_is_caught_though_it_hides_within_the_gap(train, engines):
+    engines.plant = from_the_third_publish("_workers", keep_the_old_adapter_and_report_success)
+    with pytest.raises(RunStoppedError, match=r"version 6\. .*stale adapter: its probe"):
+        train(**VLLM, **LORA, **{"model.dtype": "bfloat16", "optim.lr": 1e-5, "trainer.steps": 8})
+
+
 def test_a_publish_that_never_happens_stops_the_run(train, monkeypatch):
     real = Publisher.publish
     monkeypatch.setattr(Publisher, "publish", lambda self, version: version == 2 or real(self, version))

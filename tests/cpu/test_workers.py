@@ -5,6 +5,7 @@ import shutil
 import threading
 
 import pytest
+import ray
 import tiny
 import torch
 import warm
@@ -23,6 +24,7 @@ RECIPES = {
     "experts": {"family": "qwen3_moe"},
     "a tied head and a loss from a file": {"family": "qwen2", "algorithm.loss": f"{tiny.REWARDS}:reinforce"},
     "the plain path": {"family": "gemma2"},
+    "a path that fails in a layer": {"family": "gemma2", "shape": {"final_logit_softcapping": None}},
     "a sliding window": {"family": "mistral", "model.gradient_checkpointing": True},
 }
 LAYOUTS = {
@@ -59,7 +61,7 @@ def replay(models, tmp_path_factory):
     def run(recipe, layout=None, **changes):
         if (key := repr((recipe, layout, changes))) not in finished:
             settings = dict(RECIPES[recipe])
-            settings["model.path"] = models(settings.pop("family", "llama"))
+            settings["model.path"] = models(settings.pop("family", "llama"), **settings.pop("shape", {}))
             settings["rollout.load"] = saved[settings.get("rollout.temperature", 1.0)]
             settings["trainer"] = {"micro_batch_tokens": 40, **LAYOUTS.get(layout, {})}
             settings["run"] = {"dir": tmp_path_factory.mktemp("run"), "save_every": 1}
@@ -109,6 +111,7 @@ def assert_same_training(folder, expected, steps=(2, 3)):
         ("experts", "3"),
         ("a tied head and a loss from a file", "2"),
         ("the plain path", "2"),
+        ("a path that fails in a layer", "gathered once"),
         ("a sliding window", "2 in sequence"),
     ],
 )
@@ -159,6 +162,22 @@ def test_bf16_shards_keep_fp32_masters_and_agree_with_fp32(replay, recipe):
     reduced, exact = (stored(folder / "checkpoints/step_1/policy", "optimizer") for folder in folders)
     assert {tensor.dtype for tensor in reduced.values()} == {torch.float32}
     tiny.assert_same_tensors(reduced, exact, 0.15)
+
+
+def test_shards_that_are_parked_between_calls_train_the_same(replay, monkeypatch):
+    from rltrain.cluster.workers import Workers
+
+    def park(actor):
+        for model in actor._worker._models.values():
+            model._parking.park(model._tensors())  # `rest` does this for those that are on a GPU.
+
+    def park_and_run(self, *given):
+        ray.get([link.actor.__ray_call__.remote(park) for link in self._links])
+        return real(self, *given)
+
+    real = Workers._run
+    monkeypatch.setattr(Workers, "_run", park_and_run)
+    assert_same_training(replay("ppo with a reference", "3", seed=0), replay("ppo with a reference"))
 
 
 def test_a_layout_that_does_not_fit_is_refused_with_what_is_missing(replay, tmp_path):

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from rltrain.backends.fsdp.optimizer import Optimizer, whole
+from rltrain.backends.fsdp.optimizer import Optimizer, local, whole
 from rltrain.backends.fsdp.scorer import FsdpScorer, blank, load_for
 from rltrain.backends.fsdp.team import ShardedTeam, Team
 from rltrain.backends.protocol import Compute, Loss, StepResult
@@ -56,6 +56,7 @@ class FsdpBackend(FsdpScorer):
         heads = () if self._value_head is None else self._value_head.named_parameters("value_head")
         parameters = {name: p for name, p in (*network.model.named_parameters(), *heads) if p.requires_grad}
         self._optimizer = Optimizer(parameters, masters, optim)
+        self._published_shards = [local(parameter) for parameter in parameters.values()]
 
     def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
         team, scores, metrics, total = self._team, blank(trajectories), Counter[str](), 0.0
@@ -87,7 +88,7 @@ class FsdpBackend(FsdpScorer):
         return StepResult({name: sum(counter[name] for counter in counted) for name in names}, grad_norm, scores)
 
     def publish(self, sender: WeightSender, version: int) -> Receipt:
-        with self._working():
+        with self._working(self._published_shards):  # An engine on the same device needs the rest of its memory.
             return sender(self._published(), version)
 
     def _published(self) -> Iterator[tuple[str, Tensor]]:

@@ -50,9 +50,12 @@ class FsdpScorer:
             team.divide(self._root)
         with self._working(), torch.no_grad():
             self._root(partial(choose_path, network, config, role))
+            # A path that fails inside a layer leaves FSDP unable to reshard that layer until a whole pass has run.
+            self._root(partial(self._flat_scores, _FILLER.segments, False))
         if team.sequence_group is not None and not network.tuned:
             raise InputError(f"trainer.parallel.cp needs the tuned path, and the {role} takes the plain one.")
         network.sequence_group = team.sequence_group
+        self._shards = [local(parameter) for parameter in self._root.parameters()]
         if self._compute.on_policy and self._compute.dtype != torch.float32 and self._value_head is None:
             use_fp32_head(network)
 
@@ -69,11 +72,11 @@ class FsdpScorer:
         self._parking.park(tensor for tensor in self._tensors() if tensor.is_cuda)
 
     def _tensors(self) -> list[Tensor]:
-        return [local(parameter) for parameter in self._root.parameters()]
+        return self._shards
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        self._parking.restore()
+    def _working(self, needed: list[Tensor] | None = None) -> Iterator[None]:
+        self._parking.restore(needed)
         yield
         self._team.release(self._root)
 

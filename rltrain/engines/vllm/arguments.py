@@ -70,6 +70,8 @@ def environment(spec: ServerSpec) -> dict[str, str]:
     }
     if spec.on_policy:
         variables["VLLM_FLOAT32_MATMUL_PRECISION"] = "highest"
+    if on_gpu and spec.dtype == "float32":
+        variables["TRITON_F32_DEFAULT"] = "ieee"  # Its Triton kernels would multiply in TF32.
     defaults = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     defaults["TQDM_DISABLE"] = "1"
     return variables | {name: os.environ.get(name, value) for name, value in defaults.items()}
@@ -101,6 +103,7 @@ def check_arguments(given: Mapping[str, Any]) -> None:
 def engine_config(spec: ServerSpec) -> "VllmConfig":
     """Reads no weights. Raises `InputError` for whatever vLLM cannot do."""
     from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
 
     check_arguments(spec.arguments)
     settings = _settings(spec)
@@ -110,11 +113,17 @@ def engine_config(spec: ServerSpec) -> "VllmConfig":
         raise InputError(f"vLLM cannot run {spec.model.path}. Set rollout.engine=torch. {_reason(error)}") from None
     if model.quantization and not spec.fp8 and not spec.model.lora.rank:
         raise InputError(f"model.path: vLLM cannot update weights stored as {model.quantization}. Use plain ones.")
+    if spec.model.lora.rank and (spec.device, spec.dtype) == ("cuda", "float32"):
+        raise InputError(
+            "vLLM's GPU kernels for LoRA have no float32. Set model.dtype=bfloat16 or rollout.engine=torch."
+        )
     if spec.model.lora.rank:
         settings |= _lora_settings(spec.model.lora, model, spec.device)
     settings["kv_cache_memory_bytes"] = _cache_bytes(spec, model)
+    # Without this, vLLM would run at most 128 requests at once on any GPU.
+    usage = UsageContext.LLM_CLASS if spec.device == "cuda" else None
     try:
-        return AsyncEngineArgs(**{**settings, **spec.arguments}).create_engine_config()
+        return AsyncEngineArgs(**{**settings, **spec.arguments}).create_engine_config(usage)
     except Exception as error:
         named = ", ".join([f"rollout.tp={spec.tp}", *(f"rollout.vllm.{key}" for key in spec.arguments)])
         raise InputError(f"vLLM refuses its settings ({named}). {_reason(error)}") from None
