@@ -6,7 +6,7 @@ import pickle
 import re
 import sys
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import ray
 
-from rltrain.engines.link import Link, ProcessLink, pending
+from rltrain.engines.link import Link, ProcessLink, in_background
 from rltrain.errors import LostError, describe
 
 
@@ -65,7 +65,7 @@ class WorkerActor:
 
     @ray.method(concurrency_group="aside")
     def exchange_aside(self, message: bytes) -> bytes:
-        """In a second thread, beside whatever `exchange` is doing."""
+        """In another thread, beside whatever `exchange` is doing."""
         return self._worker.answer(message)
 
 
@@ -81,25 +81,23 @@ class ActorLink(Link):
     entry: str = "exchange"
 
     def exchange(self, message: Any) -> Future[bytes]:
-        future = pending()
+        def call() -> bytes:
+            try:
+                reply: bytes = getattr(self.actor, self.entry).remote(message).future().result()
+            except ray.exceptions.RayError as error:
+                raise DiedError(_cause(error)) from None
+            return reply
 
-        def settle(done: Future[bytes]) -> None:
-            if error := done.exception():
-                future.set_exception(DiedError(_cause(error)))
-            else:
-                future.set_result(done.result())
-
-        getattr(self.actor, self.entry).remote(message).future().add_done_callback(settle)
-        return future
+        return in_background(call)  # Even handing Ray a message can block, if this node's own Ray is stuck.
 
     def close(self) -> None:
-        ray.kill(self.actor)
+        wait([in_background(lambda: ray.kill(self.actor))], timeout=5)
 
 
 def _cause(error: BaseException) -> str:
     text = str(error)
     if "connection error" in text or isinstance(error, ray.exceptions.ActorUnavailableError):
-        return "its process died. It crashed, or was killed, perhaps for lack of memory"
+        return "its process died. It or its node crashed or was killed, perhaps for lack of memory"
     if detail := re.search(r"(?:exit detail:|The actor died because|The actor is dead because) ([^\n]{1,200})", text):
         return f"its process died: {detail[1].rstrip('. ')}"
     return describe(error)

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,11 +15,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rltrain.cluster.actors import ActorLink, EngineActor, Seat, WorkerActor, inspect_seat
 from rltrain.cluster.layout import Seating
+from rltrain.engines.link import in_background
 from rltrain.errors import InputError, describe
 
 T = TypeVar("T")
 _SETTLE_S, _RESERVE_S = 10.0, 60.0
-_WORKER_THREADS: dict[str, Any] = {"concurrency_groups": {"aside": 1}}
+_WORKER_THREADS: dict[str, Any] = {"concurrency_groups": {"aside": 2}}
 
 
 def free_devices(unit: str, needed: int) -> dict[str, int]:
@@ -81,7 +83,7 @@ class Placement:
 
     def close(self) -> None:
         """Ends its actors too."""
-        ray.util.remove_placement_group(self._group)
+        wait([in_background(lambda: ray.util.remove_placement_group(self._group))], _SETTLE_S)
 
     def _on(self, index: int) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(self._group, index)

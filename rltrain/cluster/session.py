@@ -3,13 +3,13 @@
 import ipaddress
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -18,12 +18,16 @@ import psutil
 
 from rltrain.cluster import watchdog
 from rltrain.errors import InputError, describe
+from rltrain.runs.signals import deferring_signals
+
+log = logging.getLogger(__name__)
 
 # Under `uv run`, Ray 2.61 would upload the working folder, and build a second environment for the workers.
 _ALWAYS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_metrics_collection": "false"}
 _OBJECT_STORE_BYTES = 2**31
+_SHUTDOWN_S = 15.0
 
 
 def named_address(setting: str | None) -> str | None:
@@ -62,21 +66,41 @@ def private(cpus: int, gpus: int) -> Iterator[None]:
     """Ray runs whatever it is sent, so this one does not listen beyond this machine."""
     before = set(psutil.Process().children())
     with _imported(on_loopback=True) as ray, patch.dict(os.environ, _PRIVATE), ExitStack() as stack:
-        try:
+        # In their own sessions, so that a signal to the driver's process group leaves them up for its last save.
+        launch = partial(ray._private.services.ConsolePopen, start_new_session=True)
+        memory = min(_OBJECT_STORE_BYTES, psutil.virtual_memory().available // 8)
+        resources = {"num_cpus": cpus, "num_gpus": gpus, "object_store_memory": memory}
+        with (
+            deferring_signals(),
+            patch("ray._private.services.ConsolePopen", launch),
             # Ray 2.61's API server asks cloud metadata addresses, even with the dashboard and usage statistics off.
-            with patch("ray._private.node.Node.start_api_server"):
-                memory = min(_OBJECT_STORE_BYTES, psutil.virtual_memory().available // 8)
-                resources = {"num_cpus": cpus, "num_gpus": gpus, "object_store_memory": memory}
-                _init(ray, address="local", include_dashboard=False, **resources)
-            roots = [child for child in psutil.Process().children() if child not in before]
-            command = [sys.executable, "-P", watchdog.__file__, *(str(process.pid) for process in _families(roots))]
-            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+            patch("ray._private.node.Node.start_api_server"),
+        ):
             try:
-                yield
-            finally:  # Ray's workers would take a few more seconds to notice that it has gone.
-                stack.callback(_kill, _families(roots))
-        finally:
-            ray.shutdown()
+                _init(ray, address="local", include_dashboard=False, **resources)
+            finally:
+                roots = [child for child in psutil.Process().children() if child not in before]
+                command = [sys.executable, "-P", watchdog.__file__, *(str(p.pid) for p in _families(roots))]
+                stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+                stack.push(lambda kind, error, trace: _shut_down(ray, roots, error))
+        yield
+
+
+def _shut_down(ray: Any, roots: list[psutil.Process], error: BaseException | None) -> None:
+    processes = _families(roots)
+
+    def give_up() -> None:
+        # Ray ends a driver whose node dies, so this may be the last word.
+        log.warning(f"Ray is stuck, and is being killed. {error or ''}".rstrip())
+        _kill(processes)
+
+    deadline = threading.Timer(_SHUTDOWN_S, give_up)
+    deadline.start()
+    try:
+        ray.shutdown()
+    finally:
+        deadline.cancel()
+        _kill(processes)  # Its workers would take a few more seconds to notice that it has gone.
 
 
 def _families(roots: list[psutil.Process]) -> list[psutil.Process]:
@@ -125,9 +149,5 @@ def _imported(on_loopback: bool) -> Iterator[Any]:
 
 
 def _init(ray: Any, **settings: Any) -> None:
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
+    with patch("ray._private.utils.set_sigterm_handler"):  # Ray's would exit with status 15, and save nothing.
         ray.init(logging_level=logging.ERROR, **settings)
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)

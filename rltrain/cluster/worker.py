@@ -44,6 +44,9 @@ class Worker:
             traceback.print_exc()
             return pickle.dumps((LostError(describe(error)), None))
 
+    def ping(self) -> None:
+        pass
+
     def listen(self, host: str) -> Address:
         self._meeting = Meeting(host)
         return self._meeting.address

@@ -16,8 +16,8 @@ from rltrain.backends.proxy import Proxy
 from rltrain.backends.roster import Roster
 from rltrain.cluster.actors import ActorLink, DiedError
 from rltrain.config.schema import TrainerConfig
-from rltrain.engines.link import opened
-from rltrain.errors import LostError, RunStoppedError
+from rltrain.engines.link import in_background, opened
+from rltrain.errors import LostError, RunStoppedError, describe
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Workers:
         self._links, self._hosts, self._timeout_s = links, hosts, timeout_s
         self._broken: BaseException | None = None
         address = self._wait([links[0].call("listen", hosts[0])], "starting")
-        meeting = len(links), address, on_gpus, timeout_s
+        meeting = len(links), address, on_gpus, timeout_s + 60  # The driver's deadline comes first, and says more.
         self._wait([link.call("join", rank, *meeting) for rank, link in enumerate(links)], "starting")
 
     def build(self, roster: Roster, config: TrainerConfig, loss: str) -> dict[str, Proxy]:
@@ -50,8 +50,13 @@ class Workers:
     def _all(self, doing: str, method: str, *args: Any) -> Any:
         if self._broken:  # The others may be stuck in a collective.
             raise self._broken
-        message = ray.put(cloudpickle.dumps((method, args)))
         try:
+            stored = in_background(partial(ray.put, cloudpickle.dumps((method, args))))
+            if not wait([stored], self._timeout_s).done:
+                raise RunStoppedError(f"Ray on the driver's node has not answered for {self._timeout_s:g} s.")
+            if error := stored.exception():
+                raise RunStoppedError(f"Ray on the driver's node has failed. {describe(error)}.")
+            message = stored.result()
             return self._wait([opened(link.exchange(message)) for link in self._links], doing)
         except BaseException as error:
             self._broken = error
@@ -68,9 +73,14 @@ class Workers:
                 raise error
             raise RunStoppedError(f"Worker {rank} on {self._hosts[rank]} failed during {doing}: {error}.")
         if late:
-            ranks = ", ".join(str(rank) for rank, call in enumerate(calls) if call in late)
-            raise RunStoppedError(
-                f"Worker {ranks} did not finish {doing} within {self._timeout_s:g} s. "
-                "If that can take longer, raise cluster.timeout_s."
-            )
+            raise RunStoppedError(self._explain_delay([rank for rank, call in enumerate(calls) if call in late], doing))
         return calls[0].result()
+
+    def _explain_delay(self, late: list[int], doing: str) -> str:
+        """One stuck worker keeps all the others waiting in a collective, but those still answer a second call."""
+        pings = {rank: replace(self._links[rank], entry="exchange_aside").call("ping") for rank in late}
+        wait(pings.values(), _GRACE_S)
+        silent = [rank for rank, ping in pings.items() if not ping.done()]
+        names = ", ".join(f"{rank} on {self._hosts[rank]}" for rank in (silent or late)[:8])
+        advice = "It answers nothing at all." if silent else "If that can take longer, raise cluster.timeout_s."
+        return f"Worker {names} did not finish {doing} within {self._timeout_s:g} s. {advice}"

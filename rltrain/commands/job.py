@@ -139,9 +139,7 @@ class Job:
         log.info(f"{verb} {config.model.path} for {self._steps} steps, in {folder.path}")
         if start:
             log.info(f"Resuming from step {start.manifest.step}: {start.path}")
-        if config.rollout.only:
-            log.info("Nothing trains, so the settings for training are left to the run that reads these samples.")
-        elif config.critic.only or config.critic.warmup_steps >= self._steps:
+        if not config.rollout.only and (config.critic.only or config.critic.warmup_steps >= self._steps):
             log.warning("Only the critic trains in this run. model/ will be the policy as it started.")
         if prompts:
             first = prompts[0].token_ids.tolist()
@@ -221,7 +219,10 @@ class Job:
         )
         gap_limit = config.check.max_logprob_gap or default_limit
         if rollout.on_policy and not rollout.only:
-            log.info(f"On-policy mode: the run stops at the first step whose logprob_gap is over {gap_limit:g}.")
+            which = (
+                "Of saved rollouts, only tokens that the current weights sampled are checked." if rollout.load else ""
+            )
+            log.info(f"On-policy mode: the run stops at the first logprob_gap over {gap_limit:g}. {which}".rstrip())
         return Health(
             reward=config.reward,
             check=config.check,

@@ -7,10 +7,12 @@ from time import monotonic
 
 from rltrain.commands.inputs import read_inputs
 from rltrain.config.load import Source, load_config
+from rltrain.config.rules import left_to_another_run
 from rltrain.config.schema import Config
 from rltrain.rollout.reward_pool import RewardPool
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.folder import RunFolder
+from rltrain.runs.signals import failing_on_early_warning
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +29,16 @@ def train(config: Source) -> Path:
 
 def run(config: Config) -> Path:
     started = monotonic()
-    with logging_to_console(), ExitStack() as stack:
+    with logging_to_console(), failing_on_early_warning(), ExitStack() as stack:
         folder = RunFolder.choose(config)
         folder.check(config)
         inputs = read_inputs(config, folder.path)
         rewards = (
             stack.enter_context(closing(RewardPool(inputs.reward, config.reward.workers))) if inputs.reward else None
         )
+        if unused := left_to_another_run(config):
+            mode = "rollout.only" if config.rollout.only else "rollout.load"
+            log.warning(f"With {mode}, these have no effect: {', '.join(unused)}.")
         if config.algorithm.kl.coef and (config.algorithm.kl.where, config.algorithm.kl.estimator) == ("loss", "k1"):
             log.warning("k1 in the loss has no gradient in expectation. Use k2 or k3, or algorithm.kl.in=reward.")
         if any("\\n" in stop for stop in config.rollout.stop):

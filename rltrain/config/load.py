@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rltrain.config.adapter import adopt_adapter
-from rltrain.config.rules import check_combinations
+from rltrain.config.rules import check_combinations, default_lr
 from rltrain.config.schema import Config, Section
 from rltrain.errors import InputError, suggest
 
@@ -196,7 +196,7 @@ def _resolve(config: Config) -> None:
     if config.rollout.only:
         config.rollout.save = True
     if config.optim.lr is None:
-        config.optim.lr = 1e-5 if lora.rank else 1e-6
+        config.optim.lr = default_lr(config)
     for section, name in [
         (config.model, "path"),
         (config.model.lora, "init"),

@@ -42,12 +42,36 @@ def check_combinations(config: Config) -> None:
     for broken, message in [*_conflicts(config), *_scaling_conflicts(config)]:
         if broken:
             raise InputError(message)
-    defaults = flatten(Config().model_dump())
-    changed = [key for key, value in values.items() if key not in defaults or value != defaults[key]]
+    changed = _changed(config)
     for idle, sections, condition in _idle_settings(config):
         for key in changed:
             if idle and within(key, *sections):
                 raise InputError(f"{key} has no effect {condition}.")
+
+
+def left_to_another_run(config: Config) -> list[str]:
+    """Sampling and training apart may share one config, so each half names the other's settings and lets them be."""
+    sections: list[str] = []
+    if config.rollout.only:
+        sections = ["algorithm", "critic", "optim", "check", "eval.every", "cluster.share_devices", "model.flash_attn"]
+        sections += [f"trainer.{key}" for key in ("workers", "micro_batch_tokens", "parallel", "fsdp")]
+        sections += ["model.gradient_checkpointing", "run.keep", "run.save_every", "run.save_in_background"]
+        sections += [] if config.model.lora.init else ["model.lora"]
+    elif config.rollout.load:
+        engines = ("engine", "replicas", "tp", "engine_groups", "fp8", "vllm", "transport", "cache_tokens")
+        sections = ["rollout.max_staleness", *(f"rollout.{key}" for key in engines if not config.eval.datasets)]
+    resolved = {"optim.lr": default_lr(config), "model.lora.alpha": 2.0 * config.model.lora.rank}
+    values = flatten(config.model_dump())
+    return [key for key in _changed(config) if within(key, *sections) and values[key] != resolved.get(key)]
+
+
+def default_lr(config: Config) -> float:
+    return 1e-5 if config.model.lora.rank else 1e-6
+
+
+def _changed(config: Config) -> list[str]:
+    defaults = flatten(Config().model_dump())
+    return [key for key, value in flatten(config.model_dump()).items() if key not in defaults or value != defaults[key]]
 
 
 def _conflicts(config: Config) -> list[tuple[bool, str]]:

@@ -67,11 +67,11 @@ async def _serve(connection: Connection) -> None:
             host = host or Host(pickle.loads(make_server)())
             method, args = pickle.loads(message)
             reply = pickle.dumps((None, await getattr(host, method)(*args)))
-        except RltrainError as error:
+        except (RltrainError, LostError) as error:
             reply = pickle.dumps((error, None))
         except Exception as error:
             traceback.print_exc()
-            reply = pickle.dumps((LostError(describe(error)), None))
+            reply = pickle.dumps((LostError(describe(error).rstrip(".")), None))
         connection.send((number, reply))
 
     def read() -> None:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -39,6 +39,20 @@ def pending() -> Future[Any]:
     """A future that a caller who gives up on it cannot cancel, so that it is always safe to complete."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
+    return future
+
+
+def in_background(work: Callable[[], Any]) -> Future[Any]:
+    """For a call that has no deadline of its own. If it never returns, the process can still end."""
+    future = pending()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
     return future
 
 
@@ -83,7 +97,7 @@ class ProcessLink(Link):
         number = next(self._numbers)
         future = self._calls[number] = pending()
         # A stopped process reads nothing, and a caller's deadline must still run.
-        threading.Thread(target=self._send, args=(pickle.dumps((number, message)),), daemon=True).start()
+        in_background(lambda: self._send(pickle.dumps((number, message))))
         if self._ended.is_set():
             self._fail_calls()
         return future

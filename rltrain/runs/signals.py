@@ -12,6 +12,8 @@ from types import FrameType
 from rltrain.errors import RltrainError, RunInterruptedError, RunStoppedError
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_WARNINGS = STOP_SIGNALS[2:]
+_TOO_SOON = "SIGUSR1 arrived before a step had finished. A requeued job would get no further: give it more time."
 _OUT_OF_TIME = 10
 """SIGUSR1's number on Linux, so that a job script sees one exit status for both ways of running out of time."""
 
@@ -36,11 +38,14 @@ class StopRequest:
         return self(1.5 * self._longest_step_s)
 
     def error(self, done: int, began_after: int) -> RltrainError:
-        if self.signal_number is not None:
-            return RunInterruptedError(f"Stopped after step {done}.", self.signal_number)
-        if done == began_after:  # Requeued, it would get no further.
-            return RunStoppedError(f"run.time_limit_s={self._limit_s:g} is too short to start up and finish a step.")
-        return RunInterruptedError(f"Stopped after step {done}, ahead of run.time_limit_s.", _OUT_OF_TIME)
+        number = self.signal_number
+        if number is not None and (done > began_after or number not in _WARNINGS):
+            return RunInterruptedError(f"Stopped after step {done}.", number)
+        if done > began_after:
+            return RunInterruptedError(f"Stopped after step {done}, ahead of run.time_limit_s.", _OUT_OF_TIME)
+        if number is not None:
+            return RunStoppedError(_TOO_SOON)
+        return RunStoppedError(f"run.time_limit_s={self._limit_s:g} is too short to start up and finish a step.")
 
 
 @contextmanager
@@ -53,7 +58,36 @@ def stopping_on_signals(request: StopRequest) -> Iterator[None]:
         with suppress(OSError):  # Not through the log: the signal may have arrived in the middle of a write to it.
             write(2, b"\nSaving before stopping. Press Ctrl-C to stop at once.\n")
 
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    with _handling(STOP_SIGNALS, handle):
+        yield
+
+
+@contextmanager
+def failing_on_early_warning() -> Iterator[None]:
+    """For start-up, which has nothing to save."""
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        raise RunStoppedError(_TOO_SOON)
+
+    with _handling(_WARNINGS, handle):
+        yield
+
+
+@contextmanager
+def deferring_signals() -> Iterator[None]:
+    """For work that would leave processes behind if it were cut short."""
+    arrived: list[int] = []
+    try:
+        with _handling(STOP_SIGNALS, lambda number, _: arrived.append(number)):
+            yield
+    finally:
+        for number in arrived:
+            signal.raise_signal(number)
+
+
+@contextmanager
+def _handling(numbers: list[int], handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    numbers = numbers if threading.current_thread() is threading.main_thread() else []
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield

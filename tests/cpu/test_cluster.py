@@ -32,7 +32,7 @@ class Command:
         (folder / "config.yaml").write_text(json.dumps({**settings, "run.dir": str(self.folder)}))
         with self.log.open("w") as log:
             arguments = [sys.executable, "-m", "rltrain.main_ppo", folder / "config.yaml"]
-            self.process = psutil.Popen(arguments, stdout=log, stderr=subprocess.STDOUT)
+            self.process = psutil.Popen(arguments, stdout=log, stderr=subprocess.STDOUT, start_new_session=True)
 
     def until(self, condition):
         deadline = time.monotonic() + 500
@@ -162,7 +162,7 @@ def test_each_process_is_shown_its_own_gpus(tmp_path, monkeypatch):
 
 def test_killing_an_engine_a_worker_or_the_driver_loses_no_prompt_and_trains_none_twice(command, tmp_path):
     """Rows 0 to 7, a step each, with four in flight. Each kill comes while a reward is held back."""
-    rows = [{"prompt": f"{i}?", "level": i} for i in range(8)]
+    rows = [{"prompt": f"{i}?", "level": i} for i in range(9)]
     settings = {
         "data": {"train": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "shuffle": False},
         "reward": {"function": f"{tiny.REWARDS}:held_back", "args": {"folder": str(tmp_path)}, "timeout_s": 500},
@@ -196,9 +196,12 @@ def test_killing_an_engine_a_worker_or_the_driver_loses_no_prompt_and_trains_non
     second.process.kill()
     second.assert_nothing_is_left(within_s=20)
 
+    (tmp_path / "hold_8").touch()
     release(7)
-    third = command(**settings)
-    assert third.finish() == 0 and "Resuming from step 6" in third.log.read_text()
+    third = command(**{**settings, "trainer.steps": 9, "run.save_every": 0})
+    third.until(lambda: "step 8/9" in third.log.read_text())
+    os.killpg(third.process.pid, signal.SIGTERM)
+    assert third.finish() == 143 and "Resuming from step 6" in third.log.read_text()
     trained = [rollout_files.read(third.folder / f"rollouts/step_{step}.parquet") for step in range(1, 9)]
     assert [[trajectory.row for trajectory in batch] for batch in trained] == [[row] * 3 for row in range(8)]
     assert [row["step"] for row in tiny.read_metrics(third.folder)] == list(range(1, 9))

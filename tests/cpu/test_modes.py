@@ -42,6 +42,14 @@ def test_a_sample_only_run_resumes_and_a_train_only_run_reads_it(train, monkeypa
     assert (samples / "metrics.jsonl").stat().st_mtime_ns == before
 
 
+def test_each_half_names_the_settings_that_it_leaves_to_the_other(train, capsys):
+    shared = {"rollout.replicas": 1, "algorithm.clip": 0.3, "trainer.steps": 1}
+    samples = train("samples", **shared, **{"rollout.only": True})
+    assert "With rollout.only, these have no effect: algorithm.clip, optim.lr." in capsys.readouterr().err
+    train("trained", **shared, **{"rollout.load": samples / "rollouts"})
+    assert "With rollout.load, these have no effect: rollout.replicas." in capsys.readouterr().err
+
+
 def test_on_policy_mode_stops_at_once_on_a_gap_that_an_ordinary_run_allows(train, monkeypatch):
     real, deterministic = TorchEngine.generate, []
 

@@ -72,6 +72,13 @@ def test_a_time_limit_that_allows_no_step_is_a_failure_so_that_no_job_requeues_f
         train(**{"run.time_limit_s": 1e-3})
 
 
+@pytest.mark.parametrize("target", ["commands.deployment.Deployment.start", "rollout.publisher.Publisher.publish"])
+def test_so_is_a_warning_that_comes_before_any_step(train, monkeypatch, target):
+    monkeypatch.setattr(f"rltrain.{target}", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(RunStoppedError, match="SIGUSR1 arrived before a step had finished"):
+        train()
+
+
 def test_a_background_save_that_fails_stops_the_run(train, monkeypatch, tmp_path):
     def full(*given):
         raise OSError("No space left on device")

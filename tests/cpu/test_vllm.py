@@ -470,4 +470,4 @@ def test_an_architecture_that_vllm_lacks_points_to_the_torch_engine(host, tmp_pa
 
 def test_nothing_waits_for_an_engine_core_that_has_died(moe):
     """Last, as it uses the server up."""
-    assert moe.run(kill_core) == ["EngineDeadError"] * 4
+    assert moe.run(kill_core) == ["LostError"] * 4

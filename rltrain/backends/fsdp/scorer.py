@@ -97,8 +97,10 @@ class FsdpScorer:
 
     def _flat_scores(self, segments: Sequence[Segment], with_entropy: bool) -> tuple[Tensor, Tensor | None]:
         if self._value_head is None:
-            return self.network.logprobs(segments, self._compute.temperature, with_entropy)
-        return self.network.values(segments, self._value_head), None
+            scores, entropy = self.network.logprobs(segments, self._compute.temperature, with_entropy)
+        else:
+            scores, entropy = self.network.values(segments, self._value_head), None
+        return scores.clone(), entropy  # FSDP warns if its root returns a view.
 
     def _place(self, scores: Tensor, outputs: Outputs) -> None:
         if outputs.indices and self._team.reports:

@@ -22,12 +22,13 @@ from rltrain.engines.protocol import Completion, Request
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.vllm.arguments import engine_config
 from rltrain.engines.vllm.updates import adapter_request
-from rltrain.errors import InputError, RunStoppedError
+from rltrain.errors import InputError, LostError, RunStoppedError
 from rltrain.models.loading import inspect_model
 from rltrain.models.transfer import Parcel
 from rltrain.trajectory import StopReason
 
 T = TypeVar("T")
+_CORE_DIED = "vLLM's engine core died"
 _NOT_FINITE = "The model's logits are not finite. Its weights are damaged or have diverged."
 
 
@@ -78,6 +79,8 @@ class VllmServer:
             prompt = tokens_input(request.token_ids)
             outputs = await self._engine.add_request(name, prompt, parameters, lora_request=self._adapter)
             return await self._collect(request, outputs, version)
+        except EngineDeadError:
+            raise LostError(_CORE_DIED) from None
         finally:
             self._running.remove(name)
             if not self._engine.errored:
@@ -132,7 +135,8 @@ class VllmServer:
             self._notify()
 
     async def check(self) -> None:
-        await self._engine.check_health()
+        if self._engine.errored:
+            raise LostError(_CORE_DIED)
 
     def _parameters(self, request: Request) -> SamplingParams:
         sampling = request.sampling
@@ -201,6 +205,8 @@ class VllmServer:
             if not result.done():
                 raise EngineDeadError
             return result.result()
+        except EngineDeadError:
+            raise LostError(_CORE_DIED) from None
         finally:
             result.cancel()
 
