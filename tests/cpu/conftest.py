@@ -16,6 +16,13 @@ import tiny  # noqa: E402
 
 import rltrain  # noqa: E402
 
+SLOWEST = ["test_cluster", "test_workers", "test_resume", "test_sync", "test_async", "test_learning", "test_vllm"]
+
+
+def pytest_collection_modifyitems(items):
+    """Long files start first, so that none is left running alone at the end."""
+    items.sort(key=lambda item: [*SLOWEST, item.path.stem].index(item.path.stem))
+
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
