@@ -75,6 +75,8 @@ def private(cpus: int, gpus: int) -> Iterator[None]:
             patch("ray._private.services.ConsolePopen", launch),
             # Ray 2.61's API server asks cloud metadata addresses, even with the dashboard and usage statistics off.
             patch("ray._private.node.Node.start_api_server"),
+            # As if ray[default] were missing: its agent takes seconds to load what only the dashboard uses.
+            patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
         ):
             try:
                 _init(ray, address="local", include_dashboard=False, **resources)

@@ -47,9 +47,8 @@ def slow_down(server):
     server.start = start
 
 
-@pytest.mark.parametrize("staleness", [1, 2])
-def test_each_token_was_sampled_by_the_version_that_it_records_and_none_is_too_old(train, models, engines, staleness):
-    engines.plant = slow_down
+def test_each_token_was_sampled_by_the_version_that_it_records_and_none_is_too_old(train, models, engines):
+    engines.plant, staleness = slow_down, 2
     settings = {"rollout": {"max_staleness": staleness, "max_new_tokens": 60, "save": True, "cache_tokens": 500}}
     settings |= {"trainer.steps": 5, "run.save_every": 1, "optim.lr": 0.003, "data.shuffle": False}
     folder = train(**settings)

@@ -117,7 +117,11 @@ def test_lora_learns_with_vllm_and_two_workers_on_a_private_ray_that_keeps_to_lo
 
 @pytest.fixture
 def two_nodes():
-    with session._imported(on_loopback=True) as ray, patch("ray._private.node.Node.start_api_server"):
+    with (
+        session._imported(on_loopback=True) as ray,
+        patch("ray._private.node.Node.start_api_server"),
+        patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
+    ):
         from ray.cluster_utils import Cluster
 
         nodes = Cluster()

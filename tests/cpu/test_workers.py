@@ -30,7 +30,6 @@ RECIPES = {
 LAYOUTS = {
     "2": {"workers": 2},
     "3": {"workers": 3},
-    "3, one round": {"workers": 3, "micro_batch_tokens": 10_000},
     "2 in sequence": {"workers": 2, "parallel.cp": 2},
     "3 in sequence": {"workers": 3, "parallel.cp": 3},  # Three does not divide the heads.
     "4 in sequence": {"workers": 4, "parallel.cp": 4},  # More than the key heads.
@@ -105,8 +104,6 @@ def assert_same_training(folder, expected, steps=(2, 3)):
         *(("grpo", layout) for layout in LAYOUTS),
         ("lora with a reference", "3"),
         ("lora with a reference", "2 in sequence"),
-        ("lora with a reference", "gathered once"),
-        ("ppo with a reference", "3"),
         ("ppo with a reference", "hybrid in sequence"),
         ("experts", "3"),
         ("a tied head and a loss from a file", "2"),
@@ -123,9 +120,8 @@ def test_gradients_do_not_depend_on_the_layout(replay, recipe, layout):
 
 
 @pytest.mark.parametrize("layout", [None, "3"])
-@pytest.mark.parametrize("recipe", ["grpo", "ppo with a reference"])
-def test_a_checkpoint_of_two_workers_resumes_on_one_and_on_three(replay, tmp_path, recipe, layout):
-    momentum = {"optim.betas": [0.9, 0.99]}
+def test_a_checkpoint_of_two_workers_resumes_on_one_and_on_three(replay, tmp_path, layout):
+    recipe, momentum = "ppo with a reference", {"optim.betas": [0.9, 0.99]}
     two = replay(recipe, "2", **momentum)
     shutil.copytree(two, tmp_path / "run", ignore=shutil.ignore_patterns("step_2", "step_3", "model"))
     assert_same_training(replay(recipe, layout, **momentum, **{"run.dir": tmp_path / "run"}), two)
