@@ -174,6 +174,8 @@ class RolloutConfig(Section):
     """How weights reach engines. `auto`: shared memory, else NCCL. `cpu`: through host memory and gloo."""
     on_policy: bool = False
     """Make sampler and trainer agree, and stop at the first step where they do not."""
+    routing_replay: bool = False
+    """For a mixture of experts: record the experts that the sampler chose, and have the policy train with the same."""
     prompts_per_step: PositiveInt = 32
     """Prompts in each step's batch."""
     group_size: PositiveInt = 8
