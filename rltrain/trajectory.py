@@ -4,8 +4,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import compress
 
+import numpy as np
+from numpy.typing import NDArray
+
 Metrics = dict[str, float | None]
 """A row of metrics.jsonl."""
+Experts = NDArray[np.int16]
+"""[tokens, layers that have a router, top-k]: the experts that each token went to when it was the model's input.
+
+A token's entry is all -1 where nothing was recorded, as for the last of an answer.
+"""
 
 
 class StopReason(StrEnum):
@@ -35,12 +43,26 @@ class Segment:
     """How many steps had been trained when the token was sampled; -1 where the policy did not sample."""
     rewards: list[float] | None = None
     """Rewards earned at single tokens, on top of the trajectory's."""
+    experts: Experts | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Segment) and self._values() == other._values()
+
+    def _values(self) -> dict[str, object]:
+        return {**vars(self), "experts": None if self.experts is None else self.experts.tolist()}
 
     @classmethod
-    def from_turn(cls, prompt: list[int], response: list[int], logprobs: list[float], versions: list[int]) -> "Segment":
+    def from_turn(
+        cls,
+        prompt: list[int],
+        response: list[int],
+        logprobs: list[float],
+        versions: list[int],
+        experts: Experts | None = None,
+    ) -> "Segment":
         given = len(prompt)
         mask = [False] * given + [True] * len(response)
-        return cls(prompt + response, mask, [0.0] * given + logprobs, [-1] * given + versions)
+        return cls(prompt + response, mask, [0.0] * given + logprobs, [-1] * given + versions, experts=experts)
 
     @property
     def sampled_positions(self) -> list[int]:

@@ -25,6 +25,8 @@ class Compute:
     temperature: float = 1.0
     micro_batch_tokens: int | None = None
     on_policy: bool = False
+    routing_replay: bool = False
+    """Whether the policy uses the experts that a segment records. The critic and the reference never do."""
 
 
 @dataclass(frozen=True)
