@@ -16,7 +16,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rltrain.config.adapter import ADAPTER_CONFIG
 from rltrain.config.schema import ModelConfig
 from rltrain.errors import InputError, describe
+from rltrain.models.mimo import register_mimo
 from rltrain.models.network import Network
+
+register_mimo()
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 @contextmanager
-def _loading(path: str) -> Iterator[None]:
+def loading(path: str) -> Iterator[None]:
     try:
         with quiet_transformers():
             yield
@@ -59,7 +62,7 @@ def _loading(path: str) -> Iterator[None]:
 def inspect_model(path: str, trust_remote_code: bool) -> ModelInfo:
     if (Path(path) / ADAPTER_CONFIG).is_file():
         raise InputError(f"{path} is a LoRA adapter, not a whole model. Merge it into its base model first.")
-    with _loading(path):
+    with loading(path):
         config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
         if config.is_encoder_decoder:
@@ -101,7 +104,7 @@ def load_network(path: str, config: ModelConfig, device: torch.device, dtype: to
 
     Without a `dtype` the file's is kept, and the weights stay mapped from it: a node's workers then share one copy.
     """
-    with _loading(path):
+    with loading(path):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             path, dtype=dtype or "auto", trust_remote_code=config.trust_remote_code, output_loading_info=True
         )
@@ -109,6 +112,16 @@ def load_network(path: str, config: ModelConfig, device: torch.device, dtype: to
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{path} lacks {len(missing)} of a causal model's tensors, such as {missing[0]}.")
     return Network(model.to(device).eval())
+
+
+def skeleton(config: Any) -> Network:
+    """The model's modules, names and shapes, with weights that take no memory. Only LoRA layers added to it are real."""
+    with torch.device("meta"), quiet_transformers():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    # Not left on the meta device, where PEFT would move its new layers and so lose their values.
+    model._apply(lambda tensor: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape))
+    model.tie_weights()
+    return Network(model)
 
 
 def checkpoint_layers(network: Network) -> None:

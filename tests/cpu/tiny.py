@@ -23,6 +23,13 @@ TEMPLATE = (
 )
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _MODERN = {**_SHAPE, "intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 4096}
+_LATENT = {
+    **_SHAPE,
+    **{"intermediate_size": 64, "moe_intermediate_size": 16, "num_key_value_heads": 4, "first_k_dense_replace": 1},
+    **{"kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6, "num_hidden_layers": 3},
+    **{"n_routed_experts": 8, "num_experts_per_tok": 3, "num_nextn_predict_layers": 0},
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "rope_theta": 10000.0}
 FAMILIES = {
     "llama": {**_MODERN, "attention_dropout": 0.5},
     "qwen2": {**_MODERN, "tie_word_embeddings": True},
@@ -30,6 +37,13 @@ FAMILIES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
     "mistral": {**_MODERN, "sliding_window": 5},
     "qwen3_moe": {**_MODERN, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "glm4": _MODERN,
+    "deepseek_v3": {
+        **{**_LATENT, "q_lora_rank": 20, "n_group": 4, "topk_group": 2},
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "moonlight": {**_LATENT, "q_lora_rank": None, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5},
+    "mimo": _MODERN,
     "gemma2": _MODERN,
     "granite": {**_MODERN, "logits_scaling": 4.0},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
@@ -55,7 +69,8 @@ def make_tokenizer(template=TEMPLATE):
 def make_model(folder, family="llama", template=TEMPLATE, **changes):
     torch.manual_seed(0)
     settings = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": END, "pad_token_id": None}
-    config = AutoConfig.for_model(family, **{**settings, "initializer_range": 0.1, **FAMILIES[family], **changes})
+    kind = "deepseek_v3" if family == "moonlight" else family
+    config = AutoConfig.for_model(kind, **{**settings, "initializer_range": 0.1, **FAMILIES[family], **changes})
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return str(folder)
