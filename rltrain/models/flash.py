@@ -15,7 +15,7 @@ def flash_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype != torch.bfloat16:
         return "it needs model.dtype=bfloat16"
     if not find_spec("flash_attn"):
-        return "the package is missing. Install it with `uv pip install flash-attn --no-build-isolation`"
+        return "the package is missing. Install the flash-attn extra with `uv sync --extra flash-attn`"
     return None
 
 
