@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.request import LoRARequest, _TensorLoRARequest
@@ -17,6 +18,7 @@ from rltrain.errors import describe
 from rltrain.models.transfer import checksum
 
 _MIXTRAL_NAMES = {"experts.gate_up_proj": "experts.w13", "experts.down_proj": "experts.w2"}
+_PER_EXPERT = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
 
 
 class Report(TypedDict):
@@ -37,7 +39,7 @@ def adapter_request(serial: int) -> LoRARequest:
 
 
 Parts = dict[str, list[tuple[tuple[slice, ...], Tensor]] | None]
-"""By published name: each part that this rank needs, and the view of a parameter that it goes to. None: unknown."""
+"""By vLLM's name: each part that this rank needs, and the view of a parameter that it goes to. None: unknown."""
 
 
 class FullUpdate:
@@ -50,21 +52,29 @@ class FullUpdate:
     def __init__(self, runner: Any, device: torch.device, parts: Parts) -> None:
         self._runner, self._model, self._device, self._parts = runner, runner.get_model(), device, parts
         self._expected: dict[str, list[tuple[Tensor, int]]] = {}
+        conversions = get_checkpoint_conversion_mapping(runner.model_config.hf_text_config.model_type) or []
+        self._per_expert = any("mlp.experts.*.gate_proj.weight" in c.source_patterns for c in conversions)
         self._refusal: str | None = None
         self._modules = dict(self._model.named_modules())
         start_reload(self._model)
 
     def load(self, tensors: list[tuple[str, Tensor]], received: dict[str, int]) -> None:
-        self._locate([(name, tensor) for name, tensor in tensors if name not in self._parts])
+        pieces = {name: self._as_in_files(name, tensor) for name, tensor in tensors}
+        self._locate({own: piece for of in pieces.values() for own, piece in of.items() if own not in self._parts})
         for name, tensor in tensors:
-            if (parts := self._parts[name]) is not None:
+            if all(self._parts[own] is not None for own in pieces[name]):
                 self._expected[name] = [
-                    (view, received[name] if _is_whole(view, tensor) else checksum(tensor[part].to(view.dtype)))
-                    for part, view in parts
+                    (view, received[name] if _is_whole(view, tensor) else checksum(piece[part].to(view.dtype)))
+                    for own, piece in pieces[name].items()
+                    for part, view in self._parts[own] or ()
                 ]
         try:
             # A loader that does more than copy may keep a tensor until the rest of its layer has come.
-            self._model.load_weights((self._own(n), t if n in self._expected else t.clone()) for n, t in tensors)
+            self._model.load_weights(
+                (own, piece if name in self._expected else piece.clone())
+                for name, of in pieces.items()
+                for own, piece in of.items()
+            )
         except (KeyError, ValueError, AttributeError, AssertionError) as error:
             self._refusal = f"vLLM cannot load this model's updates. Set rollout.engine=torch. {describe(error)}"
 
@@ -82,22 +92,29 @@ class FullUpdate:
         finish_reload(self._model, self._runner.model_config, self._device)
         self._runner.on_target_weights_replaced()
 
-    def _locate(self, tensors: list[tuple[str, Tensor]]) -> None:
-        self._parts |= {name: None for name, _ in tensors}
+    def _locate(self, tensors: dict[str, Tensor]) -> None:
+        self._parts |= dict.fromkeys(tensors)
         if not tensors or not reloads_directly(self._model):
             return
         with suppress(RuntimeError):  # The loader cannot be traced.
-            plan = plan_loads(self._model, [ParamMeta(self._own(name), t.dtype, tuple(t.shape)) for name, t in tensors])
-            for name, _ in tensors:
-                if (parts := plan.get_dest(self._own(name))) is not None:
+            plan = plan_loads(self._model, [ParamMeta(name, t.dtype, tuple(t.shape)) for name, t in tensors.items()])
+            for name in tensors:
+                if (parts := plan.get_dest(name)) is not None:
                     self._parts[name] = [(tuple(slice(*ends) for ends in box), view) for box, view in parts]
 
-    def _own(self, name: str) -> str:
-        """transformers 5 renames the experts of Mixtral and its kin as it loads them. vLLM knows the files' names."""
+    def _as_in_files(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """transformers 5 fuses experts as it loads them, and renames Mixtral's. vLLM knows the files' names."""
         layer, found, rest = name.partition(".mlp.")
-        if not found or f"{layer}.block_sparse_moe" not in self._modules:
-            return name
-        return f"{layer}.block_sparse_moe.{_MIXTRAL_NAMES.get(rest, rest)}"
+        if found and f"{layer}.block_sparse_moe" in self._modules:
+            return {f"{layer}.block_sparse_moe.{_MIXTRAL_NAMES.get(rest, rest)}": tensor}
+        layer, _, rest = name.partition(".mlp.experts.")
+        if not self._per_expert or not (kinds := _PER_EXPERT.get(rest)):
+            return {name: tensor}
+        return {
+            f"{layer}.mlp.experts.{number}.{kind}.weight": piece
+            for number, expert in enumerate(tensor)
+            for kind, piece in zip(kinds, expert.chunk(len(kinds)), strict=True)
+        }
 
 
 class AdapterUpdate:
