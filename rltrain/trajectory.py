@@ -30,6 +30,16 @@ class Failure(StrEnum):
     ERROR = "error"
 
 
+@dataclass(frozen=True)
+class Routing:
+    """What a record of experts must fit."""
+
+    layers: int
+    """Only those that have a router."""
+    top_k: int
+    experts: int
+
+
 @dataclass
 class Segment:
     """One unbroken context. Entry i of every list is about token i."""

@@ -95,7 +95,7 @@ class Deployment:
         exact = rollout.on_policy and not (config.model.lora.rank and self._kind == "vllm")
         dtype = site.dtype("float32" if exact and config.model.dtype == "auto" else config.model.dtype)
         device, tokens = torch.device(site.device), config.trainer.micro_batch_tokens
-        compute = Compute(device, dtype, rollout.temperature, tokens, rollout.on_policy)
+        compute = Compute(device, dtype, rollout.temperature, tokens, rollout.on_policy, rollout.routing_replay)
         log.info(f"Running on {device} in {str(dtype).removeprefix('torch.')}, {site.describe()}: {self._describe()}.")
         if rollout.on_policy and not site.uses_ray:
             self._stack.enter_context(deterministic_kernels())
@@ -150,6 +150,7 @@ class Deployment:
             cache_tokens=rollout.cache_tokens,
             fp8=self._fp8(group),
             on_policy=rollout.on_policy,
+            routing_replay=rollout.routing_replay and not group.frozen,
             shares_device=self._layout.shares and not group.frozen,
             arguments=rollout.vllm | group.vllm,
         )

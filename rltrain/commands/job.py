@@ -21,11 +21,14 @@ from rltrain.engines.protocol import Sampling
 from rltrain.errors import InputError, RunInterruptedError, RunStoppedError, describe
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
+from rltrain.models.loading import quiet_transformers
+from rltrain.models.routing import inspect_routing
 from rltrain.rollout.episodes import Player
 from rltrain.rollout.evaluation import EvalSet, Evaluator
 from rltrain.rollout.publisher import PROBE_TOKENS, Publisher, make_probe
 from rltrain.rollout.reward_pool import RewardPool
 from rltrain.rollout.sources import AheadSource, LiveSource, SavedSource, Source
+from rltrain.runs import rollout_files
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.display import excerpt
 from rltrain.runs.folder import RunFolder
@@ -34,6 +37,7 @@ from rltrain.runs.recorder import Recorder
 from rltrain.runs.signals import StopRequest, stopping_on_signals
 from rltrain.sampler import Sampler
 from rltrain.trainer import Trainer
+from rltrain.trajectory import Routing
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +75,7 @@ class Job:
         steps = steps or self._order.steps_per_epoch * (data.epochs or 1)
         self._steps = inputs.saved_steps.stop - 1 if inputs.saved_steps is not None else steps
         self._probe_tokens = min(PROBE_TOKENS, self._prompts.model.context_length or PROBE_TOKENS)
+        self._routing = _check_routing(config, inputs) if config.rollout.routing_replay else None
 
     def run(self, folder: RunFolder, started: float) -> None:
         """`started` is when the command began, by `time.monotonic`."""
@@ -155,7 +160,7 @@ class Job:
         algorithm, rollout = config.algorithm, config.rollout
         full_precision = parts.compute.dtype == torch.float32
         encode = partial(tokenizer.encode, add_special_tokens=False)
-        probe = make_probe(encode, self._probe_tokens, rollout.temperature, full_precision)
+        probe = make_probe(encode, self._probe_tokens, rollout.temperature, full_precision, rollout.routing_replay)
         publisher = Publisher(parts.send, parts.engine, probe, bool(config.model.lora.rank), full_precision)
         source, evaluator, health = self._source(parts), self._evaluator(parts), self._health(parts)
         if rollout.only:
@@ -188,10 +193,12 @@ class Job:
     def _source(self, parts: Parts) -> Source:
         rollout, chat = self._config.rollout, self._prompts.chat
         if rollout.load:
-            return SavedSource(Path(rollout.load), self._prompts.model.vocabulary)
+            return SavedSource(Path(rollout.load), self._prompts.model.vocabulary, self._routing)
         assert parts.engine and self._rewards
         player = Player(parts.engine, chat, self._rewards, self._config.reward)
-        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, chat.stop_ids, tuple(rollout.stop))
+        sampling = Sampling(
+            rollout.max_new_tokens, rollout.temperature, chat.stop_ids, tuple(rollout.stop), rollout.routing_replay
+        )
         source = LiveSource(player, self._prompts.train, self._order, rollout.group_size, sampling)
         if not self._deployment.samples_ahead:
             return source
@@ -233,6 +240,20 @@ class Job:
             max_staleness=rollout.max_staleness,
             on_policy=rollout.on_policy,
         )
+
+
+def _check_routing(config: Config, inputs: Inputs) -> Routing:
+    model, rollout = config.model, config.rollout
+    assert model.path
+    with quiet_transformers():
+        routing = inspect_routing(model.path, model.trust_remote_code)
+        for other in (group.model for group in rollout.engine_groups if not group.frozen):
+            if other and inspect_routing(other, model.trust_remote_code) != routing:
+                raise InputError(f"rollout.routing_replay: {other} has other layers of experts than the policy.")
+    if rollout.load:
+        for step in inputs.saved_steps or ():
+            rollout_files.check_experts(rollout_files.path_for(Path(rollout.load), step), routing)
+    return routing
 
 
 def _load(backends: dict[str, Any], start: Checkpoint) -> None:

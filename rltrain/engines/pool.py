@@ -94,13 +94,7 @@ class EnginePool:
                 seed = derive_seed(request.seed, begun)
                 rest = replace(request, token_ids=request.token_ids + answer.token_ids, seed=seed, begun=begun)
             with suppress(LostError):
-                part = await (await self._choose(request.group)).ask(rest)
-                answer = replace(
-                    part,
-                    token_ids=answer.token_ids + part.token_ids,
-                    logprobs=answer.logprobs + part.logprobs,
-                    versions=answer.versions + part.versions,
-                )
+                answer = answer.followed_by(await (await self._choose(request.group)).ask(rest))
         return answer
 
     async def _choose(self, group: int) -> Replica:

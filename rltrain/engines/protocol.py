@@ -1,11 +1,13 @@
 """The seam between a run and whatever samples for it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from rltrain.models.transfer import Receipt, WeightSender
-from rltrain.trajectory import StopReason
+from rltrain.trajectory import Experts, Segment, StopReason
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class Sampling:
     """0 takes the most likely token."""
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    record_experts: bool = False
+    """Only for an engine that was started for routing replay."""
 
     def stop_reason(self, answer: list[int], decode: Callable[[list[int]], str]) -> StopReason | None:
         """Whether the answer's last token ends it."""
@@ -37,6 +41,11 @@ class Request:
     begun: int = 0
     """How many of the last `token_ids` are the answer so far, from before an interruption. The limit counts them."""
 
+    @property
+    def recorded(self) -> int:
+        """How many of `token_ids` the model read before the interruption. Their experts are on record already."""
+        return len(self.token_ids) - 1 if self.begun else 0
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -49,6 +58,24 @@ class Completion:
     """None only from a `Server`, for an answer that `pause` interrupted."""
     cached: int = 0
     """How many of the prompt's tokens were served from the prefix cache."""
+    experts: Experts | None = field(default=None, compare=False)
+    """If asked for, and anything was sampled: from token `Request.recorded` of the prompt to the last but one here."""
+
+    def followed_by(self, rest: "Completion") -> "Completion":
+        """Each token keeps the experts that it had when the next one was sampled, whatever new weights make of it."""
+        records = [part.experts for part in (self, rest) if part.experts is not None]
+        return Completion(
+            self.token_ids + rest.token_ids,
+            self.logprobs + rest.logprobs,
+            self.versions + rest.versions,
+            rest.stop_reason,
+            rest.cached,
+            np.concatenate(records) if records else None,
+        )
+
+    def segment(self, prompt: list[int]) -> Segment:
+        experts = None if self.experts is None else np.pad(self.experts, [(0, 1), (0, 0), (0, 0)], constant_values=-1)
+        return Segment.from_turn(prompt, self.token_ids, self.logprobs, self.versions, experts)
 
 
 class Engine(Protocol):

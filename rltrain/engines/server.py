@@ -23,6 +23,8 @@ class ServerSpec:
     fp8: bool = False
     on_policy: bool = False
     """Use deterministic kernels, and apply the output head in fp32."""
+    routing_replay: bool = False
+    """Whether requests may ask it to record experts."""
     shares_device: bool = False
     """Whether it takes turns with the trainer, and so must be able to `sleep`."""
     arguments: Mapping[str, Any] = field(default_factory=dict)

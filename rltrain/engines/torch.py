@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 
+import numpy as np
 import torch
 
 from rltrain.engines.protocol import Completion, Request
@@ -119,7 +120,7 @@ class TorchEngine:
     async def _run(self, jobs: list[Job]) -> None:
         if not (jobs := [job for job in jobs if not job.aborted]):
             return
-        wave = Wave(jobs, self._decoder(self._network), self._decode)
+        wave = Wave(jobs, self._decoder(self._network), self._decode, self._network.routers)
         while not all(job.aborted for row in wave.rows for job in row):
             for job in wave.step():
                 self._answer(job)
@@ -128,7 +129,8 @@ class TorchEngine:
     def _answer(self, job: Job) -> None:
         if (result := self._results.get(job)) and not result.done():
             versions = [self.version] * len(job.token_ids)
-            result.set_result(Completion(list(job.token_ids), list(job.logprobs), versions, job.stop_reason))
+            experts = np.concatenate(job.experts) if job.experts else None
+            result.set_result(Completion([*job.token_ids], [*job.logprobs], versions, job.stop_reason, experts=experts))
 
 
 class _Shared:

@@ -15,7 +15,7 @@ from rltrain.models.loading import inspect_model, load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.on_policy import deterministic_kernels, use_fp32_head
 from rltrain.models.parking import Parking
-from rltrain.models.paths import choose_path
+from rltrain.models.paths import choose_path, watch_routers
 from rltrain.models.transfer import Parcel, checksum, place
 
 
@@ -34,6 +34,8 @@ class TorchServer:
         if config.lora.rank:
             add_lora(network, config.lora, seed=0)
         choose_path(network, config.model_copy(update={"flash_attn": False}), "engine")
+        if spec.routing_replay:
+            watch_routers(network)
         if spec.on_policy and self._dtype != torch.float32:
             use_fp32_head(network)
         if spec.device == "cpu":

@@ -11,7 +11,8 @@ from rltrain.engines.protocol import Request
 from rltrain.errors import RunStoppedError
 from rltrain.models.decoding import Decoder
 from rltrain.models.head import log_distribution
-from rltrain.trajectory import StopReason
+from rltrain.models.routing import Routers
+from rltrain.trajectory import Experts, StopReason
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class Job:
     request: Request
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    experts: list[Experts] = field(default_factory=list)
     stop_reason: StopReason | None = None
     aborted: bool = False
 
@@ -33,7 +35,10 @@ class Job:
 class Wave:
     """Jobs with the same sampling settings. Those that hold the same tokens so far share a row of the decoder."""
 
-    def __init__(self, jobs: Sequence[Job], decoder: Decoder, decode: Callable[[list[int]], str]) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], decoder: Decoder, decode: Callable[[list[int]], str], routers: Routers | None
+    ) -> None:
+        self._routers = routers
         self._decoder, self._decode, self._sampling = decoder, decode, jobs[0].request.sampling
         by_prompt: dict[tuple[int, ...], list[Job]] = {}
         for job in jobs:
@@ -44,11 +49,7 @@ class Wave:
     @torch.no_grad()
     def step(self) -> list[Job]:
         """Samples one more token for every job, and returns those that it finished."""
-        if self._parents is None:
-            prompts = [row[0].request.token_ids for row in self.rows]
-            logits = self._decoder.start(prompts, sum(map(len, self.rows)), self._sampling.max_new_tokens)
-        else:
-            logits = self._decoder.advance(self._parents, [row[0].token_ids[-1] for row in self.rows])
+        logits = self._read_and_record() if self._sampling.record_experts else self._read()
         finished = []
         branches: dict[tuple[int, int], list[Job]] = {}
         for parent, (row, tokens, logprobs) in enumerate(zip(self.rows, *self._sample(logits), strict=True)):
@@ -64,6 +65,23 @@ class Wave:
         order = _keep_in_place(list(branches))
         self.rows, self._parents = [branches[key] for key in order], [parent for parent, _ in order]
         return finished
+
+    def _read(self) -> Tensor:
+        if self._parents is None:
+            prompts = [row[0].request.token_ids for row in self.rows]
+            return self._decoder.start(prompts, sum(map(len, self.rows)), self._sampling.max_new_tokens)
+        return self._decoder.advance(self._parents, [row[0].token_ids[-1] for row in self.rows])
+
+    def _read_and_record(self) -> Tensor:
+        assert self._routers
+        with self._routers.recording() as chosen:
+            logits = self._read()
+        experts = chosen()
+        for row, places in zip(self.rows, self._decoder.places(), strict=True):
+            own = experts[places if self._parents is None else places[-1:]]
+            for job in row:
+                job.experts.append(own if job.experts else own[job.request.recorded :])
+        return logits
 
     def _sample(self, logits: Tensor) -> tuple[list[list[int]], list[list[float]]]:
         """Tokens and log-probs as [rows, the most jobs in a row]."""

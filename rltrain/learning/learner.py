@@ -16,7 +16,7 @@ from rltrain.config.schema import AlgorithmConfig, CriticConfig, OptimConfig
 from rltrain.data.order import derive_seed, permutation
 from rltrain.learning.batch import Batch, padded
 from rltrain.learning.objectives import PolicyLoss, ValueLoss
-from rltrain.trajectory import Metrics
+from rltrain.trajectory import Metrics, Trajectory
 
 # How many trajectories are scored just for the sampler check, when the update scores none.
 _CHECKED_ROWS = 4
@@ -126,12 +126,18 @@ class Learner:
         targets = batch.targets
         known = targets.mask & ~before.isnan()
         current = known & (padded([trajectory.sampled_versions for trajectory in batch.trajectories]) == version)
+        current &= torch.tensor([_replays_exactly(trajectory) for trajectory in batch.trajectories])[:, None]
         gaps = (before - targets.sampler_logprobs)[current].abs()
         metrics: Metrics = {"logprob_gap": float(gaps.mean()) if len(gaps) else None}
         if targets.reference_logprobs is not None:
             divergence = losses.kl(before, targets.reference_logprobs, known, self.algorithm.kl.estimator)
             metrics["kl"] = float(divergence[known].mean())
         return metrics
+
+
+def _replays_exactly(trajectory: Trajectory) -> bool:
+    """Weights that continued an answer routed its beginning anew, while the record keeps the older weights' choice."""
+    return all(segment.experts is None for segment in trajectory.segments) or len(set(trajectory.sampled_versions)) == 1
 
 
 def _fill(into: Tensor, rows: list[int], scores: Tensor) -> None:

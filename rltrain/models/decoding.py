@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rltrain.models.attention import TreeLayout, additive_mask
 from rltrain.models.network import Network
-from rltrain.models.tree import Tree, build_tree
+from rltrain.models.tree import Ints, Tree, build_tree
 
 
 class Decoder(Protocol):
@@ -20,6 +20,9 @@ class Decoder(Protocol):
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Row i becomes the old row `parents[i]` followed by `tokens[i]`. Cheapest where `parents[i] == i`."""
+
+    def places(self) -> Sequence[Ints]:
+        """For each row, which of all the tokens that the model read in the last call were that row's, in order."""
 
 
 class TreeDecoder:
@@ -36,6 +39,7 @@ class TreeDecoder:
     def start(self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int) -> Tensor:
         network, tree = self._network, build_tree(prompts)
         self._length = max(map(len, prompts))
+        self._paths: list[Ints] | None = tree.paths
         self._padding = network.tensor([self._length - len(prompt) for prompt in prompts])
         prefill = _Prefill(network, tree, self._cache, max_rows, self._length + max_new_tokens)
         hidden = network.packed_hidden(network.tensor(tree.tokens), prefill.positions, prefill)
@@ -50,8 +54,11 @@ class TreeDecoder:
                     store[to, :, : self._length] = store[source, :, : self._length]
         self._padding = self._padding[network.tensor(parents)]
         self._masks.clear()
-        self._length += 1
+        self._length, self._paths = self._length + 1, None
         return self._logits(network.packed_hidden(network.tensor(tokens), self._length - 1 - self._padding, self))
+
+    def places(self) -> Sequence[Ints]:
+        return self._paths or list(np.arange(len(self._padding))[:, None])
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._network.model.get_output_embeddings()(hidden)
@@ -115,7 +122,12 @@ class CachedDecoder:
         self._mask = nn.functional.pad(self._mask, (0, 1), value=1)
         return self._forward(self._network.tensor(tokens)[:, None])
 
+    def places(self) -> Sequence[Ints]:
+        read = self._mask[:, -self._width :].cpu().numpy()
+        return [row * self._width + np.flatnonzero(real) for row, real in enumerate(read)]
+
     def _forward(self, tokens: Tensor) -> Tensor:
+        self._width: int = tokens.shape[1]
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": 1}
         optional = {name: value for name, value in optional.items() if name in self._accepted}
@@ -142,6 +154,10 @@ class UncachedDecoder:
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         self._rows = [[*self._rows[parent], token] for parent, token in zip(parents, tokens, strict=True)]
         return self._forward()
+
+    def places(self) -> Sequence[Ints]:
+        ends = np.cumsum([len(row) for row in self._rows])
+        return np.split(np.arange(ends[-1]), ends[:-1])
 
     def _forward(self) -> Tensor:
         model, tensor = self._network.model, self._network.tensor

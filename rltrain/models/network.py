@@ -1,6 +1,7 @@
 """The forward pass over a transformers model, on the tuned path or the plain one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from rltrain.models.attention import Layout, TreeLayout
 from rltrain.models.flash import FlashLayout
 from rltrain.models.head import chunked_logprobs, entropy_of, log_distribution
-from rltrain.models.tree import build_tree, tree_size
+from rltrain.models.routing import Routers
+from rltrain.models.tree import Ints, build_tree, routed_keys, tree_size
 from rltrain.models.ulysses import SplitLayout
 from rltrain.trajectory import Segment
 
@@ -47,6 +49,9 @@ class Network:
     fp32_head: bool = False
     sequence_group: Any = None
     """The process group that divides each packed row, if any."""
+    routers: Routers | None = None
+    """Only in a run with routing replay."""
+    _replay: Routers | None = None
 
     @property
     def device(self) -> torch.device:
@@ -56,10 +61,22 @@ class Network:
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """With `routers`, uses the segments' recorded experts. A backward pass must come before the next forward."""
+        self._replay = self.routers
+        try:
+            yield
+        finally:
+            self._replay = None
+            if self.routers:
+                self.routers.forced = None
+
     def cost(self, segments: Sequence[Segment]) -> int:
         """How many tokens the model computes to score these segments together."""
-        contexts = [segment.context for segment in segments]
-        return tree_size(contexts) if self.tuned else len(contexts) * max(map(len, contexts))
+        if self.tuned:
+            return tree_size(self._keys(segments) or [segment.context for segment in segments])
+        return len(segments) * max(len(segment.context) for segment in segments)
 
     def packed_hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         output = self.model.base_model(
@@ -82,7 +99,7 @@ class Network:
                 head, part.hidden, part.rows, targets[part.held], temperature, with_entropy, self.fp32_head
             )
             return part.join(logprobs), None if entropy is None else part.join(entropy)
-        logits = self.model(input_ids=self.padded([s.context for s in segments]), use_cache=False).logits
+        logits = self.model(input_ids=self._batch(segments), use_cache=False).logits
         distribution = log_distribution(self._before_sampled(logits, segments), temperature)
         return distribution.gather(1, targets[:, None])[:, 0], entropy_of(distribution) if with_entropy else None
 
@@ -91,7 +108,7 @@ class Network:
         if self.tuned:
             part = self._packed(segments)
             return part.hidden.index_select(0, part.rows)
-        output = self.model.base_model(input_ids=self.padded([s.context for s in segments]), use_cache=False)
+        output = self.model.base_model(input_ids=self._batch(segments), use_cache=False)
         return self._before_sampled(output.last_hidden_state, segments)
 
     def values(self, segments: Sequence[Segment], head: nn.Linear) -> Tensor:
@@ -101,15 +118,35 @@ class Network:
         part = self._packed(segments)
         return part.join(head(part.hidden.index_select(0, part.rows).float())[:, 0])
 
+    def _keys(self, segments: Sequence[Segment]) -> list[list[bytes]] | None:
+        return [routed_keys(s.context, self._replay.of_context(s)) for s in segments] if self._replay else None
+
+    def _force(self, segments: Sequence[Segment], places: Sequence[Ints], size: int, own: Tensor | None = None) -> None:
+        """Segment i's tokens are at `places[i]` among `size`, of which this worker computes all, or its `own`."""
+        if routers := self._replay:
+            forced = np.full((size, routers.routing.layers, routers.routing.top_k), -1, np.int16)
+            for segment, place in zip(segments, places, strict=True):
+                forced[place] = routers.of_context(segment)
+            routers.forced = torch.from_numpy(forced if own is None else forced[own.numpy()]).to(self.device)
+
+    def _batch(self, segments: Sequence[Segment]) -> Tensor:
+        contexts = [segment.context for segment in segments]
+        batch = self.padded(contexts)
+        places = [row * batch.shape[1] + np.arange(len(context)) for row, context in enumerate(contexts)]
+        self._force(segments, places, batch.numel())
+        return batch
+
     def _packed(self, segments: Sequence[Segment]) -> _Packed:
-        tree = build_tree([segment.context for segment in segments])
+        tree = build_tree([segment.context for segment in segments], self._keys(segments))
         layout = FlashLayout(tree, self.device) if self.flash else TreeLayout(tree, self.device)
         nodes = [path[np.array(s.sampled_positions) - 1] for path, s in zip(tree.paths, segments, strict=True)]
         tokens, positions, rows = map(self.tensor, (tree.tokens, tree.positions, np.concatenate(nodes)))
         if self.sequence_group is None:
+            self._force(segments, tree.paths, len(tokens))
             return _Packed(self.packed_hidden(tokens, positions, layout), rows, slice(None), lambda values: values)
         split = SplitLayout(layout, len(tokens), self.sequence_group)
         held, rows = split.locate(rows)
+        self._force(segments, tree.paths, len(tokens), split.own(torch.arange(len(tokens))))
         hidden = self.packed_hidden(split.own(tokens), split.own(positions), split)
         return _Packed(hidden, rows, held, partial(split.join, held))
 

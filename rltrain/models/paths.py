@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, Uncache
 from rltrain.models.flash import flash_obstacle
 from rltrain.models.loading import quiet_transformers
 from rltrain.models.network import Network
+from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported
 from rltrain.models.tree import build_tree
 from rltrain.trajectory import Segment
 
@@ -50,6 +52,38 @@ def choose_decoder(network: Network) -> Callable[[Network], Decoder]:
             obstacle = describe(error)
     log.warning(f"Sampling without the model's cache, which is slow: {obstacle}.")
     return UncachedDecoder
+
+
+@torch.no_grad()
+def watch_routers(network: Network) -> None:
+    """Lets the network record and replay its experts, or refuses a model on which that does not work."""
+    network.routers = routers = Routers(network.model)
+    try:
+        with quiet_transformers():
+            obstacle = _replay_obstacle(network, routers)
+    except UnsupportedRouterError as error:
+        obstacle = str(error)
+    except Exception as error:
+        obstacle = describe(error)
+    if obstacle:
+        raise unsupported(network.model, obstacle)
+
+
+def _replay_obstacle(network: Network, routers: Routers) -> str | None:
+    alone, recorded, shifted = [], [], []
+    for segment in _SEGMENTS:
+        with routers.recording() as chosen:
+            alone.append(network.hidden([segment]))
+        recorded.append(replace(segment, experts=chosen()))
+        shifted.append(replace(segment, experts=(chosen() + 1) % routers.routing.experts))
+    with network.replaying():
+        same, other = network.hidden(recorded), network.hidden(shifted)
+    if not _agree(same, torch.cat(alone), network):
+        return "replaying their own choice gives other results"
+    # Where every token goes to every expert, there is no other choice.
+    if not other.isfinite().all() or (other.equal(same) and routers.routing.top_k < routers.routing.experts):
+        return "they do not follow another choice"
+    return None
 
 
 def _check_causal(network: Network, role: str) -> None:

@@ -14,7 +14,7 @@ from rltrain.engines.protocol import Engine, Request, Sampling
 from rltrain.models.chat import Chat
 from rltrain.rollout.reward_pool import RewardPool
 from rltrain.rollout.reward_worker import Outcome, RewardCall
-from rltrain.trajectory import Failure, Segment, StopReason, Trajectory
+from rltrain.trajectory import Failure, StopReason, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Player:
         reward = outcome.score
         if outcome.failure:
             reward = _fixed(self.config.on_timeout if outcome.failure is Failure.TIMEOUT else self.config.on_error)
-        segment = Segment.from_turn(given, completion.token_ids, completion.logprobs, completion.versions)
+        segment = completion.segment(given)
         trajectory = Trajectory(
             [segment], reward, completion.stop_reason, group, prompt.row, outcome.failure, outcome.parts
         )

@@ -11,7 +11,7 @@ from rltrain.backends.protocol import Scorer
 from rltrain.engines.protocol import Completion, Engine, Request, Sampling
 from rltrain.errors import RunStoppedError
 from rltrain.models.transfer import Receipt, WeightSender
-from rltrain.trajectory import Metrics, Segment, StopReason, Trajectory
+from rltrain.trajectory import Metrics, StopReason, Trajectory
 
 PROBE_TOKENS = 72
 """The most that a probe takes, with its answer."""
@@ -25,10 +25,17 @@ _MOVES = 5
 """In bf16, a few tiny steps may be rounded away on one side only."""
 
 
-def make_probe(encode: Callable[[str], list[int]], length: int, temperature: float, full_precision: bool) -> Request:
+def make_probe(
+    encode: Callable[[str], list[int]],
+    length: int,
+    temperature: float,
+    full_precision: bool,
+    record_experts: bool = False,
+) -> Request:
     """Of at most `length` tokens. Rounding to bf16 takes a longer answer to average out."""
     prompt = encode(_TEXT * 4)[: min(_PROMPT_TOKENS, length * 2 // 3)]
-    return Request(prompt, Sampling(min(length - len(prompt), 8 if full_precision else 32), temperature), -1, seed=0)
+    tokens = min(length - len(prompt), 8 if full_precision else 32)
+    return Request(prompt, Sampling(tokens, temperature, record_experts=record_experts), -1, seed=0)
 
 
 @dataclass
@@ -80,9 +87,7 @@ class Publisher:
         answers, self._answers = self._answers, {}
         if not answers:
             return {}
-        segments = [
-            Segment.from_turn(self._probe.token_ids, a.token_ids, a.logprobs, a.versions) for a in answers.values()
-        ]
+        segments = [answer.segment(self._probe.token_ids) for answer in answers.values()]
         scores = policy.score([Trajectory([segment], None, StopReason.LENGTH, 0, 0) for segment in segments])
         gaps = []
         for (name, answer), row in zip(answers.items(), scores, strict=True):

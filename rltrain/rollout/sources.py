@@ -13,7 +13,7 @@ from rltrain.engines.protocol import Sampling
 from rltrain.errors import InputError
 from rltrain.rollout.episodes import TICK_S, AbandonedError, Player, Tick
 from rltrain.runs import rollout_files
-from rltrain.trajectory import Trajectory
+from rltrain.trajectory import Routing, Trajectory
 
 
 class Source(Protocol):
@@ -70,10 +70,12 @@ class AheadSource:
 class SavedSource:
     folder: Path
     vocabulary: int
+    routing: Routing | None = None
+    """The model's, if experts are replayed."""
 
     def collect(self, step: int, tick: Tick) -> list[Trajectory]:
         path = rollout_files.path_for(self.folder, step)
-        trajectories = rollout_files.read(path)
+        trajectories = rollout_files.read(path, self.routing)
         ids = [segment.token_ids for trajectory in trajectories for segment in trajectory.segments]
         if min(map(min, ids)) < 0 or max(map(max, ids)) >= self.vocabulary:
             raise InputError(f"{path} has token ids outside the model's {self.vocabulary}. Another model sampled it.")

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rltrain.errors import InputError, describe
 from rltrain.runs import atomic
-from rltrain.trajectory import Failure, Segment, StopReason, Trajectory
+from rltrain.trajectory import Experts, Failure, Routing, Segment, StopReason, Trajectory
 
 FORMAT_VERSION = 1
 
@@ -32,6 +33,8 @@ _OPTIONAL = {
     "failure": pa.string(),
     "reward_parts": pa.map_(pa.string(), pa.float64()),
 }
+# A reader holds a row group's experts in one array, whose length must fit 32 bits.
+_ROWS_WITH_EXPERTS = 32
 
 
 def path_for(folder: Path, step: int) -> Path:
@@ -56,8 +59,23 @@ def write(
         }
         rows += [{**vars(segment), "token_rewards": segment.rewards, **shared} for segment in trajectory.segments]
     schema = pa.schema(_REQUIRED | _OPTIONAL, {"format_version": str(FORMAT_VERSION), "temperature": repr(temperature)})
+    table, group = pa.Table.from_pylist(rows, schema), None
+    if shape := next((row["experts"].shape[1:] for row in rows if row["experts"] is not None), None):
+        column = pa.chunked_array([_experts_cell(row["experts"], *shape) for row in rows])
+        table, group = table.append_column("experts", column), _ROWS_WITH_EXPERTS
     with atomic.staged(path) as partial:
-        pq.write_table(pa.Table.from_pylist(rows, schema), partial, compression="zstd")
+        pq.write_table(table, partial, row_group_size=group, compression="zstd")
+
+
+def _experts_type(layers: int, top_k: int) -> pa.DataType:
+    return pa.list_(pa.list_(pa.list_(pa.int16(), top_k), layers))
+
+
+def _experts_cell(experts: Experts | None, layers: int, top_k: int) -> pa.Array:
+    if experts is None:
+        return pa.nulls(1, _experts_type(layers, top_k))
+    nest = pa.FixedSizeListArray.from_arrays
+    return pa.ListArray.from_arrays([0, len(experts)], nest(nest(pa.array(experts.ravel(), pa.int16()), top_k), layers))
 
 
 @contextmanager
@@ -94,10 +112,61 @@ def check_folder(folder: Path, steps: int | None, temperature: float) -> range:
     return held
 
 
-def read(path: Path) -> list[Trajectory]:
+def check_experts(path: Path, routing: Routing) -> None:
+    """As far as the file's footer tells."""
+    with _reading(path):
+        schema, footer = pq.read_schema(path), pq.read_metadata(path)
+        if "experts" not in schema.names:
+            raise InputError(
+                f"rollout.load: {path} has no experts. Sample with rollout.routing_replay=true, or train without it."
+            )
+        kind, sizes = schema.field("experts").type, []
+        while kind := getattr(kind, "value_type", None):
+            sizes += [kind.list_size] if pa.types.is_fixed_size_list(kind) else []
+        if sizes and sizes != [routing.layers, routing.top_k]:
+            raise InputError(
+                f"rollout.load: {path} has experts for [routed layers, top-k] = {sizes}, but the model has "
+                f"{[routing.layers, routing.top_k]}. Another model sampled it."
+            )
+        for group in map(footer.row_group, range(footer.num_row_groups)):
+            for column in map(group.column, range(group.num_columns)):
+                if column.path_in_schema.startswith("experts.") and column.is_stats_set:
+                    _check_ids(path, column.statistics.max or 0, routing)
+
+
+def _check_ids(path: Path, highest: int, routing: Routing) -> None:
+    if highest >= routing.experts:
+        raise InputError(
+            f"rollout.load: {path} names expert {highest}, but the model has {routing.experts}, counted from 0. "
+            "Another model sampled it."
+        )
+
+
+def _rows(path: Path, routing: Routing | None) -> Iterator[dict[str, Any]]:
+    with pq.ParquetFile(path) as file:
+        rows = file.read([name for name in file.schema_arrow.names if name != "experts"]).to_pylist()
+        if routing is None:
+            yield from rows
+            return
+        kind = _experts_type(routing.layers, routing.top_k)
+        batches = file.iter_batches(_ROWS_WITH_EXPERTS, columns=["experts"])
+        cells = (cell for batch in batches for cell in batch["experts"].cast(kind))
+        for number, (row, cell) in enumerate(zip(rows, cells, strict=True)):
+            if not cell.is_valid or (ids := cell.values.flatten().flatten()).null_count:
+                raise ValueError(f"row {number} lacks experts")
+            experts = ids.to_numpy().copy().reshape(-1, routing.layers, routing.top_k)
+            _check_ids(path, experts.max(initial=0), routing)
+            recorded = np.sort(experts[(experts != -1).any((1, 2))])
+            if len(experts) != len(row["token_ids"]) or (recorded < 0).any() or not np.diff(recorded).all():
+                raise ValueError(f"row {number} should have, for each token, distinct experts in every layer or all -1")
+            yield {**row, "experts": experts}
+
+
+def read(path: Path, routing: Routing | None = None) -> list[Trajectory]:
+    """Experts are read only for a `routing`, which they must fit."""
     trajectories: dict[int, Trajectory] = {}
     with _reading(path):
-        for number, row in enumerate(pq.ParquetFile(path).read().to_pylist()):
+        for number, row in enumerate(_rows(path, routing)):
             if row["reward"] is not None and not math.isfinite(row["reward"]):
                 raise ValueError(f"row {number} has the reward {row['reward']}; an unscored one is null")
             failure = Failure(row["failure"]) if row.get("failure") else None
@@ -118,4 +187,5 @@ def _segment(number: int, row: dict[str, Any]) -> Segment:
         raise ValueError(f"the lists of row {number} differ in length or have gaps")
     if not any(mask) or mask[0]:
         raise ValueError(f"row {number} should start with a prompt and hold a sampled token")
+    segment.experts = row.get("experts")
     return segment

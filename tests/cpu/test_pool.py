@@ -9,11 +9,13 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import tiny
 import torch
 from test_backend import Weighted
-from test_engine import as_trajectory, requests
+from test_engine import requests
+from test_routing import biased, own_experts
 
 from rltrain import InputError, RunStoppedError
 from rltrain.backends.proxy import taking_turns
@@ -26,6 +28,7 @@ from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import LostError, RltrainError
 from rltrain.rollout.publisher import Publisher
+from rltrain.trajectory import Trajectory
 
 PROBE = Request([6 + i % 20 for i in range(40)], Sampling(8), -1, 0)
 LONG = Sampling(150)
@@ -76,9 +79,9 @@ class ThreadLink(Link):
 
 
 class Rig:
-    def __init__(self, path, count=2, timeout_s=60, restarts=3, trained=True, shares=False):
+    def __init__(self, path, count=2, timeout_s=60, restarts=3, trained=True, shares=False, **spec):
         self.links, self.log, self.backend = [], [], tiny.make_backend(path)
-        self.spec = ServerSpec("torch", ModelConfig(path=path), "cpu", "float32", 512)
+        self.spec = ServerSpec("torch", ModelConfig(path=path), "cpu", "float32", 512, **spec)
         updates = Updates(rest_trainer=partial(self.log.append, "rest") if shares else None) if trained else None
         self.pool = EnginePool({f"main/{i}": self.launch for i in range(count)}, updates, timeout_s, restarts)
         self.publisher = Publisher(self.backend.publish if trained else None, self.pool, PROBE, adapter=False)
@@ -106,7 +109,8 @@ class Rig:
             while not result.done():
                 self.publisher.mend()
                 time.sleep(0.01)
-            return list(map(as_trajectory, batch, result.result()))
+            answers = zip(batch, result.result(), strict=True)
+            return [Trajectory([a.segment(r.token_ids)], 0.0, a.stop_reason, r.group, 0) for r, a in answers]
 
     def once_under_way(self, act):
         while not (hasattr(self.links[0].server, "_engine") and self.links[0].sampled):
@@ -150,6 +154,13 @@ def test_weights_arrive_whatever_the_size_of_a_bucket(rig, bucket_bytes):
     made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
 
 
+@pytest.mark.parametrize("family", ["glm4", "moonlight", "mimo"])
+def test_other_families_take_updates(models, family):
+    with closing(Rig(models(family), count=1)) as made:
+        made.update(1)
+        made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4), samples=1)))
+
+
 def test_an_answer_that_a_publish_interrupts_goes_on_to_its_limit_under_the_new_weights(rig):
     made = rig(count=1)
     trajectories = made.sample(
@@ -158,6 +169,23 @@ def test_an_answer_that_a_publish_interrupts_goes_on_to_its_limit_under_the_new_
     assert all(t.sampled_count == 150 and t.sampled_versions == sorted(t.sampled_versions) for t in trajectories)
     assert any(set(t.sampled_versions) == {0, 1} for t in trajectories)
     made.assert_sampled_by_the_backend(trajectories)
+
+
+def test_each_token_of_an_interrupted_answer_keeps_the_experts_of_the_weights_that_read_it_first(models, tmp_path):
+    path = biased(models("deepseek_v3"), tmp_path)
+    with closing(Rig(path, count=1, routing_replay=True)) as made:
+        made.backend.step(tiny.make_trajectories(1), Weighted(), 0.01)
+        batch = requests(replace(LONG, record_experts=True), samples=1)
+        trajectories = made.sample(batch, lambda: made.once_under_way(lambda: made.publisher.publish(1)))
+    assert any(set(t.sampled_versions) == {0, 1} for t in trajectories)
+    oracles = [tiny.load_oracle(path), tiny.load_oracle(path)]
+    oracles[1].load_state_dict(made.backend.network.model.state_dict())
+    for trajectory in trajectories:
+        [segment] = trajectory.segments
+        old, new = (np.sort(own_experts(oracle, segment.context)) for oracle in oracles)
+        switch = [*segment.versions, 1].index(1) - 1 if 0 in segment.versions else 0
+        assert (old != new).any()
+        np.testing.assert_array_equal(np.sort(segment.experts[:-1]), np.concatenate([old[:switch], new[switch:]]))
 
 
 @pytest.mark.parametrize(("count", "how"), [(1, "dead"), (2, "dead"), (1, "hung")])

@@ -18,10 +18,13 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
+from test_routing import biased, own_experts
 
 from rltrain.config.schema import LoraConfig, ModelConfig
 from rltrain.engines.protocol import Request, Sampling
@@ -71,6 +74,10 @@ async def start(_, spec):
 
     server = VllmServer(spec)
     return server, await server.start()
+
+
+async def stop(server):
+    server._engine.shutdown()
 
 
 async def generate(server, *requests):
@@ -287,6 +294,14 @@ def moe(host, models):
     return Served(host, "moe", spec_for(models("qwen3_moe"), cache_tokens=2048, arguments={"max_num_seqs": 8}))
 
 
+@pytest.fixture(scope="module")
+def latent(host, models, tmp_path_factory):
+    """DeepSeek-V3 on two ranks, with a dense first layer and a router's bias that no update brings."""
+    path = biased(models("deepseek_v3"), tmp_path_factory.mktemp("latent"))
+    chunked = {"max_num_batched_tokens": 24, "max_num_seqs": 8}
+    return Served(host, "latent", spec_for(path, tp=2, shares_device=True, routing_replay=True, arguments=chunked))
+
+
 @pytest.fixture
 def served(request):
     """The named server, holding its oracle's weights whatever an earlier test did to it."""
@@ -295,11 +310,12 @@ def served(request):
     return server
 
 
-every_kind = pytest.mark.parametrize("served", ["dense", "lora", "moe"], indirect=True)
+every_kind = pytest.mark.parametrize("served", ["dense", "lora", "moe", "latent"], indirect=True)
+recording = pytest.mark.parametrize("served", ["latent"], indirect=True)
 
 
-def test_servers_start_quietly_and_name_each_rank(host, dense, lora, moe):
-    assert [len(server.places) for server in (dense, lora, moe)] == [2, 1, 1]
+def test_servers_start_quietly_and_name_each_rank(host, dense, lora, moe, latent):
+    assert [len(server.places) for server in (dense, lora, moe, latent)] == [2, 1, 1, 2]
     assert host.output.read_text() == ""
 
 
@@ -383,6 +399,56 @@ def test_a_version_can_be_published_again_with_other_weights(served):
     assert served.checked(ask()).cached == 0
 
 
+@pytest.mark.parametrize("family", ["glm4", "moonlight", "mimo"])
+def test_other_families_take_updates_under_transformers_names(host, models, tmp_path, family):
+    path = biased(models(family), tmp_path)
+    if family == "mimo":  # As it is released: with layers that the policy lacks, and code that is not to be run.
+        weights, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())
+        weights["model.mtp_layers.0.input_proj.weight"] = torch.ones(32, 64)
+        save_file(weights, tmp_path / "model.safetensors")
+        code = {"AutoConfig": "configuration_mimo.MiMoConfig", "AutoModelForCausalLM": "modeling_mimo.MiMoForCausalLM"}
+        (tmp_path / "config.json").write_text(json.dumps(config | {"auto_map": code, "num_nextn_predict_layers": 1}))
+    served = Served(host, family, spec_for(path, cache_tokens=1024))
+    assert served.publish(served.trained()) == []
+    assert served.error(served.first) > 0.01
+    served.checked(ask())
+    served.run(stop)
+
+
+def assert_recorded(served, request, completion):
+    expected = own_experts(served.oracle, request.token_ids + completion.token_ids[:-1])[request.recorded :]
+    assert completion.experts.dtype == np.int16
+    np.testing.assert_array_equal(np.sort(completion.experts), np.sort(expected))
+
+
+@recording
+def test_the_recorded_experts_are_the_models_own_whether_cached_updated_or_woken(served):
+    requests = [ask(20, seed, record_experts=True) for seed in range(3)]
+    for by in (update_asleep, update):
+        together, [cached] = served.run(generate, *requests), served.run(generate, requests[0])
+        assert cached.cached == 32
+        for request, completion in zip([*requests, requests[0]], [*together, cached], strict=True):
+            assert_recorded(served, request, completion)
+        served.publish(served.trained(), by=by)
+    assert served.checked(ask()).experts is None
+
+
+@recording
+def test_experts_are_recorded_up_to_a_stop_string_or_a_pause_and_then_from_there(served):
+    text = "".join(tiny.TOKENS[token] for token in served.checked(ask(20)).token_ids[5:8])
+    stopping = ask(900, stop_strings=(text,), record_experts=True)
+    stopped = served.checked(stopping)
+    assert stopped.stop_reason is StopReason.STOP
+    assert_recorded(served, stopping, stopped)
+
+    request = ask(900, record_experts=True)
+    begun, _ = served.run(interrupt, request)
+    assert_recorded(served, request, begun)
+    count = len(begun.token_ids)
+    rest = Request(PROMPT + begun.token_ids, Sampling(count + 5, record_experts=True), 0, 0, begun=count)
+    assert_recorded(served, request, begun.followed_by(*served.run(generate, rest)))
+
+
 def test_frozen_embeddings_survive_sleep_and_an_update_during_it(served):
     weights = served.trained(leave_out={"model.embed_tokens.weight"})
     wrong, waited, dismissed, held = served.publish(weights, by=update_asleep)
@@ -409,6 +475,7 @@ def test_tensors_that_were_dropped_or_damaged_in_transit_are_named(served):
         ("dense", 0, "mlp.gate_up_proj.weight", "mlp.up_proj.weight"),
         ("dense", 1, "input_layernorm.weight", "input_layernorm.weight"),
         ("moe", 0, "mlp.experts.routed_experts.w13_weight", "mlp.experts.gate_up_proj"),
+        ("latent", 1, "mlp.experts.routed_experts.w2_weight", "mlp.experts.down_proj"),
         ("lora", 0, "self_attn.qkv_proj", "self_attn.v_proj.lora_B.default.weight"),
         ("lora", 0, "mlp.down_proj", "mlp.down_proj.lora_B.default.weight"),
     ],
@@ -444,6 +511,7 @@ def test_weights_that_are_not_finite_stop_the_run(served):
         ({"arguments": {"compilation_config": {"nothing": 1}}}, r"rollout\.vllm\.compilation_config.*nothing"),
         ({"arguments": {"dtype": "float16"}}, r"rollout\.vllm\.dtype.*model\.dtype"),
         ({"arguments": {"logprobs_mode": "raw_logprobs"}}, "changes the log-probs"),
+        ({"arguments": {"enable_return_routed_experts": True}}, r"Set rollout\.routing_replay"),
         ({"cache_tokens": 100}, r"rollout\.cache_tokens=100"),
         ({"fp8": True}, r"rollout\.fp8 needs a GPU"),
         ({"tp": 3}, r"rollout\.tp=3.*divisible"),

@@ -61,7 +61,7 @@ class FsdpBackend(FsdpScorer):
     def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
         team, scores, metrics, total = self._team, blank(trajectories), Counter[str](), 0.0
         try:
-            with self._working():
+            with self._working(), self.network.replaying():
                 for outputs, last in self._forward(trajectories, loss.needs_entropy):
                     share, shares = loss(outputs) if outputs.indices else (outputs.scores.sum() * 0, {})
                     team.before_backward(self._root, last)

@@ -1,7 +1,7 @@
 """The forward pass, in micro-batches that are dealt out among the workers."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -18,7 +18,7 @@ from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.on_policy import use_fp32_head
 from rltrain.models.parking import Parking
-from rltrain.models.paths import choose_path
+from rltrain.models.paths import choose_path, watch_routers
 from rltrain.trajectory import Segment, StopReason, Trajectory
 
 # Every worker takes part in every round's collectives. One that has no share computes this, and drops the result.
@@ -50,6 +50,8 @@ class FsdpScorer:
             team.divide(self._root)
         with self._working(), torch.no_grad():
             self._root(partial(choose_path, network, config, role))
+            if self._compute.routing_replay and role == "policy":
+                self._root(partial(watch_routers, network))
             # A path that fails inside a layer leaves FSDP unable to reshard that layer until a whole pass has run.
             self._root(partial(self._flat_scores, _FILLER.segments, False))
         if team.sequence_group is not None and not network.tuned:
@@ -60,9 +62,9 @@ class FsdpScorer:
             use_fp32_head(network)
 
     @torch.no_grad()
-    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
+    def score(self, trajectories: Sequence[Trajectory], replay: bool = True) -> Tensor:
         scores = blank(trajectories)
-        with self._working():
+        with self._working(), self.network.replaying() if replay else nullcontext():
             for outputs, _ in self._forward(trajectories, with_entropy=False):
                 self._place(scores, outputs)
         self._team.add_up(scores)
@@ -115,7 +117,7 @@ class AdapterOff:
 
     def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
         with self._policy.network.adapter.disable_adapter():
-            return self._policy.score(trajectories)
+            return self._policy.score(trajectories, replay=False)
 
     def rest(self) -> None:
         self._policy.rest()

@@ -35,6 +35,7 @@ _REFUSED = {
     "Set seed instead.": "seed",
     "Set rollout.max_new_tokens or data.max_prompt_tokens instead.": "max_model_len",
     "Set rollout.cache_tokens instead.": "kv_cache_memory_bytes num_gpu_blocks_override",
+    "Set rollout.routing_replay instead.": "enable_return_routed_experts aux_output_config",
     "Set rollout.fp8 instead.": "quantization*",
     "Set rollout.tp or rollout.replicas instead.": (
         "*_parallel_size data_parallel_* distributed_executor_backend nnodes node_rank master_* device_ids ray_* "
@@ -72,6 +73,8 @@ def environment(spec: ServerSpec) -> dict[str, str]:
         variables["VLLM_FLOAT32_MATMUL_PRECISION"] = "highest"
     if on_gpu and spec.dtype == "float32":
         variables["TRITON_F32_DEFAULT"] = "ieee"  # Its Triton kernels would multiply in TF32.
+    if not on_gpu:
+        variables["VLLM_MLA_DISABLE"] = "1"  # Latent attention then runs as the ordinary kind, which needs no kernel.
     defaults = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     defaults["TQDM_DISABLE"] = "1"
     return variables | {name: os.environ.get(name, value) for name, value in defaults.items()}
@@ -119,6 +122,10 @@ def engine_config(spec: ServerSpec) -> "VllmConfig":
         )
     if spec.model.lora.rank:
         settings |= _lora_settings(spec.model.lora, model, spec.device)
+    if model.hf_text_config.model_type == "deepseek_v3":
+        # transformers always routes so, and leaves these out of a config that it makes. vLLM's defaults are V2's.
+        router = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+        settings["hf_overrides"] = settings.get("hf_overrides", {}) | router
     settings["kv_cache_memory_bytes"] = _cache_bytes(spec, model)
     # Without this, vLLM would run at most 128 requests at once on any GPU.
     usage = UsageContext.LLM_CLASS if spec.device == "cuda" else None
@@ -147,6 +154,7 @@ def _settings(spec: ServerSpec) -> dict[str, Any]:
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
         "enable_prefix_caching": True,
+        "enable_return_routed_experts": spec.routing_replay,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }

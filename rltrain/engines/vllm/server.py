@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 from vllm import ModelRegistry, RequestOutput, SamplingParams
 from vllm.inputs import tokens_input
@@ -25,7 +26,7 @@ from rltrain.engines.vllm.updates import adapter_request
 from rltrain.errors import InputError, LostError, RunStoppedError
 from rltrain.models.loading import inspect_model
 from rltrain.models.transfer import Parcel
-from rltrain.trajectory import StopReason
+from rltrain.trajectory import Experts, StopReason
 
 T = TypeVar("T")
 _CORE_DIED = "vLLM's engine core died"
@@ -63,6 +64,8 @@ class VllmServer:
         # Once it knows these, vLLM registers a request without yielding, so `pause` cannot miss one.
         await self._alive(self._engine.get_supported_tasks())
         places = await self._workers("rltrain_start")
+        if self._spec.routing_replay:
+            self._routed_layers, *_ = await self._workers("rltrain_routed_layers")
         if self._spec.tp > 1:
             _unlink_shared_memory()
         return places
@@ -78,7 +81,7 @@ class VllmServer:
         try:
             prompt = tokens_input(request.token_ids)
             outputs = await self._engine.add_request(name, prompt, parameters, lora_request=self._adapter)
-            return await self._collect(request, outputs, version)
+            return await self._collect(name, request, outputs, version)
         except EngineDeadError:
             raise LostError(_CORE_DIED) from None
         finally:
@@ -150,10 +153,11 @@ class VllmServer:
             flat_logprobs=True,
             detokenize=False,
             skip_clone=True,
+            routed_experts_prompt_start=request.recorded if sampling.record_experts else len(request.token_ids) - 1,
             output_kind=RequestOutputKind.DELTA if sampling.stop_strings else RequestOutputKind.FINAL_ONLY,
         )
 
-    async def _collect(self, request: Request, outputs: RequestOutputCollector, version: int) -> Completion:
+    async def _collect(self, name: str, request: Request, outputs: RequestOutputCollector, version: int) -> Completion:
         answer = request.token_ids[len(request.token_ids) - request.begun :]
         logprobs: list[float] = []
         reason, finish, cached = None, None, 0
@@ -173,7 +177,21 @@ class VllmServer:
             reason = StopReason.LENGTH  # The context is full.
         elif not reason and finish != "abort":
             raise RuntimeError(f"vLLM ended a request early, with the reason {finish!r}.")
-        return Completion(answer[request.begun :], logprobs, [version] * len(logprobs), reason, cached)
+        experts = None
+        if request.sampling.record_experts and logprobs:
+            if not finish:  # vLLM sends the record with a request's last output, and does not know that this is it.
+                await self._engine.abort(name)
+            while not output.finished:
+                output = await outputs.get()
+            experts = self._experts(output, len(request.token_ids) - request.recorded + len(logprobs) - 1)
+        return Completion(answer[request.begun :], logprobs, [version] * len(logprobs), reason, cached, experts)
+
+    def _experts(self, last: Any, count: int) -> Experts:
+        """vLLM may have sampled on past a stop string."""
+        record = last.outputs[0].routed_experts
+        if record is None or len(record) < count:
+            raise RunStoppedError("rollout.routing_replay: vLLM did not record every token's experts for this model.")
+        return np.ascontiguousarray(record[:count, self._routed_layers], np.int16)
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._model.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))

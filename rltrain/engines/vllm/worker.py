@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.model_executor.layers.fused_moe.routed_experts_capturer import RoutedExpertsCaptureSource
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.utils.nccl import unpinned_nccl_env
 
 from rltrain.engines.vllm.updates import AdapterUpdate, FullUpdate, Parts, Report
@@ -27,6 +29,11 @@ class WorkerExtension:
     def rltrain_start(self) -> str:
         self._rltrain_parts: Parts = {}
         return place(self.device)
+
+    def rltrain_routed_layers(self) -> list[int]:
+        """vLLM's record of experts also has a place for each dense layer, which it leaves at 0."""
+        modules = self.model_runner.get_model().modules()
+        return sorted({m.layer_id for m in modules if isinstance(m, MoERunner | RoutedExpertsCaptureSource)})
 
     def rltrain_begin(self, lora_rank: int, lora_alpha: float) -> None:
         self._rltrain_received: dict[str, int] = {}

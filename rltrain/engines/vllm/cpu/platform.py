@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -62,6 +64,7 @@ class TorchCpuPlatform(CpuPlatform):
             compilation.custom_ops = ["none"]
         vllm_config.scheduler_config.async_scheduling = False  # As on vLLM's own CPU platform: no device to overlap.
         vllm_config.kernel_config.enable_jit_warmup = False
+        _allow_routed_experts()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -109,3 +112,13 @@ class TorchCpuPlatform(CpuPlatform):
         if reasons:
             raise ValueError(f"vLLM on a CPU cannot run this attention: {', '.join(reasons)}.")
         return ".".join(Backend.full_cls_name())
+
+
+@cache
+def _allow_routed_experts() -> None:
+    """vLLM 0.35 refuses them for its CPU runner, and has no hook for one that returns them, as `runner` does."""
+    config: Any = import_module("vllm.config").VllmConfig  # It cannot be imported before the platform is.
+    unsupported = config._get_standalone_cpu_model_runner_unsupported_features
+    config._get_standalone_cpu_model_runner_unsupported_features = lambda self: [
+        feature for feature in unsupported(self) if not feature.startswith("routed-expert")
+    ]

@@ -15,6 +15,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from rltrain.engines.vllm.cpu.runner import RecordingRunner
 from rltrain.models.cpu_tuning import keep_freed_memory, tiled_linear
 
 
@@ -35,7 +36,8 @@ class TorchCpuWorker(Worker):
         config = self.vllm_config
         init_worker_distributed_environment(config, self.rank, self.distributed_init_method, self.local_rank, "gloo")
         set_random_seed(self.model_config.seed)
-        self.model_runner = cast(Any, StandaloneCPUModelRunner(config, self.device))
+        runner: Any = RecordingRunner if config.aux_output_config.enabled else StandaloneCPUModelRunner
+        self.model_runner = runner(config, self.device)
 
     def determine_available_memory(self) -> int:
         return cast(int, self.cache_config.kv_cache_memory_bytes)
