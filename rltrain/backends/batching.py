@@ -5,9 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
+from rltrain.backends.protocol import Compute
 from rltrain.trajectory import Segment, Trajectory
 
 Cost = Callable[[Sequence[Segment]], int]
+
+
+def token_budget(compute: Compute) -> int:
+    return compute.micro_batch_tokens or (512 if compute.device.type == "cpu" else 8192)
 
 
 def micro_batches(trajectories: Sequence[Trajectory], budget: int, cost: Cost) -> list[list[int]]:

@@ -1,13 +1,18 @@
 """The models of a run, built the same way in the driver and in each worker."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from rltrain.backends import megatron
 from rltrain.backends.fsdp import AdapterOff, FsdpBackend, FsdpScorer
 from rltrain.backends.fsdp.team import Team
 from rltrain.backends.protocol import Compute
-from rltrain.config.schema import Config, ModelConfig, OptimConfig
+from rltrain.config.schema import Config, ModelConfig, OptimConfig, TrainerConfig
 from rltrain.models.cpu_tuning import keep_freed_memory
+
+Maker = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -26,16 +31,29 @@ class Roster:
 
     def build(self, team: Team) -> dict[str, Any]:
         """By role: a `Backend` as the policy and the critic, and a `Scorer` as the reference."""
+        return self._build(partial(FsdpBackend, team=team), partial(FsdpScorer.frozen, team=team), AdapterOff)
+
+    def build_on_megatron(self, trainer: TrainerConfig, timeout_s: float) -> dict[str, Any]:
+        """The same, on all workers of the default process group."""
+        megatron.prepare(self.compute.device)
+        from rltrain.backends.megatron import scorer
+        from rltrain.backends.megatron.backend import MegatronBackend
+        from rltrain.backends.megatron.grid import Grid
+
+        grid = Grid(trainer, timeout_s)
+        frozen = partial(scorer.MegatronScorer.frozen, grid=grid)
+        return self._build(partial(MegatronBackend, grid=grid), frozen, scorer.AdapterOff)
+
+    def _build(self, trained: Maker, frozen: Maker, adapter_off: Maker) -> dict[str, Any]:
         model, compute = self.model, self.compute
-        assert model.path
-        policy = FsdpBackend("policy", model.path, model, self.optim, compute, self.seed, team)
-        built: dict[str, Any] = {"policy": policy}
+        built = {"policy": trained("policy", model.path, model, self.optim, compute, self.seed)}
         if self.critic_path:
-            built["critic"] = FsdpBackend("critic", self.critic_path, model, self.optim, compute, self.seed, team)
+            afresh = model.model_copy(update={"lora": model.lora.model_copy(update={"init": None})})
+            built["critic"] = trained("critic", self.critic_path, afresh, self.optim, compute, self.seed)
         if self.has_reference and model.lora.rank and not model.lora.init:
-            built["reference"] = AdapterOff(policy)
+            built["reference"] = adapter_off(built["policy"])
         elif self.has_reference:
-            built["reference"] = FsdpScorer.frozen("reference", model.path, model, compute, team)
+            built["reference"] = frozen("reference", model.path, model, compute)
         if compute.device.type == "cpu":
             keep_freed_memory()
         return built

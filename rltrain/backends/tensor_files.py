@@ -5,7 +5,9 @@ Shard 0 is `<stem>.safetensors`, and shard n `<stem>-n.safetensors`. A piece is 
 """
 
 import json
+import zlib
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,10 @@ from typing import Any
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+
+from rltrain.errors import InputError
+
+_FROZEN = "frozen.crc32"
 
 
 @dataclass(frozen=True)
@@ -55,3 +61,30 @@ class PieceReader:
             first, last = max(start, into.start), min(stop, into.start + len(into.tensor))
             if first < last:
                 into.tensor[first - into.start : last - into.start] = file.get_slice(name)[first - start : last - start]
+
+
+def frozen_checksum(tensors: Iterable[Tensor]) -> int:
+    """Of a sample of each tensor that a checkpoint leaves out. Checksums add up, and the dtype does not matter."""
+    samples = (tensor.detach().flatten()[:: tensor.numel() // 4096 + 1] for tensor in tensors)
+    return sum(zlib.crc32(sample.bfloat16().float().cpu().numpy().tobytes()) for sample in samples)
+
+
+def write_shard(shard: int, frozen: int, files: Mapping[str, dict[str, Piece]], folder: Path) -> None:
+    """`files` are a worker's pieces of a model's checkpoint, by stem."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stem, pieces in files.items():
+        write_pieces(folder, stem, shard, pieces)
+    if shard == 0:
+        (folder / _FROZEN).write_text(f"{frozen % 2**32:08x}")
+
+
+def open_shards(folder: Path, shapes: Mapping[str, tuple[int, ...]], frozen: int) -> tuple[PieceReader, PieceReader]:
+    """The weights and the optimizer's state, if they are those of a model that trains these tensors."""
+    weights = PieceReader(folder, "weights")
+    if differing := weights.shapes.items() ^ shapes.items():
+        raise InputError(
+            f"{folder} comes from another model, LoRA or freeze setting: they differ at {min(differing)[0]}."
+        )
+    if (folder / _FROZEN).read_text() != f"{frozen % 2**32:08x}":
+        raise InputError(f"{folder} was trained on top of other frozen weights than the {folder.name} now loads.")
+    return weights, PieceReader(folder, "optimizer")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from rltrain.backends.fsdp.team import Team
+from rltrain.backends.megatron.plan import check_run
 from rltrain.backends.roster import Roster
 from rltrain.cluster import session
 from rltrain.cluster.layout import Layout, seat
@@ -38,7 +39,13 @@ class Site:
         self.device: Literal["cpu", "cuda"] = "cuda" if on_gpus else "cpu"
         self._unit = "GPU" if on_gpus else "CPU"
         self.layout = layout = Layout.of(config, on_gpus)
-        alone = layout.devices == 1 and len(layout.engines) <= 1 and not config.trainer.fsdp.cpu_offload
+        on_megatron = config.trainer.backend == "megatron" and layout.workers > 0
+        if on_megatron:
+            check_run(config, on_gpus)
+        # Those two need a process group, and Megatron a process of its own.
+        alone = (
+            layout.devices == 1 and len(layout.engines) <= 1 and not (config.trainer.fsdp.cpu_offload or on_megatron)
+        )
         self.uses_ray = bool(self._address) or not alone
         if self._address:
             free = free_devices(self._unit, layout.devices)

@@ -52,7 +52,7 @@ class Worker:
         return self._meeting.address
 
     def join(self, rank: int, size: int, address: Address, on_gpu: bool, timeout_s: float) -> None:
-        timeout = timedelta(seconds=timeout_s)
+        self._timeout_s, timeout = timeout_s, timedelta(seconds=timeout_s)
         if on_gpu:
             torch.cuda.set_device(0)  # Ray shows each worker its own GPU alone.
         store = address.connect(timeout_s)
@@ -69,8 +69,12 @@ class Worker:
         logger, kept = logging.getLogger("rltrain"), BufferingHandler(capacity=10_000)
         logger.setLevel(logging.INFO)
         logger.handlers, logger.propagate = [kept], False
-        sharded = dist.get_world_size() > 1 or config.fsdp.cpu_offload
-        self._models = roster.build(ShardedTeam(config.fsdp, roster.compute, config.parallel.cp) if sharded else Team())
+        if config.backend == "megatron":
+            self._models = roster.build_on_megatron(config, self._timeout_s)
+        elif dist.get_world_size() > 1 or config.fsdp.cpu_offload:
+            self._models = roster.build(ShardedTeam(config.fsdp, roster.compute, config.parallel.cp))
+        else:
+            self._models = roster.build(Team())
         return list(self._models), [(record.levelno, record.getMessage()) for record in kept.buffer]
 
     def run(self, role: str, method: str, args: tuple[Any, ...], seed: int) -> Any:

@@ -221,7 +221,7 @@ class Job:
         default_limit = default_gap_limit(
             full_precision=parts.compute.dtype == torch.float32,
             has_experts=self._prompts.model.has_experts,
-            fp8=self._deployment.samples_in_fp8,
+            fp8=self._deployment.samples_in_fp8 or config.trainer.megatron.fp8,
             on_policy=rollout.on_policy,
         )
         gap_limit = config.check.max_logprob_gap or default_limit

@@ -11,11 +11,7 @@ GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "maxrl")
 ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_pp", "gae")
 LOSSES = ("ppo", "gspo", "cispo")
 
-_AVAILABLE: dict[str, tuple[Any, ...]] = {
-    "kind": ("language",),
-    "trainer.backend": ("fsdp",),
-    **{f"trainer.parallel.{kind}": (1,) for kind in ("tp", "pp", "ep")},
-}
+_AVAILABLE: dict[str, tuple[Any, ...]] = {"kind": ("language",)}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -39,7 +35,7 @@ def check_combinations(config: Config) -> None:
         if values[key] not in known and ":" not in values[key]:
             hint = suggest(values[key], known)
             raise InputError(f'{key}: there is no "{values[key]}".{hint} Use {", ".join(known)} or file.py:name.')
-    for broken, message in [*_conflicts(config), *_scaling_conflicts(config)]:
+    for broken, message in [*_conflicts(config), *_megatron_conflicts(config), *_scaling_conflicts(config)]:
         if broken:
             raise InputError(message)
     changed = _changed(config)
@@ -54,7 +50,8 @@ def left_to_another_run(config: Config) -> list[str]:
     sections: list[str] = []
     if config.rollout.only:
         sections = ["algorithm", "critic", "optim", "check", "eval.every", "cluster.share_devices", "model.flash_attn"]
-        sections += [f"trainer.{key}" for key in ("workers", "micro_batch_tokens", "parallel", "fsdp")]
+        sections += [f"trainer.{key}" for key in ("backend", "workers", "micro_batch_tokens", "parallel")]
+        sections += ["trainer.fsdp", "trainer.megatron"]
         sections += ["model.gradient_checkpointing", "run.keep", "run.save_every", "run.save_in_background"]
         sections += [] if config.model.lora.init else ["model.lora"]
     elif config.rollout.load:
@@ -115,6 +112,7 @@ def _scaling_conflicts(config: Config) -> list[tuple[bool, str]]:
     against_on_policy = {
         "rollout.max_staleness": rollout.max_staleness,
         "rollout.fp8": rollout.fp8 or any(group.fp8 and not group.frozen for group in groups),
+        "trainer.megatron.fp8": trainer.megatron.fp8,
         "check.on_breach=warn": config.check.on_breach == "warn",
     }
     return [
@@ -160,10 +158,46 @@ def _scaling_conflicts(config: Config) -> list[tuple[bool, str]]:
     ]
 
 
+def _megatron_conflicts(config: Config) -> list[tuple[bool, str]]:
+    trainer, parallel, own = config.trainer, config.trainer.parallel, config.trainer.megatron
+    if trainer.backend != "megatron":
+        sizes = {kind: getattr(parallel, kind) for kind in ("tp", "pp", "ep")}
+        return [(n > 1, f"trainer.parallel.{kind}={n} needs trainer.backend=megatron.") for kind, n in sizes.items()]
+    copies = {
+        "tp x cp x pp": parallel.tp * parallel.cp * parallel.pp,
+        "ep x pp x megatron.expert_tp": parallel.ep * parallel.pp * own.expert_tp,
+    }
+    stages = parallel.pp * own.virtual_stages
+    return [
+        (
+            not config.rollout.only and not find_spec("megatron"),
+            "trainer.backend=megatron needs the megatron extra, on Linux with Python 3.12: `uv sync --extra megatron`.",
+        ),
+        *(
+            (
+                trainer.workers % size > 0,
+                f"trainer.parallel: {product} is {size}, which should divide trainer.workers={trainer.workers}.",
+            )
+            for product, size in copies.items()
+        ),
+        (
+            parallel.pp > 1 and len(own.stage_layers) not in (0, stages),
+            f"trainer.megatron.stage_layers should have {stages} entries: trainer.parallel.pp x virtual_stages.",
+        ),
+        (
+            own.train_mtp and config.model.lora.rank > 0,
+            "trainer.megatron.train_mtp rules out LoRA: an adapter has no place for those layers.",
+        ),
+    ]
+
+
 def _idle_settings(config: Config) -> list[tuple[bool, list[str], str]]:
-    algorithm = config.algorithm
+    algorithm, parallel, megatron = config.algorithm, config.trainer.parallel, config.trainer.backend == "megatron"
+    lora = config.model.lora
+    second_model = algorithm.advantage == "gae" or (algorithm.kl.coef > 0 and bool(lora.init or not lora.rank))
     advantage, loss = algorithm.advantage, algorithm.loss
     clips = ["algorithm.clip", "algorithm.clip_high", "algorithm.dual_clip"]
+    staging = ("virtual_stages", "stage_layers")
     policy_only = [*clips, "algorithm.loss", "algorithm.entropy_coef", "algorithm.tis_cap", "critic.warmup_steps"]
     return [
         (not config.model.lora.rank, ["model.lora"], "without model.lora.rank"),
@@ -180,6 +214,13 @@ def _idle_settings(config: Config) -> list[tuple[bool, list[str], str]]:
         (config.critic.only, policy_only, "with critic.only"),
         (config.critic.only and algorithm.kl.where == "loss", ["algorithm.kl"], "in the loss with critic.only"),
         (bool(config.rollout.engine_groups), ["rollout.replicas", "rollout.tp"], "beside rollout.engine_groups"),
+        (megatron, ["trainer.fsdp", "model.forward"], "with trainer.backend=megatron"),
+        (not megatron, ["trainer.megatron"], "without trainer.backend=megatron"),
+        (parallel.tp == 1, ["trainer.megatron.sequence_parallel"], "without trainer.parallel.tp"),
+        (parallel.pp == 1, [f"trainer.megatron.{key}" for key in staging], "without trainer.parallel.pp"),
+        (parallel.ep == 1, ["trainer.megatron.deepep"], "without trainer.parallel.ep"),
+        (not second_model, ["trainer.megatron.offload"], "with one model, which already makes room for engines"),
+        (config.critic.only, ["trainer.megatron.train_mtp"], "with critic.only"),
         (config.trainer.workers == 1, ["trainer.fsdp.shard_size", "trainer.fsdp.reshard"], "with one worker"),
         (config.optim.schedule == "constant", ["optim.min_lr_ratio"], "with optim.schedule=constant"),
     ]

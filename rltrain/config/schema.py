@@ -72,7 +72,7 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in. Trained weights always have an fp32 master. `auto`: bfloat16 on a GPU that has it."""
     flash_attn: Literal["auto"] | bool = "auto"
-    """Train with the flash-attn package. `auto`: where it is installed, in bfloat16 on a GPU, on the tuned path."""
+    """Whether every model trains with flash-attn, whatever `NVTE_*` variables say. `auto`: wherever it can be had."""
     forward: Literal["auto", "tuned", "plain"] = "auto"
     """`auto` takes the tuned path if the model passes its check, else the plain one. `tuned` insists."""
     gradient_checkpointing: bool = False
@@ -271,13 +271,13 @@ class OptimConfig(Section):
 
 class ParallelConfig(Section):
     tp: PositiveInt = 1
-    """Tensor parallelism. This version takes only 1, as for `pp` and `ep`."""
+    """Tensor parallelism: workers that divide each layer. Needs Megatron, as do `pp` and `ep`."""
     pp: PositiveInt = 1
-    """Pipeline parallelism."""
+    """Pipeline parallelism: workers that each hold some of the layers."""
     cp: PositiveInt = 1
-    """Workers that divide each sequence between them, by Ulysses' method."""
+    """Context parallelism: workers that divide each sequence."""
     ep: PositiveInt = 1
-    """Expert parallelism."""
+    """Expert parallelism: workers that each hold some of a layer's experts."""
 
 
 class FsdpConfig(Section):
@@ -289,9 +289,32 @@ class FsdpConfig(Section):
     """Keep weights, gradients and the optimizer in host memory, and bring each layer to the GPU as it is needed."""
 
 
+class MegatronConfig(Section):
+    sequence_parallel: bool = True
+    """With `tp`, also divide the tokens between the matrix products. Models with experts need it."""
+    virtual_stages: PositiveInt = 1
+    """Stages on each pipeline worker. More than 1 interleaves them, which leaves the workers idle for less time."""
+    stage_layers: list[PositiveInt] = []
+    """How many layers each stage has, in the model's order. Empty: as even as can be."""
+    expert_tp: PositiveInt = 1
+    """Workers that divide each expert. `tp` does not."""
+    offload: bool = False
+    """Keep only one of the policy, the critic and the reference on the GPU at a time."""
+    cpu_adam: bool = False
+    """Keep the fp32 weights and AdamW's moments in host memory, and update them there."""
+    train_mtp: bool = False
+    """Also train the model's multi-token prediction layers. That does not change how the policy trains."""
+    fp8: bool = False
+    """Compute the layers' matrix products in FP8. Needs TransformerEngine and compute capability 8.9."""
+    deepep: bool = False
+    """Send tokens to their experts with DeepEP. Needs `ep`, the deep_ep package and compute capability 9.0."""
+    args: dict[str, Any] = {}
+    """Megatron's own settings for speed and memory, such as `{recompute_granularity: selective}`."""
+
+
 class TrainerConfig(Section):
     backend: Literal["fsdp", "megatron"] = "fsdp"
-    """What trains. This version has `fsdp` only."""
+    """What trains. `megatron` needs the extra of that name, and a model of a family that it knows."""
     workers: PositiveInt = 1
     """Training processes, each with a device."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -302,6 +325,7 @@ class TrainerConfig(Section):
     """A worker's tokens per forward pass. It changes memory, not the gradient. Unset: 512 on a CPU, 8192 on a GPU."""
     parallel: ParallelConfig = ParallelConfig()
     fsdp: FsdpConfig = FsdpConfig()
+    megatron: MegatronConfig = MegatronConfig()
 
 
 class ClusterConfig(Section):

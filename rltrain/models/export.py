@@ -30,17 +30,26 @@ def export_model(
     parameters, value_head = dict(network.model.named_parameters()), {}
     for name, tensor in trained:
         if name.startswith("value_head."):
-            value_head[name.removeprefix("value_head.")] = tensor.cpu()
+            value_head[name] = tensor.cpu()
         else:
             parameters[name].data = tensor.cpu()
-    with quiet_transformers():
-        if adapter_only:
-            # Left to decide, PEFT asks the Hub whether the base model's vocabulary has changed.
-            network.adapter.save_pretrained(folder, save_embedding_layers=False)
-        else:
+    if adapter_only:
+        save_adapter(network, folder)
+    else:
+        with quiet_transformers():
             (network.adapter.merge_and_unload() if config.lora.rank else network.model).save_pretrained(folder)
     if is_critic:
-        save_file(value_head, folder / _VALUE_HEAD)
+        save_value_head(value_head, folder)
+
+
+def save_adapter(network: Network, folder: Path) -> None:
+    with quiet_transformers():
+        # Left to decide, PEFT asks the Hub whether the base model's vocabulary has changed.
+        network.adapter.save_pretrained(folder, save_embedding_layers=False)
+
+
+def save_value_head(tensors: dict[str, Tensor], folder: Path) -> None:
+    save_file({name.removeprefix("value_head."): tensor for name, tensor in tensors.items()}, folder / _VALUE_HEAD)
 
 
 def load_value_head(path: str, network: Network) -> nn.Linear:

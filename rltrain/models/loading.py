@@ -115,7 +115,7 @@ def load_network(path: str, config: ModelConfig, device: torch.device, dtype: to
 
 
 def skeleton(config: Any) -> Network:
-    """The model's modules, names and shapes, with weights that take no memory. Only LoRA layers added to it are real."""
+    """The model's modules, names and shapes, with weights that take no memory. LoRA layers added to it are real."""
     with torch.device("meta"), quiet_transformers():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     # Not left on the meta device, where PEFT would move its new layers and so lose their values.

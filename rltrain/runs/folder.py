@@ -14,7 +14,7 @@ import yaml
 
 from rltrain.config.load import dump_config, is_uploaded
 from rltrain.config.rules import flatten, within
-from rltrain.config.schema import Config
+from rltrain.config.schema import Config, MegatronConfig
 from rltrain.errors import InputError
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest
@@ -27,9 +27,11 @@ MAY_CHANGE = (
     "trainer.steps",
     "trainer.micro_batch_tokens",
     "trainer.device",
+    "trainer.backend",
     "trainer.workers",
     "trainer.parallel",
     "trainer.fsdp",
+    *(f"trainer.megatron.{key}" for key in MegatronConfig.model_fields if key not in ("train_mtp", "fp8")),
     "data.epochs",
     "model.forward",
     "model.flash_attn",

@@ -10,13 +10,22 @@ os.environ.update(RAY_AUTH_TOKEN=secrets.token_hex(), RAY_ADDRESS="")
 
 import pytest
 
-pytest.register_assert_rewrite("tiny")
+pytest.register_assert_rewrite("tiny", "parity")
 
 import tiny  # noqa: E402
 
 import rltrain  # noqa: E402
 
-SLOWEST = ["test_cluster", "test_workers", "test_resume", "test_sync", "test_async", "test_learning", "test_vllm"]
+SLOWEST = [
+    "test_megatron",
+    "test_cluster",
+    "test_workers",
+    "test_resume",
+    "test_sync",
+    "test_async",
+    "test_learning",
+    "test_vllm",
+]
 
 
 def pytest_collection_modifyitems(items):

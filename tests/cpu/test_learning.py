@@ -19,16 +19,7 @@ RECIPES = {
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_tiny_model_learns_a_task_that_no_constant_answer_solves(train, tmp_path, recipe):
-    rows = [{"prompt": letter * 3, "answer": digit} for letter, digit in zip("abcd", "3917", strict=True)]
-    data = tiny.write_jsonl(tmp_path / "digits.jsonl", rows)
-    task = {
-        "data.train": data,
-        "reward.function": f"{tiny.REWARDS}:first_character",
-        "eval.datasets": [{"name": "all", "path": data}],
-        "rollout": {"prompts_per_step": 4, "group_size": 32, "max_new_tokens": 2},
-        "trainer.steps": 50,
-    }
-    before, *steps = tiny.read_metrics(train(**task, **RECIPES[recipe]))
+    before, *steps = tiny.read_metrics(train(**tiny.digits_task(tmp_path), **{"trainer.steps": 50}, **RECIPES[recipe]))
     assert before["eval/all/reward"] <= 0.25 and steps[0]["reward/mean"] < 0.15
     assert steps[-1]["eval/all/reward"] == 1
     assert sum(row["reward/mean"] for row in steps[-5:]) / 5 > 0.8

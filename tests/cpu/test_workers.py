@@ -1,6 +1,5 @@
 """FSDP workers on Ray. They train from saved rollouts, so that any difference is their own."""
 
-import json
 import shutil
 import threading
 
@@ -9,14 +8,11 @@ import ray
 import tiny
 import torch
 import warm
-from safetensors import safe_open
+from parity import EXACT, assert_same_training, save_rollouts, stored
 
 import rltrain
 from rltrain import InputError, RunStoppedError
-from rltrain.runs import rollout_files
 
-# With no momentum, AdamW's first moment is the last gradient. A wide epsilon keeps it from amplifying rounding.
-EXACT = {"optim": {"betas": [0, 0.9], "eps": 0.01, "lr": 0.02, "max_grad_norm": None}, "check.on_breach": "warn"}
 RECIPES = {
     "grpo": {"algorithm.entropy_coef": 0.1, "rollout.temperature": 0.6},
     "lora with a reference": {"model.lora.rank": 4, "algorithm.kl.coef": 0.5, "algorithm.loss": "gspo"},
@@ -49,13 +45,9 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def replay(models, tmp_path_factory):
-    """`replay(recipe, layout)` trains on ragged groups. The last step has fewer trajectories than there are workers."""
-    finished, saved = {}, {}
-    for temperature in (1.0, 0.6):
-        saved[temperature] = tmp_path_factory.mktemp("rollouts")
-        for step, shape in enumerate([(5, 3), (7, 3), (1, 2)], 1):
-            trajectories = tiny.make_trajectories(step, *shape, agents=True)
-            rollout_files.write(rollout_files.path_for(saved[temperature], step), trajectories, None, temperature)
+    """`replay(recipe, layout)` trains on ragged groups."""
+    finished = {}
+    saved = {temperature: save_rollouts(tmp_path_factory.mktemp("rollouts"), temperature) for temperature in (1.0, 0.6)}
 
     def run(recipe, layout=None, **changes):
         if (key := repr((recipe, layout, changes))) not in finished:
@@ -71,31 +63,6 @@ def replay(models, tmp_path_factory):
         return finished[key]
 
     return run
-
-
-def stored(folder, stem):
-    """Whole tensors, put together as docs/runs.md describes."""
-    pieces = {}
-    for path in folder.glob(f"{stem}*.safetensors"):
-        with safe_open(path, "pt") as file:
-            starts = json.loads((file.metadata() or {}).get("starts", "{}"))
-            for name in file.keys():  # noqa: SIM118
-                if (tensor := file.get_tensor(name)).ndim and len(tensor):
-                    pieces.setdefault(name, {})[starts.get(name, 0)] = tensor
-    return {name: torch.cat([tensor for _, tensor in sorted(parts.items())]) for name, parts in pieces.items()}
-
-
-def assert_same_training(folder, expected, steps=(2, 3)):
-    for step in steps:
-        for role in (expected / f"checkpoints/step_{step}").glob("*/"):
-            state = [stored(run / f"checkpoints/step_{step}" / role.name, "optimizer") for run in (folder, expected)]
-            gradients = [{name: value for name, value in s.items() if name.endswith("/exp_avg")} for s in state]
-            assert gradients[1] and all(gradient.any() for gradient in gradients[1].values())
-            tiny.assert_same_tensors(*gradients)
-    tiny.assert_same_tensors(tiny.read_weights(folder), tiny.read_weights(expected), 1e-5)
-    for row, other in zip(tiny.read_metrics(folder)[::-1], tiny.read_metrics(expected)[::-1], strict=False):
-        row, other = ({key: value for key, value in r.items() if value is not None} for r in (row, other))
-        assert row == pytest.approx(other, rel=1e-3, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,20 @@ _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _MODERN = {**_SHAPE, "intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 4096}
 _LATENT = {
     **_SHAPE,
-    **{"intermediate_size": 64, "moe_intermediate_size": 16, "num_key_value_heads": 4, "first_k_dense_replace": 1},
-    **{"kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6, "num_hidden_layers": 3},
-    **{"n_routed_experts": 8, "num_experts_per_tok": 3, "num_nextn_predict_layers": 0},
+    "intermediate_size": 64,
+    "moe_intermediate_size": 16,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 12,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 6,
+    "num_hidden_layers": 3,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "num_nextn_predict_layers": 0,
 }
-_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "rope_theta": 10000.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "rope_theta": 10000.0}
 FAMILIES = {
     "llama": {**_MODERN, "attention_dropout": 0.5},
     "qwen2": {**_MODERN, "tie_word_embeddings": True},
@@ -39,8 +48,11 @@ FAMILIES = {
     "qwen3_moe": {**_MODERN, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "glm4": _MODERN,
     "deepseek_v3": {
-        **{**_LATENT, "q_lora_rank": 20, "n_group": 4, "topk_group": 2},
-        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+        **_LATENT,
+        "q_lora_rank": 20,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
     },
     "moonlight": {**_LATENT, "q_lora_rank": None, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5},
     "mimo": _MODERN,
@@ -50,7 +62,7 @@ FAMILIES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": {**_MODERN, "layer_types": ["conv", "full_attention"]},
 }
-TUNED = ["llama", "qwen2", "qwen3", "gpt2", "mistral", "qwen3_moe"]
+TUNED = ["llama", "qwen2", "qwen3", "gpt2", "mistral", "qwen3_moe", "glm4", "deepseek_v3", "moonlight", "mimo"]
 PLAIN = ["gemma2", "granite", "bloom", "mamba", "lfm2"]
 
 
@@ -144,6 +156,18 @@ def assert_same_tensors(actual, expected, tolerance=1e-4):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def digits_task(folder):
+    """The settings of a task that no constant answer solves: each prompt has its own digit."""
+    rows = [{"prompt": letter * 3, "answer": digit} for letter, digit in zip("abcd", "3917", strict=True)]
+    data = write_jsonl(folder / "digits.jsonl", rows)
+    return {
+        "data.train": data,
+        "reward.function": f"{REWARDS}:first_character",
+        "eval.datasets": [{"name": "all", "path": data}],
+        "rollout": {"prompts_per_step": 4, "group_size": 32, "max_new_tokens": 2},
+    }
 
 
 def read_metrics(folder, times=False):

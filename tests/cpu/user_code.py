@@ -128,3 +128,15 @@ def infinite(logprobs, old_logprobs, advantages, mask):
 
 def stuck(logprobs, old_logprobs, advantages, mask):
     time.sleep(3600)
+
+
+class Total:
+    """A backend's loss: the sum of the scores, times `weight`."""
+
+    needs_entropy = False
+
+    def __init__(self, weight=1.0):
+        self.weight = weight
+
+    def __call__(self, outputs):
+        return outputs.scores.sum() * self.weight, {}

@@ -66,6 +66,8 @@ def local_engine():
 
 
 def leave_group(_):
+    if megatron := sys.modules.get("megatron.core.parallel_state"):
+        megatron.destroy_model_parallel()
     if dist.is_initialized():
         dist.destroy_process_group()
         _clear_sharding_prop_cache()  # It holds on to device meshes, and so to the old groups.

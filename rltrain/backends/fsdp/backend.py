@@ -1,8 +1,6 @@
 """A model that trains: the policy or the critic."""
 
 import math
-import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,20 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.backends.fsdp.optimizer import Optimizer, local, whole
-from rltrain.backends.fsdp.scorer import FsdpScorer, blank, load_for
+from rltrain.backends.fsdp.scorer import FsdpScorer, load_for
 from rltrain.backends.fsdp.team import ShardedTeam, Team
 from rltrain.backends.protocol import Compute, Loss, StepResult
-from rltrain.backends.tensor_files import Piece, write_pieces
+from rltrain.backends.results import Tally, add_metrics, check_finite
+from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema import ModelConfig, OptimConfig
-from rltrain.errors import InputError, RunStoppedError
 from rltrain.models.export import export_model, load_value_head
 from rltrain.models.loading import checkpoint_layers
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.transfer import Receipt, WeightSender
 from rltrain.trajectory import Trajectory
-
-_FROZEN = "frozen.crc32"
 
 
 class FsdpBackend(FsdpScorer):
@@ -40,13 +36,11 @@ class FsdpBackend(FsdpScorer):
         team: Team | None = None,
     ) -> None:
         team = team or Team()
-        if role == "critic":
-            config = config.model_copy(update={"lora": config.lora.model_copy(update={"init": None})})
         self._role, self._path, self._config = role, path, config
         network = load_for(team, path, config, compute, trained=not config.lora.rank)
         super().__init__(network, compute, team, load_value_head(path, network) if role == "critic" else None)
         _choose_trained(network, config, seed, uses_head=role == "policy")
-        self._frozen = _frozen_checksum(network.model)
+        self._frozen = frozen_checksum(p for p in network.model.parameters() if not p.requires_grad)
         # FSDP makes its own bf16 copies as it gathers.
         reduces = compute.dtype != torch.float32 and not config.lora.rank and not isinstance(team, ShardedTeam)
         masters = _reduce(network.model, compute.dtype) if reduces else {}
@@ -59,33 +53,23 @@ class FsdpBackend(FsdpScorer):
         self._published_shards = [local(parameter) for parameter in parameters.values()]
 
     def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
-        team, scores, metrics, total = self._team, blank(trajectories), Counter[str](), 0.0
+        team, tally = self._team, Tally.of(trajectories, self._team.reports)
         try:
             with self._working(), self.network.replaying():
                 for outputs, last in self._forward(trajectories, loss.needs_entropy):
-                    share, shares = loss(outputs) if outputs.indices else (outputs.scores.sum() * 0, {})
+                    share = tally.apply(loss, outputs)
                     team.before_backward(self._root, last)
                     # FSDP averages the workers' gradients, and shares are meant to be added.
                     (share * team.size).backward()
-                    if team.reports:
-                        total += share.item()
-                        metrics.update({name: value.item() for name, value in shares.items()})
-                    self._place(scores, outputs)
-            totals, counted, squares = zip(
-                *team.gather((total, metrics, self._optimizer.grad_norm() ** 2)), strict=True
-            )
-            total, grad_norm = sum(totals), math.sqrt(sum(squares) / team.copies)
-            if not math.isfinite(total + grad_norm):
-                raise RunStoppedError(
-                    f"The {self._role}'s loss or gradient is not finite (loss {total:.3g}, gradient norm "
-                    f"{grad_norm:.3g}), so the update was not applied. Check the rewards' scale and the learning rate."
-                )
+            own = tally.loss, tally.metrics, self._optimizer.grad_norm() ** 2
+            losses, counted, squares = zip(*team.gather(own), strict=True)
+            grad_norm = math.sqrt(sum(squares) / team.copies)
+            check_finite(self._role, sum(losses), grad_norm)
             self._optimizer.step(lr, grad_norm)
         finally:
             self._optimizer.zero_grad()
-        team.add_up(scores)
-        names = dict.fromkeys(name for counter in counted for name in counter)
-        return StepResult({name: sum(counter[name] for counter in counted) for name in names}, grad_norm, scores)
+        team.add_up(tally.scores)
+        return StepResult(add_metrics(counted), grad_norm, tally.scores)
 
     def publish(self, sender: WeightSender, version: int) -> Receipt:
         with self._working(self._published_shards):  # An engine on the same device needs the rest of its memory.
@@ -109,17 +93,12 @@ class FsdpBackend(FsdpScorer):
 
     def _write(self, files: dict[str, dict[str, Piece]], folder: Path) -> None:
         if self._team.writes:
-            folder.mkdir(parents=True, exist_ok=True)
-            for stem, pieces in files.items():
-                write_pieces(folder, stem, self._team.shard, pieces)
-            if self._team.shard == 0:
-                (folder / _FROZEN).write_text(self._frozen)
+            write_shard(self._team.shard, self._frozen, files, folder)
 
     def load(self, folder: Path) -> None:
+        shapes = {name: tuple(parameter.shape) for name, parameter in self._optimizer.parameters.items()}
         with self._working():
-            self._optimizer.load(folder, self._team.shard)
-        if (folder / _FROZEN).read_text() != self._frozen:
-            raise InputError(f"{folder} was trained on top of other frozen weights than the {self._role} now loads.")
+            self._optimizer.load(*open_shards(folder, shapes, self._frozen), self._team.shard)
 
     def export(self, folder: Path) -> None:
         with self._working():
@@ -156,13 +135,3 @@ def _reduce(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
                 masters[name] = parameter.data
             parameter.data = parameter.data.to(dtype)
     return masters
-
-
-def _frozen_checksum(model: nn.Module) -> str:
-    """Of a sample of each tensor that a checkpoint leaves out, rounded so that the dtype does not matter."""
-    checksum = 0
-    for _, parameter in sorted(model.named_parameters()):
-        if not parameter.requires_grad:
-            sample = parameter.detach().flatten()[:: parameter.numel() // 4096 + 1]
-            checksum = zlib.crc32(sample.bfloat16().float().cpu().numpy().tobytes(), checksum)
-    return f"{checksum:08x}"

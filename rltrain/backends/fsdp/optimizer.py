@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,6 @@ from torch.distributed.tensor import DTensor
 
 from rltrain.backends.tensor_files import Piece, PieceReader
 from rltrain.config.schema import OptimConfig
-from rltrain.errors import InputError
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -93,13 +91,7 @@ class Optimizer:
         return Piece(tensor.detach(), start=min(rows, shard * -(-rows // shards)))  # As torch.chunk divides.
 
     @torch.no_grad()
-    def load(self, folder: Path, shard: int) -> None:
-        weights, moments = PieceReader(folder, "weights"), PieceReader(folder, "optimizer")
-        wanted = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
-        if differing := weights.shapes.items() ^ wanted.items():
-            raise InputError(
-                f"{folder} comes from another model, LoRA or freeze setting: they differ at {min(differing)[0]}."
-            )
+    def load(self, weights: PieceReader, moments: PieceReader, shard: int) -> None:
         for name, master in self._masters.items():
             weights.read(name, self._piece(name, master, shard))
         self._round_down()

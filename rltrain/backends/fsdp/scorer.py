@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from rltrain.backends.batching import balanced_rounds
+from rltrain.backends.batching import balanced_rounds, token_budget
 from rltrain.backends.fsdp.optimizer import local
 from rltrain.backends.fsdp.team import Root, ShardedTeam, Team
 from rltrain.backends.protocol import Compute, Outputs
+from rltrain.backends.results import FILLER, Tally, members_of, outputs_of
 from rltrain.config.schema import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.loading import load_network
@@ -19,10 +20,7 @@ from rltrain.models.network import Network
 from rltrain.models.on_policy import use_fp32_head
 from rltrain.models.parking import Parking
 from rltrain.models.paths import choose_path, watch_routers
-from rltrain.trajectory import Segment, StopReason, Trajectory
-
-# Every worker takes part in every round's collectives. One that has no share computes this, and drops the result.
-_FILLER = Trajectory([Segment.from_turn([3], [4], [0.0], [0])], 0.0, StopReason.STOP, group=0, row=0)
+from rltrain.trajectory import Segment, Trajectory
 
 
 class FsdpScorer:
@@ -53,7 +51,7 @@ class FsdpScorer:
             if self._compute.routing_replay and role == "policy":
                 self._root(partial(watch_routers, network))
             # A path that fails inside a layer leaves FSDP unable to reshard that layer until a whole pass has run.
-            self._root(partial(self._flat_scores, _FILLER.segments, False))
+            self._root(partial(self._flat_scores, FILLER.segments, False))
         if team.sequence_group is not None and not network.tuned:
             raise InputError(f"trainer.parallel.cp needs the tuned path, and the {role} takes the plain one.")
         network.sequence_group = team.sequence_group
@@ -63,12 +61,12 @@ class FsdpScorer:
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory], replay: bool = True) -> Tensor:
-        scores = blank(trajectories)
+        tally = Tally.of(trajectories, self._team.reports)
         with self._working(), self.network.replaying() if replay else nullcontext():
             for outputs, _ in self._forward(trajectories, with_entropy=False):
-                self._place(scores, outputs)
-        self._team.add_up(scores)
-        return scores
+                tally.place(outputs)
+        self._team.add_up(tally.scores)
+        return tally.scores
 
     def rest(self) -> None:
         self._parking.park(tensor for tensor in self._tensors() if tensor.is_cuda)
@@ -84,18 +82,13 @@ class FsdpScorer:
 
     def _forward(self, trajectories: Sequence[Trajectory], with_entropy: bool) -> Iterator[tuple[Outputs, bool]]:
         """This worker's outputs for each round, and whether the round is the last. A filler's have no indices."""
-        compute, team = self._compute, self._team
-        budget = compute.micro_batch_tokens or (512 if compute.device.type == "cpu" else 8192)
+        budget, team = token_budget(self._compute), self._team
         rounds = balanced_rounds(trajectories, budget * team.size // team.lanes, self.network.cost, team.lanes)
         for shares in rounds:
-            members = [trajectories[index] for index in shares[team.lane]] or [_FILLER]
+            members = members_of(trajectories, shares[team.lane])
             segments = [segment for trajectory in members for segment in trajectory.segments]
             scores, entropy = self._root(partial(self._flat_scores, segments, with_entropy))
-            counts = torch.tensor([trajectory.sampled_count for trajectory in members])
-            mask = (torch.arange(int(counts.max())) < counts[:, None]).to(compute.device)
-            zeros = scores.new_zeros(mask.shape)
-            entropy = None if entropy is None else zeros.masked_scatter(mask, entropy)
-            yield Outputs(shares[team.lane], mask, zeros.masked_scatter(mask, scores), entropy), shares is rounds[-1]
+            yield outputs_of(shares[team.lane], members, scores, entropy), shares is rounds[-1]
 
     def _flat_scores(self, segments: Sequence[Segment], with_entropy: bool) -> tuple[Tensor, Tensor | None]:
         if self._value_head is None:
@@ -103,10 +96,6 @@ class FsdpScorer:
         else:
             scores, entropy = self.network.values(segments, self._value_head), None
         return scores.clone(), entropy  # FSDP warns if its root returns a view.
-
-    def _place(self, scores: Tensor, outputs: Outputs) -> None:
-        if outputs.indices and self._team.reports:
-            scores[outputs.indices, : outputs.scores.shape[1]] = outputs.scores.detach().cpu()
 
 
 class AdapterOff:
@@ -129,7 +118,3 @@ def load_for(team: Team, path: str, config: ModelConfig, compute: Compute, train
         return load_network(path, config, torch.device("cpu"), dtype)
     # Weights that will be trained load in fp32, so that their masters keep every bit of the file.
     return load_network(path, config, compute.device, torch.float32 if trained else compute.dtype)
-
-
-def blank(trajectories: Sequence[Trajectory]) -> Tensor:
-    return torch.zeros(len(trajectories), max((trajectory.sampled_count for trajectory in trajectories), default=0))

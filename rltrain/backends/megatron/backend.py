@@ -1,0 +1,156 @@
+"""A model that trains: the policy or the critic."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rltrain.backends.megatron.configs import buffer_config
+from rltrain.backends.megatron.export import export_adapter, export_whole
+from rltrain.backends.megatron.grid import Grid
+from rltrain.backends.megatron.optimizer import MOMENTS, Optimizer
+from rltrain.backends.megatron.scorer import MegatronScorer
+from rltrain.backends.protocol import Compute, Loss, Outputs, StepResult
+from rltrain.backends.results import Tally, add_metrics, check_finite
+from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
+from rltrain.config.schema import ModelConfig, OptimConfig
+from rltrain.models.transfer import Receipt, WeightSender
+from rltrain.trajectory import Trajectory
+
+
+class MegatronBackend(MegatronScorer):
+    def __init__(
+        self,
+        role: Literal["policy", "critic"],
+        path: str,
+        config: ModelConfig,
+        optim: OptimConfig,
+        compute: Compute,
+        seed: int,
+        grid: Grid,
+    ) -> None:
+        super().__init__(role, path, config, compute, seed, grid)
+        for weight in self._weights:
+            new = ".lora_" in weight.names[0] or weight.names[0].startswith("value_head.")
+            if not new and (config.lora.rank or (config.freeze_embeddings and weight.rows)):
+                for tensor in weight.tensors:
+                    tensor.requires_grad_(False)
+        own, self._max_norm = grid.trainer.megatron, optim.max_grad_norm
+        self._optimizer = Optimizer(self.stages, optim, own.cpu_adam, buffer_config(own))
+        self._start()
+        self._trained = [weight for weight in self._weights if weight.trained]
+        self._distinct = [weight for weight in self._trained if not weight.is_copy]
+        self._trained_shapes = self._shapes(self._trained)
+        frozen = [name for name in self._base if name not in self._trained_shapes][grid.rank :: grid.size]
+        self._frozen = sum(grid.gather(frozen_checksum(map(self._files.rows, frozen))))
+
+    def _assign(self, tensor: Tensor, value: Tensor) -> None:
+        super()._assign(tensor, value)
+        if tensor.requires_grad:
+            self._optimizer.set("master", tensor, value)
+
+    def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
+        self._wake()
+        grid, optimizer, tally = self._grid, self._optimizer, Tally.of(trajectories, self._grid.reports)
+        tokens = sum(trajectory.sampled_count for trajectory in trajectories)
+
+        def finish(outputs: Outputs, drafts: Tensor | None) -> Tensor:
+            share = tally.apply(loss, outputs)
+            if drafts is None:
+                return share
+            drafting = -drafts.sum() * bool(outputs.indices) / tokens
+            tally.metrics.update({"loss/mtp": drafting.item() * grid.reports})
+            return share + drafting
+
+        with optimizer.gradients():
+            if trajectories:
+                self._run(optimizer.wrapped, trajectories, finish, loss.needs_entropy, replay=True)
+                optimizer.add_up_gradients()
+            # Two norms, each with its own clipping: otherwise the drafts' gradient would shrink the policy's.
+            losses, counted, *squares = zip(
+                *grid.gather((tally.loss, tally.metrics, *map(self._squares, (False, True)))), strict=True
+            )
+            norms = [math.sqrt(sum(shares)) for shares in squares]
+            check_finite(self._role, sum(losses), sum(norms))
+            scales = [self._max_norm / norm if self._max_norm and norm > self._max_norm else 1.0 for norm in norms]
+            optimizer.step(lr, {t: scales[weight.is_mtp] for weight in self._trained for t in weight.tensors})
+        dist.all_reduce(tally.scores)
+        metrics = add_metrics(counted)
+        if "mtp_num_layers" in self._plan.settings:
+            metrics = {"loss/mtp": 0.0, **metrics, "mtp/grad_norm": norms[1]}
+        return StepResult(metrics, norms[0], tally.scores)
+
+    def _squares(self, of_mtp: bool) -> float:
+        """This worker's share of the gradient's squared norm."""
+        first = self._grid.groups.tp.rank() == 0
+        counted = [weight for weight in self._distinct if weight.is_mtp == of_mtp and (weight.group or first)]
+        return self._optimizer.squares(tensor for weight in counted for tensor in weight.tensors)
+
+    def publish(self, sender: WeightSender, version: int) -> Receipt:
+        # An engine on the same device needs the rest of its memory.
+        self._wake([tensor for weight in self._trained for tensor in weight.tensors])
+        return sender(self._published(), version)
+
+    def _published(self) -> Iterator[tuple[str, Tensor]]:
+        """Each pipeline worker's in turn. Engines do not use the multi-token prediction layers."""
+        pipeline, weights = self._grid.groups.pp, [weight for weight in self._distinct if not weight.is_mtp]
+        lists = [[(name, weight.tensors[0].dtype) for weight in weights for name in weight.names]] * pipeline.size()
+        dist.all_gather_object(lists, lists[0], pipeline)
+        own = (tensor for weight in weights for tensor in weight.whole())
+        for owner, listed in enumerate(lists):
+            for name, dtype in listed:
+                shape, device = self._trained_shapes[name], self._compute.device
+                tensor = next(own) if owner == pipeline.rank() else torch.empty(shape, dtype=dtype, device=device)
+                if len(lists) > 1:
+                    dist.broadcast(tensor, group=pipeline, group_src=owner)
+                yield name, tensor
+
+    def save(self, folder: Path) -> None:
+        self.snapshot()(folder)
+
+    def snapshot(self) -> Callable[[Path], None]:
+        """In the FSDP backend's format, which knows nothing of a layout."""
+        weights, state = self._collect("master"), {}
+        if steps := self._optimizer.steps:
+            state = {f"{name}/{kind}": piece for kind in MOMENTS for name, piece in self._collect(kind).items()}
+            state |= {f"{name}/step": Piece(torch.tensor(float(steps))) for name in weights}
+        return partial(write_shard, self._grid.rank, self._frozen, {"weights": weights, "optimizer": state})
+
+    def _collect(self, kind: str) -> dict[str, Piece]:
+        """The tensors that this worker writes, on the host. Those that end up with the same tensor take turns."""
+        self._wake()
+        groups, pieces = self._grid.groups, dict[str, Piece]()
+        for turn, weight in enumerate(self._distinct):
+            whole = weight.pieces(partial(self._optimizer.gathered, kind))
+            across, copies = (groups.expt_tp, groups.expt_dp) if weight.expert_group else (groups.tp, groups.dp_cp)
+            if turn % (across.size() * copies.size()) == copies.rank() * across.size() + across.rank():
+                pieces |= {name: piece.on_host() for name, piece in whole.items()}
+        return pieces
+
+    def load(self, folder: Path) -> None:
+        self._wake()
+        weights, state = open_shards(folder, self._trained_shapes, self._frozen)
+        self._read(self._trained, weights)
+        if state.shapes:
+            steps = Piece(torch.zeros(()))
+            state.read(f"{min(self._trained_shapes)}/step", steps)
+            self._optimizer.steps = int(steps.tensor)
+            for weight in self._trained:
+                for kind in MOMENTS:
+                    for tensor, value in weight.read(state, f"/{kind}"):
+                        self._optimizer.set(kind, tensor, value)
+
+    def export(self, folder: Path) -> None:
+        if self._adapters and self._role == "policy":
+            export_adapter(self._collect("master"), self._skeleton, self._grid, folder)
+        else:
+            export_whole(self._collect("master"), self._plan, self._files, self._skeleton, self._grid, folder)
+
+    def _tensors(self) -> list[Tensor]:
+        on_host = self._grid.trainer.megatron.cpu_adam
+        return [*super()._tensors(), *(() if on_host else self._optimizer.tensors())]

@@ -1,0 +1,97 @@
+"""Writes the trained model as transformers loads it, or the adapter as PEFT does. No worker holds a large one."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from rltrain.backends.megatron.files import ModelFiles, as_stored, find_file
+from rltrain.backends.megatron.grid import Grid
+from rltrain.backends.megatron.lora import peft_layers
+from rltrain.backends.megatron.plan import Plan
+from rltrain.backends.tensor_files import Piece
+from rltrain.models.export import save_adapter, save_value_head
+from rltrain.models.network import Network
+
+_ONE_FILE_BYTES = 2**31
+"""A larger model has a file from each worker."""
+
+
+def export_adapter(own: dict[str, Piece], skeleton: Network, grid: Grid, folder: Path) -> None:
+    """`own` is this worker's share of the trained tensors."""
+    _take_adapters(own, skeleton, grid)
+    if grid.rank == 0:
+        save_adapter(skeleton, folder)
+
+
+def export_whole(
+    own: dict[str, Piece], plan: Plan, files: ModelFiles, skeleton: Network, grid: Grid, folder: Path
+) -> None:
+    """In fp32, with any adapter merged. What was not trained comes from the model's files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    value_head = _from_all({name: own.pop(name).tensor for name in list(own) if name.startswith("value_head.")}, grid)
+    _take_adapters(own, skeleton, grid)
+    mtp, adapted = plan.family.mtp, peft_layers(skeleton)
+    for index in range(getattr(plan.hf, "num_nextn_predict_layers", 0) if mtp else 0):
+        assert mtp
+        for copy, original in mtp.copies.items():
+            if (name := f"{mtp.prefix(plan.hf, index)}.{copy}") in files.stored and original in own:
+                own[name] = own[original].on_host()
+    # A stale copy of a tied head would make transformers untie it.
+    done = {
+        *(name for names in grid.gather(list(own)) for name in names),
+        *["lm_head.weight"] * plan.hf.tie_word_embeddings,
+    }
+    for name in sorted(files.stored - done)[grid.rank :: grid.size]:
+        tensor = files.rows(name)
+        change = adapted[name][1].get_delta_weight("default").detach() if name in adapted else None
+        own[name] = Piece(tensor if change is None else tensor + change)
+    stored = {key: tensor.contiguous() for name, piece in own.items() for key, tensor in as_stored(name, piece).items()}
+    _write(stored, grid, folder)
+    if grid.rank == 0:
+        _copy_configs(plan.path, folder)
+        if value_head:
+            save_value_head(value_head, folder)
+
+
+def _from_all(tensors: dict[str, Tensor], grid: Grid) -> dict[str, Tensor]:
+    return {name: tensor for share in grid.gather(tensors) for name, tensor in share.items()}
+
+
+def _take_adapters(own: dict[str, Piece], skeleton: Network, grid: Grid) -> None:
+    for name, tensor in _from_all({name: own.pop(name).tensor for name in list(own) if ".lora_" in name}, grid).items():
+        skeleton.model.get_parameter(name).data = tensor
+
+
+def _write(own: dict[str, Tensor], grid: Grid, folder: Path) -> None:
+    sizes = grid.gather({key: tensor.nbytes for key, tensor in own.items()})
+    total, metadata = sum(sum(share.values()) for share in sizes), {"format": "pt"}
+    if total <= _ONE_FILE_BYTES:
+        shares: Any = [None] * grid.size if grid.rank == 0 else None
+        dist.gather_object({key: tensor.clone() for key, tensor in own.items()}, shares)
+        if shares:
+            save_file({key: t for share in shares for key, t in share.items()}, folder / SAFE_WEIGHTS_NAME, metadata)
+        return
+    names = [f"model-{rank + 1:05}-of-{grid.size:05}.safetensors" for rank in range(grid.size)]
+    save_file(own, folder / names[grid.rank], metadata)
+    if grid.rank == 0:
+        where = {key: name for name, share in zip(names, sizes, strict=True) for key in share}
+        index = {"metadata": {"total_size": total}, "weight_map": where}
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def _copy_configs(path: str, folder: Path) -> None:
+    source = find_file(path, CONFIG_NAME)
+    assert source
+    config = json.loads(source.read_text())
+    config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
+    (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2))
+    code = {f"{name.rpartition('.')[0]}.py" for name in config.get("auto_map", {}).values() if isinstance(name, str)}
+    for name in [GENERATION_CONFIG_NAME, *sorted(code)]:
+        if "/" not in name and (file := find_file(path, name)):
+            shutil.copyfile(file, folder / name)

@@ -1,0 +1,1 @@
+"""One file for each kind of model, named for its `model_type`, that defines `FAMILY`."""

@@ -1,0 +1,83 @@
+"""A Hugging Face model's safetensors files, read a tensor at a time under the names that it has in memory.
+
+Files mostly keep each expert apart. transformers 5 makes them the rows of `gate_up_proj` and `down_proj`.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file
+
+from rltrain.backends.tensor_files import Piece
+from rltrain.errors import InputError
+from rltrain.models.loading import loading
+
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_PARTS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
+
+
+def find_file(path: str, name: str) -> Path | None:
+    """In a folder or on the Hub."""
+    with loading(path):
+        found = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
+
+
+class ModelFiles:
+    def __init__(self, path: str) -> None:
+        self._files: dict[str, Any] = {}
+        with loading(path):
+            index = None if find_file(path, SAFE_WEIGHTS_NAME) else find_file(path, SAFE_WEIGHTS_INDEX_NAME)
+            for name in set(json.loads(index.read_text())["weight_map"].values()) if index else [SAFE_WEIGHTS_NAME]:
+                if not (found := find_file(path, name)):
+                    raise InputError(f"{path} has no {name}. trainer.backend=megatron reads only safetensors files.")
+                file = safe_open(found, "pt")
+                self._files |= dict.fromkeys(file.keys(), file)
+        self._added: dict[str, Tensor] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for key, file in self._files.items():
+            shape = tuple(file.get_slice(key).get_shape())
+            if match := _ONE_EXPERT.fullmatch(key):
+                fused = "down_proj" if match[3] == "down" else "gate_up_proj"
+                key, shape = f"{match[1]}.{fused}", (int(match[2]) + 1, len(_PARTS[fused]) * shape[0], shape[1])
+            self.shapes[key] = max(shape, self.shapes.get(key, ()))
+        self.stored = set(self.shapes)
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        """Those that a run puts on top of the model."""
+        self._added |= tensors
+        self.shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    def read(self, name: str, into: Piece) -> None:
+        added = self._added.get(name)
+        into.tensor.copy_(self.rows(name, into.start, into.start + len(into.tensor)) if added is None else added)
+
+    def rows(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
+        if name in self._files:
+            tensor: Tensor = self._files[name].get_tensor(name)
+            return tensor[start:stop] if tensor.ndim else tensor
+        experts = range(self.shapes[name][0])[start:stop]
+        if missing := [key for expert in experts for key in _expert_keys(name, expert) if key not in self._files]:
+            raise InputError(f"The model's files lack {missing[0]}.")
+        return torch.stack([torch.cat([self.rows(key) for key in _expert_keys(name, expert)]) for expert in experts])
+
+
+def _expert_keys(name: str, expert: int) -> list[str]:
+    prefix, _, fused = name.rpartition(".")
+    return [f"{prefix}.{expert}.{part}_proj.weight" for part in _PARTS[fused]]
+
+
+def as_stored(name: str, piece: Piece) -> dict[str, Tensor]:
+    if not name.endswith(tuple(f".experts.{fused}" for fused in _PARTS)):
+        return {name: piece.tensor}
+    stored: dict[str, Tensor] = {}
+    for expert, tensor in enumerate(piece.tensor, piece.start):
+        keys = _expert_keys(name, expert)
+        stored |= dict(zip(keys, tensor.chunk(len(keys)), strict=True))
+    return stored

@@ -1,0 +1,181 @@
+"""This worker's part of a model, and the pass of micro-batches through Megatron's pipeline."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import unwrap_model
+from torch import Tensor
+
+from rltrain.backends.batching import balanced_rounds, token_budget
+from rltrain.backends.megatron.configs import model_config
+from rltrain.backends.megatron.files import ModelFiles
+from rltrain.backends.megatron.grid import Grid
+from rltrain.backends.megatron.kernels import choose_kernels
+from rltrain.backends.megatron.lora import Adapters
+from rltrain.backends.megatron.packing import Row
+from rltrain.backends.megatron.plan import Plan
+from rltrain.backends.megatron.stage import Stage
+from rltrain.backends.megatron.weights import Reader, Weight, find_weights
+from rltrain.backends.protocol import Compute, Outputs
+from rltrain.backends.results import Tally, members_of, outputs_of
+from rltrain.config.schema import ModelConfig
+from rltrain.errors import InputError
+from rltrain.models.export import load_value_head
+from rltrain.models.loading import skeleton
+from rltrain.models.lora import add_lora
+from rltrain.models.parking import Parking
+from rltrain.trajectory import Segment, Trajectory
+
+log = logging.getLogger(__name__)
+
+Finish = Callable[[Outputs, Tensor | None], Tensor]
+"""From a micro-batch's outputs, and `Scores.drafts`, to its loss."""
+
+
+class MegatronScorer:
+    """Every worker gets the same calls, and returns the same results."""
+
+    def __init__(self, role: str, path: str, config: ModelConfig, compute: Compute, seed: int, grid: Grid) -> None:
+        """The tensors have no values yet."""
+        self._role, self._compute, self._grid, self._parking = role, compute, grid, Parking()
+        self._plan, own = Plan.of(path, grid.trainer, role), grid.trainer.megatron
+        self._files, self._skeleton = ModelFiles(path), skeleton(self._plan.hf)
+        self._base = [name for name, _ in self._skeleton.model.named_parameters()]
+        kernels = choose_kernels(config.flash_attn, own, compute.device, compute.dtype)
+        settings = model_config(self._plan, kernels, own, compute.dtype, config.gradient_checkpointing)
+        grid.take_device(self.rest)
+        build = partial(Stage, self._plan, settings, compute, grid.groups, is_critic=role == "critic")
+        self.stages = [build(index) for index in range(own.virtual_stages)]
+        self._adapters = None
+        if config.lora.rank:
+            add_lora(self._skeleton, config.lora, seed)
+            self._adapters = Adapters(self._skeleton)
+        self._weights: list[Weight] = []
+        for stage in self.stages:
+            found = find_weights(stage, self._plan, grid.groups)
+            self._weights += [*found, *(self._adapters.attach(stage, found, compute.device) if self._adapters else ())]
+        log.info(f"The {role} runs on Megatron with {kernels}.")
+
+    @staticmethod
+    def frozen(role: str, path: str, config: ModelConfig, compute: Compute, grid: Grid) -> "MegatronScorer":
+        """The model as a run starts from it."""
+        scorer = MegatronScorer(role, path, config, compute, 0, grid)
+        for stage in scorer.stages:
+            stage.requires_grad_(False)
+        scorer._start()
+        return scorer
+
+    def _start(self) -> None:
+        files, path = self._files, self._plan.path
+        files.add({name: p.detach() for name, p in self._skeleton.model.named_parameters() if ".lora_" in name})
+        if self._role == "critic":
+            files.add(load_value_head(path, self._skeleton).state_dict(prefix="value_head."))
+        shapes = self._shapes(self._weights)
+        unused = {"lm_head.weight"} if self._role == "critic" else set()
+        if unplaced := set(self._base) - shapes.keys() - unused:
+            raise InputError(f"trainer.backend=megatron cannot train {path}: it has no place for {min(unplaced)}.")
+        for name, shape in shapes.items():
+            if (stored := files.shapes.get(name)) != shape:
+                found = f"has the shape {stored}" if stored else "is missing"
+                raise InputError(f"{path} does not fit its config: {name} {found}, and should be {shape}.")
+        self._read(self._weights, files)
+
+    def _shapes(self, weights: Sequence[Weight]) -> dict[str, tuple[int, ...]]:
+        """Over all stages."""
+        own = {name: shape for weight in weights for name, shape in weight.shapes.items()}
+        return {name: shape for shapes in self._grid.gather(own) for name, shape in shapes.items()}
+
+    def _read(self, weights: Sequence[Weight], reader: Reader) -> None:
+        for weight in weights:
+            for tensor, value in weight.read(reader):
+                self._assign(tensor, value)
+
+    def _assign(self, tensor: Tensor, value: Tensor) -> None:
+        tensor.detach().copy_(value)
+
+    @torch.no_grad()
+    def score(self, trajectories: Sequence[Trajectory], replay: bool = True) -> Tensor:
+        self._wake()
+        tally = Tally.of(trajectories, self._grid.reports)
+
+        def finish(outputs: Outputs, _: Tensor | None) -> Tensor:
+            tally.place(outputs)
+            return outputs.scores.new_zeros(())
+
+        self._run(self.stages, trajectories, finish, False, replay)
+        dist.all_reduce(tally.scores)
+        return tally.scores
+
+    def rest(self) -> None:
+        self._parking.park(t for t in self._tensors() if t.device.type == self._compute.device.type and self._parks)
+
+    @property
+    def _parks(self) -> bool:
+        return self._compute.device.type == "cuda" or self._grid.trainer.megatron.offload
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for weight in self._weights for tensor in weight.tensors]
+
+    def _wake(self, needed: list[Tensor] | None = None) -> None:
+        self._grid.take_device(self.rest)
+        self._parking.restore(needed)
+
+    def _run(
+        self, models: list[Any], trajectories: Sequence[Trajectory], finish: Finish, with_entropy: bool, replay: bool
+    ) -> None:
+        """With the backward pass, unless gradients are off. `models` are the stages, or their wrappers."""
+        compute, groups, trains = self._compute, self._grid.groups, torch.is_grad_enabled()
+        # A round has a micro-batch for each pipeline worker, as the interleaved schedule requires.
+        lanes, depth, budget = groups.dp.size(), groups.pp.size(), token_budget(compute) * groups.cp.size()
+        rounds = balanced_rounds(trajectories, budget, _cost, lanes * depth)
+        if not (batches := [batch for shares in rounds for batch in shares[groups.dp.rank() :: lanes]]):
+            return
+        replay = replay and compute.routing_replay and self._role == "policy"
+
+        def forward(remaining: Iterator[list[int]], model: Any) -> tuple[Tensor, Any]:
+            indices, stage = next(remaining), unwrap_model(model)
+            members = members_of(trajectories, indices)
+            row = Row([s for member in members for s in member.segments], stage.config, groups, compute.device, replay)
+
+            def loss(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
+                scores = stage.score(hidden, row, with_entropy)
+                share = finish(outputs_of(indices, members, scores.scores, scores.entropy), scores.drafts)
+                return share.clone(), torch.tensor(0), None  # Given a count of tokens, Megatron leaves it unscaled.
+
+            return stage.run(row), loss
+
+        for stage in self.stages:
+            stage.train(trains)  # Recomputation depends on it. There is no dropout.
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(batches) for _ in models],
+            model=models,
+            num_microbatches=len(batches),
+            seq_length=1,  # The stages tell each other their shapes.
+            micro_batch_size=1,
+            forward_only=not trains,
+        )
+
+
+def _cost(segments: Sequence[Segment]) -> int:
+    return sum(segment.sampled_positions[-1] for segment in segments)
+
+
+class AdapterOff:
+    """The reference of a LoRA run: the policy's own base weights."""
+
+    def __init__(self, policy: MegatronScorer) -> None:
+        self._policy = policy
+
+    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        assert self._policy._adapters
+        with self._policy._adapters.disabled():
+            return self._policy.score(trajectories, replay=False)
+
+    def rest(self) -> None:
+        self._policy.rest()

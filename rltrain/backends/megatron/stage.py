@@ -1,0 +1,128 @@
+"""A pipeline stage's part of a model. The last one scores the sampled tokens, and never makes all logits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.tensor_parallel import (
+    copy_to_tensor_model_parallel_region,
+    gather_from_sequence_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+)
+from torch import Tensor, nn
+
+from rltrain.backends.megatron.packing import Row
+from rltrain.backends.megatron.plan import Plan
+from rltrain.backends.megatron.specs import stage_specs
+from rltrain.backends.protocol import Compute
+from rltrain.models.head import Head, chunked_logprobs
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Flat, with an entry per sampled token. Every worker has them all, and a gradient for those that it computed."""
+
+    scores: Tensor
+    entropy: Tensor | None = None
+    drafts: Tensor | None = None
+    """Their log-probs from multi-token prediction, averaged over its layers. 0 where the context is too short."""
+
+
+class Stage(GPTModel):  # type: ignore[misc]
+    output_layer: Any
+
+    def __init__(self, plan: Plan, config: Any, compute: Compute, groups: Any, index: int, is_critic: bool) -> None:
+        """`index` counts this worker's stages."""
+        count, tp = config.virtual_pipeline_model_parallel_size, groups.tp.size()
+        position, stages = index * groups.pp.size() + groups.pp.rank(), (count or 1) * groups.pp.size()
+        layers, drafters = stage_specs(config, plan.family, index if count else None)
+        super().__init__(
+            config,
+            layers,
+            vocab_size=plan.hf.vocab_size + -plan.hf.vocab_size % tp,
+            max_sequence_length=plan.hf.max_position_embeddings,
+            pre_process=position == 0,
+            post_process=position == stages - 1,
+            share_embeddings_and_output_weights=plan.hf.tie_word_embeddings and not is_critic,
+            position_embedding_type="rope",
+            mtp_block_spec=drafters,
+            pg_collection=groups,
+            vp_stage=index if count else None,
+        )
+        self._compute, self._vocabulary, self.value_head = compute, plan.hf.vocab_size, None
+        if is_critic and self.post_process:
+            self.output_layer, self.value_head = None, nn.Linear(config.hidden_size, 1)
+        self.to(compute.device)
+        for module in self.modules():
+            if isinstance(module, RotaryEmbedding):
+                module.inv_freq = plan.frequencies.to(compute.device)
+        if self.pre_process:
+            # A recomputed layer gives its weights no gradient unless its input needs one.
+            self.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
+
+    def _postprocess(self, hidden_states: Tensor, **unused: Any) -> Tensor:
+        return hidden_states
+
+    def run(self, row: Row) -> Tensor:
+        """The hidden states, for the next stage or for `score`."""
+        hidden: Tensor = self(row.tokens, row.positions, None, packed_seq_params=row.layout)
+        return hidden
+
+    def score(self, hidden: Tensor, row: Row, with_entropy: bool) -> Scores:
+        if self.value_head is not None:
+            rows, _, held = row.predicting(1)
+            values = self.value_head(self._whole(hidden, partial_gradient=False).index_select(0, rows).float())
+            return Scores(self._join(values[:, 0], held))
+        weight = (
+            self.shared_embedding_or_output_weight()
+            if self.share_embeddings_and_output_weights
+            else self.output_layer.weight
+        )
+        scores, entropy = self._logprobs(weight, hidden, row, 1, with_entropy)
+        if not (self.mtp_process and torch.is_grad_enabled()):
+            return Scores(scores, entropy)
+        # The block detaches the hidden states and the embeddings that it reads.
+        rotary = (
+            None
+            if self.config.multi_latent_attention
+            else self.rotary_pos_emb(row.layout.max_seqlen_q, packed_seq=True)
+        )
+        states = self.mtp(
+            row.tokens,
+            row.positions,
+            hidden.detach(),
+            None,
+            rotary_pos_emb=rotary,
+            packed_seq_params=row.layout,
+            embedding=self.embedding,
+        ).split(len(hidden))[1:]
+        drafts = [self._logprobs(weight.detach(), state, row, ahead, False)[0] for ahead, state in enumerate(states, 2)]
+        return Scores(scores, entropy, torch.stack(drafts).mean(0))
+
+    def _logprobs(
+        self, weight: Tensor, hidden: Tensor, row: Row, ahead: int, with_entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        compute, group, (rows, targets, held) = self._compute, self.tp_group, row.predicting(ahead)
+        first = group.rank() * len(weight)
+        # The rows that pad the vocabulary to a multiple of the workers are no tokens.
+        head = Head(weight[: self._vocabulary - first], None, group if group.size() > 1 else None, first)
+        hidden = self._whole(hidden, partial_gradient=True)
+        logprobs, entropy = chunked_logprobs(
+            head, hidden, rows, targets, compute.temperature, with_entropy, compute.on_policy
+        )
+        return self._join(logprobs, held), None if entropy is None else self._join(entropy, held)
+
+    def _whole(self, hidden: Tensor, partial_gradient: bool) -> Tensor:
+        """[tokens, features], on every tensor-parallel worker."""
+        if self.config.sequence_parallel:
+            hidden = gather_from_sequence_parallel_region(hidden, partial_gradient, self.tp_group)
+        elif partial_gradient:
+            hidden = copy_to_tensor_model_parallel_region(hidden, self.tp_group)
+        return hidden[:, 0]
+
+    def _join(self, values: Tensor, held: Tensor) -> Tensor:
+        spread = values.new_zeros(len(held)).masked_scatter(held, values)
+        joined: Tensor = reduce_from_tensor_model_parallel_region(spread, self.cp_group)
+        return joined

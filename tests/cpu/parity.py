@@ -1,0 +1,47 @@
+"""Compares runs that trained on the same saved rollouts."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from safetensors import safe_open
+
+from rltrain.runs import rollout_files
+
+# With no momentum, AdamW's first moment is the last gradient. A wide epsilon keeps it from amplifying rounding.
+EXACT = {"optim": {"betas": [0, 0.9], "eps": 0.01, "lr": 0.02, "max_grad_norm": None}, "check.on_breach": "warn"}
+
+
+def save_rollouts(folder, temperature=1.0):
+    """The last step has fewer trajectories than there are workers."""
+    for step, shape in enumerate([(5, 3), (7, 3), (1, 2)], 1):
+        trajectories = tiny.make_trajectories(step, *shape, agents=True)
+        rollout_files.write(rollout_files.path_for(folder, step), trajectories, None, temperature)
+    return folder
+
+
+def stored(folder, stem):
+    """Whole tensors, put together as docs/runs.md describes."""
+    pieces = {}
+    for path in folder.glob(f"{stem}*.safetensors"):
+        with safe_open(path, "pt") as file:
+            starts = json.loads((file.metadata() or {}).get("starts", "{}"))
+            for name in file.keys():  # noqa: SIM118
+                if (tensor := file.get_tensor(name)).ndim and len(tensor):
+                    pieces.setdefault(name, {})[starts.get(name, 0)] = tensor
+    return {name: torch.cat([tensor for _, tensor in sorted(parts.items())]) for name, parts in pieces.items()}
+
+
+def assert_same_training(folder, expected, steps=(2, 3)):
+    for step in steps:
+        for role in (expected / f"checkpoints/step_{step}").glob("*/"):
+            state = [stored(run / f"checkpoints/step_{step}" / role.name, "optimizer") for run in (folder, expected)]
+            gradients = [{name: value for name, value in s.items() if name.endswith("/exp_avg")} for s in state]
+            assert gradients[1] and all(gradient.any() for gradient in gradients[1].values())
+            tiny.assert_same_tensors(*gradients)
+    weights, wanted = tiny.read_weights(folder), tiny.read_weights(expected)
+    tiny.assert_same_tensors({name: weights[name] for name in wanted}, wanted, 1e-5)
+    for row, other in zip(tiny.read_metrics(folder)[::-1], tiny.read_metrics(expected)[::-1], strict=False):
+        row, other = ({key: value for key, value in r.items() if value is not None} for r in (row, other))
+        assert row == pytest.approx(other, rel=1e-3, abs=1e-5)

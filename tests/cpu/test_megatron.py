@@ -1,0 +1,479 @@
+"""Real Megatron-Core workers on Ray, against transformers and against the FSDP backend in this process."""
+
+import functools
+import json
+import os
+import shutil
+import sys
+from contextlib import ExitStack
+
+import pytest
+import ray
+import tiny
+import torch
+import warm
+from parity import EXACT, assert_same_training, save_rollouts, stored
+from reference_models import Mimo, make_checkpoint
+from safetensors.torch import load_file, save_file
+from test_routing import own_experts, replayed_scores, routed_trajectories
+from user_code import Total
+
+import rltrain
+from rltrain import InputError, RunStoppedError
+from rltrain.backends.protocol import Compute
+from rltrain.backends.roster import Roster
+from rltrain.cluster.site import Site
+from rltrain.config.load import load_config
+from rltrain.models.routing import inspect_routing
+from rltrain.runs import rollout_files
+
+pytest.importorskip("megatron", reason="the megatron extra needs Linux and Python 3.12")
+
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 16}
+MODELS = {
+    "llama": {"num_hidden_layers": 5, "rope_parameters": {**LLAMA_3, "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "qwen2": {},
+    "qwen3": {"num_key_value_heads": 1, "rope_parameters": tiny.YARN},
+    "glm4": {},
+    "qwen3_moe": {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "deepseek_v3": {"drafts": 1},
+    "moonlight": {},
+    "mimo": {"drafts": 1},
+}
+RECIPES = {
+    "grpo": {"algorithm.entropy_coef": 0.1},
+    "lora": {"model.lora.rank": 4, "algorithm.kl.coef": 0.5, "algorithm.loss": "gspo"},
+    "some lora": {"model.lora": {"rank": 2, "target_modules": ["v_proj", "q_proj", "up_proj", "down_proj"]}},
+    "ppo": {"algorithm.advantage": "gae", "critic.lr": 0.02, "algorithm.kl.coef": 0.5},
+    "ppo with lora": {"algorithm.advantage": "gae", "critic.lr": 0.02, "model.lora.rank": 2},
+    "frozen embeddings": {"model.freeze_embeddings": True, "optim.weight_decay": 0.1, "optim.max_grad_norm": 0.05},
+}
+LAYOUTS = {
+    "alone": {},
+    "data": {"workers": 2},
+    "tensor": {"workers": 2, "parallel.tp": 2, "megatron.sequence_parallel": False},
+    "sequence": {"workers": 2, "parallel.tp": 2},
+    "pipeline": {"workers": 2, "parallel.pp": 2},
+    "uneven pipeline": {"workers": 3, "parallel.pp": 3, "megatron.stage_layers": [1, 3, 1]},
+    "interleaved": {"workers": 2, "parallel.pp": 2, "megatron.virtual_stages": 2},
+    "context": {"workers": 2, "parallel.cp": 2},
+    "expert": {"workers": 2, "parallel.ep": 2},
+    "divided experts": {"workers": 2, "parallel.tp": 2, "megatron.expert_tp": 2},
+    "tensor, pipeline and expert": {"workers": 4, "parallel": {"tp": 2, "pp": 2, "ep": 2}},
+    "tensor, context and expert": {"workers": 4, "parallel": {"tp": 2, "cp": 2, "ep": 2}, "megatron.expert_tp": 2},
+    "tensor, context": {"workers": 4, "parallel": {"tp": 2, "cp": 2}},
+    "pipeline and data": {"workers": 4, "parallel.pp": 2, "megatron.args": {"overlap_grad_reduce": True}},
+    "offloaded": {"workers": 2, "megatron": {"offload": True, "cpu_adam": True}},
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with warm.cluster() as engines:
+        yield engines
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    @functools.cache
+    def build(family):
+        return make_checkpoint(tmp_path_factory.mktemp(family), family, **MODELS[family])
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def replay(checkpoints, tmp_path_factory):
+    """`replay(family, recipe, layout)` trains on saved rollouts. Without a layout, FSDP does, in this process."""
+    finished, saved = {}, save_rollouts(tmp_path_factory.mktemp("rollouts"), 0.6)
+
+    def run(family, recipe="grpo", layout=None, **changes):
+        if (key := repr((family, recipe, layout, changes))) not in finished:
+            settings = {"model.path": checkpoints(family), "rollout": {"load": saved, "temperature": 0.6}}
+            backend = {"backend": "megatron", **LAYOUTS[layout]} if layout else {}
+            settings["trainer"] = {"micro_batch_tokens": 40, **backend}
+            settings["run"] = {"dir": tmp_path_factory.mktemp("run"), "save_every": 1}
+            with pytest.MonkeyPatch.context() as patch:
+                if layout is None:
+                    patch.setattr("rltrain.cluster.session.named_address", lambda _: None)
+                finished[key] = rltrain.train({**EXACT, **settings, **RECIPES[recipe], **changes})
+        return finished[key]
+
+    return run
+
+
+@pytest.fixture
+def workers(base, tmp_path):
+    """`workers(path, layout)` gives a run's models by role, and a function that calls its argument in every worker."""
+    with ExitStack() as stack:
+
+        def build(path, layout, **changes):
+            stack.close()
+            trainer = {"backend": "megatron", "micro_batch_tokens": 60, **LAYOUTS[layout]}
+            config = load_config({**base, "model.path": path, "trainer": trainer, **changes})
+            site, rollout = Site(config, stack), config.rollout
+            site.reserve(tmp_path)
+            dtype = site.dtype(config.model.dtype)
+            compute = Compute(torch.device("cpu"), dtype, rollout.temperature, 60, False, rollout.routing_replay)
+            models = site.build_models(Roster.of(config, compute), "ppo")
+            links = models["policy"].call.func.__self__._links
+            return models, lambda call: ray.get([link.actor.__ray_call__.remote(call) for link in links])
+
+        yield build
+
+
+def assert_scores(scores, expected, tolerance=1e-5):
+    for row, wanted in zip(scores, expected, strict=True):
+        torch.testing.assert_close(row[: len(wanted)], wanted, atol=tolerance, rtol=0)
+
+
+def gradients(folder, step, role="policy"):
+    state = stored(folder / f"checkpoints/step_{step}" / role, "optimizer")
+    return {name.removesuffix("/exp_avg"): tensor for name, tensor in state.items() if name.endswith("/exp_avg")}
+
+
+def assert_same_gradients(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert gradient.any(), name
+        assert (actual[name] - gradient).norm() < 1e-4 * gradient.norm(), name
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_log_probs_are_transformers_own_and_weights_come_back_exactly(workers, checkpoints, tmp_path, family):
+    path, trajectories = checkpoints(family), tiny.make_trajectories(0, agents=True)
+    layout = "tensor, pipeline and expert" if family in ("qwen3_moe", "deepseek_v3", "moonlight") else "sequence"
+    drafts = {"trainer.megatron.train_mtp": True} if MODELS[family].get("drafts") else {}
+    policy, oracle = (
+        workers(path, layout, **drafts, **{"rollout.temperature": 0.7})[0]["policy"],
+        tiny.load_oracle(path),
+    )
+    expected = [tiny.oracle_scores(oracle, trajectory, 0.7)[0] for trajectory in trajectories]
+    if family == "mimo":
+        expected = [torch.cat([Mimo(path).logprobs(s, 0.7) for s in t.segments]) for t in trajectories]
+    assert_scores(policy.score(trajectories), expected)
+    published = policy.publish(lambda weights, version: {name: t.clone() for name, t in weights}, 0)
+    torch.testing.assert_close(published, dict(oracle.named_parameters()), rtol=0, atol=0)
+    policy.export(tmp_path / "model")
+    torch.testing.assert_close(tiny.read_weights(tmp_path), load_file(f"{path}/model.safetensors"), rtol=0, atol=0)
+
+
+def test_a_large_model_is_written_and_read_as_a_file_from_each_worker(workers, checkpoints, tmp_path):
+    path, folder = checkpoints("qwen3_moe"), tmp_path / "model"
+    models, in_workers = workers(path, "expert")
+
+    def limit(size):
+        return lambda _: setattr(sys.modules["rltrain.backends.megatron.export"], "_ONE_FILE_BYTES", size)
+
+    in_workers(limit(0))
+    models["policy"].export(folder)
+    in_workers(limit(2**31))
+    assert len(set(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values())) == 2
+    torch.testing.assert_close(*(tiny.load_oracle(p).state_dict() for p in (folder, path)), rtol=0, atol=0)
+    trajectories, oracle = tiny.make_trajectories(0), tiny.load_oracle(path)
+    scores = workers(folder, "pipeline")[0]["policy"].score(trajectories)
+    assert_scores(scores, [tiny.oracle_scores(oracle, trajectory)[0] for trajectory in trajectories])
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "layout"),
+    [
+        *(("llama", "grpo", layout) for layout in ("alone", "data", "tensor", "sequence", "pipeline", "context")),
+        ("llama", "grpo", "uneven pipeline"),
+        ("llama", "grpo", "interleaved"),
+        ("qwen2", "grpo", "pipeline and data"),
+        ("qwen2", "frozen embeddings", "pipeline"),
+        ("qwen3", "grpo", "sequence"),
+        ("qwen3", "grpo", "tensor"),
+        ("glm4", "grpo", "sequence"),
+        ("qwen3_moe", "grpo", "expert"),
+        ("qwen3_moe", "grpo", "divided experts"),
+        ("deepseek_v3", "grpo", "sequence"),
+        ("moonlight", "grpo", "sequence"),
+        ("deepseek_v3", "grpo", "tensor, pipeline and expert"),
+        ("moonlight", "grpo", "tensor, context and expert"),
+        ("llama", "ppo", "offloaded"),
+        ("llama", "ppo", "interleaved"),
+        ("qwen3_moe", "ppo", "tensor, context and expert"),
+        ("qwen2", "ppo with lora", "tensor"),
+        ("qwen2", "some lora", "sequence"),
+        ("glm4", "lora", "tensor"),
+        ("deepseek_v3", "lora", "tensor, pipeline and expert"),
+        ("qwen3_moe", "lora", "tensor, context and expert"),
+    ],
+)
+def test_gradients_are_those_of_fsdp(replay, family, recipe, layout):
+    folder, expected = replay(family, recipe, layout), replay(family, recipe)
+    step = 3 if recipe == "ppo with lora" else 2  # A new value head, and then a new adapter, each take a step to wake.
+    for role in (path.name for path in expected.glob("checkpoints/step_2/*/")):
+        assert_same_gradients(gradients(folder, step, role), gradients(expected, step, role))
+    assert_same_training(folder, expected, steps=[3])
+    for file in expected.glob("critic/*.safetensors"):
+        tiny.assert_same_tensors(load_file(folder / "critic" / file.name), load_file(file), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "layout", "setting"),
+    [
+        ("llama", "lora", "interleaved", {"model.gradient_checkpointing": True}),
+        ("moonlight", "grpo", "context", {"trainer.megatron.args": {"recompute_granularity": "selective"}}),
+        (
+            "qwen3_moe",
+            "grpo",
+            "expert",
+            {"trainer.megatron.args": {"moe_token_dispatcher_type": "allgather", "bias_activation_fusion": True}},
+        ),
+    ],
+)
+def test_recomputation_and_megatrons_own_settings_change_no_gradient(replay, family, recipe, layout, setting):
+    assert_same_gradients(gradients(replay(family, recipe, layout, **setting), 2), gradients(replay(family, recipe), 2))
+
+
+def test_settings_reach_megatron_and_recomputation_runs_a_layer_twice(workers, checkpoints):
+    args = {"recompute_method": "block", "overlap_grad_reduce": True, "bucket_size": 1000}
+    settings = {"model.gradient_checkpointing": True, "trainer.megatron.args": args}
+    models, in_workers = workers(checkpoints("qwen2"), "alone", **settings)
+
+    def count_calls(actor):
+        actor.calls, policy = [], actor._worker._models["policy"]
+        for index, layer in enumerate(policy.stages[0].decoder.layers):
+            layer.mlp.register_forward_pre_hook(lambda *_, index=index: actor.calls.append(index))
+        return len(policy._optimizer.wrapped[0].bucket_groups)
+
+    assert in_workers(count_calls)[0] > 1
+    models["policy"].step(tiny.make_trajectories(0, 1, 1), Total(), 0.0)
+    assert in_workers(lambda actor: actor.calls) == [[0, 1, 0]]
+
+
+def test_each_worker_keeps_its_share_of_the_optimizer_and_one_model_at_a_time(workers, checkpoints):
+    path = checkpoints("llama")
+    models, in_workers = workers(path, "offloaded", **RECIPES["ppo"])
+
+    def resident(actor):
+        held = actor._worker._models.items()
+        return [role for role, model in held if any(p.untyped_storage().size() for p in model.stages[0].parameters())]
+
+    for role, model in models.items():
+        model.score(tiny.make_trajectories(0, 1, 1))
+        assert in_workers(resident) == [[role]] * 2
+    shares = in_workers(lambda actor: sum(map(len, actor._worker._models["policy"]._optimizer.tensors())))
+    assert sum(shares) == tiny.load_oracle(path).num_parameters() and max(shares) < 0.55 * sum(shares)
+
+
+@pytest.mark.parametrize(("family", "recipe"), [("llama", "ppo"), ("qwen2", "some lora")])
+def test_bf16_keeps_fp32_masters_and_agrees_with_fp32(replay, family, recipe):
+    folder, exact = replay(family, recipe, "sequence", **{"model.dtype": "bfloat16"}), replay(family, recipe)
+    weights = stored(folder / "checkpoints/step_1/policy", "weights")
+    assert all(t.dtype == torch.float32 and not torch.equal(t, t.bfloat16().float()) for t in weights.values())
+    tiny.assert_same_tensors(gradients(folder, 1), gradients(exact, 1), 0.15)
+
+
+def resumed(replay, source, folder, *given, **changes):
+    """Goes on from a run's first checkpoint."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("step_2", "step_3", "model", "critic*.json"))
+    shutil.rmtree(folder / "critic", ignore_errors=True)
+    return replay(*given, **changes, **{"run.dir": folder})
+
+
+MOMENTUM = {"optim.betas": [0.9, 0.99]}
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "layout", "setting"),
+    [
+        ("deepseek_v3", "grpo", "tensor, pipeline and expert", {"trainer.megatron.train_mtp": True}),
+        ("qwen2", "ppo", "offloaded", {"model.dtype": "bfloat16", "run.save_in_background": True}),
+    ],
+)
+def test_a_resumed_run_is_bit_identical(replay, tmp_path, family, recipe, layout, setting):
+    whole = replay(family, recipe, layout, **MOMENTUM, **setting)
+    folder = resumed(replay, whole, tmp_path / "run", family, recipe, layout, **MOMENTUM, **setting)
+    tiny.assert_same_run(folder, whole)
+    for file in whole.glob("checkpoints/step_3/*/*.safetensors"):
+        torch.testing.assert_close(load_file(folder / file.relative_to(whole)), load_file(file), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "before", "after"),
+    [
+        ("qwen2", "ppo", "sequence", "pipeline"),
+        ("qwen3_moe", "grpo", "expert", "data"),
+        ("qwen3_moe", "lora", "expert", None),
+        ("qwen2", "ppo with lora", None, "sequence"),
+    ],
+)
+def test_a_checkpoint_resumes_under_another_layout_or_backend(replay, tmp_path, family, recipe, before, after):
+    whole = replay(family, recipe, before, **MOMENTUM)
+    assert_same_training(resumed(replay, whole, tmp_path / "run", family, recipe, after, **MOMENTUM), whole, steps=[3])
+
+
+def test_a_checkpoint_of_another_model_or_other_frozen_weights_is_refused(replay, checkpoints, models):
+    start = {"run.resume": str(replay("qwen2", "some lora", "sequence") / "checkpoints/step_1")}
+    with pytest.raises(InputError, match="other frozen weights"):
+        replay("qwen2", "some lora", "alone", **start, **{"model.path": models("qwen2")})
+    with pytest.raises(InputError, match="another model, LoRA or freeze setting"):
+        replay("qwen2", "grpo", "alone", **start)
+
+
+@pytest.mark.parametrize(
+    ("flash_attn", "shell", "expected"),
+    [
+        (True, {"NVTE_FUSED_ATTN": "1", "NVTE_FLASH_ATTN": "0", "NVTE_FLASH_ATTN_V2": "0"}, ["flash", "1", "0", "0"]),
+        (False, {"NVTE_FUSED_ATTN": "1", "NVTE_FLASH_ATTN": "1"}, ["local", "0", "0", "0"]),
+    ],
+)
+def test_flash_attn_wins_over_the_shell_for_every_model(
+    workers, checkpoints, monkeypatch, caplog, flash_attn, shell, expected
+):
+    """Only whether flash-attn can be had is mocked. The variables are what TransformerEngine would go by."""
+    obstacle = "rltrain.backends.megatron.kernels._flash_obstacle"
+
+    def plant(actor):
+        actor.patch = pytest.MonkeyPatch()
+        actor.patch.setattr(obstacle, lambda *_: None)
+        os.environ.update(shell)
+
+    def chosen(actor):
+        actor.patch.undo()
+        variables = [os.environ.get(f"NVTE_{name}") for name in ("FLASH_ATTN", "FUSED_ATTN", "UNFUSED_ATTN")]
+        assert "NVTE_FLASH_ATTN_V2" not in os.environ
+        held = actor._worker._models.items()
+        return {role: [model.stages[0].config.attention_backend.name, *variables] for role, model in held}
+
+    path = checkpoints("llama")
+    workers(path, "pipeline")[1](plant)
+    monkeypatch.setattr(obstacle, lambda *_: None)
+    caplog.clear()
+    in_workers = workers(path, "pipeline", **RECIPES["ppo"], **{"model.flash_attn": flash_attn})[1]
+    roles = ("policy", "critic", "reference")
+    assert in_workers(chosen) == [dict.fromkeys(roles, expected)] * 2
+    choice = "flash-attn." if flash_attn else "PyTorch's attention, not flash-attn: model.flash_attn=false."
+    assert all(f"The {role} runs on Megatron with local layers and {choice}" in caplog.text for role in roles)
+    assert "model.flash_attn overrides" in caplog.text and "NVTE_FUSED_ATTN=1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [("qwen3_moe", "pipeline"), ("deepseek_v3", "tensor, context and expert")]
+)
+def test_replay_keeps_the_samplers_experts_after_the_router_has_moved(workers, checkpoints, tmp_path, family, layout):
+    sampler, trajectories = tiny.load_oracle(checkpoints(family)), tiny.make_trajectories(0)
+    for segment in (trajectory.segments[0] for trajectory in trajectories):
+        segment.experts = own_experts(sampler, segment.token_ids).astype("int16")
+    moved = shutil.copytree(checkpoints(family), tmp_path / "moved")
+    tensors = {name: t.clone() for name, t in load_file(moved / "model.safetensors").items()}
+    routers = {name: t + torch.randn_like(t) / 10 for name, t in tensors.items() if name.endswith("mlp.gate.weight")}
+    save_file(tensors | routers, moved / "model.safetensors", {"format": "pt"})
+    oracle = tiny.load_oracle(moved)
+    recorded = [replayed_scores(oracle, trajectory) for trajectory in trajectories]
+    own = [tiny.oracle_scores(oracle, trajectory)[0] for trajectory in trajectories]
+    assert (torch.cat(recorded) - torch.cat(own)).abs().mean() > 1e-3
+    models = workers(moved, layout, **{"rollout.routing_replay": True, "algorithm.kl.coef": 0.1})[0]
+    assert_scores(models["policy"].score(trajectories), recorded)
+    assert_scores(models["reference"].score(trajectories), own)
+    assert_scores(workers(moved, layout)[0]["policy"].score(trajectories), own)
+
+
+def test_replayed_gradients_are_those_of_fsdp_though_layers_are_recomputed_out_of_order(replay, checkpoints, tmp_path):
+    routing = inspect_routing(checkpoints("deepseek_v3"), False)
+    (tmp_path / "saved").mkdir()
+    trajectories = routed_trajectories(routing, gaps=False)
+    rollout_files.write(rollout_files.path_for(tmp_path / "saved", 1), trajectories, None, 0.6)
+    settings = {"rollout.load": tmp_path / "saved", "model.gradient_checkpointing": True}
+    on = {**settings, "rollout.routing_replay": True}
+    actual = gradients(replay("deepseek_v3", "grpo", "tensor, pipeline and expert", **on), 1)
+    assert_same_gradients(actual, gradients(replay("deepseek_v3", **on), 1))
+    with pytest.raises(AssertionError):
+        assert_same_gradients(actual, gradients(replay("deepseek_v3", **settings), 1))
+
+
+MTP = {"trainer.megatron.train_mtp": True}
+
+
+@pytest.mark.parametrize("layout", ["pipeline", "tensor, context"])
+def test_the_multi_token_loss_has_its_gradient_in_its_own_layers_alone(workers, checkpoints, tmp_path, layout):
+    path, trajectories = checkpoints("mimo"), tiny.make_trajectories(0, agents=True)
+    oracle = Mimo(path)
+    drafts = [oracle.logprobs(segment, draft=True) for trajectory in trajectories for segment in trajectory.segments]
+    loss = -torch.cat(drafts).sum() / sum(trajectory.sampled_count for trajectory in trajectories)
+    loss.backward()
+    assert oracle.tensors["model.layers.0.mlp.up_proj.weight"].grad.any()  # Where nothing stops it.
+    policy = workers(path, layout, **MTP, optim=EXACT["optim"])[0]["policy"]
+    result = policy.step(trajectories, Total(0.0), 0.0)
+    policy.save(tmp_path / "checkpoints/step_1/policy")
+    found = gradients(tmp_path, 1)
+    own = {name: tensor.grad for name, tensor in oracle.tensors.items() if name.startswith("model.mtp_layers.")}
+    assert_same_gradients({name: found.pop(name) for name in own}, own)
+    assert found and not any(gradient.any() for gradient in found.values()) and result.grad_norm == 0
+    assert result.metrics["loss/mtp"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_training_the_multi_token_layers_leaves_the_policy_as_it_would_have_been(replay, checkpoints):
+    clipped = {"optim.max_grad_norm": 0.01}
+    beside, alone = (tiny.read_weights(replay("deepseek_v3", "grpo", "expert", **clipped, **on)) for on in (MTP, {}))
+    start, last = load_file(f"{checkpoints('deepseek_v3')}/model.safetensors"), "model.layers.3."
+    trunk = [name for name in start if not name.startswith(last)]
+    torch.testing.assert_close(
+        *({name: weights[name] for name in trunk} for weights in (beside, alone)), rtol=0, atol=1e-7
+    )
+    assert not torch.equal(beside[f"{last}eh_proj.weight"], start[f"{last}eh_proj.weight"])
+    assert torch.equal(alone[f"{last}eh_proj.weight"], start[f"{last}eh_proj.weight"])
+    assert torch.equal(beside[f"{last}shared_head.head.weight"], beside["lm_head.weight"])
+    assert not torch.equal(beside["lm_head.weight"], start["lm_head.weight"])
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "setting"),
+    [("llama", "sequence", {}), ("qwen3_moe", "expert", {"rollout.routing_replay": True})],
+)
+def test_a_tiny_model_learns_with_vllm_under_the_sampler_check(train, models, tmp_path, family, layout, setting):
+    settings = {"trainer": {"backend": "megatron", "steps": 25, **LAYOUTS[layout]}, "rollout.engine": "vllm"}
+    task = tiny.digits_task(tmp_path)
+    before, *steps = tiny.read_metrics(
+        train(**task, **settings, **setting, **{"model.path": models(family), "optim.lr": 4e-3})
+    )
+    assert before["eval/all/reward"] <= 0.25 and steps[0]["reward/mean"] < 0.15
+    assert steps[-1]["eval/all/reward"] == 1 and sum(row["reward/mean"] for row in steps[-3:]) / 3 > 0.8
+    assert max(row[gap] for row in steps for gap in ("logprob_gap", "probe_gap")) < 1e-4
+
+
+def test_an_adapter_reaches_the_torch_engine_and_can_be_trained_further(train, checkpoints):
+    settings = {"trainer": {"backend": "megatron", **LAYOUTS["pipeline"]}, "optim.lr": 0.02, "algorithm.kl.coef": 1e-6}
+    first = train("first", **settings, **{"model.path": checkpoints("glm4"), "model.lora.rank": 2})
+    rows = tiny.read_metrics(first)
+    assert rows[-1]["kl"] > 1e-3 and max(row["logprob_gap"] for row in rows) < 1e-5
+    rows = tiny.read_metrics(train("second", **settings, **{"model.path": str(first / "model")}))
+    assert rows[0]["kl"] < 1e-9 < rows[-1]["kl"] and max(row["logprob_gap"] for row in rows) < 1e-5
+
+
+def test_what_only_a_worker_can_find_is_refused_by_name(replay, checkpoints, models, tmp_path):
+    damaged = shutil.copytree(checkpoints("qwen2"), tmp_path / "damaged")
+    tensors = {
+        name: t.clone() for name, t in load_file(damaged / "model.safetensors").items() if "1.mlp.up" not in name
+    }
+    save_file(tensors, damaged / "model.safetensors")
+    for setting, message in [
+        ({"model.path": str(damaged)}, r"layers\.1\.mlp\.up_proj\.weight is missing"),
+        ({"model.path": models("llama", mlp_bias=True)}, r"no place for model\.layers\.0\.mlp\.down_proj\.bias"),
+        ({"model.lora": {"rank": 2, "target_modules": "embed_tokens"}}, "cannot adapt model.embed_tokens"),
+        ({"trainer.megatron.args": {"overlap_grad_reduce": "no"}}, "overlap_grad_reduce: Input should be a valid bool"),
+        ({"trainer.megatron.args": {"recompute_granularity": "some"}}, "'full' or 'selective'"),
+        ({"trainer.megatron.args": {"recompute_granularity": "selective", "recompute_modules": ["x"]}}, "refuses"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            replay("qwen2", "grpo", "alone", **setting)
+    with pytest.raises(RunStoppedError, match="loss or gradient is not finite"):
+        replay("qwen2", "grpo", "pipeline", **{"algorithm.loss": f"{tiny.REWARDS}:infinite"})
+
+
+def test_every_setting_that_is_passed_on_is_one_of_megatrons(workers, checkpoints):
+    def unknown(_):
+        from megatron.core.distributed import DistributedDataParallelConfig
+        from megatron.core.transformer import TransformerConfig
+
+        from rltrain.backends.megatron.arguments import OF_BUFFERS, OF_MODEL
+
+        pairs = [(OF_MODEL, TransformerConfig), (OF_BUFFERS, DistributedDataParallelConfig)]
+        return [name for names, config in pairs for name in names if name not in config.__dataclass_fields__]
+
+    assert workers(checkpoints("qwen2"), "alone")[1](unknown) == [[]]
+    assert "megatron.core" not in sys.modules  # Not even through what the workers have sent back.
