@@ -92,6 +92,7 @@ def replay(checkpoints, tmp_path_factory):
             settings = {"model.path": checkpoints(family), "rollout": {"load": saved, "temperature": 0.6}}
             backend = {"backend": "megatron", **LAYOUTS[layout]} if layout else {}
             settings["trainer"] = {"micro_batch_tokens": 40, **backend}
+            settings["cluster.timeout_s"] = 200
             settings["run"] = {"dir": tmp_path_factory.mktemp("run"), "save_every": 1}
             with pytest.MonkeyPatch.context() as patch:
                 if layout is None:
@@ -110,7 +111,7 @@ def workers(base, tmp_path):
         def build(path, layout, **changes):
             stack.close()
             trainer = {"backend": "megatron", "micro_batch_tokens": 60, **LAYOUTS[layout]}
-            config = load_config({**base, "model.path": path, "trainer": trainer, **changes})
+            config = load_config({**base, "model.path": path, "trainer": trainer, "cluster.timeout_s": 200, **changes})
             site, rollout = Site(config, stack), config.rollout
             site.reserve(tmp_path)
             dtype = site.dtype(config.model.dtype)
@@ -221,7 +222,7 @@ def test_gradients_are_those_of_fsdp(replay, family, recipe, layout):
             "qwen3_moe",
             "grpo",
             "expert",
-            {"trainer.megatron.args": {"moe_token_dispatcher_type": "allgather", "bias_activation_fusion": True}},
+            {"trainer.megatron.args": {"moe_router_dtype": "fp64", "bias_activation_fusion": True}},
         ),
     ],
 )

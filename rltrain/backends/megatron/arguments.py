@@ -27,7 +27,6 @@ OF_MODEL: dict[str, tuple[str, ...]] = {
     "cpu_offloading": (ENGINE,),
     "cpu_offloading_num_layers": ("cpu_offloading=true",),
     "cpu_offloading_double_buffering": ("cpu_offloading=true",),
-    "moe_token_dispatcher_type": (_EXPERTS,),
     "moe_router_dtype": (_EXPERTS,),
     "moe_grouped_gemm": (ENGINE, _EXPERTS),
     "moe_permute_fusion": (ENGINE, _EXPERTS),
@@ -59,6 +58,7 @@ _OURS = {
     "optimizer_cpu_offload": "trainer.megatron.cpu_adam",
     "mtp_num_layers": "trainer.megatron.train_mtp",
     "moe_enable_deepep": _DEEPEP,
+    "moe_token_dispatcher_type": _DEEPEP,  # `allgather` needs micro-batches of one length on all workers.
     "moe_enable_routing_replay": "rollout.routing_replay",
     "attention_backend": "model.flash_attn",
     "bf16": "model.dtype",
@@ -91,9 +91,6 @@ def check_arguments(config: Config, has_experts: bool, on_gpus: bool) -> None:
     conflicts = {
         "recompute_granularity rules out model.gradient_checkpointing, which is its `full`": (
             config.model.gradient_checkpointing and args["recompute_granularity"] != "full"
-        ),
-        "moe_token_dispatcher_type: for `flex`, set trainer.megatron.deepep and leave this out": (
-            args.get("moe_token_dispatcher_type") == "flex" or (own.deepep and "moe_token_dispatcher_type" in args)
         ),
         "fp8_recipe=delayed keeps a history of scales that checkpoints do not hold": args.get("fp8_recipe")
         == "delayed",

@@ -70,8 +70,12 @@ def _engine_obstacle(device: torch.device) -> str | None:
 
 
 def _flash_obstacle(device: torch.device, dtype: torch.dtype, capability: tuple[int, int]) -> str | None:
-    if obstacle := flash_obstacle(device, dtype) or _older(capability, (8, 0)) or _engine_obstacle(device):
-        return obstacle
+    obstacle = flash_obstacle(device, dtype) or _older(capability, (8, 0)) or _engine_obstacle(device)
+    return obstacle or _version_obstacle()
+
+
+def _version_obstacle() -> str | None:
+    """TransformerEngine passes over a flash-attn that is too old or too new, or that does not load."""
     from transformer_engine.pytorch.attention.dot_product_attention.utils import FlashAttentionUtils as found
 
     if not found.is_installed:
