@@ -35,7 +35,7 @@ class Roster:
 
     def build_on_megatron(self, trainer: TrainerConfig, timeout_s: float) -> dict[str, Any]:
         """The same, on all workers of the default process group."""
-        megatron.prepare(self.compute.device)
+        megatron.prepare(self.compute.device, self.compute.dtype)
         from rltrain.backends.megatron import scorer
         from rltrain.backends.megatron.backend import MegatronBackend
         from rltrain.backends.megatron.grid import Grid

@@ -65,7 +65,8 @@ class PieceReader:
 
 def frozen_checksum(tensors: Iterable[Tensor]) -> int:
     """Of a sample of each tensor that a checkpoint leaves out. Checksums add up, and the dtype does not matter."""
-    samples = (tensor.detach().flatten()[:: tensor.numel() // 4096 + 1] for tensor in tensors)
+    parts = (tensor[0] if tensor.ndim == 3 else tensor for tensor in tensors)  # One expert stands for its layer's.
+    samples = (part.detach().flatten()[:: part.numel() // 4096 + 1] for part in parts)
     return sum(zlib.crc32(sample.bfloat16().float().cpu().numpy().tobytes()) for sample in samples)
 
 

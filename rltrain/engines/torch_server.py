@@ -11,6 +11,7 @@ from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
 from rltrain.models.cpu_tuning import keep_freed_memory
+from rltrain.models.experts import place_of
 from rltrain.models.loading import inspect_model, load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.on_policy import deterministic_kernels, use_fp32_head
@@ -57,6 +58,8 @@ class TorchServer:
 
     async def receive(self, parcel: Parcel) -> None:
         for name, tensor in parcel.open(0, self._device):
+            if (within := place_of(name)) and within.fused in self._parameters:
+                self._parameters[name] = self._parameters[within.fused][within.expert].chunk(within.parts)[within.part]
             if name not in self._parameters or self._parameters[name].shape != tensor.shape:
                 raise InputError(f"The engine's model {self._spec.model.path} has no place for the policy's {name}.")
             self._parameters[name].copy_(tensor)

@@ -4,7 +4,7 @@ transformers hands a model's extra keyword arguments down to whichever attention
 a `Layout`, which knows what each token of the packed row may attend to. The model's own code is otherwise untouched.
 """
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +19,11 @@ from rltrain.models.tree import Tree
 IMPLEMENTATION = "rltrain"
 # Not cuDNN, which torch may pick on Hopper: it builds and keeps a graph per shape, and our shapes never repeat.
 _CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def varied_shapes(query: Tensor) -> AbstractContextManager[Any]:
+    """Keeps PyTorch's attention to the kernels that suit them."""
+    return sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext()
 
 
 class UnsupportedAttentionError(Exception):
@@ -52,7 +57,7 @@ def _attention(
     for name, given in unsupported.items():
         if given is not None:
             raise UnsupportedAttentionError(f"its attention uses {name}")
-    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+    with varied_shapes(query):
         output = rltrain_layout.attend(module, query, key, value, scaling, sliding_window)
     return output.transpose(1, 2).contiguous(), None
 

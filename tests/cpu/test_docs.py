@@ -6,6 +6,9 @@ import tiny
 import yaml
 
 import rltrain
+from rltrain.backends.megatron.arguments import OF_BUFFERS, OF_MODEL
+from rltrain.backends.megatron.family import families
+from rltrain.backends.megatron.plan import check_run
 from rltrain.commands.settings import render
 from rltrain.config.load import fields, load_config
 from rltrain.runs.folder import MAY_CHANGE
@@ -32,14 +35,24 @@ def test_a_page_names_only_files_and_settings_that_exist(page):
 
 def test_the_docs_list_every_setting_that_may_change_on_resume():
     text = (ROOT / "docs/runs.md").read_text(encoding="utf-8")
-    assert [key for key in MAY_CHANGE if f"`{key}`" not in text] == []
+    assert [key for key in MAY_CHANGE if f"`{key}`" not in text and not key.startswith("trainer.megatron.")] == []
+
+
+def test_the_docs_list_every_family_and_every_setting_that_is_passed_to_megatron():
+    text = (ROOT / "docs/megatron.md").read_text(encoding="utf-8")
+    assert [name for name in [*families(), *OF_MODEL, *OF_BUFFERS] if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_every_example_trains_once_it_is_shrunk(base, tmp_path, monkeypatch, path):
+def test_every_example_trains_once_it_is_shrunk(base, models, tmp_path, monkeypatch, path):
     monkeypatch.chdir(ROOT)
     shrunk = [f"model.path={base['model.path']}", "trainer.steps=1", "rollout.max_new_tokens=4", f"run.dir={tmp_path}"]
     shrunk += ["trainer.workers=1", "rollout.replicas=1", "rollout.max_staleness=0", "reward.workers=1"]
+    if "megatron" in path.name:
+        at_size = load_config(path, [f"model.path={models('qwen3_moe', num_experts=8)}"])
+        check_run(at_size, on_gpus=True)
+        shrunk += [f"model.path={at_size.model.path}", "rollout.tp=1", "rollout.prompts_per_step=2"]
+        shrunk += ["trainer.backend=fsdp", *(f"trainer.parallel.{kind}=1" for kind in ("tp", "pp", "ep"))]
     if "openai/gsm8k" in path.read_text():
         data = base["data.train"]
         shrunk += [f"data.train={data}", "data.subset=null", f"eval.datasets=[{{name: gsm8k, path: {data}}}]"]

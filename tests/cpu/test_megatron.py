@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import ray
@@ -20,6 +20,7 @@ from user_code import Total
 
 import rltrain
 from rltrain import InputError, RunStoppedError
+from rltrain.backends.megatron import kernels
 from rltrain.backends.protocol import Compute
 from rltrain.backends.roster import Roster
 from rltrain.cluster.site import Site
@@ -120,7 +121,23 @@ def workers(base, tmp_path):
             links = models["policy"].call.func.__self__._links
             return models, lambda call: ray.get([link.actor.__ray_call__.remote(call) for link in links])
 
+        build.close = stack.close
         yield build
+
+
+@contextmanager
+def lowered(in_workers, module, limit):
+    """Makes a tiny model count as large."""
+
+    def lower(actor):
+        actor.patch = pytest.MonkeyPatch()
+        actor.patch.setattr(f"rltrain.backends.megatron.{module}.{limit}", 0)
+
+    in_workers(lower)
+    try:
+        yield
+    finally:
+        in_workers(lambda actor: actor.patch.undo())
 
 
 def assert_scores(scores, expected, tolerance=1e-5):
@@ -162,13 +179,8 @@ def test_log_probs_are_transformers_own_and_weights_come_back_exactly(workers, c
 def test_a_large_model_is_written_and_read_as_a_file_from_each_worker(workers, checkpoints, tmp_path):
     path, folder = checkpoints("qwen3_moe"), tmp_path / "model"
     models, in_workers = workers(path, "expert")
-
-    def limit(size):
-        return lambda _: setattr(sys.modules["rltrain.backends.megatron.export"], "_ONE_FILE_BYTES", size)
-
-    in_workers(limit(0))
-    models["policy"].export(folder)
-    in_workers(limit(2**31))
+    with lowered(in_workers, "export", "_ONE_FILE_BYTES"):
+        models["policy"].export(folder)
     assert len(set(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values())) == 2
     torch.testing.assert_close(*(tiny.load_oracle(p).state_dict() for p in (folder, path)), rtol=0, atol=0)
     trajectories, oracle = tiny.make_trajectories(0), tiny.load_oracle(path)
@@ -437,6 +449,22 @@ def test_a_tiny_model_learns_with_vllm_under_the_sampler_check(train, models, tm
     assert max(row[gap] for row in steps for gap in ("logprob_gap", "probe_gap")) < 1e-4
 
 
+@pytest.mark.parametrize("engine", ["torch", "vllm"])
+def test_large_layers_of_experts_reach_an_engine_an_expert_at_a_time(train, workers, checkpoints, engine):
+    path, layout = checkpoints("moonlight"), "tensor, pipeline and expert" if engine == "torch" else "expert"
+    models, in_workers = workers(path, layout)
+    with lowered(in_workers, "publishing", "_FUSED_BYTES"):
+        published = models["policy"].publish(lambda weights, version: {name: t.clone() for name, t in weights}, 0)
+        stored = {name: t for name, t in load_file(f"{path}/model.safetensors").items() if "correction" not in name}
+        torch.testing.assert_close(published, stored, rtol=0, atol=0)
+        workers.close()
+        trainer = {"backend": "megatron", "steps": 2, "workers": 2, "parallel.ep": 2}
+        rows = tiny.read_metrics(
+            train(trainer=trainer, **{"model.path": path, "rollout.engine": engine, "optim.lr": 0.02})
+        )
+    assert rows[0]["grad_norm"] and max(row["logprob_gap"] for row in rows) < 1e-4
+
+
 def test_an_adapter_reaches_the_torch_engine_and_can_be_trained_further(train, checkpoints):
     settings = {"trainer": {"backend": "megatron", **LAYOUTS["pipeline"]}, "optim.lr": 0.02, "algorithm.kl.coef": 1e-6}
     first = train("first", **settings, **{"model.path": checkpoints("glm4"), "model.lora.rank": 2})
@@ -476,5 +504,7 @@ def test_every_setting_that_is_passed_on_is_one_of_megatrons(workers, checkpoint
         pairs = [(OF_MODEL, TransformerConfig), (OF_BUFFERS, DistributedDataParallelConfig)]
         return [name for names, config in pairs for name in names if name not in config.__dataclass_fields__]
 
-    assert workers(checkpoints("qwen2"), "alone")[1](unknown) == [[]]
+    in_workers = workers(checkpoints("qwen2"), "alone")[1]
+    assert in_workers(unknown) == [[]]
+    assert "deep_ep package is missing" in in_workers(lambda _: kernels._deepep_obstacle())[0]
     assert "megatron.core" not in sys.modules  # Not even through what the workers have sent back.

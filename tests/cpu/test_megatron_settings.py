@@ -6,7 +6,8 @@ import torch
 
 from rltrain import InputError
 from rltrain.backends.megatron import kernels
-from rltrain.backends.megatron.plan import Plan
+from rltrain.backends.megatron.plan import Plan, check_run
+from rltrain.config.load import load_config
 from rltrain.config.schema import MegatronConfig, TrainerConfig
 
 pytest.importorskip("megatron", reason="the megatron extra needs Linux and Python 3.12")
@@ -64,6 +65,20 @@ def test_a_run_that_cannot_work_is_refused_before_anything_starts(train, models,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("family", "args", "message"),
+    [
+        ("llama", {"cp_comm_type": "all_gather"}, "should be p2p or a2a"),
+        ("llama", {"cp_comm_type": "a2a"}, "each worker's 1 key-value heads"),
+        ("moonlight", {"apply_rope_fusion": True}, "latent attention has no such kernel"),
+    ],
+)
+def test_settings_that_transformer_engine_would_get_wrong_are_refused(base, models, family, args, message):
+    trainer = {"backend": "megatron", "workers": 4, "parallel": {"tp": 2, "cp": 2}, "megatron.args": args}
+    with pytest.raises(InputError, match=message):
+        check_run(load_config({**base, "model.path": models(family), "trainer": trainer}), on_gpus=True)
+
+
 def test_layers_that_do_not_divide_evenly_leave_the_last_stage_the_lightest(tmp_path):
     path = tiny.make_model(tmp_path, num_hidden_layers=7)
     trainer = TrainerConfig(parallel={"pp": 2}, megatron={"virtual_stages": 2})
@@ -82,8 +97,7 @@ def choose(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(kernels, "_engine_obstacle", engine)
         monkeypatch.setattr(kernels, "_version_obstacle", lambda: None)
-        for module in ("rltrain.backends.megatron.kernels", "rltrain.models.flash"):
-            monkeypatch.setattr(f"{module}.find_spec", lambda name: name not in missing)
+        monkeypatch.setattr("rltrain.models.flash.find_spec", lambda name: name not in missing)
         return kernels.choose_kernels(flash_attn, MegatronConfig(**own), torch.device("cuda"), dtype)
 
     return on
@@ -93,6 +107,7 @@ def test_attention_is_flash_wherever_it_can_be_and_never_when_it_is_turned_off(c
     assert choose((9, 0)).attention == choose((8, 0), True).attention == "flash"
     assert choose((9, 0), False).attention == choose((9, 0), missing=["flash_attn"]).attention == "fused"
     assert choose((8, 0), False).attention == choose((9, 0), dtype=torch.float32).attention == "local"
+    assert not choose((9, 0), dtype=torch.float32).engine
     assert str(choose((9, 0), missing=["engine"])).startswith("local layers and PyTorch's attention")
     assert [choose(gpu, fp8=True).fp8_recipe for gpu in [(8, 9), (9, 0), (10, 0)]] == [
         "tensorwise",
@@ -110,7 +125,7 @@ def test_attention_is_flash_wherever_it_can_be_and_never_when_it_is_turned_off(c
         ((8, 0), {"fp8": True}, r"capability 8\.9"),
         ((9, 0), {"fp8": True, "dtype": torch.float32}, "model.dtype=bfloat16"),
         ((8, 9), {"deepep": True}, r"capability 9\.0"),
-        ((9, 0), {"deepep": True, "missing": ["deep_ep"]}, "deep_ep package is missing"),
+        ((9, 0), {"fp8": True, "args": {"fp8_recipe": "mxfp8"}}, "use blockwise or tensorwise"),
         ((9, 0), {"args": {"moe_grouped_gemm": True}, "missing": ["engine"]}, "TransformerEngine is missing"),
     ],
 )

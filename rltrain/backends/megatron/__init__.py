@@ -18,7 +18,7 @@ from rltrain.errors import InputError, describe
 _ATTENTION_VARIABLES = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN", "NVTE_PLUGIN")
 
 
-def prepare(device: torch.device) -> None:
+def prepare(device: torch.device, dtype: torch.dtype) -> None:
     """Makes this process ready for Megatron, for good."""
     if ignored := sorted(name for name in os.environ if name.startswith(_ATTENTION_VARIABLES)):
         given = ", ".join(f"{name}={os.environ.pop(name)}" for name in ignored)
@@ -28,8 +28,9 @@ def prepare(device: torch.device) -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     logging.getLogger("megatron").setLevel(logging.ERROR)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-    if device.type == "cpu":
-        sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]  # Megatron uses it if it imports.
+    if device.type == "cpu" or dtype == torch.float32:
+        # Megatron's routers use it whenever it imports, and it multiplies float32 in TF32.
+        sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]
     # Importing it replaces the function that a pickled tensor names, so the driver would have to import it too.
     unpickle = torch.storage._load_from_bytes
     try:

@@ -12,6 +12,7 @@ from rltrain.errors import InputError, suggest
 
 ENGINE = "TransformerEngine on a GPU"
 _EXPERTS, _SELECTIVE, _FULL = "a model with experts", "recompute_granularity=selective", "recompute_granularity=full"
+_ORDINARY = "ordinary attention: latent attention has no such kernel"
 _FP8, _DEEPEP = "trainer.megatron.fp8", "trainer.megatron.deepep"
 
 OF_MODEL: dict[str, tuple[str, ...]] = {
@@ -22,18 +23,14 @@ OF_MODEL: dict[str, tuple[str, ...]] = {
     "distribute_saved_activations": (_FULL, "trainer.parallel.tp"),
     "deallocate_pipeline_outputs": ("trainer.parallel.pp",),
     "bias_activation_fusion": (),
-    "apply_rope_fusion": (ENGINE,),
+    "apply_rope_fusion": (ENGINE, _ORDINARY),
     "cp_comm_type": (ENGINE, "trainer.parallel.cp"),
-    "cpu_offloading": (ENGINE,),
-    "cpu_offloading_num_layers": ("cpu_offloading=true",),
-    "cpu_offloading_double_buffering": ("cpu_offloading=true",),
     "moe_router_dtype": (_EXPERTS,),
     "moe_grouped_gemm": (ENGINE, _EXPERTS),
     "moe_permute_fusion": (ENGINE, _EXPERTS),
     "moe_flex_dispatcher_num_sms": (_DEEPEP,),
     "fp8": (_FP8,),
     "fp8_recipe": (_FP8,),
-    "fp8_wgrad": (_FP8,),
     "first_last_layers_bf16": (_FP8,),
     "num_layers_at_start_in_bf16": ("first_last_layers_bf16=true",),
     "num_layers_at_end_in_bf16": ("first_last_layers_bf16=true",),
@@ -71,12 +68,14 @@ def with_recomputation(args: Mapping[str, Any], gradient_checkpointing: bool) ->
     return {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1, **args}
 
 
-def check_arguments(config: Config, has_experts: bool, on_gpus: bool) -> None:
-    """Their names, and what they need. The workers check their values, and that TransformerEngine is there."""
+def check_arguments(config: Config, model: Mapping[str, Any], on_gpus: bool) -> None:
+    """Against the policy's `Plan.settings`. The workers check the values' types, and what their GPUs have."""
     own, known = config.trainer.megatron, OF_MODEL | OF_BUFFERS
     args = with_recomputation(own.args, config.model.gradient_checkpointing)
     sizes = {f"trainer.parallel.{kind}": size > 1 for kind, size in config.trainer.parallel}
-    met = {ENGINE: on_gpus, _EXPERTS: has_experts, _FP8: own.fp8, _DEEPEP: own.deepep, **sizes}
+    met = {ENGINE: on_gpus, _FP8: own.fp8, _DEEPEP: own.deepep, **sizes}
+    met |= {_EXPERTS: "num_moe_experts" in model, _ORDINARY: not model.get("multi_latent_attention")}
+    key_heads = max(1, model["num_query_groups"] // config.trainer.parallel.tp)
     met |= {f"{name}={str(value).lower()}": True for name, value in args.items()}
     for name in own.args:
         key = f"trainer.megatron.args.{name}"
@@ -92,8 +91,11 @@ def check_arguments(config: Config, has_experts: bool, on_gpus: bool) -> None:
         "recompute_granularity rules out model.gradient_checkpointing, which is its `full`": (
             config.model.gradient_checkpointing and args["recompute_granularity"] != "full"
         ),
-        "fp8_recipe=delayed keeps a history of scales that checkpoints do not hold": args.get("fp8_recipe")
-        == "delayed",
+        # With `all_gather`, TransformerEngine 2.21 gives flash-attn 2 the wrong part of each packed sequence.
+        "cp_comm_type should be p2p or a2a": args.get("cp_comm_type", "p2p") not in ("p2p", "a2a"),
+        f"cp_comm_type=a2a: trainer.parallel.cp should divide each worker's {key_heads} key-value heads": (
+            args.get("cp_comm_type") == "a2a" and key_heads % config.trainer.parallel.cp
+        ),
         "overlap_grad_reduce rules out trainer.megatron.train_mtp": args.get("overlap_grad_reduce") and own.train_mtp,
     }
     for message, found in conflicts.items():

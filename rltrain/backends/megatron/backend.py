@@ -1,7 +1,7 @@
 """A model that trains: the policy or the critic."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -14,6 +14,7 @@ from rltrain.backends.megatron.configs import buffer_config
 from rltrain.backends.megatron.export import export_adapter, export_whole
 from rltrain.backends.megatron.grid import Grid
 from rltrain.backends.megatron.optimizer import MOMENTS, Optimizer
+from rltrain.backends.megatron.publishing import whole_tensors
 from rltrain.backends.megatron.scorer import MegatronScorer
 from rltrain.backends.protocol import Compute, Loss, Outputs, StepResult
 from rltrain.backends.results import Tally, add_metrics, check_finite
@@ -47,7 +48,8 @@ class MegatronBackend(MegatronScorer):
         self._distinct = [weight for weight in self._trained if not weight.is_copy]
         self._trained_shapes = self._shapes(self._trained)
         frozen = [name for name in self._base if name not in self._trained_shapes][grid.rank :: grid.size]
-        self._frozen = sum(grid.gather(frozen_checksum(map(self._files.rows, frozen))))
+        sampled = (self._files.rows(name, 0, 1 if len(self._files.shapes[name]) == 3 else None) for name in frozen)
+        self._frozen = sum(grid.gather(frozen_checksum(sampled)))
 
     def _assign(self, tensor: Tensor, value: Tensor) -> None:
         super()._assign(tensor, value)
@@ -94,21 +96,8 @@ class MegatronBackend(MegatronScorer):
     def publish(self, sender: WeightSender, version: int) -> Receipt:
         # An engine on the same device needs the rest of its memory.
         self._wake([tensor for weight in self._trained for tensor in weight.tensors])
-        return sender(self._published(), version)
-
-    def _published(self) -> Iterator[tuple[str, Tensor]]:
-        """Each pipeline worker's in turn. Engines do not use the multi-token prediction layers."""
-        pipeline, weights = self._grid.groups.pp, [weight for weight in self._distinct if not weight.is_mtp]
-        lists = [[(name, weight.tensors[0].dtype) for weight in weights for name in weight.names]] * pipeline.size()
-        dist.all_gather_object(lists, lists[0], pipeline)
-        own = (tensor for weight in weights for tensor in weight.whole())
-        for owner, listed in enumerate(lists):
-            for name, dtype in listed:
-                shape, device = self._trained_shapes[name], self._compute.device
-                tensor = next(own) if owner == pipeline.rank() else torch.empty(shape, dtype=dtype, device=device)
-                if len(lists) > 1:
-                    dist.broadcast(tensor, group=pipeline, group_src=owner)
-                yield name, tensor
+        weights = [weight for weight in self._distinct if not weight.is_mtp]  # Engines do not use those.
+        return sender(whole_tensors(weights, self._grid.groups.pp, self._compute.device), version)
 
     def save(self, folder: Path) -> None:
         self.snapshot()(folder)
@@ -122,14 +111,16 @@ class MegatronBackend(MegatronScorer):
         return partial(write_shard, self._grid.rank, self._frozen, {"weights": weights, "optimizer": state})
 
     def _collect(self, kind: str) -> dict[str, Piece]:
-        """The tensors that this worker writes, on the host. Those that end up with the same tensor take turns."""
+        """The tensors that this worker writes, on the host. Of those that have a tensor, the least loaded takes it."""
         self._wake()
         groups, pieces = self._grid.groups, dict[str, Piece]()
-        for turn, weight in enumerate(self._distinct):
-            whole = weight.pieces(partial(self._optimizer.gathered, kind))
-            across, copies = (groups.expt_tp, groups.expt_dp) if weight.expert_group else (groups.tp, groups.dp_cp)
-            if turn % (across.size() * copies.size()) == copies.rank() * across.size() + across.rank():
-                pieces |= {name: piece.on_host() for name, piece in whole.items()}
+        for routed, across, copies in [(False, groups.tp, groups.dp_cp), (True, groups.expt_tp, groups.expt_dp)]:
+            loads = [0] * (across.size() * copies.size())
+            for weight in (weight for weight in self._distinct if bool(weight.expert_group) == routed):
+                whole, writer = weight.pieces(partial(self._optimizer.gathered, kind)), loads.index(min(loads))
+                loads[writer] += sum(piece.tensor.numel() for piece in whole.values())
+                if writer == copies.rank() * across.size() + across.rank():
+                    pieces |= {name: piece.on_host() for name, piece in whole.items()}
         return pieces
 
     def load(self, folder: Path) -> None:

@@ -10,11 +10,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from rltrain.backends.megatron.files import ModelFiles, as_stored, find_file
+from rltrain.backends.megatron.files import ModelFiles, find_file
 from rltrain.backends.megatron.grid import Grid
 from rltrain.backends.megatron.lora import peft_layers
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.tensor_files import Piece
+from rltrain.models.experts import apart
 from rltrain.models.export import save_adapter, save_value_head
 from rltrain.models.network import Network
 
@@ -51,7 +52,11 @@ def export_whole(
         tensor = files.rows(name)
         change = adapted[name][1].get_delta_weight("default").detach() if name in adapted else None
         own[name] = Piece(tensor if change is None else tensor + change)
-    stored = {key: tensor.contiguous() for name, piece in own.items() for key, tensor in as_stored(name, piece).items()}
+    stored = {
+        key: tensor.contiguous()
+        for name, piece in own.items()
+        for key, tensor in apart(name, piece.tensor, piece.start).items()
+    }
     _write(stored, grid, folder)
     if grid.rank == 0:
         _copy_configs(plan.path, folder)

@@ -1,10 +1,6 @@
-"""A Hugging Face model's safetensors files, read a tensor at a time under the names that it has in memory.
-
-Files mostly keep each expert apart. transformers 5 makes them the rows of `gate_up_proj` and `down_proj`.
-"""
+"""A Hugging Face model's safetensors files, read a tensor at a time under the names that it has in memory."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +12,8 @@ from transformers.utils.hub import cached_file
 
 from rltrain.backends.tensor_files import Piece
 from rltrain.errors import InputError
+from rltrain.models.experts import names_apart, place_of
 from rltrain.models.loading import loading
-
-_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-_PARTS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 
 def find_file(path: str, name: str) -> Path | None:
@@ -43,9 +37,8 @@ class ModelFiles:
         self.shapes: dict[str, tuple[int, ...]] = {}
         for key, file in self._files.items():
             shape = tuple(file.get_slice(key).get_shape())
-            if match := _ONE_EXPERT.fullmatch(key):
-                fused = "down_proj" if match[3] == "down" else "gate_up_proj"
-                key, shape = f"{match[1]}.{fused}", (int(match[2]) + 1, len(_PARTS[fused]) * shape[0], shape[1])
+            if place := place_of(key):
+                key, shape = place.fused, (place.expert + 1, place.parts * shape[0], shape[1])
             self.shapes[key] = max(shape, self.shapes.get(key, ()))
         self.stored = set(self.shapes)
 
@@ -63,21 +56,6 @@ class ModelFiles:
             tensor: Tensor = self._files[name].get_tensor(name)
             return tensor[start:stop] if tensor.ndim else tensor
         experts = range(self.shapes[name][0])[start:stop]
-        if missing := [key for expert in experts for key in _expert_keys(name, expert) if key not in self._files]:
+        if missing := [key for expert in experts for key in names_apart(name, expert) if key not in self._files]:
             raise InputError(f"The model's files lack {missing[0]}.")
-        return torch.stack([torch.cat([self.rows(key) for key in _expert_keys(name, expert)]) for expert in experts])
-
-
-def _expert_keys(name: str, expert: int) -> list[str]:
-    prefix, _, fused = name.rpartition(".")
-    return [f"{prefix}.{expert}.{part}_proj.weight" for part in _PARTS[fused]]
-
-
-def as_stored(name: str, piece: Piece) -> dict[str, Tensor]:
-    if not name.endswith(tuple(f".experts.{fused}" for fused in _PARTS)):
-        return {name: piece.tensor}
-    stored: dict[str, Tensor] = {}
-    for expert, tensor in enumerate(piece.tensor, piece.start):
-        keys = _expert_keys(name, expert)
-        stored |= dict(zip(keys, tensor.chunk(len(keys)), strict=True))
-    return stored
+        return torch.stack([torch.cat([self.rows(key) for key in names_apart(name, expert)]) for expert in experts])

@@ -1,7 +1,6 @@
 """What this worker's device and packages allow: whose layers, which attention, FP8 and DeepEP."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -13,6 +12,8 @@ from rltrain.models.flash import flash_obstacle
 
 _INSTALL = "Install it with `uv sync --extra megatron --extra flash-attn`"
 _NAMES = {"flash": "flash-attn", "fused": "cuDNN's fused attention", "local": "PyTorch's attention"}
+# Best first, with their range of compute capability. Not `delayed`: checkpoints do not hold its history of scales.
+_FP8_RECIPES = {"mxfp8": ((10, 0), (11, 0)), "blockwise": ((9, 0), (99, 0)), "tensorwise": ((8, 9), (99, 0))}
 
 
 @dataclass(frozen=True)
@@ -35,26 +36,29 @@ def choose_kernels(
     flash_attn: Literal["auto"] | bool, own: MegatronConfig, device: torch.device, dtype: torch.dtype
 ) -> Kernels:
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    no_engine = _engine_obstacle(device)
     no_bf16 = None if dtype == torch.bfloat16 else "it needs model.dtype=bfloat16"
+    no_engine = no_bf16 or _engine_obstacle(device)
     no_flash = _flash_obstacle(device, dtype, capability) if flash_attn else "model.flash_attn=false"
-    no_deepep = None if own.deepep and find_spec("deep_ep") else "the deep_ep package is missing"
+    recipes = [name for name, (first, last) in _FP8_RECIPES.items() if first <= capability < last]
+    recipe = own.args.get("fp8_recipe", recipes[0] if recipes else None) if own.fp8 else None
     obstacles = {
         "model.flash_attn=true": flash_attn is True and no_flash,
-        "trainer.megatron.fp8": own.fp8 and (_older(capability, (8, 9)) or no_engine or no_bf16),
-        "trainer.megatron.deepep": own.deepep and (_older(capability, (9, 0)) or no_deepep or no_bf16),
+        "trainer.megatron.fp8": own.fp8 and (_older(capability, (8, 9)) or no_engine),
+        f"trainer.megatron.args.fp8_recipe={recipe}": recipe
+        and recipe not in recipes
+        and f"use {' or '.join(recipes)}",
+        "trainer.megatron.deepep": own.deepep and (_older(capability, (9, 0)) or no_bf16 or _deepep_obstacle()),
         **{f"trainer.megatron.args.{name}": no_engine for name in own.args if ENGINE in OF_MODEL.get(name, ())},
     }
     for key, obstacle in obstacles.items():
         if obstacle:
             raise InputError(f"{key} cannot be had here: {obstacle}.")
     # On other GPUs, and with deterministic kernels, cuDNN turns down some packed batches, and only once it sees them.
-    fused = not (no_engine or no_bf16 or torch.are_deterministic_algorithms_enabled()) and capability[0] in (9, 10)
+    fused = not (no_engine or torch.are_deterministic_algorithms_enabled()) and capability[0] in (9, 10)
     if no_flash and not fused and "cp_comm_type" in own.args:
         raise InputError(f"trainer.megatron.args.cp_comm_type has no effect on PyTorch's attention ({no_flash}).")
-    recipe = "mxfp8" if capability[0] == 10 else "blockwise" if capability[0] == 9 else "tensorwise"
     attention: Literal["flash", "fused", "local"] = "flash" if not no_flash else "fused" if fused else "local"
-    return Kernels(not no_engine, attention, no_flash, own.args.get("fp8_recipe", recipe) if own.fp8 else None)
+    return Kernels(not no_engine, attention, no_flash, recipe)
 
 
 def _older(capability: tuple[int, int], needed: tuple[int, int]) -> str | None:
@@ -67,6 +71,12 @@ def _engine_obstacle(device: torch.device) -> str | None:
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
     return None if HAVE_TE else f"TransformerEngine is missing. {_INSTALL}"
+
+
+def _deepep_obstacle() -> str | None:
+    from megatron.core.transformer.moe.fused_a2a import HAVE_DEEP_EP
+
+    return None if HAVE_DEEP_EP else "the deep_ep package is missing, or does not load"
 
 
 def _flash_obstacle(device: torch.device, dtype: torch.dtype, capability: tuple[int, int]) -> str | None:

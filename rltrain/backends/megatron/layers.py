@@ -14,6 +14,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from rltrain.backends.megatron.packing import Layout
+from rltrain.models.attention import varied_shapes
 
 
 def _replicated(config: Any, *shape: int) -> nn.Parameter:
@@ -55,17 +56,21 @@ class PackedAttention(nn.Module):
         if order is not None:
             k, v = (gather_from_sequence_parallel_region(x, group=self._group).index_select(0, order) for x in (k, v))
         q, k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
-        attend, outputs = partial(scaled_dot_product_attention, scale=self._scale), []
+        outputs = []
         queries = q.split([length // size for length in lengths], 2)
         for query, keys, values in zip(queries, k.split(lengths, 2), v.split(lengths, 2), strict=True):
             if order is None:
-                outputs.append(attend(query, keys, values, is_causal=True))
+                outputs.append(self._attend(query, keys, values))
                 continue
             for piece, pieces_seen in zip(query.chunk(2, 2), (rank + 1, 2 * size - rank), strict=True):
                 seen = pieces_seen * piece.shape[2]
                 causal = causal_lower_right(piece.shape[2], seen)
-                outputs.append(attend(piece, keys[:, :, :seen], values[:, :, :seen], causal))
+                outputs.append(self._attend(piece, keys[:, :, :seen], values[:, :, :seen], causal))
         return torch.cat(outputs, 2)[0].transpose(0, 1).contiguous()
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        with varied_shapes(q):
+            return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=self._scale)
 
 
 class LatentAttention(MLASelfAttention):  # type: ignore[misc]

@@ -143,6 +143,6 @@ def check_run(config: Config, on_gpus: bool) -> None:
     policy = Plan.of(config.model.path, config.trainer, "policy")
     if config.algorithm.advantage == "gae" and config.critic.path:
         Plan.of(config.critic.path, config.trainer, "critic")
-    check_arguments(config, policy.has_experts, on_gpus)
+    check_arguments(config, policy.settings, on_gpus)
     if not on_gpus:
         choose_kernels(config.model.flash_attn, config.trainer.megatron, torch.device("cpu"), torch.bfloat16)

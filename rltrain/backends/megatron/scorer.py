@@ -112,11 +112,11 @@ class MegatronScorer:
         return tally.scores
 
     def rest(self) -> None:
-        self._parking.park(t for t in self._tensors() if t.device.type == self._compute.device.type and self._parks)
-
-    @property
-    def _parks(self) -> bool:
-        return self._compute.device.type == "cuda" or self._grid.trainer.megatron.offload
+        device = self._compute.device
+        if device.type == "cuda" or self._grid.trainer.megatron.offload:
+            for module in (module for stage in self.stages for module in stage.modules()):
+                getattr(module, "_fp8_workspaces", {}).clear()  # TransformerEngine makes its FP8 weights again.
+            self._parking.park(tensor for tensor in self._tensors() if tensor.device.type == device.type)
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for weight in self._weights for tensor in weight.tensors]

@@ -95,6 +95,10 @@ class Weight:
         fused = pad(fused, (0, 0, 0, -self.rows % self.group.size())) if self.rows else fused
         return fused.chunk(self.group.size(), self.dim)[int(self.group.rank())]
 
+    def join(self, shard: Tensor) -> list[Tensor]:
+        """The reverse of `shard`. All of `group` must call it."""
+        return self._split(gather(shard, self.group, self.dim))
+
     def _split(self, fused: Tensor) -> list[Tensor]:
         fused = fused[: self.rows]
         fused = fused.roll(fused.shape[1] // 2, 1) if self.swaps_inputs else fused
@@ -113,17 +117,12 @@ class Weight:
 
     def pieces(self, value: Callable[[Tensor], Tensor]) -> dict[str, Piece]:
         """transformers' tensors, with this worker's experts alone. All of `group` must call it."""
-        split = [self._split(_gather(value(tensor), self.group, self.dim)) for tensor in self.tensors]
+        split = [self.join(value(tensor)) for tensor in self.tensors]
         whole = [torch.stack(parts) for parts in zip(*split, strict=True)] if self.expert_group else split[0]
         return {name: Piece(tensor, self.first_expert) for name, tensor in zip(self.names, whole, strict=True)}
 
-    def whole(self) -> Iterator[Tensor]:
-        """For each of `names`. All workers of the stage must call it."""
-        for piece in self.pieces(Tensor.detach).values():
-            yield _gather(piece.tensor, self.expert_group, 0).contiguous()
 
-
-def _gather(tensor: Tensor, group: Any, dim: int) -> Tensor:
+def gather(tensor: Tensor, group: Any, dim: int) -> Tensor:
     if not group or group.size() == 1:
         return tensor
     whole = tensor.new_empty((group.size() * len(tensor), *tensor.shape[1:]))

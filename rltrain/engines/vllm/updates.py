@@ -15,10 +15,10 @@ from vllm.model_executor.model_loader.reload import finish_reload, plan_loads, s
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mark_loaded, reloads_directly
 
 from rltrain.errors import describe
+from rltrain.models.experts import apart
 from rltrain.models.transfer import checksum
 
 _MIXTRAL_NAMES = {"experts.gate_up_proj": "experts.w13", "experts.down_proj": "experts.w2"}
-_PER_EXPERT = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
 
 
 class Report(TypedDict):
@@ -107,14 +107,7 @@ class FullUpdate:
         layer, found, rest = name.partition(".mlp.")
         if found and f"{layer}.block_sparse_moe" in self._modules:
             return {f"{layer}.block_sparse_moe.{_MIXTRAL_NAMES.get(rest, rest)}": tensor}
-        layer, _, rest = name.partition(".mlp.experts.")
-        if not self._per_expert or not (kinds := _PER_EXPERT.get(rest)):
-            return {name: tensor}
-        return {
-            f"{layer}.mlp.experts.{number}.{kind}.weight": piece
-            for number, expert in enumerate(tensor)
-            for kind, piece in zip(kinds, expert.chunk(len(kinds)), strict=True)
-        }
+        return apart(name, tensor) if self._per_expert else {name: tensor}
 
 
 class AdapterUpdate:
