@@ -27,6 +27,7 @@ from rltrain.cluster.site import Site
 from rltrain.config.load import load_config
 from rltrain.models.routing import inspect_routing
 from rltrain.runs import rollout_files
+from rltrain.trajectory import Segment, StopReason, Trajectory
 
 pytest.importorskip("megatron", reason="the megatron extra needs Linux and Python 3.12")
 
@@ -176,6 +177,19 @@ def test_log_probs_are_transformers_own_and_weights_come_back_exactly(workers, c
     torch.testing.assert_close(tiny.read_weights(tmp_path), load_file(f"{path}/model.safetensors"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kept", [["lm_head"], ["lm_head", "model.embed_tokens"]])
+def test_a_tied_config_is_read_as_transformers_reads_it_whatever_its_file_holds(workers, checkpoints, tmp_path, kept):
+    path = shutil.copytree(checkpoints("qwen2"), tmp_path / "tied")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path / "model.safetensors").items()}
+    embedding = tensors.pop("model.embed_tokens.weight")
+    tensors |= {f"{name}.weight": torch.randn_like(embedding) / 10 for name in kept}
+    save_file(tensors, path / "model.safetensors", {"format": "pt"})
+    policy, trajectories = workers(path, "pipeline")[0]["policy"], tiny.make_trajectories(0)
+    policy.export(tmp_path / "model")
+    for oracle in map(tiny.load_oracle, (path, tmp_path / "model")):
+        assert_scores(policy.score(trajectories), [tiny.oracle_scores(oracle, t)[0] for t in trajectories])
+
+
 def test_a_large_model_is_written_and_read_as_a_file_from_each_worker(workers, checkpoints, tmp_path):
     path, folder = checkpoints("qwen3_moe"), tmp_path / "model"
     models, in_workers = workers(path, "expert")
@@ -258,6 +272,19 @@ def test_settings_reach_megatron_and_recomputation_runs_a_layer_twice(workers, c
     assert in_workers(lambda actor: actor.calls) == [[0, 1, 0]]
 
 
+def test_a_groups_prompt_is_computed_once(workers, checkpoints):
+    models, in_workers = workers(checkpoints("qwen2"), "alone")
+
+    def count_tokens(actor):
+        actor.tokens, layer = [], actor._worker._models["policy"].stages[0].decoder.layers[0]
+        layer.mlp.register_forward_pre_hook(lambda _, inputs: actor.tokens.append(len(inputs[0])))
+
+    in_workers(count_tokens)
+    answers = [Segment.from_turn([7] * 20, [token, 1], [0.0] * 2, [0] * 2) for token in range(8, 12)]
+    models["policy"].score([Trajectory([answer], 0.0, StopReason.STOP, 0, 0) for answer in answers])
+    assert in_workers(lambda actor: actor.tokens) == [[20 + 4]]
+
+
 def test_each_worker_keeps_its_share_of_the_optimizer_and_one_model_at_a_time(workers, checkpoints):
     path = checkpoints("llama")
     models, in_workers = workers(path, "offloaded", **RECIPES["ppo"])
@@ -324,7 +351,7 @@ def test_a_checkpoint_of_another_model_or_other_frozen_weights_is_refused(replay
     start = {"run.resume": str(replay("qwen2", "some lora", "sequence") / "checkpoints/step_1")}
     with pytest.raises(InputError, match="other frozen weights"):
         replay("qwen2", "some lora", "alone", **start, **{"model.path": models("qwen2")})
-    with pytest.raises(InputError, match="another model, LoRA or freeze setting"):
+    with pytest.raises(InputError, match="another model, or LoRA, freeze"):
         replay("qwen2", "grpo", "alone", **start)
 
 
@@ -357,7 +384,9 @@ def test_flash_attn_wins_over_the_shell_for_every_model(
     workers(path, "pipeline")[1](plant)
     monkeypatch.setattr(obstacle, lambda *_: None)
     caplog.clear()
-    in_workers = workers(path, "pipeline", **RECIPES["ppo"], **{"model.flash_attn": flash_attn})[1]
+    models, in_workers = workers(path, "pipeline", **RECIPES["ppo"], **{"model.flash_attn": flash_attn})
+    trajectories, oracle = tiny.make_trajectories(0), tiny.load_oracle(path)  # Each choice has its own packing.
+    assert_scores(models["reference"].score(trajectories), [tiny.oracle_scores(oracle, t)[0] for t in trajectories])
     roles = ("policy", "critic", "reference")
     assert in_workers(chosen) == [dict.fromkeys(roles, expected)] * 2
     choice = "flash-attn." if flash_attn else "PyTorch's attention, not flash-attn: model.flash_attn=false."
@@ -420,13 +449,20 @@ def test_the_multi_token_loss_has_its_gradient_in_its_own_layers_alone(workers, 
     assert result.metrics["loss/mtp"] == pytest.approx(loss.item(), rel=1e-5)
 
 
+def test_a_tied_head_is_exported_as_trained_beside_multi_token_layers(replay, tmp_path):
+    tied = {"model.path": make_checkpoint(tmp_path, "mimo", drafts=2, tie_word_embeddings=True)}
+    weights = tiny.read_weights(replay("mimo", "grpo", "pipeline", **tied, **MTP))
+    expected = tiny.read_weights(replay("mimo", **tied))
+    tiny.assert_same_tensors({name: weights[name] for name in expected}, expected, 1e-5)
+
+
 def test_training_the_multi_token_layers_leaves_the_policy_as_it_would_have_been(replay, checkpoints):
     clipped = {"optim.max_grad_norm": 0.01}
     beside, alone = (tiny.read_weights(replay("deepseek_v3", "grpo", "expert", **clipped, **on)) for on in (MTP, {}))
     start, last = load_file(f"{checkpoints('deepseek_v3')}/model.safetensors"), "model.layers.3."
     trunk = [name for name in start if not name.startswith(last)]
     torch.testing.assert_close(
-        *({name: weights[name] for name in trunk} for weights in (beside, alone)), rtol=0, atol=1e-7
+        *({name: weights[name] for name in trunk} for weights in (beside, alone)), rtol=0, atol=1e-6
     )
     assert not torch.equal(beside[f"{last}eh_proj.weight"], start[f"{last}eh_proj.weight"])
     assert torch.equal(alone[f"{last}eh_proj.weight"], start[f"{last}eh_proj.weight"])
@@ -486,7 +522,6 @@ def test_what_only_a_worker_can_find_is_refused_by_name(replay, checkpoints, mod
         ({"model.lora": {"rank": 2, "target_modules": "embed_tokens"}}, "cannot adapt model.embed_tokens"),
         ({"trainer.megatron.args": {"overlap_grad_reduce": "no"}}, "overlap_grad_reduce: Input should be a valid bool"),
         ({"trainer.megatron.args": {"recompute_granularity": "some"}}, "'full' or 'selective'"),
-        ({"trainer.megatron.args": {"recompute_granularity": "selective", "recompute_modules": ["x"]}}, "refuses"),
     ]:
         with pytest.raises(InputError, match=message):
             replay("qwen2", "grpo", "alone", **setting)

@@ -13,6 +13,7 @@ from rltrain.config.schema import MegatronConfig, TrainerConfig
 pytest.importorskip("megatron", reason="the megatron extra needs Linux and Python 3.12")
 
 TWO = {"trainer.workers": 2}
+SELECTIVE = {"recompute_granularity": "selective"}
 MOE = {"family": "qwen3_moe"}
 
 
@@ -46,6 +47,9 @@ MOE = {"family": "qwen3_moe"}
         ({"trainer.megatron.args.hidden_dropout": 0.1}, "not a setting that can be passed"),
         ({"trainer.megatron.args.attention_backend": "fused"}, "set model.flash_attn instead"),
         ({"trainer.megatron.args.recompute_num_layers": 2}, "no effect without recompute_granularity=full"),
+        ({"trainer.megatron.args": {"recompute_granularity": "full", "recompute_num_layers": 0}}, "at least 1"),
+        ({"trainer.megatron.args": {**SELECTIVE, "recompute_modules": ["moe"]}}, "moe has no effect without"),
+        ({"trainer.megatron.args": {**SELECTIVE, "recompute_modules": "mlp"}}, "should be a list of core_attn"),
         ({"trainer.megatron.args.moe_router_dtype": "fp64"}, "no effect without a model with experts"),
         ({"trainer.megatron.args.apply_rope_fusion": True}, "no effect without TransformerEngine"),
         (

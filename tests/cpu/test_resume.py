@@ -160,7 +160,7 @@ def test_a_fork_continues_in_a_new_folder_under_new_settings(train, tmp_path):
     assert cli.main(["train", "run.dir=slow", "trainer.steps=4"]) == 0
     assert [(row["step"], row["lr"]) for row in tiny.read_metrics("slow")] == [(2, 1e-5), (3, 1e-5), (4, 1e-5)]
     assert contents(parent) == before
-    with pytest.raises(InputError, match="another model, LoRA or freeze setting"):
+    with pytest.raises(InputError, match="another model, or LoRA, freeze"):
         train("lora", **NOISY, **{"run.resume": start, "model.lora.rank": 2})
 
 

@@ -13,6 +13,7 @@ from rltrain.errors import InputError, suggest
 ENGINE = "TransformerEngine on a GPU"
 _EXPERTS, _SELECTIVE, _FULL = "a model with experts", "recompute_granularity=selective", "recompute_granularity=full"
 _ORDINARY = "ordinary attention: latent attention has no such kernel"
+_DENSE = "a layer without experts"
 _FP8, _DEEPEP = "trainer.megatron.fp8", "trainer.megatron.deepep"
 
 OF_MODEL: dict[str, tuple[str, ...]] = {
@@ -42,6 +43,17 @@ OF_BUFFERS: dict[str, tuple[str, ...]] = {
     "pad_buckets_for_high_nccl_busbw": (),
 }
 """Fields of `DistributedDataParallelConfig`."""
+
+_COUNTS = ("recompute_num_layers", "bucket_size", "moe_flex_dispatcher_num_sms")
+_RECOMPUTED: dict[str, tuple[str, ...]] = {
+    "core_attn": (),
+    "layernorm": (),
+    "mlp": (_DENSE,),
+    "moe": (_EXPERTS,),
+    "moe_act": (_EXPERTS, ENGINE),
+    "shared_experts": ("shared experts",),
+    "mla_up_proj": ("latent attention",),
+}
 
 _OURS = {
     "tensor_model_parallel_size": "trainer.parallel.tp",
@@ -75,6 +87,8 @@ def check_arguments(config: Config, model: Mapping[str, Any], on_gpus: bool) -> 
     sizes = {f"trainer.parallel.{kind}": size > 1 for kind, size in config.trainer.parallel}
     met = {ENGINE: on_gpus, _FP8: own.fp8, _DEEPEP: own.deepep, **sizes}
     met |= {_EXPERTS: "num_moe_experts" in model, _ORDINARY: not model.get("multi_latent_attention")}
+    met |= {_DENSE: not all(model.get("moe_layer_freq", [0])), "latent attention": not met[_ORDINARY]}
+    met |= {"shared experts": "moe_shared_expert_intermediate_size" in model}
     key_heads = max(1, model["num_query_groups"] // config.trainer.parallel.tp)
     met |= {f"{name}={str(value).lower()}": True for name, value in args.items()}
     for name in own.args:
@@ -87,7 +101,18 @@ def check_arguments(config: Config, model: Mapping[str, Any], on_gpus: bool) -> 
             )
         if unmet := [need for need in known[name] if not met.get(need)]:
             raise InputError(f"{key} has no effect without {unmet[0]}.")
+    modules = args.get("recompute_modules", ["core_attn"])
+    if not (isinstance(modules, list) and modules and all(str(module) in _RECOMPUTED for module in modules)):
+        raise InputError(f"trainer.megatron.args.recompute_modules should be a list of {', '.join(_RECOMPUTED)}.")
+    for module in modules:
+        if unmet := [need for need in _RECOMPUTED[module] if not met[need]]:
+            raise InputError(f"trainer.megatron.args.recompute_modules: {module} has no effect without {unmet[0]}.")
     conflicts = {
+        # Megatron would loop for ever on no layers at a time.
+        **{f"{name} should be at least 1": isinstance(args.get(name), int) and args[name] < 1 for name in _COUNTS},
+        "recompute_num_layers should be 1 with trainer.megatron.train_mtp and the uniform method": (
+            own.train_mtp and args.get("recompute_method") == "uniform" and args.get("recompute_num_layers") != 1
+        ),
         "recompute_granularity rules out model.gradient_checkpointing, which is its `full`": (
             config.model.gradient_checkpointing and args["recompute_granularity"] != "full"
         ),

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from rltrain.backends.megatron.files import ModelFiles, find_file
+from rltrain.backends.megatron.files import HEAD, ModelFiles, find_file
 from rltrain.backends.megatron.grid import Grid
 from rltrain.backends.megatron.lora import peft_layers
 from rltrain.backends.megatron.plan import Plan
@@ -33,7 +33,7 @@ def export_adapter(own: dict[str, Piece], skeleton: Network, grid: Grid, folder:
 def export_whole(
     own: dict[str, Piece], plan: Plan, files: ModelFiles, skeleton: Network, grid: Grid, folder: Path
 ) -> None:
-    """In fp32, with any adapter merged. What was not trained comes from the model's files."""
+    """In fp32, with any adapter merged. What was not trained stays as it is in the model's files."""
     folder.mkdir(parents=True, exist_ok=True)
     value_head = _from_all({name: own.pop(name).tensor for name in list(own) if name.startswith("value_head.")}, grid)
     _take_adapters(own, skeleton, grid)
@@ -46,7 +46,7 @@ def export_whole(
     # A stale copy of a tied head would make transformers untie it.
     done = {
         *(name for names in grid.gather(list(own)) for name in names),
-        *["lm_head.weight"] * plan.hf.tie_word_embeddings,
+        *[HEAD] * plan.hf.tie_word_embeddings,
     }
     for name in sorted(files.stored - done)[grid.rank :: grid.size]:
         tensor = files.rows(name)
@@ -59,7 +59,7 @@ def export_whole(
     }
     _write(stored, grid, folder)
     if grid.rank == 0:
-        _copy_configs(plan.path, folder)
+        _copy_configs(plan.path, plan.hf.tie_word_embeddings, folder)
         if value_head:
             save_value_head(value_head, folder)
 
@@ -90,11 +90,12 @@ def _write(own: dict[str, Tensor], grid: Grid, folder: Path) -> None:
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def _copy_configs(path: str, folder: Path) -> None:
+def _copy_configs(path: str, tied: bool, folder: Path) -> None:
     source = find_file(path, CONFIG_NAME)
     assert source
     config = json.loads(source.read_text())
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
+    config["tie_word_embeddings"] = tied
     (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2))
     code = {f"{name.rpartition('.')[0]}.py" for name in config.get("auto_map", {}).values() if isinstance(name, str)}
     for name in [GENERATION_CONFIG_NAME, *sorted(code)]:

@@ -15,6 +15,8 @@ from rltrain.errors import InputError
 from rltrain.models.experts import names_apart, place_of
 from rltrain.models.loading import loading
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 def find_file(path: str, name: str) -> Path | None:
     """In a folder or on the Hub."""
@@ -34,6 +36,7 @@ class ModelFiles:
                 file = safe_open(found, "pt")
                 self._files |= dict.fromkeys(file.keys(), file)
         self._added: dict[str, Tensor] = {}
+        self._renamed: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for key, file in self._files.items():
             shape = tuple(file.get_slice(key).get_shape())
@@ -41,6 +44,14 @@ class ModelFiles:
                 key, shape = place.fused, (place.expert + 1, place.parts * shape[0], shape[1])
             self.shapes[key] = max(shape, self.shapes.get(key, ()))
         self.stored = set(self.shapes)
+
+    def tie(self) -> bool:
+        """As in transformers, either tensor may stand for both, and two that differ stay apart whatever the config says."""
+        if EMBEDDING not in self.stored and HEAD in self.stored:
+            self._renamed[EMBEDDING], self.shapes[EMBEDDING] = HEAD, self.shapes[HEAD]
+            self.stored.add(EMBEDDING)
+            return True
+        return not {EMBEDDING, HEAD} <= self.stored or torch.equal(self.rows(EMBEDDING), self.rows(HEAD))
 
     def add(self, tensors: dict[str, Tensor]) -> None:
         """Those that a run puts on top of the model."""
@@ -52,7 +63,7 @@ class ModelFiles:
         into.tensor.copy_(self.rows(name, into.start, into.start + len(into.tensor)) if added is None else added)
 
     def rows(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
-        if name in self._files:
+        if (name := self._renamed.get(name, name)) in self._files:
             tensor: Tensor = self._files[name].get_tensor(name)
             return tensor[start:stop] if tensor.ndim else tensor
         experts = range(self.shapes[name][0])[start:stop]

@@ -1,5 +1,6 @@
 """The layers that Megatron-Core 0.21 lacks, or has only with TransformerEngine."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
 from rltrain.backends.megatron.packing import Layout
 from rltrain.models.attention import varied_shapes
@@ -42,8 +43,23 @@ class ReplicatedLinear(nn.Module):
         return linear(hidden, self.weight), None
 
 
+class Rotary(nn.Module):
+    """Rotates by the layout's positions. Megatron's counts from each sequence's start, which a prefix tree does not."""
+
+    def __init__(self, frequencies: Tensor, interleaved: bool) -> None:
+        super().__init__()
+        self._frequencies = frequencies.repeat_interleave(2) if interleaved else frequencies.repeat(2)
+
+    def get_rotary_seq_len(self, *args: Any) -> Any:
+        """Megatron passes the layout last, and hands the result straight to `forward`."""
+        return args[-1].positions
+
+    def forward(self, positions: Tensor, **unused: Any) -> Tensor:
+        return positions[:, None, None, None] * self._frequencies
+
+
 class PackedAttention(nn.Module):
-    """PyTorch's attention, a sequence at a time. With context parallelism, every worker gathers the keys and values."""
+    """PyTorch's attention. With context parallelism, every worker gathers the keys and values."""
 
     def __init__(self, softmax_scale: float, pg_collection: Any, **unused: Any) -> None:
         super().__init__()
@@ -51,26 +67,31 @@ class PackedAttention(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: Layout, **unused: Any) -> Tensor:
         """Each is [tokens, heads, features]."""
-        lengths, order = packed_seq_params.lengths, packed_seq_params.gathered_order
-        rank, size = self._group.rank(), self._group.size()
-        if order is not None:
+        layout, tokens = packed_seq_params, len(q)
+        if (order := layout.gathered_order) is not None:
             k, v = (gather_from_sequence_parallel_region(x, group=self._group).index_select(0, order) for x in (k, v))
-        q, k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
-        outputs = []
-        queries = q.split([length // size for length in lengths], 2)
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        with varied_shapes(q):
+            if layout.tree:
+                output = layout.tree.attend(self, q[:, :, : len(layout.tree.positions)], k, v, self._scale, None)
+            else:
+                output = torch.cat(list(self._by_sequence(q, k, v, layout.lengths)), 2)
+        return pad(output[0].transpose(0, 1), (0, 0, 0, 0, 0, tokens - output.shape[2])).contiguous()
+
+    def _by_sequence(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Iterator[Tensor]:
+        rank, size = self._group.rank(), self._group.size()
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        attend, queries = (
+            partial(scaled_dot_product_attention, scale=self._scale),
+            q.split([n // size for n in lengths], 2),
+        )
         for query, keys, values in zip(queries, k.split(lengths, 2), v.split(lengths, 2), strict=True):
-            if order is None:
-                outputs.append(self._attend(query, keys, values))
+            if size == 1:
+                yield attend(query, keys, values, is_causal=True)
                 continue
             for piece, pieces_seen in zip(query.chunk(2, 2), (rank + 1, 2 * size - rank), strict=True):
                 seen = pieces_seen * piece.shape[2]
-                causal = causal_lower_right(piece.shape[2], seen)
-                outputs.append(self._attend(piece, keys[:, :, :seen], values[:, :, :seen], causal))
-        return torch.cat(outputs, 2)[0].transpose(0, 1).contiguous()
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        with varied_shapes(q):
-            return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=self._scale)
+                yield attend(piece, keys[:, :, :seen], values[:, :, :seen], causal_lower_right(piece.shape[2], seen))
 
 
 class LatentAttention(MLASelfAttention):  # type: ignore[misc]

@@ -17,7 +17,7 @@ from rltrain.backends.megatron.files import ModelFiles
 from rltrain.backends.megatron.grid import Grid
 from rltrain.backends.megatron.kernels import choose_kernels
 from rltrain.backends.megatron.lora import Adapters
-from rltrain.backends.megatron.packing import Row
+from rltrain.backends.megatron.packing import Packer
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.megatron.stage import Stage
 from rltrain.backends.megatron.weights import Reader, Weight, find_weights
@@ -29,7 +29,7 @@ from rltrain.models.export import load_value_head
 from rltrain.models.loading import skeleton
 from rltrain.models.lora import add_lora
 from rltrain.models.parking import Parking
-from rltrain.trajectory import Segment, Trajectory
+from rltrain.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,9 @@ class MegatronScorer:
         """The tensors have no values yet."""
         self._role, self._compute, self._grid, self._parking = role, compute, grid, Parking()
         self._plan, own = Plan.of(path, grid.trainer, role), grid.trainer.megatron
-        self._files, self._skeleton = ModelFiles(path), skeleton(self._plan.hf)
+        self._files, hf = ModelFiles(path), self._plan.hf
+        hf.tie_word_embeddings = hf.tie_word_embeddings and self._files.tie()
+        self._skeleton = skeleton(hf)
         self._base = [name for name, _ in self._skeleton.model.named_parameters()]
         kernels = choose_kernels(config.flash_attn, own, compute.device, compute.dtype)
         settings = model_config(self._plan, kernels, own, compute.dtype, config.gradient_checkpointing)
@@ -130,17 +132,18 @@ class MegatronScorer:
     ) -> None:
         """With the backward pass, unless gradients are off. `models` are the stages, or their wrappers."""
         compute, groups, trains = self._compute, self._grid.groups, torch.is_grad_enabled()
+        replay = replay and compute.routing_replay and self._role == "policy"
+        packer = Packer(self.stages[0].config, groups, compute.device, replay)
         # A round has a micro-batch for each pipeline worker, as the interleaved schedule requires.
         lanes, depth, budget = groups.dp.size(), groups.pp.size(), token_budget(compute) * groups.cp.size()
-        rounds = balanced_rounds(trajectories, budget, _cost, lanes * depth)
+        rounds = balanced_rounds(trajectories, budget, packer.cost, lanes * depth)
         if not (batches := [batch for shares in rounds for batch in shares[groups.dp.rank() :: lanes]]):
             return
-        replay = replay and compute.routing_replay and self._role == "policy"
 
         def forward(remaining: Iterator[list[int]], model: Any) -> tuple[Tensor, Any]:
             indices, stage = next(remaining), unwrap_model(model)
             members = members_of(trajectories, indices)
-            row = Row([s for member in members for s in member.segments], stage.config, groups, compute.device, replay)
+            row = packer.pack([segment for member in members for segment in member.segments])
 
             def loss(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
                 scores = stage.score(hidden, row, with_entropy)
@@ -160,10 +163,6 @@ class MegatronScorer:
             micro_batch_size=1,
             forward_only=not trains,
         )
-
-
-def _cost(segments: Sequence[Segment]) -> int:
-    return sum(segment.sampled_positions[-1] for segment in segments)
 
 
 class AdapterOff:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.tensor_parallel import (
     copy_to_tensor_model_parallel_region,
@@ -13,6 +12,7 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor, nn
 
+from rltrain.backends.megatron.layers import Rotary
 from rltrain.backends.megatron.packing import Row
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.megatron.specs import stage_specs
@@ -54,10 +54,11 @@ class Stage(GPTModel):  # type: ignore[misc]
         self._compute, self._vocabulary, self.value_head = compute, plan.hf.vocab_size, None
         if is_critic and self.post_process:
             self.output_layer, self.value_head = None, nn.Linear(config.hidden_size, 1)
+        if self.mtp_process and self.share_embeddings_and_output_weights:
+            self.output_layer.weight = None  # The head is then this stage's embedding, yet Megatron allocates its own.
         self.to(compute.device)
-        for module in self.modules():
-            if isinstance(module, RotaryEmbedding):
-                module.inv_freq = plan.frequencies.to(compute.device)
+        for module in [module for module in self.modules() if hasattr(module, "rotary_pos_emb")]:
+            module.rotary_pos_emb = Rotary(plan.frequencies.to(compute.device), config.rotary_interleaved)
         if self.pre_process:
             # A recomputed layer gives its weights no gradient unless its input needs one.
             self.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
@@ -67,7 +68,7 @@ class Stage(GPTModel):  # type: ignore[misc]
 
     def run(self, row: Row) -> Tensor:
         """The hidden states, for the next stage or for `score`."""
-        hidden: Tensor = self(row.tokens, row.positions, None, packed_seq_params=row.layout)
+        hidden: Tensor = self(row.tokens, None, None, packed_seq_params=row.layout)
         return hidden
 
     def score(self, hidden: Tensor, row: Row, with_entropy: bool) -> Scores:
@@ -84,14 +85,10 @@ class Stage(GPTModel):  # type: ignore[misc]
         if not (self.mtp_process and torch.is_grad_enabled()):
             return Scores(scores, entropy)
         # The block detaches the hidden states and the embeddings that it reads.
-        rotary = (
-            None
-            if self.config.multi_latent_attention
-            else self.rotary_pos_emb(row.layout.max_seqlen_q, packed_seq=True)
-        )
+        rotary = None if self.config.multi_latent_attention else self.rotary_pos_emb(row.layout.positions)
         states = self.mtp(
             row.tokens,
-            row.positions,
+            torch.zeros_like(row.tokens),  # It wants positions, and only shifts them.
             hidden.detach(),
             None,
             rotary_pos_emb=rotary,

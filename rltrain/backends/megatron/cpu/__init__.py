@@ -45,7 +45,6 @@ def _gather_unequal(parts: list[torch.Tensor], own: torch.Tensor, group: Any) ->
 @cache
 def stand_in_for_cuda() -> None:
     torch._dynamo.config.disable = True  # Compiling its small fused functions takes longer than a run on a CPU.
-    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
     from megatron.core.pipeline_parallel import schedules
     from megatron.core.tensor_parallel import mappings, random
     from megatron.core.transformer.moe import token_dispatcher
@@ -73,7 +72,6 @@ def stand_in_for_cuda() -> None:
                 tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
             )
         },
-        RotaryEmbedding: {"forward": lambda self, length, *args, **kwargs: self.get_emb(length)},
     }
     for owner, replacements in answers.items():
         for name, replacement in replacements.items():

@@ -15,4 +15,7 @@ FAMILY = Family(
             for layer in range(hf.num_hidden_layers)
         ],
     },
+    unsupported=lambda hf: {
+        "one expert per token, with norm_topk_prob": hf.num_experts_per_tok == 1 and hf.norm_topk_prob
+    },
 )
