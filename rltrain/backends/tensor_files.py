@@ -84,7 +84,8 @@ def open_shards(folder: Path, shapes: Mapping[str, tuple[int, ...]], frozen: int
     weights = PieceReader(folder, "weights")
     if differing := weights.shapes.items() ^ shapes.items():
         raise InputError(
-            f"{folder} comes from another model, or LoRA, freeze or train_mtp setting: they differ at {min(differing)[0]}."
+            f"{folder} comes from another model, or LoRA, freeze or train_mtp setting: "
+            f"they differ at {min(differing)[0]}."
         )
     if (folder / _FROZEN).read_text() != f"{frozen % 2**32:08x}":
         raise InputError(f"{folder} was trained on top of other frozen weights than the {folder.name} now loads.")

@@ -1,5 +1,6 @@
 """Real workers and engines that stay alive from one run to the next, since importing torch is most of a tiny run."""
 
+import gc
 import pickle
 import sys
 from contextlib import contextmanager
@@ -65,12 +66,16 @@ def local_engine():
         link.close()
 
 
-def leave_group(_):
+def leave_group(actor):
     if megatron := sys.modules.get("megatron.core.parallel_state"):
         megatron.destroy_model_parallel()
     if dist.is_initialized():
         dist.destroy_process_group()
         _clear_sharding_prop_cache()  # It holds on to device meshes, and so to the old groups.
+    if megatron:  # Its many groups each keep threads polling until the models that use them are collected.
+        actor._worker._models = {}
+        gc.collect()
+        gc.freeze()  # So that the next collection is quick.
 
 
 @contextmanager

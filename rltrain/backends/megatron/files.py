@@ -46,7 +46,7 @@ class ModelFiles:
         self.stored = set(self.shapes)
 
     def tie(self) -> bool:
-        """As in transformers, either tensor may stand for both, and two that differ stay apart whatever the config says."""
+        """As in transformers: embedding or head may stand for both, and two that differ are not tied after all."""
         if EMBEDDING not in self.stored and HEAD in self.stored:
             self._renamed[EMBEDDING], self.shapes[EMBEDDING] = HEAD, self.shapes[HEAD]
             self.stored.add(EMBEDDING)
