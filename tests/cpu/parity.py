@@ -41,7 +41,9 @@ def assert_same_training(folder, expected, steps=(2, 3)):
             assert gradients[1] and all(gradient.any() for gradient in gradients[1].values())
             tiny.assert_same_tensors(*gradients)
     weights, wanted = tiny.read_weights(folder), tiny.read_weights(expected)
-    tiny.assert_same_tensors({name: weights[name] for name in wanted}, wanted, 1e-5)
+    # Half of an adapter starts at 0, so its error is that of its gradients.
+    tolerance = 1e-4 if ".lora_" in min(wanted) else 1e-5
+    tiny.assert_same_tensors({name: weights[name] for name in wanted}, wanted, tolerance)
     for row, other in zip(tiny.read_metrics(folder)[::-1], tiny.read_metrics(expected)[::-1], strict=False):
         row, other = ({key: value for key, value in r.items() if value is not None} for r in (row, other))
         assert row == pytest.approx(other, rel=1e-3, abs=1e-5)
