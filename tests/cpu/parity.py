@@ -33,7 +33,7 @@ def stored(folder, stem):
     return {name: torch.cat([tensor for _, tensor in sorted(parts.items())]) for name, parts in pieces.items()}
 
 
-def assert_same_training(folder, expected, steps=(2, 3)):
+def assert_same_training(folder, expected, steps=(2, 3), tolerance=1e-5):
     for step in steps:
         for role in (expected / f"checkpoints/step_{step}").glob("*/"):
             state = [stored(run / f"checkpoints/step_{step}" / role.name, "optimizer") for run in (folder, expected)]
@@ -41,8 +41,6 @@ def assert_same_training(folder, expected, steps=(2, 3)):
             assert gradients[1] and all(gradient.any() for gradient in gradients[1].values())
             tiny.assert_same_tensors(*gradients)
     weights, wanted = tiny.read_weights(folder), tiny.read_weights(expected)
-    # Half of an adapter starts at 0, so its error is that of its gradients.
-    tolerance = 1e-4 if ".lora_" in min(wanted) else 1e-5
     tiny.assert_same_tensors({name: weights[name] for name in wanted}, wanted, tolerance)
     for row, other in zip(tiny.read_metrics(folder)[::-1], tiny.read_metrics(expected)[::-1], strict=False):
         row, other = ({key: value for key, value in r.items() if value is not None} for r in (row, other))

@@ -234,7 +234,9 @@ def test_gradients_are_those_of_fsdp(replay, family, recipe, layout):
     step = 3 if recipe == "ppo with lora" else 2  # A new value head, and then a new adapter, each take a step to wake.
     for role in (path.name for path in expected.glob("checkpoints/step_2/*/")):
         assert_same_gradients(gradients(folder, step, role), gradients(expected, step, role))
-    assert_same_training(folder, expected, steps=[3])
+    # Half of an adapter starts at 0, so its error is that of its gradients, which is largest in this model.
+    tolerance = 1e-4 if (family, recipe) == ("deepseek_v3", "lora") else 1e-5
+    assert_same_training(folder, expected, steps=[3], tolerance=tolerance)
     for file in expected.glob("critic/*.safetensors"):
         tiny.assert_same_tensors(load_file(folder / "critic" / file.name), load_file(file), 1e-5)
 
