@@ -10,7 +10,8 @@ from pydantic.fields import FieldInfo
 from rltrain.config.control import ControlConfig
 from rltrain.config.control_rules import algorithm_defaults
 from rltrain.config.load import fields
-from rltrain.config.schema import Config, Section
+from rltrain.config.schema import Config
+from rltrain.config.section import Section
 
 _INTRODUCTION = """\
 # Settings

@@ -15,7 +15,8 @@ from rltrain.config.adapter import adopt_adapter
 from rltrain.config.control import ControlConfig
 from rltrain.config.control_rules import complete_control
 from rltrain.config.rules import check_combinations, default_lr, flatten
-from rltrain.config.schema import Config, Section
+from rltrain.config.schema import Config
+from rltrain.config.section import Section
 from rltrain.errors import InputError, suggest
 
 AnyConfig = Config | ControlConfig
