@@ -1,9 +1,11 @@
 """`rltrain export`, against the loaders of transformers and PEFT. Sharded checkpoints are tested with their workers."""
 
+import platform
 import shutil
 from pathlib import Path
 
 import peft
+import psutil
 import pytest
 import tiny
 import tiny_vision
@@ -15,6 +17,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 import rltrain
 from rltrain.cli import main
 from rltrain.commands import export_language
+from rltrain.config.schema import ModelConfig
+from rltrain.models.cpu_tuning import keep_freed_memory
+from rltrain.models.export import export_model
 
 IDS = torch.tensor([[0, 2, 7, 17, 9, 1, 3, 8]])
 TEMPLATE = "{% for m in messages %}{{ m.content }}#{% endfor %}"
@@ -183,3 +188,13 @@ def test_a_write_that_fails_leaves_nothing_behind(trained, capsys):
 def test_bad_input_is_refused_by_name(trained, models, capsys, given, message):
     run = trained("llama", **{"algorithm.advantage": "gae"})
     assert message in refusal(capsys, *(word.format(run=run, model=models()) for word in given.split()))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
+def test_memory_that_training_freed_is_returned_before_the_final_model_is_loaded(models):
+    path, size = models("llama"), 2**29
+    keep_freed_memory()
+    torch.ones(size, dtype=torch.uint8)
+    held = psutil.Process().memory_info().rss
+    export_model(path, ModelConfig(), [], Path("out"), is_critic=False)
+    assert psutil.Process().memory_info().rss < held - size / 2
