@@ -18,7 +18,7 @@ from rltrain.errors import AbandonedError, InputError
 from rltrain.rollout.episodes import TICK_S, Episode, Player, Tick
 from rltrain.rollout.filters import Filter, Group
 from rltrain.rollout.summary import summarize
-from rltrain.runs import filter_files, rollout_files
+from rltrain.runs import rollout_files
 from rltrain.trajectory import Metrics, Routing, Trajectory
 
 
@@ -157,5 +157,4 @@ class SavedSource:
         ids = [segment.token_ids for trajectory in trajectories for segment in trajectory.segments]
         if min(map(min, ids)) < 0 or max(map(max, ids)) >= self.vocabulary:
             raise InputError(f"{path} has token ids outside the model's {self.vocabulary}. Another model sampled it.")
-        filtered = filter_files.read(filter_files.path_for(self.folder, step))
-        return Collected(trajectories, summarize(trajectories) | filtered)
+        return Collected(trajectories, summarize(trajectories) | rollout_files.read_metrics(path))

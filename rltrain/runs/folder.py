@@ -253,8 +253,7 @@ class RunFolder:
     def _drop_after(self, last: int) -> None:
         """What led up to a damaged checkpoint is kept beside it. Its copy of the metrics marks that as done."""
         damaged = [folder for folder in self.checkpoints.damaged_after(last) if not (folder / _METRICS).exists()]
-        saved = [*self.rollouts.glob("step_*.parquet"), *self.rollouts.glob("step_*.json")]
-        for path in [*saved, *self.answers.glob("step_*.jsonl")]:
+        for path in [*self.rollouts.glob("step_*.parquet"), *self.answers.glob("step_*.jsonl")]:
             if (number := path.stem.removeprefix("step_")).isdigit() and int(number) > last:
                 if damaged:
                     (aside := damaged[0] / path.parent.name).mkdir(exist_ok=True)

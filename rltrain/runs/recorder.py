@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rltrain.config.schema import Config
-from rltrain.runs import answers, atomic, display, filter_files, rollout_files
+from rltrain.runs import answers, atomic, display, rollout_files
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.ledger import Ledger, Saveable
@@ -41,10 +41,9 @@ class Recorder(Ledger):
     ) -> None:
         if self._config.rollout.save:
             self._folder.confirm_claim()
-            if "filter/kept" in metrics:  # First, so that whoever finds the rollouts finds it too.
-                filter_files.write(filter_files.path_for(self._folder.rollouts, step), metrics)
             path = rollout_files.path_for(self._folder.rollouts, step)
-            rollout_files.write(path, trajectories, advantages, self._config.rollout.temperature)
+            filtered = metrics if "filter/kept" in metrics else None
+            rollout_files.write(path, trajectories, advantages, self._config.rollout.temperature, filtered)
 
     def progress(self, step: int, metrics: Metrics, trajectories: Sequence[Trajectory]) -> None:
         self.display.language_step(step, metrics, self._describe(trajectories[0]))

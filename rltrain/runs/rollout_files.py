@@ -1,5 +1,6 @@
 """`rollouts/step_N.parquet`: a step's trajectories, a row per segment."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 
 from rltrain.errors import InputError, check_version, describe
 from rltrain.runs import atomic
-from rltrain.trajectory import Experts, Failure, Routing, Segment, StopReason, Trajectory
+from rltrain.trajectory import Experts, Failure, Metrics, Routing, Segment, StopReason, Trajectory
 
 FORMAT_VERSION = 1
 
@@ -44,9 +45,16 @@ def path_for(folder: Path, step: int) -> Path:
 
 
 def write(
-    path: Path, trajectories: Sequence[Trajectory], advantages: Sequence[float] | None, temperature: float
+    path: Path,
+    trajectories: Sequence[Trajectory],
+    advantages: Sequence[float] | None,
+    temperature: float,
+    metrics: Metrics | None = None,
 ) -> None:
-    """`advantages`, where they were estimated, has an entry for each trajectory that has a reward."""
+    """`advantages`, where they were estimated, has an entry for each trajectory that has a reward.
+
+    `metrics` are for a filtered step, where the groups that were kept cannot give them.
+    """
     remaining, rows = iter(advantages or ()), []
     for number, trajectory in enumerate(trajectories):
         shared = {
@@ -60,7 +68,8 @@ def write(
             "reward_parts": trajectory.reward_parts,
         }
         rows += [{**vars(segment), "token_rewards": segment.rewards, **shared} for segment in trajectory.segments]
-    schema = pa.schema(_REQUIRED | _OPTIONAL, {"format_version": str(FORMAT_VERSION), "temperature": repr(temperature)})
+    metadata = {"format_version": str(FORMAT_VERSION), "temperature": repr(temperature)}
+    schema = pa.schema(_REQUIRED | _OPTIONAL, metadata | ({"metrics": json.dumps(metrics)} if metrics else {}))
     table, group = pa.Table.from_pylist(rows, schema), None
     if pictured := any(row["images"] for row in rows):
         table = table.append_column("images", pa.array([row["images"] for row in rows], pa.list_(pa.large_binary())))
@@ -96,6 +105,15 @@ def _metadata(path: Path, schema: pa.Schema) -> dict[bytes, bytes]:
     metadata: dict[bytes, bytes] = schema.metadata or {}
     check_version(path, int(metadata.get(b"format_version", 1)), FORMAT_VERSION)
     return metadata
+
+
+def read_metrics(path: Path) -> Metrics:
+    """Empty for a step that was not filtered."""
+    with _reading(path):
+        metrics = json.loads(_metadata(path, pq.read_schema(path)).get(b"metrics", b"{}"))
+        if not isinstance(metrics, dict) or not all(isinstance(each, int | float | None) for each in metrics.values()):
+            raise ValueError("the metrics in its metadata should be an object of numbers")
+    return metrics
 
 
 def check_folder(folder: Path, steps: int | None, temperature: float) -> range:

@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tiny
 import yaml
@@ -26,7 +28,7 @@ from rltrain.rollout.episodes import Episode
 from rltrain.rollout.filters import load_filter, varied
 from rltrain.rollout.sources import AheadSource, LiveSource
 from rltrain.rollout.summary import summarize
-from rltrain.runs import filter_files, rollout_files
+from rltrain.runs import rollout_files
 from rltrain.runs.display import Display
 from rltrain.runs.health import Health
 from rltrain.trajectory import Failure, Segment, StopReason, Trajectory
@@ -190,10 +192,10 @@ def test_a_misspelt_filter_is_named():
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"samples": "many"}'])
-def test_a_damaged_file_of_metrics_is_named(tmp_path, text):
-    (path := tmp_path / "step_1.json").write_text(text)
-    with pytest.raises(InputError, match=r"cannot read .*step_1\.json"):
-        filter_files.read(path)
+def test_damaged_metrics_in_saved_rollouts_are_named(tmp_path, text):
+    pq.write_table(pa.table({"row": [0]}, metadata={"metrics": text}), path := tmp_path / "step_1.parquet")
+    with pytest.raises(InputError, match=r"cannot read .*step_1\.parquet"):
+        rollout_files.read_metrics(path)
 
 
 def test_a_filtered_run_resumes_and_replays_exactly_through_steps_that_keep_nothing(train, capsys):
@@ -211,6 +213,7 @@ def test_a_filtered_run_resumes_and_replays_exactly_through_steps_that_keep_noth
     assert "kept 25% of 4" in said.out
     saved = [rollout_files.read(whole / f"rollouts/step_{step}.parquet") for step in (3, 6)]
     assert {t.reward for t in saved[0]} == {None}
+    assert len(pq.read_table(whole / "rollouts")["reward"].drop_null()) == 5 * 4
     assert Counter((t.group, t.row) for t in saved[1]) == {(0, 0): 4, (1, 1): 4}
 
     train("resumed", **settings, **{"trainer.steps": 4})

@@ -20,7 +20,7 @@ from rltrain import InputError, PrioritizedReplayBuffer, ReplayBuffer
 from rltrain.config.load import load_config
 from rltrain.config.rules import flatten
 from rltrain.control import export
-from rltrain.runs import answers, filter_files, rollout_files, warning_file
+from rltrain.runs import answers, rollout_files, warning_file
 from rltrain.runs.checkpoints import open_checkpoint
 from rltrain.runs.folder import RunFolder
 from rltrain.trajectory import Failure, Routing, Segment, StopReason, Trajectory
@@ -108,7 +108,7 @@ def test_answers_warnings_and_a_filters_metrics_open(stored):
     assert [answer[:3] for answer in said] == [("all", row, f"ab {row}?") for row in range(4)]
     assert [answer.reward for answer in said] == [sum(map(str.isdigit, answer.response)) / 4 for answer in said]
     assert np.mean([answer.reward for answer in said]) == second["eval/all/reward"]
-    kept = filter_files.read(run / "rollouts/step_1.json")
+    kept = rollout_files.read_metrics(run / "rollouts/step_1.parquet")
     assert "filter/kept" in kept and kept.items() <= first.items()
     assert any(entry.step in (1, 2) and "cut off" in entry.message for entry in warning_file.read(run))
 
