@@ -30,7 +30,8 @@ class Sampler:
                 self.recorder.evaluation(0, metrics, answers)
                 self.recorder.add_evaluation(metrics)
             while self.recorder.step < steps and not self.stop.before_step():
-                self._step(self.recorder.step + 1)
+                with self.recorder.explaining_delay():
+                    self._step(self.recorder.step + 1)
         if self.recorder.step < steps:
             raise self.stop.error(self.recorder.step, began_after=done)
 

@@ -41,7 +41,8 @@ class Trainer:
             if self._evaluates(done, steps) and recorder.lacks_evaluation():
                 recorder.add_evaluation(self._evaluate(done))
             while recorder.step < steps and not self.stop.before_step():
-                self._step(recorder.step + 1, steps)
+                with recorder.explaining_delay():
+                    self._step(recorder.step + 1, steps)
             finished = recorder.step == steps
         recorder.save()
         if not finished:

@@ -1,7 +1,9 @@
 """What a language run writes or shows, beyond the ledger of any run."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rltrain.config.schema import Config
@@ -13,9 +15,12 @@ from rltrain.trajectory import Metrics, Trajectory
 
 log = logging.getLogger(__name__)
 
+_SILENCE_S = 60.0
+
 
 class Recorder(Ledger):
     _config: Config
+    _has_shown_a_step = False
 
     def __init__(
         self,
@@ -45,7 +50,28 @@ class Recorder(Ledger):
             filtered = metrics if "filter/kept" in metrics else None
             rollout_files.write(path, trajectories, advantages, self._config.rollout.temperature, filtered)
 
+    @contextmanager
+    def explaining_delay(self) -> Iterator[None]:
+        """Around a step. Until the first has shown its line, a slow run looks like one that hangs."""
+        timer = threading.Timer(_SILENCE_S, self._explain_delay)
+        if not (self._has_shown_a_step or self._config.rollout.load):
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _explain_delay(self) -> None:
+        if not self._has_shown_a_step:
+            rollout = self._config.rollout
+            log.info(
+                f"Step {self.step + 1} is still under way. For shorter steps, lower "
+                f"rollout.prompts_per_step={rollout.prompts_per_step}, rollout.group_size={rollout.group_size} or "
+                f"rollout.max_new_tokens={rollout.max_new_tokens}."
+            )
+
     def progress(self, step: int, metrics: Metrics, trajectories: Sequence[Trajectory]) -> None:
+        self._has_shown_a_step = True
         self.display.language_step(step, metrics, self._describe(trajectories[0]))
 
     def evaluation(self, step: int, metrics: Metrics, said: Sequence[answers.Answer]) -> None:

@@ -206,3 +206,12 @@ def test_it_trains_from_inside_an_event_loop_as_in_a_notebook(train):
 
 def test_model_output_cannot_steer_the_terminal():
     assert excerpt("a\x1b[2J\nb", 50) == "a\\x1b[2J\\nb"
+
+
+def test_a_slow_first_step_says_so_once_and_names_its_sizes(train, capsys, monkeypatch):
+    train("quick")
+    assert "under way" not in capsys.readouterr().out
+    monkeypatch.setattr("rltrain.runs.recorder._SILENCE_S", 0)
+    train("slow")
+    [line] = [line for line in capsys.readouterr().out.splitlines() if "under way" in line]
+    assert line.startswith("Step 1 ") and "rollout.prompts_per_step=3, rollout.group_size=4" in line
