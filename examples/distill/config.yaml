@@ -2,10 +2,11 @@
 #   uv run python -m rltrain.main_ppo examples/distill/config.yaml
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, freeze_embeddings: true}
 distill: {teacher: HuggingFaceTB/SmolLM2-360M-Instruct, only: true}
-env: {id: examples/own_env/addition.py:Addition}
-# Every token has an advantage of its own, so a group can be small.
-rollout: {prompts_per_step: 8, group_size: 2, max_new_tokens: 16}
-optim: {lr: 2.0e-5}
-trainer: {steps: 15}
+env: {id: compare}
+# As in the quick start, equal answers are computed once.
+rollout: {prompts_per_step: 8, group_size: 16, max_new_tokens: 4}
+optim: {lr: 2.0e-5, betas: [0.7, 0.99], schedule: linear, warmup_steps: 5}
+trainer: {steps: 30}
 eval:
   datasets: [{name: heldout}]
+run: {save_every: 0}
