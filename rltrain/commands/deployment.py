@@ -134,6 +134,7 @@ class Deployment:
     def _start_apart(self, compute: Compute, max_length: MaxLength) -> Parts:
         config, layout, site = self._config, self._layout, self._site
         built: dict[str, Any] = {}
+        fixed: list[EnginePool] = []
 
         def rest_trainer() -> None:
             for model in built.values():
@@ -150,6 +151,8 @@ class Deployment:
             # They load while the trainer does. On its GPUs, they have to wait until it has made room.
             if not (updates and layout.shares and site.device == "cuda"):
                 made.launch()
+            if not updates:
+                fixed.append(made)
             return made
 
         adapter = None if layout.workers else config.model.lora.init
@@ -157,6 +160,8 @@ class Deployment:
         engine = pool(None, updates if layout.workers or adapter else None) if layout.samples else None
         frozen = {name: pool(name, None) for name in {g.name for g in layout.engines.values() if g.frozen}}
         built |= site.build_models(Roster.of(config, compute), config.algorithm.loss)
+        for each in fixed:  # No publish waits for these, and their loading must not count towards an episode's time.
+            each.await_launch()
         send = built["policy"].publish if built else partial(_send_adapter, adapter) if adapter else None
         models = {role: taking_turns(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
         served = config.distill.engine_group

@@ -60,6 +60,9 @@ class EnginePool:
         """Starts the servers, and does not wait for them."""
         self._loop.call_soon_threadsafe(self._launch_missing)
 
+    def await_launch(self) -> None:
+        self._run(self._launched())
+
     async def generate(self, request: Request) -> Completion:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._generate(request), self._loop))
 
@@ -119,6 +122,11 @@ class EnginePool:
             if name not in self._replicas or self._replicas[name].failure:
                 self._replicas[name] = replica = Replica(name, launch(), self._timeout_s, self._lost)
                 self._starts.append(asyncio.create_task(self._start(replica)))
+
+    async def _launched(self) -> None:
+        await asyncio.gather(*self._starts)
+        if self._failure:
+            raise self._failure
 
     async def _start(self, replica: Replica) -> None:
         with suppress(LostError, RltrainError):

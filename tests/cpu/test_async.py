@@ -1,5 +1,6 @@
 """Runs whose engines are on Ray: asynchronous training, and groups of engines."""
 
+import asyncio
 import time
 
 import pytest
@@ -9,6 +10,7 @@ import warm
 
 from rltrain import RunStoppedError
 from rltrain.learning.learner import Learner
+from rltrain.rollout.episodes import Player
 from rltrain.runs import rollout_files
 
 pytestmark = pytest.mark.ray
@@ -115,3 +117,23 @@ def test_a_frozen_group_answers_with_its_own_model_and_never_changes(base, train
     answers = [(folder / f"answers/step_{step}.jsonl").read_text().splitlines() for step in range(4)]
     assert all(lines[12:] == (alone / "answers/step_0.jsonl").read_text().splitlines() for lines in answers)
     assert answers[0][:12] != answers[3][:12]
+
+
+def test_no_episode_begins_while_an_engine_that_gets_no_weights_is_loading(train, engines, tmp_path, monkeypatch):
+    loaded, play, seen = tmp_path / "loaded", Player.play, []
+
+    def load_slowly(server):
+        real = server.start
+
+        async def start():
+            await asyncio.sleep(1)
+            result = await real()
+            loaded.touch()
+            return result
+
+        server.start = start
+
+    engines.plant = load_slowly
+    monkeypatch.setattr(Player, "play", lambda *given: seen.append(loaded.exists()) or play(*given))
+    train(**{"rollout.only": True, "trainer.steps": 1})
+    assert seen == [True]

@@ -87,7 +87,7 @@ class Rig:
         self.publisher = Publisher(self.backend.publish if trained else None, self.pool, PROBE, adapter=False)
         self.pool.launch()
         self.publisher.publish(0)
-        self.sample(requests(Sampling(1), samples=1))  # A frozen pool starts in the background.
+        self.pool.await_launch()
 
     def launch(self):
         self.links.append(ThreadLink(self.spec, self.log))
