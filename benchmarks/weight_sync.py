@@ -18,7 +18,8 @@ import cloudpickle
 import torch
 
 from rltrain.backends.fsdp import Compute, FsdpBackend
-from rltrain.config.schema import ModelConfig, OptimConfig
+from rltrain.config.schema.algorithm import OptimConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.launch import make_server
 from rltrain.engines.link import ProcessLink
 from rltrain.engines.pool import EnginePool, Updates

@@ -9,7 +9,10 @@ from rltrain.backends import megatron
 from rltrain.backends.fsdp import AdapterOff, FsdpBackend, FsdpScorer
 from rltrain.backends.fsdp.team import Team
 from rltrain.backends.protocol import Compute
-from rltrain.config.schema import Config, LoraConfig, ModelConfig, OptimConfig, TrainerConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.algorithm import OptimConfig
+from rltrain.config.schema.model import LoraConfig, ModelConfig
+from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.models.cpu_tuning import keep_freed_memory
 
 Maker = Callable[..., Any]

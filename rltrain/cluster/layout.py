@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rltrain.config.schema import Config, EngineGroupConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.errors import InputError
 
 

@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from rlgym import names
 from rltrain.backends.fsdp.team import ShardedTeam, Team
 from rltrain.backends.roster import Roster
-from rltrain.config.schema import TrainerConfig
+from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.engines.meeting import Address, Meeting
 from rltrain.errors import LostError, RltrainError, describe
 from rltrain.extensions import blame

@@ -15,7 +15,7 @@ import torch
 from rltrain.backends.proxy import Proxy
 from rltrain.backends.roster import Roster
 from rltrain.cluster.actors import ActorLink, DiedError
-from rltrain.config.schema import TrainerConfig
+from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.engines.link import in_background, opened
 from rltrain.errors import LostError, RunStoppedError, describe
 

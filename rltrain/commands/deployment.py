@@ -18,7 +18,9 @@ from rltrain.backends.proxy import taking_turns
 from rltrain.backends.roster import Roster
 from rltrain.cluster.site import Site
 from rltrain.config.rules import dtype_setting
-from rltrain.config.schema import Config, EngineGroupConfig, LoraConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.model import LoraConfig
+from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.engines.launch import make_server
 from rltrain.engines.pool import EnginePool, Updates
 from rltrain.engines.protocol import Engine

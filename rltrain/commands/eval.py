@@ -19,7 +19,8 @@ from rltrain.config.adapter import adopt_adapter
 from rltrain.config.control import ControlConfig
 from rltrain.config.load import given_settings
 from rltrain.config.rules import flatten
-from rltrain.config.schema import Config, LoraConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import RunStoppedError
 from rltrain.rollout.rewards import Rewards
 from rltrain.runs.display import logging_to_console

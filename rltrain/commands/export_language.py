@@ -10,7 +10,8 @@ from rltrain.backends.megatron.family import families
 from rltrain.backends.megatron.files import ModelFiles
 from rltrain.backends.tensor_files import Piece, PieceReader, frozen_checksum, open_shards
 from rltrain.commands.saved import Saved
-from rltrain.config.schema import ChatConfig, ModelConfig
+from rltrain.config.schema.data import ChatConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.chat import Chat
 from rltrain.models.experts import apart

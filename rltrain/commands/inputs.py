@@ -13,7 +13,8 @@ from rlgym.text.tools.calls import choose_format
 from rlgym.text.tools.tool import tools_of
 from rltrain.commands.environments import Environments
 from rltrain.config.rules import refuse_idle
-from rltrain.config.schema import Config, EvalSetConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.data.columns import Keys
 from rltrain.data.large import LargeData, is_large, rows_to_check
 from rltrain.data.prompts import Posed, pose

@@ -16,7 +16,7 @@ from rltrain.config.section import Section
 _INTRODUCTION = """\
 # Settings
 
-<!-- Generated from rltrain/config/schema.py: uv run rltrain settings > docs/settings.md -->
+<!-- Generated from rltrain/config/schema/: uv run rltrain settings > docs/settings.md -->
 
 ```
 python -m rltrain.main_ppo [CONFIG.yaml] [key=value ...]

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError, describe
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

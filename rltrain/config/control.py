@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rltrain.config.schema import LogConfig, RunConfig
+from rltrain.config.schema.run import LogConfig, RunConfig
 from rltrain.config.section import Beta, Section, Seed, Share, Text, Texts, as_list
 
 BY_ALGORITHM: Any = None

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from rltrain.config.schema import JudgeConfig, LengthPenaltyConfig, RewardConfig, RewardTermConfig
+from rltrain.config.schema.judge import JudgeConfig
+from rltrain.config.schema.reward import LengthPenaltyConfig, RewardConfig, RewardTermConfig
 from rltrain.errors import InputError
 
 LENGTH_PENALTY = "length_penalty"

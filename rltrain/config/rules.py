@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from rltrain.config.reward_rules import check_reward
-from rltrain.config.schema import Config, LogConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.run import LogConfig
 from rltrain.errors import InputError, suggest
 
 GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "maxrl")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.protocol import Completion, Request
 from rltrain.models.transfer import Parcel
 

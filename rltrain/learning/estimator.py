@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rltrain.algorithms import advantages, losses
 from rltrain.backends.protocol import Scorer
-from rltrain.config.schema import AlgorithmConfig, DistillConfig
+from rltrain.config.schema.algorithm import AlgorithmConfig, DistillConfig
 from rltrain.extensions import blame
 from rltrain.learning.batch import Batch, Targets, padded
 from rltrain.trajectory import Trajectory

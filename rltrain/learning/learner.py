@@ -12,7 +12,7 @@ from rltrain.algorithms import losses
 from rltrain.algorithms.losses import Aggregation
 from rltrain.algorithms.schedules import lr_factor
 from rltrain.backends.protocol import Backend
-from rltrain.config.schema import AlgorithmConfig, CriticConfig, OptimConfig
+from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, OptimConfig
 from rltrain.data.order import derive_seed, permutation
 from rltrain.learning.batch import Batch, padded
 from rltrain.learning.objectives import PolicyLoss, ValueLoss

@@ -10,7 +10,7 @@ from rltrain.algorithms import losses
 from rltrain.algorithms.losses import Aggregation
 from rltrain.algorithms.shapes import check_tokens
 from rltrain.backends.protocol import Outputs
-from rltrain.config.schema import AlgorithmConfig
+from rltrain.config.schema.algorithm import AlgorithmConfig
 from rltrain.extensions import blame
 from rltrain.learning.batch import Targets
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlgym.text.env import Message
 from rlgym.text.tools.calls import ToolCall, choose_format
-from rltrain.config.schema import ChatConfig
+from rltrain.config.schema.data import ChatConfig
 from rltrain.errors import InputError, describe
 from rltrain.extensions import blame
 from rltrain.trajectory import Images

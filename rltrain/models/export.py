@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.cpu_tuning import release_freed_memory
 from rltrain.models.loading import load_network, quiet_transformers

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rltrain.config.adapter import ADAPTER_CONFIG
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError, describe
 from rltrain.models.downloads import explain_failure, fetch_optional_files
 from rltrain.models.mimo import register_mimo

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from rltrain.config.adapter import ADAPTER_WEIGHTS
-from rltrain.config.schema import LoraConfig
+from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import InputError, describe, suggest
 from rltrain.models.network import Network
 from rltrain.models.vision import sees

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError, describe
 from rltrain.models.attention import IMPLEMENTATION, TreeLayout, UnsupportedAttentionError
 from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, UncachedDecoder

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.models.loading import loading, model_class
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network

@@ -7,7 +7,9 @@ from rltrain.backends.megatron.kernels import FP8_RECIPES
 from rltrain.backends.megatron.plan import check_run
 from rltrain.cluster.layout import Layout
 from rltrain.config.rules import dtype_setting
-from rltrain.config.schema import Config, EngineGroupConfig, LoraConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.model import LoraConfig
+from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.engines.vllm.arguments import check_arguments, check_updates
 from rltrain.errors import InputError
 from rltrain.rehearsal.models import read_config

@@ -5,7 +5,9 @@ from textwrap import fill
 
 from rltrain.cluster.layout import Layout
 from rltrain.config.rules import dtype_setting
-from rltrain.config.schema import Config, EngineGroupConfig, LoraConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.model import LoraConfig
+from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.engines.torch import BYTES_PER_LOGIT, PROMPT_TOKENS
 from rltrain.engines.transport import BUCKET_BYTES
 from rltrain.engines.vllm.arguments import gpu_share

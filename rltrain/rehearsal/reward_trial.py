@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from rlgym.scoring.numbers import as_text
-from rltrain.config.schema import RewardConfig
+from rltrain.config.schema.reward import RewardConfig
 from rltrain.data.prompts import Posed
 from rltrain.errors import InputError
 from rltrain.rollout.reward_call import RewardCall

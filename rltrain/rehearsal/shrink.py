@@ -7,7 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rltrain.backends.megatron.arguments import ENGINE, OF_MODEL
-from rltrain.config.schema import AgentConfig, EngineGroupConfig, MegatronConfig, RolloutConfig, TrainerConfig
+from rltrain.config.schema.episodes import AgentConfig
+from rltrain.config.schema.rollout import EngineGroupConfig, RolloutConfig
+from rltrain.config.schema.trainer import MegatronConfig, TrainerConfig
 from rltrain.models.loading import inspect_model
 from rltrain.rehearsal.draft import Draft
 from rltrain.rehearsal.full_size import samples_with_vllm

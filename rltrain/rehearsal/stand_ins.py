@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
-from rltrain.config.schema import Config, DataConfig, EvalSetConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.data import DataConfig
+from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.data.rows import read_rows
 from rltrain.errors import InputError
 from rltrain.rehearsal.catalogue import LISTED, write_outline

@@ -8,7 +8,8 @@ import torch
 from rltrain.backends.batching import token_budget
 from rltrain.backends.megatron.arguments import with_recomputation
 from rltrain.backends.protocol import Compute
-from rltrain.config.schema import Config, LoraConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.model import LoraConfig
 from rltrain.models.head import CHUNK_LOGITS
 from rltrain.rehearsal.anatomy import Anatomy, Block, count
 

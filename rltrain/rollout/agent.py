@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from rltrain.config.schema import AgentConfig
+from rltrain.config.schema.episodes import AgentConfig
 from rltrain.data.prompts import Prompt
 from rltrain.extensions import locate
 from rltrain.rollout.endpoint import Endpoint

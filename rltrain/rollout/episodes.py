@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from rltrain.config.schema import RewardConfig
+from rltrain.config.schema.reward import RewardConfig
 from rltrain.data.order import derive_seed
 from rltrain.data.prompts import Prompt
 from rltrain.engines.protocol import Engine, Request, Sampling

@@ -12,7 +12,7 @@ import httpx
 
 from rlgym.scoring.numbers import as_text
 from rlgym.text.env import Message
-from rltrain.config.schema import JudgeConfig
+from rltrain.config.schema.judge import JudgeConfig
 from rltrain.errors import InputError, describe
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_worker import Outcome

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlgym import registry
 from rltrain.config.reward_rules import LENGTH_PENALTY, term_key
-from rltrain.config.schema import RewardConfig, RewardTermConfig
+from rltrain.config.schema.reward import RewardConfig, RewardTermConfig
 from rltrain.errors import InputError
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_judge import Judge

@@ -11,7 +11,7 @@ from rlgym.text.env import Message
 from rlgym.text.sandbox import SandboxError
 from rlgym.text.tools.calls import ToolCall
 from rlgym.text.tools.tool import ToolError, tools_of
-from rltrain.config.schema import AgentConfig
+from rltrain.config.schema.episodes import AgentConfig
 from rltrain.errors import describe
 from rltrain.extensions import locate
 from rltrain.rollout.runner import OverdueError, Runner

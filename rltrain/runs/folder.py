@@ -16,7 +16,7 @@ import yaml
 
 from rltrain.config.load import KINDS, AnyConfig, dump_config, is_uploaded
 from rltrain.config.rules import flatten, within
-from rltrain.config.schema import MegatronConfig
+from rltrain.config.schema.trainer import MegatronConfig
 from rltrain.errors import InputError, check_version, describe_file_error
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest

@@ -2,7 +2,8 @@
 
 import logging
 
-from rltrain.config.schema import CheckConfig, RewardConfig
+from rltrain.config.schema.reward import RewardConfig
+from rltrain.config.schema.run import CheckConfig
 from rltrain.errors import RunStoppedError
 from rltrain.trajectory import Metrics
 

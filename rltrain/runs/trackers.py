@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rltrain.config.schema import LogConfig
+from rltrain.config.schema.run import LogConfig
 from rltrain.errors import describe
 
 log = logging.getLogger(__name__)

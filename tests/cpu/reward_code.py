@@ -18,7 +18,7 @@ def named(function):
 
 
 def make_rewards(envs=None, has_answers=True, **settings):
-    from rltrain.config.schema import RewardConfig
+    from rltrain.config.schema.reward import RewardConfig
     from rltrain.rollout.rewards import RewardPlan, Rewards
 
     plan = RewardPlan(envs or {}, frozenset(TASK.row), has_answers)

@@ -15,7 +15,7 @@ import rltrain
 from rlgym.text.sandbox import SandboxError
 from rlgym.text.tools.calls import ToolCall
 from rltrain.config.load import load_config
-from rltrain.config.schema import AgentConfig
+from rltrain.config.schema.episodes import AgentConfig
 from rltrain.errors import InputError
 from rltrain.rollout.runner import Runner
 from rltrain.rollout.toolbox import Toolbox

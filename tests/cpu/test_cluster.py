@@ -19,7 +19,7 @@ from rltrain import InputError
 from rltrain.cluster import session
 from rltrain.cluster.layout import Layout, seat
 from rltrain.config.rules import flatten
-from rltrain.config.schema import EngineGroupConfig
+from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.runs import rollout_files
 
 pytestmark = [pytest.mark.ray, pytest.mark.vllm]

@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rltrain.config.schema import ChatConfig
+from rltrain.config.schema.data import ChatConfig
 from rltrain.engines.protocol import Completion, Sampling
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError

@@ -12,7 +12,7 @@ import tiny
 from rltrain import InputError
 from rltrain.commands.inputs import read_inputs
 from rltrain.config.load import load_config
-from rltrain.config.schema import ChatConfig
+from rltrain.config.schema.data import ChatConfig
 from rltrain.data.order import Order
 from rltrain.data.rows import read_rows
 from rltrain.data.tasks import to_tasks

@@ -12,7 +12,7 @@ from test_engine import make_engine
 from test_vllm import LORA, Inline, Sabotage, generate, host, spec_for, start, stop, update  # noqa: F401
 from tiny_vision import FAMILIES, Oracle, picture
 
-from rltrain.config.schema import LoraConfig
+from rltrain.config.schema.model import LoraConfig
 from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import InputError, RunStoppedError

@@ -17,7 +17,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 import rltrain
 from rltrain.cli import main
 from rltrain.commands import export_language
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.models.cpu_tuning import keep_freed_memory
 from rltrain.models.export import export_model
 

@@ -20,7 +20,8 @@ import rltrain
 from rlgym import Task, names
 from rltrain import InputError, RunStoppedError
 from rltrain.config.load import load_config
-from rltrain.config.schema import CheckConfig, RewardConfig
+from rltrain.config.schema.reward import RewardConfig
+from rltrain.config.schema.run import CheckConfig
 from rltrain.data.order import Order, derive_seed
 from rltrain.data.prompts import Prompt
 from rltrain.engines.protocol import Sampling

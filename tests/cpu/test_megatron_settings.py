@@ -8,7 +8,7 @@ from rltrain import InputError
 from rltrain.backends.megatron import kernels
 from rltrain.backends.megatron.plan import Plan, check_run
 from rltrain.config.load import load_config
-from rltrain.config.schema import MegatronConfig, TrainerConfig
+from rltrain.config.schema.trainer import MegatronConfig, TrainerConfig
 
 pytestmark = pytest.mark.megatron
 

@@ -19,7 +19,7 @@ from test_routing import biased, own_experts
 
 from rltrain import InputError, RunStoppedError
 from rltrain.backends.proxy import taking_turns
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.host import Host
 from rltrain.engines.link import Link, pending
 from rltrain.engines.pool import EnginePool, Updates

@@ -20,7 +20,7 @@ import rltrain
 from rltrain import InputError
 from rltrain.config.load import load_config
 from rltrain.config.reward_rules import check_reward
-from rltrain.config.schema import RewardConfig
+from rltrain.config.schema.reward import RewardConfig
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_worker import Outcome
 from rltrain.rollout.rewards import EnvSpec

@@ -12,7 +12,7 @@ import tiny
 import rlgym
 from rlgym import registry
 from rltrain import InputError, RunStoppedError
-from rltrain.config.schema import RewardConfig
+from rltrain.config.schema.reward import RewardConfig
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.rewards import EnvSpec, RewardPlan, Rewards
 

@@ -15,7 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rltrain import InputError
 from rltrain.backends.fsdp import AdapterOff, Compute, FsdpBackend, FsdpScorer
-from rltrain.config.schema import ModelConfig, OptimConfig
+from rltrain.config.schema.algorithm import OptimConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.protocol import Sampling
 from rltrain.engines.torch import TorchEngine
 from rltrain.models.decoding import CachedDecoder, TreeDecoder, UncachedDecoder

@@ -17,7 +17,7 @@ from rltrain.backends.protocol import Compute
 from rltrain.backends.roster import Roster
 from rltrain.cluster.site import Site
 from rltrain.config.load import load_config
-from rltrain.config.schema import AlgorithmConfig
+from rltrain.config.schema.algorithm import AlgorithmConfig
 from rltrain.learning.batch import Targets, padded
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.objectives import PolicyLoss

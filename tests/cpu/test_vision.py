@@ -21,7 +21,7 @@ import rltrain
 from rltrain import InputError
 from rltrain.backends.fsdp import AdapterOff, Compute, FsdpScorer
 from rltrain.config.load import load_config
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.models.decoding import CachedDecoder, TreeDecoder, UncachedDecoder
 from rltrain.models.loading import inspect_model
 from rltrain.models.paths import choose_decoder

@@ -26,7 +26,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from test_routing import biased, own_experts
 
-from rltrain.config.schema import LoraConfig, ModelConfig
+from rltrain.config.schema.model import LoraConfig, ModelConfig
 from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.vllm.arguments import environment

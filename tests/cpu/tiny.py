@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rltrain.backends.fsdp import Compute, FsdpBackend
-from rltrain.config.schema import ModelConfig, OptimConfig
+from rltrain.config.schema.algorithm import OptimConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.trajectory import Segment, StopReason, Trajectory
 
 REWARDS = Path(__file__).with_name("user_code.py")

@@ -15,7 +15,8 @@ from rltrain.backends.fsdp.team import ShardedTeam, Team
 from rltrain.backends.protocol import Compute, Loss, StepResult
 from rltrain.backends.results import Tally, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
-from rltrain.config.schema import ModelConfig, OptimConfig
+from rltrain.config.schema.algorithm import OptimConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.models.export import export_model, load_value_head
 from rltrain.models.loading import checkpoint_layers
 from rltrain.models.lora import add_lora

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rltrain.backends.tensor_files import Piece, PieceReader
-from rltrain.config.schema import OptimConfig
+from rltrain.config.schema.algorithm import OptimConfig
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from rltrain.backends.fsdp.optimizer import local
 from rltrain.backends.fsdp.team import Root, ShardedTeam, Team
 from rltrain.backends.protocol import Compute, Outputs
 from rltrain.backends.results import FILLER, Tally, members_of, outputs_of
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.loading import load_network
 from rltrain.models.lora import add_lora

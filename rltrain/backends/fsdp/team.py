@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rltrain.backends.protocol import Compute
-from rltrain.config.schema import FsdpConfig
+from rltrain.config.schema.trainer import FsdpConfig
 
 T = TypeVar("T")
 

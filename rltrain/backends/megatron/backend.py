@@ -19,7 +19,8 @@ from rltrain.backends.megatron.scorer import MegatronScorer
 from rltrain.backends.protocol import Compute, Loss, Outputs, StepResult
 from rltrain.backends.results import Tally, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
-from rltrain.config.schema import ModelConfig, OptimConfig
+from rltrain.config.schema.algorithm import OptimConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.models.transfer import Receipt, WeightSender
 from rltrain.trajectory import Trajectory
 

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from rltrain.backends.megatron.arguments import OF_BUFFERS, OF_MODEL, with_recomputation
 from rltrain.backends.megatron.kernels import Kernels
 from rltrain.backends.megatron.plan import Plan
-from rltrain.config.schema import MegatronConfig
+from rltrain.config.schema.trainer import MegatronConfig
 from rltrain.errors import InputError, describe
 
 

@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from rltrain.config.schema import TrainerConfig
+from rltrain.config.schema.trainer import TrainerConfig
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from rltrain.backends.megatron.arguments import ENGINE, OF_MODEL
-from rltrain.config.schema import MegatronConfig
+from rltrain.config.schema.trainer import MegatronConfig
 from rltrain.errors import InputError
 from rltrain.models.flash import flash_obstacle
 

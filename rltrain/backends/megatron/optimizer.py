@@ -15,7 +15,7 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from torch import Tensor
 
-from rltrain.config.schema import OptimConfig
+from rltrain.config.schema.algorithm import OptimConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

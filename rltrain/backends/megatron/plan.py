@@ -10,7 +10,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from rltrain.backends.megatron.arguments import check_arguments
 from rltrain.backends.megatron.family import Family, families
 from rltrain.backends.megatron.kernels import choose_kernels
-from rltrain.config.schema import Config, TrainerConfig
+from rltrain.config.schema import Config
+from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.errors import InputError
 from rltrain.models.loading import loading, skeleton
 

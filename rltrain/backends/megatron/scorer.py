@@ -24,7 +24,7 @@ from rltrain.backends.megatron.stage import Stage
 from rltrain.backends.megatron.weights import Reader, Weight, find_weights
 from rltrain.backends.protocol import Compute, Outputs
 from rltrain.backends.results import Tally, members_of, outputs_of
-from rltrain.config.schema import ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.export import load_value_head
 from rltrain.models.loading import skeleton

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from rltrain.config.schema import LoraConfig
+from rltrain.config.schema.model import LoraConfig
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.vllm import CPU_SWITCH
 from rltrain.errors import InputError, describe, suggest

@@ -1,0 +1,41 @@
+"""The settings of the prompts, and of how they become tokens."""
+
+from typing import Any
+
+from pydantic import PositiveInt
+
+from rltrain.config.section import Section, Text, Texts
+
+
+class ChatConfig(Section):
+    system_prompt: Text | None = None
+    """Put first in every prompt that has no system message of its own."""
+    template: Text | None = None
+    """A Jinja chat template, or a file that holds one, to replace the tokenizer's."""
+    template_args: dict[str, Any] = {}
+    """Variables for the template, such as `{enable_thinking: false}`. One that it never reads is refused."""
+
+
+class DataConfig(Section):
+    train: Texts = []
+    """Files (JSONL, JSON, parquet, CSV, Excel), folders or Hub names. Empty: the environment's own tasks."""
+    subset: Text | None = None
+    """The configuration of a Hub data set, such as `main` for `openai/gsm8k`."""
+    split: Text = "train"
+    """Which split of a Hub data set, a folder or the environment's tasks."""
+    prompt_key: Text | None = None
+    """The column of prompts, as text or chat messages. Unset: `prompt`, `messages`, `question` or `problem`."""
+    answer_key: Text | None = None
+    """The column of answers; dots reach into it. Unset: `answer`, `ground_truth`, or where a peer keeps them."""
+    shuffle: bool = True
+    """Take the rows in a new order each epoch."""
+    epochs: PositiveInt | None = None
+    """Passes over the data, where `trainer.steps` is unset. An epoch's last batch may be short. Unset: 1."""
+    max_prompt_tokens: PositiveInt | None = None
+    """Rows whose rendered prompt, with its tools and images, is longer are left out, and counted in the log."""
+    image_key: Text | None = None
+    """The column of pictures, as files, bytes or lists of them. Unset: `images` or `image`."""
+    max_image_side: PositiveInt | None = None
+    """Pictures are scaled down until no side has more pixels."""
+    env_key: Text | None = None
+    """The column that names each row's environment: an id, or a name in `env.named`. A blank cell means `env.id`."""

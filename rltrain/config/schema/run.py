@@ -1,0 +1,38 @@
+"""The settings of a run's checks, folder and trackers."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from rltrain.config.section import Section, Text
+
+
+class CheckConfig(Section):
+    max_logprob_gap: PositiveFloat | None = None
+    """The limit on `logprob_gap`. Unset: 0.001 in float32 and 0.05 in bfloat16; more for experts and for FP8."""
+    patience: PositiveInt = 3
+    """After this many steps in a row over the limit, the run stops."""
+    on_breach: Literal["stop", "warn"] = "stop"
+    """`warn` goes on training."""
+
+
+class RunConfig(Section):
+    dir: Text | None = None
+    """The run's folder. Unset: one under `runs/`, named for the settings, so the same command finds it again."""
+    save_every: NonNegativeInt = 50
+    """Steps between checkpoints. The last step is always saved. 0: only that."""
+    save_in_background: bool = False
+    """Copy a checkpoint to host memory, and write it while training goes on."""
+    time_limit_s: PositiveFloat | None = None
+    """Save and stop before this much time has passed since the command began, with exit status 138."""
+    keep: PositiveInt | None = None
+    """Keep only the last so many checkpoints, and the best. Unset: keep all."""
+    resume: Text = "auto"
+    """`auto` continues the folder's run. `never` refuses to. A checkpoint's path forks it into this folder."""
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    """Also write metrics to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
+    wandb: Text | None = None
+    """A Weights & Biases project to send metrics to. Needs the `wandb` extra."""
