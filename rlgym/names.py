@@ -4,11 +4,13 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 FILE_MODULE_PREFIX = "_user_"
+_pinned: dict[str, bytes] = {}
 
 
 class UnknownNameError(LookupError):
@@ -29,7 +31,8 @@ def load(reference: str) -> Any:
 def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UnknownNameError(f"{path} does not exist.")
-    path, code = path.resolve(), path.read_bytes()
+    path = path.resolve()
+    code = _pinned.get(str(path)) or path.read_bytes()
     # Named for its path and content, so it shadows no real module and an edited file is read again.
     name = f"{FILE_MODULE_PREFIX}{path.stem}_{hashlib.sha256(bytes(path) + code).hexdigest()[:8]}"
     if name not in sys.modules:
@@ -44,3 +47,14 @@ def _load_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def pinned() -> dict[str, bytes]:
+    """The user's source files, by path, that this process loads from memory. A worker is handed them for `pin`."""
+    return dict(_pinned)
+
+
+def pin(sources: Mapping[str, bytes]) -> None:
+    """From now on, these files load as they are given here, whatever becomes of them on disk."""
+    _pinned.clear()
+    _pinned.update(sources)

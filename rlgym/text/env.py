@@ -22,6 +22,8 @@ class Task:
     """Every column of the data's row."""
     transcript: list[Message] = field(default_factory=list)
     """Once an episode is over: all that was said in it, with the prompt, tool calls and their results."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The schemas in the row's own column of tools, in OpenAI's form. The prompt shows them."""
 
 
 class TextEnv(ABC):
