@@ -1,28 +1,17 @@
 """Every setting of a language run, with its type, default and meaning. docs/settings.md is generated from these."""
 
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
-
-from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, DistillConfig, KlConfig, OptimConfig
+from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, DistillConfig, OptimConfig
 from rltrain.config.schema.data import ChatConfig, DataConfig
-from rltrain.config.schema.episodes import AgentConfig, EnvConfig, PartConfig
-from rltrain.config.schema.evaluation import EvalConfig, EvalSetConfig
-from rltrain.config.schema.judge import JudgeConfig
-from rltrain.config.schema.model import LoraConfig, ModelConfig
-from rltrain.config.schema.reward import LengthPenaltyConfig, RewardConfig, RewardTermConfig
-from rltrain.config.schema.rollout import EngineGroupConfig, RolloutConfig
+from rltrain.config.schema.episodes import AgentConfig, EnvConfig
+from rltrain.config.schema.evaluation import EvalConfig
+from rltrain.config.schema.model import ModelConfig
+from rltrain.config.schema.reward import RewardConfig
+from rltrain.config.schema.rollout import RolloutConfig
 from rltrain.config.schema.run import CheckConfig, LogConfig, RunConfig
-from rltrain.config.schema.trainer import ClusterConfig, FsdpConfig, MegatronConfig, ParallelConfig, TrainerConfig
-from rltrain.config.section import Beta, Name, Section, Seed, Share, Text, Texts, as_list
+from rltrain.config.schema.trainer import ClusterConfig, TrainerConfig
+from rltrain.config.section import Section, Seed
 
 
 class Config(Section):
