@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,7 @@ from rlgym.text.tools.calls import ToolCall, choose_format
 from rltrain.config.schema.data import ChatConfig
 from rltrain.errors import InputError, describe
 from rltrain.extensions import blame
+from rltrain.models.chat_clock import at_time
 from rltrain.trajectory import Images
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class Chat:
     ) -> None:
         self.tokenizer, self.stop_ids, self._config, self._vision = tokenizer, stop_ids, config, vision
         self.reserved_ids = vision.reserved_ids if vision else frozenset()
+        self._now = datetime.fromisoformat(config.date) if config.date else datetime.now()
         if config.template:
             tokenizer.chat_template = _read_template(config.template)
         if not tokenizer.chat_template:
@@ -84,6 +87,7 @@ class Chat:
             return "\n\n".join(message["content"] for message in messages)
         text: str = self.tokenizer.apply_chat_template(
             [_in_parts(message) for message in messages] if self._vision else messages,
+            chat_template=at_time(self.tokenizer.get_chat_template(None, list(tools) or None), self._now),
             tokenize=False,
             add_generation_prompt=True,
             **({"tools": list(tools)} if tools else {}) | self._config.template_args,

@@ -1,8 +1,9 @@
 """The settings of the prompts, and of how they become tokens."""
 
+from datetime import date, datetime
 from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
 from rltrain.config.section import Section, Text, Texts
 
@@ -14,11 +15,26 @@ class ChatConfig(Section):
     """A Jinja chat template, or a file that holds one, to replace the tokenizer's."""
     template_args: dict[str, Any] = {}
     """Variables for the template, such as `{enable_thinking: false}`. One that it never reads is refused."""
+    date: Text | None = None
+    """The date that the template sees, as `2026-01-31` or `2026-01-31T09:30`. Unset: when the run began."""
+
+    @field_validator("date", mode="before")
+    @classmethod
+    def _is_iso(cls, given: Any) -> Any:
+        if given is None or isinstance(given, date):
+            return given and given.isoformat()
+        try:
+            datetime.fromisoformat(str(given))
+        except ValueError:
+            raise ValueError("Input should be a date such as 2026-01-31, or 2026-01-31T09:30") from None
+        return given
 
 
 class DataConfig(Section):
     train: Texts = []
     """Files (JSONL, JSON, parquet, CSV, Excel), folders or Hub names. Empty: the environment's own tasks."""
+    test: Texts = []
+    """Files, folders or Hub names that become the evaluation set `test`."""
     subset: Text | None = None
     """The configuration of a Hub data set, such as `main` for `openai/gsm8k`."""
     split: Text = "train"
