@@ -5,15 +5,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rltrain.runs import atomic
+from rltrain.runs import atomic, turns
+from rltrain.runs.turns import Decode, Turn
+from rltrain.trajectory import Trajectory
 
 
 class Answer(NamedTuple):
+    """One response to one question. Older files end at `reward`."""
+
     dataset: str
     row: int
     question: str
     response: str
     reward: float | None
+    stop_reason: str | None = None
+    failure: str | None = None
+    turns: Sequence[Turn] = ()
+    """All that the policy read and wrote. Empty where the question and the response are all there was."""
+
+
+def of_episode(
+    dataset: str, row: int, question: str, response: str, trajectory: Trajectory, messages: int, decode: Decode
+) -> Answer:
+    """`messages` is how many the prompt has."""
+    is_bare = messages == trajectory.turns == 1 and "tools/calls" not in trajectory.reward_parts
+    said = [] if is_bare else turns.of(trajectory, decode)
+    return Answer(dataset, row, question, response, trajectory.reward, trajectory.stop_reason, trajectory.failure, said)
 
 
 def write(folder: Path, step: int, answers: Sequence[Answer]) -> None:

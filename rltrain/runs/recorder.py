@@ -4,10 +4,11 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from rltrain.config.schema import Config
-from rltrain.runs import answers, atomic, display, rollout_files
+from rltrain.runs import answers, atomic, display, rollout_files, samples
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.ledger import Ledger, Saveable
@@ -37,15 +38,25 @@ class Recorder(Ledger):
         super().__init__(folder, config, steps, start, models, data, best)
 
     def keep_tokenizer(self, tokenizer: Any) -> None:
-        """So that rollouts can be read without the model. Among them, it would stop pyarrow reading their folder."""
+        """For the samples' text, and on disk so that saved rollouts can be read without the model."""
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        # Not among the rollouts, where it would stop pyarrow reading their folder.
         if self._config.rollout.save and (backend := getattr(tokenizer, "backend_tokenizer", None)):
             atomic.write_text(self._folder.tokenizer, backend.to_str())
 
     def rollouts(
-        self, step: int, trajectories: Sequence[Trajectory], advantages: Sequence[float] | None, metrics: Metrics
+        self,
+        step: int,
+        trajectories: Sequence[Trajectory],
+        advantages: Sequence[float] | None,
+        metrics: Metrics,
+        rejected: Sequence[Sequence[Trajectory]] = (),
     ) -> None:
+        """`rejected` are the groups that were sampled but, by a filter, not trained on."""
+        self._folder.confirm_claim()
+        trained = [] if rejected and metrics.get("filter/groups") == 0 else trajectories
+        samples.write(samples.path_for(self._folder.path, step), trained, advantages, rejected, self._decode)
         if self._config.rollout.save:
-            self._folder.confirm_claim()
             path = rollout_files.path_for(self._folder.rollouts, step)
             filtered = metrics if "filter/kept" in metrics else None
             rollout_files.write(path, trajectories, advantages, self._config.rollout.temperature, filtered)
