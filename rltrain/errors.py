@@ -36,6 +36,10 @@ class RunInterruptedError(RltrainError):
         super().__init__(message)
         self.exit_status = 128 + signal_number
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle would pass the constructor the message alone."""
+        return type(self), (str(self), self.exit_status - 128), vars(self)
+
 
 class AbandonedError(Exception):
     """Episodes under way were given up, because the run is stopping."""
@@ -56,6 +60,18 @@ def describe(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     first = " ".join(line.strip() for line in lines[: 2 if lines and lines[0].endswith(":") else 1])
     return f"{type(error).__name__}: {first[:300]}" if lines else type(error).__name__
+
+
+def closing_message(error: BaseException) -> str:
+    """What ended a run, with any notes that were added to it, such as where the run continues from."""
+    cause = str(error) if isinstance(error, RltrainError) else f"{describe(error).rstrip('.')}."
+    return " ".join([cause, *getattr(error, "__notes__", ())])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class of its own for a GPU, and raises a plain RuntimeError for a CPU."""
+    by_torch = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and by_torch)
 
 
 def error_number(error: BaseException) -> int | None:

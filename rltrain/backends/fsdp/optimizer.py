@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rltrain.backends.tensor_files import Piece, PieceReader
+from rltrain.backends.update_count import UpdateCount
 from rltrain.config.schema.algorithm import OptimConfig
 
 
@@ -34,6 +35,7 @@ class Optimizer:
         self._adam = torch.optim.AdamW(
             self._masters.values(), betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
         )
+        self.updates = UpdateCount()
 
     def grad_norm(self) -> float:
         """Of this worker's shards."""
@@ -54,6 +56,7 @@ class Optimizer:
             elif self._max_norm is not None and grad_norm > self._max_norm:
                 master.grad *= self._max_norm / grad_norm
         self._adam.param_groups[0]["lr"] = lr
+        self.updates.begin()
         self._adam.step()
         self._round_down()
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from torch import Tensor
 
+from rltrain.backends import spare_groups
+from rltrain.backends.update_count import UpdateCount
 from rltrain.config.schema.algorithm import OptimConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -43,6 +44,7 @@ class Optimizer:
             [{"params": masters}], betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
         )
         self.steps = 0
+        self.updates = UpdateCount()
 
     def _divide(self, buffer: Any, on_host: bool) -> None:
         group = buffer.data_parallel_group
@@ -93,6 +95,7 @@ class Optimizer:
         for parameter, part in self._slices.items():
             part.master.grad = self._gradient(parameter).mul_(scales[parameter]).to(part.master.device)
         self._adam.param_groups[0]["lr"] = lr
+        self.updates.begin()
         self._adam.step()
         self.steps += 1
         for parameter, part in self._slices.items():
@@ -106,7 +109,7 @@ class Optimizer:
         part, whole = self._slices[parameter], torch.zeros_like(parameter, dtype=torch.float32)
         if len(part.master):
             whole.view(-1)[part.span] = part.master if kind == "master" else self._adam.state[part.master][kind]
-        dist.all_reduce(whole.view(torch.int32), group=part.group)  # As integers, so that every bit survives.
+        spare_groups.all_reduce(whole.view(torch.int32), part.group)  # As integers, so that every bit survives.
         return whole
 
     def set(self, kind: str, parameter: Tensor, value: Tensor) -> None:
