@@ -1,5 +1,5 @@
 # Three agents cover three landmarks. They share a policy, and their critic sees what all of them see.
-# pip install 'rltrain[pettingzoo]'
+# uv sync --extra pettingzoo
 # rltrain train examples/control/ppo_spread.yaml
 env: {id: "pettingzoo:simple_spread_v4"}
 model: {central_critic: true}

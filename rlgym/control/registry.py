@@ -13,6 +13,7 @@ from rlgym.control.env import BatchedEnv
 from rlgym.control.install_steps import STEPS
 from rlgym.control.libraries import LIBRARIES, library_of
 from rlgym.control.opengl import before_drawing
+from rlgym.extras import how_to_install
 
 
 class MissingLibraryError(names.UnknownNameError, ValueError):
@@ -49,7 +50,7 @@ def _from_library(
     except ModuleNotFoundError as error:
         if adapter and library not in STEPS:  # The library is there, so its extra would not help.
             raise
-        how = STEPS.get(library, f"Run: pip install 'rltrain[{library}]'")
+        how = STEPS.get(library, how_to_install(library))
         raise MissingLibraryError(f"{library}:{name} needs {error.name}, which is not installed. {how}") from None
     return env
 

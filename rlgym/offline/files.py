@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rlgym.extras import how_to_install
 from rlgym.offline.episode import DataError
 
 
@@ -48,4 +49,4 @@ def import_extra(module: str, file: Path) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise DataError(f"Reading {file} needs {module}: pip install 'rltrain[offline]'") from error
+        raise DataError(f"Reading {file} needs {module}. {how_to_install('offline')}") from error

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from rlgym.control.env import BatchedEnv
+from rlgym.extras import how_to_install
 from rlgym.trees import Tree
 from rltrain.commands.arguments import Parser
 from rltrain.commands.control import open_env
@@ -94,7 +95,7 @@ def _format(path: Path) -> Callable[[Path, float], AbstractContextManager[Callab
     if suffix not in (".gif", ".mp4") or path.is_dir():
         raise InputError(f"--to {path}: name a file that ends in .gif or .mp4.")
     if suffix == ".mp4" and not find_spec("av"):
-        raise InputError("An MP4 needs PyAV: pip install 'rltrain[video]'. A GIF needs nothing more.")
+        raise InputError(f"An MP4 needs PyAV. {how_to_install('video')} A GIF needs nothing more.")
     return _gif if suffix == ".gif" else _mp4
 
 

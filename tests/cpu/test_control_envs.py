@@ -317,7 +317,7 @@ def test_the_copies_built_so_far_are_closed_when_one_fails(own):
 
 @pytest.mark.parametrize(
     ("library", "module", "advice"),
-    [("openspiel", "pyspiel", "pip install 'rltrain[openspiel]'"), ("unity", "mlagents_envs", STEPS["unity"])],
+    [("openspiel", "pyspiel", "uv sync --extra openspiel"), ("unity", "mlagents_envs", STEPS["unity"])],
 )
 def test_a_missing_library_says_how_to_install_it(monkeypatch, library, module, advice):
     monkeypatch.setitem(sys.modules, module, None)

@@ -123,4 +123,4 @@ def test_an_environment_without_pictures_is_refused(capsys):
 def test_an_mp4_without_pyav_names_the_extra(cartpole, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "av", None)
     assert main(["video", str(cartpole), "--to", "film.mp4"]) == 2
-    assert "pip install 'rltrain[video]'" in capsys.readouterr().err
+    assert "uv sync --extra video" in capsys.readouterr().err

@@ -17,6 +17,7 @@ from rlgym.control.adapters.gymnasium_wrappers import Wrap, for_atari, from_sett
 from rlgym.control.copies import Copies, Instance, Outcome
 from rlgym.control.env import BatchedEnv
 from rlgym.control.masks import InfoMask, may_be_in_info
+from rlgym.extras import how_to_install
 from rlgym.names import UnknownNameError
 from rlgym.trees import Tree
 
@@ -73,7 +74,7 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
             return _batch(spec, num_envs, dict(args))
     except gymnasium.error.DependencyNotInstalled as error:
         extra = next((extra for part, extra in _EXTRAS.items() if part in str(spec.entry_point)), None)
-        how = f"{name} needs more packages. Run: pip install 'rltrain[{extra}]'" if extra else str(error)
+        how = f"{name} needs more packages. {how_to_install(extra)}" if extra else str(error)
         raise ValueError(how) from None
 
 
@@ -86,7 +87,7 @@ def _spec(name: str) -> EnvSpec:
     if name in gymnasium.registry:
         return gymnasium.registry[name]
     if (name.startswith("ALE/") or "NoFrameskip" in name) and not find_spec("ale_py"):
-        raise UnknownNameError(f"{name} needs ale_py, which is not installed. Run: pip install 'rltrain[atari]'")
+        raise UnknownNameError(f"{name} needs ale_py, which is not installed. {how_to_install('atari')}")
     raise unknown("gymnasium", name, gymnasium.registry)
 
 
