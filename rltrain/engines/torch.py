@@ -118,7 +118,7 @@ class TorchEngine:
         model, device = self._network.model, self._network.device
         config = model.config.get_text_config()
         layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
-        per_token = config.num_hidden_layers * max(map(_cached_values, layers)) * model.dtype.itemsize
+        per_token = config.num_hidden_layers * max(map(_cached_values, layers)) * self._network.dtype.itemsize
         # Not from the memory that is free: batches, and so the last bits of the result, would vary between runs.
         size = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _CPU_CACHE_BYTES
         if self._cache_tokens:

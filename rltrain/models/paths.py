@@ -14,14 +14,11 @@ from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, Uncache
 from rltrain.models.flash import flash_obstacle
 from rltrain.models.loading import quiet_transformers
 from rltrain.models.network import Network
+from rltrain.models.probe import Probe, agree
 from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported
 from rltrain.models.tree import build_tree
-from rltrain.trajectory import Segment
 
 log = logging.getLogger(__name__)
-
-_PROMPTS = [[3, 4, 5, 6], [3, 7]]
-_SEGMENTS = [Segment.from_turn(_PROMPTS[i], [token, 4], [0.0] * 2, [0] * 2) for i, token in [(0, 5), (1, 6), (0, 7)]]
 
 
 @torch.no_grad()
@@ -43,9 +40,10 @@ def choose_decoder(network: Network) -> Callable[[Network], Decoder]:
     if network.tuned:
         return TreeDecoder
     with quiet_transformers():
-        expected = _decode(UncachedDecoder(network))
+        probe = Probe(network)
+        expected = probe.decode(UncachedDecoder(network))
         try:
-            if _agree(_decode(CachedDecoder(network)), expected, network):
+            if agree(probe.decode(CachedDecoder(network)), expected, network):
                 return CachedDecoder
             obstacle = "it gives other logits in a padded batch"
         except Exception as error:
@@ -71,14 +69,14 @@ def watch_routers(network: Network) -> None:
 
 def _replay_obstacle(network: Network, routers: Routers) -> str | None:
     alone, recorded, shifted = [], [], []
-    for segment in _SEGMENTS:
+    for segment in Probe(network).segments:
         with routers.recording() as chosen:
             alone.append(network.hidden([segment]))
         recorded.append(replace(segment, experts=chosen()))
         shifted.append(replace(segment, experts=(chosen() + 1) % routers.routing.experts))
     with network.replaying():
         same, other = network.hidden(recorded), network.hidden(shifted)
-    if not _agree(same, torch.cat(alone), network):
+    if not agree(same, torch.cat(alone), network):
         return "replaying their own choice gives other results"
     # Where every token goes to every expert, there is no other choice.
     if not other.isfinite().all() or (other.equal(same) and routers.routing.top_k < routers.routing.experts):
@@ -87,14 +85,15 @@ def _replay_obstacle(network: Network, routers: Routers) -> str | None:
 
 
 def _check_causal(network: Network, role: str) -> None:
+    a, b, c, d, e = Probe(network).tokens
     try:
-        logits = network.model(input_ids=network.tensor([[3, 4, 5], [3, 6, 7]]), use_cache=False).logits
+        logits = network.model(input_ids=network.tensor([[a, b, c], [a, d, e]]), use_cache=False).logits
     except Exception as error:
         hint = " LoRA may not suit one of its layers: set model.lora.target_modules." if network.adapter else ""
         raise InputError(f"The {role} fails on its first forward pass.{hint} {describe(error)}") from None
     if not logits.isfinite().all():
         raise InputError(f"The {role}'s logits are not finite. Its weights are damaged.")
-    if not _agree(logits[0, 0], logits[1, 0], network):
+    if not agree(logits[0, 0], logits[1, 0], network):
         raise InputError(f"The {role} is not a causal model: its predictions depend on later tokens.")
 
 
@@ -119,11 +118,12 @@ def _try_tuned(network: Network) -> str | None:
 
 
 def _try_flash(network: Network) -> str | None:
-    if obstacle := flash_obstacle(network.device, network.model.dtype):
+    if obstacle := flash_obstacle(network.device, network.dtype):
         return obstacle
-    expected, network.flash = network.hidden(_SEGMENTS), True
+    segments = Probe(network).segments
+    expected, network.flash = network.hidden(segments), True
     try:
-        obstacle = None if _agree(network.hidden(_SEGMENTS), expected, network) else "it gives other results"
+        obstacle = None if agree(network.hidden(segments), expected, network) else "it gives other results"
     except Exception as error:
         obstacle = describe(error)
     network.flash = not obstacle
@@ -141,25 +141,27 @@ def _head_obstacle(network: Network) -> str | None:
         inputs.append(args[0])
         return torch.full_like(output, 64.0)
 
-    tokens = network.tensor(_PROMPTS[:1])
+    tokens = network.tensor(Probe(network).prompts[:1])
     with head.register_forward_hook(record):
         logits = network.model(input_ids=tokens, use_cache=False).logits
     hidden = network.model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
-    if (logits != 64).any() or not _agree(inputs[0], hidden, network):
+    if (logits != 64).any() or not agree(inputs[0], hidden, network):
         return "it scales or caps its logits"
     return None
 
 
 def _attention_obstacle(network: Network) -> str | None:
-    hidden, logits = network.hidden(_SEGMENTS), _decode(UncachedDecoder(network))
+    probe = Probe(network)
+    hidden, logits = network.hidden(probe.segments), probe.decode(UncachedDecoder(network))
     network.language.set_attn_implementation(IMPLEMENTATION)
     network.tuned = True
     if not (
-        _agree(network.hidden(_SEGMENTS), hidden, network) and _agree(_decode(TreeDecoder(network)), logits, network)
+        agree(network.hidden(probe.segments), hidden, network)
+        and agree(probe.decode(TreeDecoder(network)), logits, network)
     ):
         return "it gives other results on packed input"
     # A window is longer than the probe, so all that can be checked is that our attention is told of it.
-    config, tree = network.model.config.get_text_config(), build_tree(_PROMPTS)
+    config, tree = network.model.config.get_text_config(), build_tree(probe.prompts)
     layout = TreeLayout(tree, network.device)
     network.packed_hidden(network.tensor(tree.tokens), layout.positions, layout)
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
@@ -167,14 +169,3 @@ def _attention_obstacle(network: Network) -> str | None:
     if set(layout.masks) - {None} != ({window} if window else set()):
         return "it does not tell its attention of the sliding window"
     return None
-
-
-def _decode(decoder: Decoder) -> Tensor:
-    """Logits from rows that fork, move and end."""
-    steps = [decoder.start(_PROMPTS, 3, 3), decoder.advance([0, 1, 0], [5, 6, 7]), decoder.advance([2, 1], [4, 3])]
-    return torch.cat(steps).float()
-
-
-def _agree(result: Tensor, expected: Tensor, network: Network) -> bool:
-    tolerance = 1e-4 if network.model.dtype == torch.float32 else 5e-2
-    return bool((result.float() - expected.float()).norm() <= tolerance * expected.float().norm())

@@ -1,0 +1,38 @@
+"""A few tokens on which two ways to compute the same model are compared."""
+
+import torch
+from torch import Tensor
+
+from rltrain.models.decoding import Decoder
+from rltrain.models.network import Network
+from rltrain.trajectory import Segment
+
+
+class Probe:
+    """Five ordinary tokens, arranged in sequences that share prefixes.
+
+    They come from the middle of the vocabulary. Its ends hold special tokens, many of them untrained, and on those
+    bfloat16's rounding alone can change the hidden states by half.
+    """
+
+    def __init__(self, network: Network) -> None:
+        size = len(network.model.get_input_embeddings().weight)
+        reserved = network.sight.vision.reserved_ids if network.sight else frozenset()
+        self.tokens = [next(i for i in range(size * n // 8, size) if i not in reserved) for n in range(2, 7)]
+        a, b, c, d, e = self.tokens
+        self.prompts = [[a, b, c, d], [a, e]]
+        self.segments = [
+            Segment.from_turn(self.prompts[i], [token, b], [0.0] * 2, [0] * 2) for i, token in [(0, c), (1, d), (0, e)]
+        ]
+
+    def decode(self, decoder: Decoder) -> Tensor:
+        """Logits from rows that fork, move and end."""
+        a, b, c, d, e = self.tokens
+        first = decoder.start(self.prompts, 3, 3)
+        return torch.cat([first, decoder.advance([0, 1, 0], [c, d, e]), decoder.advance([2, 1], [b, a])]).float()
+
+
+def agree(result: Tensor, expected: Tensor, network: Network) -> bool:
+    """Whether they differ by no more than the network's rounding."""
+    tolerance = 1e-4 if network.dtype == torch.float32 else 5e-2
+    return bool((result.float() - expected.float()).norm() <= tolerance * expected.float().norm())
