@@ -87,7 +87,7 @@ async def _serve(connection: Connection) -> None:
 
 def main() -> None:
     # Standard input closes when the parent dies, however it dies. The shell then ends this whole process group.
-    subprocess.Popen(["/bin/sh", "-c", "trap '' INT TERM USR1; read _; kill -KILL 0"])
+    subprocess.Popen(["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; read _; kill -KILL 0"])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     asyncio.run(_serve(Connection(int(sys.argv[1]))))

@@ -170,7 +170,8 @@ class EnginePool:
         async with self._turn:
             if self._rest_trainer and not self._asleep:
                 await asyncio.gather(*self._starts)
-                await self._each(Replica.pause)  # Requests that were abandoned may still be running.
+                with suppress(RltrainError):  # It is raised below, once the others have made room for a last save.
+                    await self._each(Replica.pause)  # Requests that were abandoned may still be running.
                 await self._each(lambda replica: replica.call("sleep"))
                 self._asleep = True
 

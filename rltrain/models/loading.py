@@ -31,6 +31,8 @@ class ModelInfo:
     tokenizer: Any
     stop_ids: frozenset[int]
     vocabulary: int
+    width: int
+    """The size of a hidden state."""
     context_length: int | None
     rescales_after: int | None
     """With LongRoPE, the length past which every position of a batch is encoded differently."""
@@ -94,6 +96,7 @@ def inspect_model(path: str, trust_remote_code: bool) -> ModelInfo:
         tokenizer=tokenizer,
         stop_ids=frozenset(i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None),
         vocabulary=text.vocab_size,
+        width=getattr(text, "hidden_size", None) or text.d_model,
         context_length=getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None),
         rescales_after=rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
         has_experts=bool(getattr(text, "num_experts_per_tok", 0)),

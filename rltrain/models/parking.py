@@ -35,11 +35,12 @@ class Parking:
     def restore(self, tensors: Iterable[Tensor] | None = None) -> None:
         """Those tensors, or all."""
         for storage in list(self._parked) if tensors is None else [tensor.untyped_storage() for tensor in tensors]:
-            if pieces := self._parked.pop(storage, None):
+            if pieces := self._parked.get(storage):
                 sizes = [len(piece) for piece in pieces]
                 storage.resize_(sum(sizes))
                 for part, piece in zip(_bytes(storage).split(sizes), pieces, strict=True):
                     part.copy_(piece)
+                del self._parked[storage]  # Only now: `resize_` may run out of memory.
 
 
 def _bytes(storage: UntypedStorage) -> Tensor:

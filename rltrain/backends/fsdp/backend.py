@@ -72,6 +72,12 @@ class FsdpBackend(FsdpScorer):
         team.add_up(tally.scores)
         return StepResult(add_metrics(counted), grad_norm, tally.scores)
 
+    def trained_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self._optimizer.parameters.values())
+
+    def halt(self) -> int:
+        return self._optimizer.updates.halt()
+
     def publish(self, sender: WeightSender, version: int) -> Receipt:
         with self._working(self._published_shards):  # An engine on the same device needs the rest of its memory.
             return sender(self._published(), version)
@@ -83,8 +89,8 @@ class FsdpBackend(FsdpScorer):
             yield name, whole(parameter.detach().to(compute.device, dtype))
 
     def save(self, folder: Path) -> None:
-        with self._working():
-            self._write(self._optimizer.pieces(self._team.shard), folder)
+        self._parking.restore()  # It must not reshard: it may run in another thread, beside a pass that is stuck.
+        self._write(self._optimizer.pieces(self._team.shard), folder)
 
     def snapshot(self) -> Callable[[Path], None]:
         with self._working():

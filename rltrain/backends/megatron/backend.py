@@ -94,6 +94,12 @@ class MegatronBackend(MegatronScorer):
         counted = [weight for weight in self._distinct if weight.is_mtp == of_mtp and (weight.group or first)]
         return self._optimizer.squares(tensor for weight in counted for tensor in weight.tensors)
 
+    def trained_parameters(self) -> int:
+        return sum(math.prod(shape) for shape in self._trained_shapes.values())
+
+    def halt(self) -> int:
+        return self._optimizer.updates.halt()
+
     def publish(self, sender: WeightSender, version: int) -> Receipt:
         # An engine on the same device needs the rest of its memory.
         self._wake([tensor for weight in self._trained for tensor in weight.tensors])

@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from rltrain.backends import spare_groups
 from rltrain.backends.megatron.family import Names
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.tensor_files import Piece
@@ -126,7 +126,7 @@ def gather(tensor: Tensor, group: Any, dim: int) -> Tensor:
     if not group or group.size() == 1:
         return tensor
     whole = tensor.new_empty((group.size() * len(tensor), *tensor.shape[1:]))
-    dist.all_gather_into_tensor(whole, tensor.contiguous(), group)
+    spare_groups.all_gather_into_tensor(whole, tensor.contiguous(), group)
     return torch.cat(whole.chunk(group.size()), dim) if dim else whole
 
 
