@@ -46,7 +46,9 @@ class DataConfig(Section):
     shuffle: bool = True
     """Take the rows in a new order each epoch."""
     epochs: PositiveInt | None = None
-    """Passes over the data, where `trainer.steps` is unset. An epoch's last batch may be short. Unset: 1."""
+    """Passes over the data, where `trainer.steps` is unset. Unset: 1, or enough for 30 steps."""
+    fill_last_batch: bool | None = None
+    """Fill an epoch's short last batch from the next epoch, skipping no row. Unset: derived as the run starts."""
     max_prompt_tokens: PositiveInt | None = None
     """Rows whose rendered prompt, with its tools and images, is longer are left out, and counted in the log."""
     image_key: Text | None = None
