@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rlgym.registry import make, register, score
-from rlgym.text.env import Task, TextEnv
+from rlgym.text.env import OutageError, Task, TextEnv
 from rlgym.text.tools.calls import CallFormat, ToolCall
 from rlgym.text.tools.tool import ToolError
 
@@ -18,6 +18,7 @@ __all__ = [
     "CallFormat",
     "DataError",
     "Episode",
+    "OutageError",
     "Step",
     "Task",
     "TextEnv",

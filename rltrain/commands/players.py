@@ -17,7 +17,8 @@ from rltrain.rollout.rewards import Rewards
 
 
 class Players:
-    def __init__(self, config: Config, prompts: Prompts, agent: Agent, rewards: Rewards | None) -> None:
+    def __init__(self, config: Config, prompts: Prompts, agent: Agent, rewards: Rewards | None, steps: int = 0) -> None:
+        self._steps = steps
         self._config, self._prompts, self._agent, self._rewards = config, prompts, agent, rewards
         self._probe_tokens = min(PROBE_TOKENS, prompts.model.context_length or PROBE_TOKENS)
 
@@ -35,9 +36,8 @@ class Players:
     def player(self, engine: Engine, given: PromptSet, evaluating: bool = False, env_alone: bool = False) -> Player:
         assert self._rewards
         limits = Limits(self._config.agent.max_turns, given.max_length)
-        return Player(
-            engine, given.chat, self._agent, limits, self._rewards, self._config.reward, evaluating, env_alone
-        )
+        scoring = self._rewards, self._config.reward, evaluating, env_alone
+        return Player(engine, given.chat, self._agent, limits, *scoring, total_steps=self._steps)
 
     def evaluator(self, parts: Parts) -> Evaluator | None:
         config, rollout, sets = self._config, self._config.rollout, {}

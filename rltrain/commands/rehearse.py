@@ -155,7 +155,7 @@ def _check_run(folder: Path, config: Config, draft: Draft) -> None:
         if failed := sum(row.get(f"{section}/{counts[failure]}") or 0 for row in rows for section in sections):
             raise InputError(
                 f"The {failing} failed on {failed} of the tiny model's random answers, as the warnings above say. "
-                f"A run would leave such answers out. Mend it or, if that is expected, set {setting} to a score."
+                f"A run would give such answers no credit. Mend it or, if that is expected, set {setting} to a score."
             )
     if not config.rollout.only and not any(row.get("grad_norm") or row.get("critic/grad_norm") for row in rows):
         raise RunStoppedError("No step had a gradient, so the update was not rehearsed. No answer had an advantage.")

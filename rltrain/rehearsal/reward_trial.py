@@ -42,7 +42,7 @@ def try_reward(rewards: Rewards, config: RewardConfig, sets: Sequence[Sequence[P
 def unhandled_failures(config: RewardConfig) -> dict[Failure, str]:
     """The kinds that have no fixed score, and the setting that would give them one."""
     settings = {Failure.ERROR: "on_error", Failure.TIMEOUT: "on_timeout"}
-    return {failure: f"reward.{key}" for failure, key in settings.items() if getattr(config, key) == "drop"}
+    return {failure: f"reward.{key}" for failure, key in settings.items() if isinstance(getattr(config, key), str)}
 
 
 def _call(row: Posed, response: str) -> RewardCall:
@@ -51,10 +51,13 @@ def _call(row: Posed, response: str) -> RewardCall:
 
 
 def _refuse_failure(outcome: Outcome, config: RewardConfig, where: str) -> None:
+    culprit = config.function or ("that term" if config.terms else "the environment")
+    failed = f"The reward failed on {where}: {outcome.detail.rstrip('.')}."
+    if outcome.excused:
+        raise InputError(f"{failed} A run would leave such answers out. Mend {culprit}.")
     if outcome.failure and (setting := unhandled_failures(config).get(outcome.failure)):
-        culprit = config.function or ("that term" if config.terms else "the environment")
         raise InputError(
-            f"The reward failed on {where}: {outcome.detail.rstrip('.')}. A run would leave such answers out. "
+            f"{failed} A run would give such answers no credit. "
             f"Mend {culprit} or, if that is expected, set {setting} to a score."
         )
 

@@ -11,6 +11,7 @@ from rltrain.config.schema.episodes import AgentConfig
 from rltrain.data.prompts import Prompt
 from rltrain.extensions import locate
 from rltrain.rollout.endpoint import Endpoint
+from rltrain.rollout.failures import is_excused
 from rltrain.rollout.policy import LimitError, Policy
 from rltrain.rollout.runner import Runner
 from rltrain.rollout.script import Script
@@ -23,6 +24,7 @@ class Ending:
     result: Any = None
     """What the rollout function returned."""
     error: str | None = None
+    excused: bool = False
     timed_out: bool = False
     counts: dict[str, float] = field(default_factory=dict)
 
@@ -54,7 +56,7 @@ class Agent:
                 policy.cut, ending.timed_out = StopReason.TIME, True
             # A client has its own error for a limit.
             elif policy.last is None or not (_is_limit(error) or (policy.cut and self._endpoint)):
-                ending.error = locate(error)
+                ending.error, ending.excused = locate(error), is_excused(error)
         finally:
             policy.close()
             if tools:

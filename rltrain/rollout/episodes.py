@@ -57,6 +57,7 @@ class Player:
     evaluating: bool = False
     env_alone: bool = False
     """Whether the environment scores an episode even if the rollout function returns a reward."""
+    total_steps: int = 0
 
     def play(
         self,
@@ -68,7 +69,7 @@ class Player:
     ) -> list[Episode]:
         """`samples` episodes for each prompt, in order. Each runs at its own pace."""
 
-        async def play_all() -> list[Episode]:
+        async def play_all() -> list[list[_Played]]:
             groups = [
                 asyncio.create_task(self._group(prompt, group, samples, sampling, seed))
                 for group, prompt in enumerate(prompts)
@@ -82,17 +83,21 @@ class Player:
                         task.result()
             finally:
                 await _end(groups)
-            return [episode for task in groups for episode in task.result()]
+            return [task.result() for task in groups]
 
-        episodes = _run(play_all())
-        for failure, what in [(Failure.TIMEOUT, "timed out"), (Failure.ERROR, "failed")]:
-            if failed := [episode for episode in episodes if episode.trajectory.failure is failure]:
-                first = f"row {failed[0].trajectory.row}: {failed[0].failure_detail}"
-                who = "The episode" if failed[0].failure_detail.startswith(_IN_PLAY) else "The reward"
-                log.warning(f"{who} {what} on {len(failed)} of {len(episodes)} answers. The first was for {first}")
+        played = _run(play_all())
+        earned = [[item.outcome.score for item in group if item.outcome.score is not None] for group in played]
+        # Where a whole group has failed, 0 could be the best reward of the batch, which a critic would see.
+        batch = [score for scores in earned for score in scores]
+        episodes = [
+            self._settle(item, worst=min([0.0, *(scores or batch)]))
+            for group, scores in zip(played, earned, strict=True)
+            for item in group
+        ]
+        _warn_of_failures(episodes)
         return episodes
 
-    async def _group(self, prompt: Prompt, group: int, samples: int, sampling: Sampling, seed: int) -> list[Episode]:
+    async def _group(self, prompt: Prompt, group: int, samples: int, sampling: Sampling, seed: int) -> list[_Played]:
         seeds = [derive_seed(seed, group, prompt.row, sample) for sample in range(samples)]
         tasks = [asyncio.create_task(self._episode(prompt, group, sampling, own)) for own in seeds]
         try:
@@ -104,7 +109,7 @@ class Player:
             outcomes = await self.rewards.finish([item.call for item in scored], [item.outcome for item in scored])
             for item, outcome in zip(scored, outcomes, strict=True):
                 item.outcome = outcome
-        return [self._settle(item) for item in played]
+        return played
 
     async def _episode(self, prompt: Prompt, group: int, sampling: Sampling, seed: int) -> _Played:
         policy = Policy(self.engine, self.chat, sampling, self.limits, group, seed)
@@ -119,9 +124,11 @@ class Player:
         last = trajectory.segments[-1]
         ids = array("i", last.token_ids), [*last.loss_mask, True].index(True)
         call = RewardCall(response, task, reward_seed, prompt.env, tokens, *ids, stop_reason.cut_off)
+        call = replace(call, step=max(last.versions), total_steps=self.total_steps)
         on_truncated = self.config.on_truncated
         if ending.error:
-            return _Played(trajectory, call, Outcome(failure=Failure.ERROR, detail=_IN_PLAY + ending.error), False)
+            failed = Outcome(failure=Failure.ERROR, detail=_IN_PLAY + ending.error, excused=ending.excused)
+            return _Played(trajectory, call, failed, False)
         # In an evaluation, leaving out the answers that ran on would flatter the model.
         if stop_reason.cut_off and on_truncated != "score" and not (self.evaluating and on_truncated == "drop"):
             return _Played(trajectory, call, Outcome(_fixed(on_truncated)), False)
@@ -142,16 +149,28 @@ class Player:
         trajectory = Trajectory([segment], None, StopReason.STOP, group, prompt.row, failure)
         return _Played(trajectory, call, Outcome(detail=_IN_PLAY + detail), False)
 
-    def _settle(self, played: _Played) -> Episode:
+    def _settle(self, played: _Played, worst: float) -> Episode:
+        """An evaluation leaves a failure without a reward, and makes up for it over its whole set."""
         trajectory, outcome, env = played.trajectory, played.outcome, played.call.env
         trajectory.reward = outcome.score
         if outcome.failure:
             setting = self.config.on_timeout if outcome.failure is Failure.TIMEOUT else self.config.on_error
-            trajectory.failure, trajectory.reward = outcome.failure, _fixed(setting)
+            penalty = worst if setting == "worst" and not self.evaluating else _fixed(setting)
+            trajectory.failure, trajectory.reward = outcome.failure, None if outcome.excused else penalty
         trajectory.reward_parts = outcome.parts | trajectory.reward_parts
-        if self.agent.script.mixed and not self.env_alone and trajectory.reward is not None:
-            trajectory.reward_parts[f"env/{env if env and ':' not in env else 'default'}"] = trajectory.reward
+        counted = worst if self.evaluating and trajectory.reward is None else trajectory.reward
+        if self.agent.script.mixed and not self.env_alone and counted is not None:
+            trajectory.reward_parts[f"env/{env if env and ':' not in env else 'default'}"] = counted
         return Episode(trajectory, played.call.response, outcome.detail)
+
+
+def _warn_of_failures(episodes: Sequence[Episode]) -> None:
+    kinds = [(Failure.TIMEOUT, "timed out"), (Failure.ERROR, "failed"), (None, "failed in a term of weight 0")]
+    for failure, what in kinds:
+        if failed := [e for e in episodes if e.failure_detail and e.trajectory.failure is failure]:
+            first = f"row {failed[0].trajectory.row}: {failed[0].failure_detail}"
+            who = "The episode" if failed[0].failure_detail.startswith(_IN_PLAY) else "The reward"
+            log.warning(f"{who} {what} on {len(failed)} of {len(episodes)} answers. The first was for {first}")
 
 
 async def _end(tasks: Sequence[asyncio.Task[Any]]) -> None:
@@ -169,7 +188,7 @@ def _fixed(setting: str | float) -> float | None:
     return None if isinstance(setting, str) else setting
 
 
-def _run(work: Coroutine[Any, Any, list[Episode]]) -> list[Episode]:
+def _run(work: Coroutine[Any, Any, list[list[_Played]]]) -> list[list[_Played]]:
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -10,7 +10,7 @@ from rltrain.engines.protocol import Sampling
 from rltrain.rollout.episodes import Player, Tick
 from rltrain.rollout.estimates import mean_interval, pass_at_k, share_interval
 from rltrain.rollout.summary import cut_offs, faults, mean, parts, shape
-from rltrain.runs.answers import Answer
+from rltrain.runs.answers import Answer, of_episode
 from rltrain.trajectory import Metrics, Trajectory
 
 
@@ -41,23 +41,30 @@ class Evaluator:
             for episode in episodes:
                 prompt = prompts[episode.trajectory.group]
                 question = prompt.task.messages[-1]["content"]
-                answers.append(Answer(name, prompt.row, question, episode.response, episode.trajectory.reward))
+                said = name, prompt.row, question, episode.response
+                answers.append(of_episode(*said, episode.trajectory, len(prompt.messages), player.chat.decode))
         return metrics, answers
 
 
 def _measure(given: EvalSet, trajectories: Sequence[Trajectory]) -> Metrics:
-    """Answers to one prompt are not independent, so each prompt gives one value to each estimate."""
+    """Answers to one prompt are not independent, so each prompt gives one value to each estimate.
+
+    Every answer counts. One without a score counts as the set's lowest, and at most 0, so that no failure is a gain.
+    """
+    earned = [trajectory.reward for trajectory in trajectories if trajectory.reward is not None]
+    worst = min([0.0, *earned])
     scores: list[list[float]] = [[] for _ in given.prompts]
+    passes = [0] * len(given.prompts)
     for trajectory in trajectories:
-        if trajectory.reward is not None:
-            scores[trajectory.group].append(trajectory.reward)
-    means = [fmean(rewards) for rewards in scores if rewards]
+        reward = trajectory.reward
+        scores[trajectory.group].append(worst if reward is None else reward)
+        passes[trajectory.group] += reward is not None and not trajectory.failure and reward >= given.pass_score
+    means = [fmean(rewards) for rewards in scores] if earned else []  # Else nothing tells the reward's scale.
+    missed = [t for t in trajectories if t.reward is None or t.failure or t.stop_reason.cut_off]
     are_shares = means and all(0 <= reward <= 1 for rewards in scores for reward in rewards)
-    metrics = parts(trajectories) | faults(trajectories) | cut_offs(trajectories) | shape(trajectories)
+    metrics = parts(trajectories, missed) | faults(trajectories) | cut_offs(trajectories) | shape(trajectories)
     metrics["tokens"] = mean(trajectory.sampled_count for trajectory in trajectories)
     metrics |= _estimate("reward", means, share_interval(means) if are_shares else mean_interval(means))
-    # Out of all samples, so an unscored answer is a miss.
-    passes = [sum(reward >= given.pass_score for reward in rewards) for rewards in scores]
     for k in sorted(given.pass_at or ((1, given.samples) if given.samples > 1 else ())):
         chances = [pass_at_k(given.samples, passed, k) for passed in passes]
         metrics |= _estimate(f"pass@{k}", chances, share_interval(chances))

@@ -21,6 +21,10 @@ class RewardCall:
     response_start: int = 0
     """Where in those the policy first spoke."""
     truncated: bool = False
+    step: int = 0
+    """How many steps had been trained when the episode's last token was sampled."""
+    total_steps: int = 0
+    """The run's planned length."""
 
     @property
     def conversation(self) -> list[Message]:

@@ -27,8 +27,8 @@ class WorkerPool:
 
     def __init__(self, source: Source, timeout_s: float, workers: int, slots: threading.Semaphore) -> None:
         self._timeout_s, self._slots, self._closed = timeout_s, slots, threading.Event()
-        self._is_model = isinstance(source, ModelSource)
-        start_timeout_s = _MODEL_START_TIMEOUT_S if self._is_model else _START_TIMEOUT_S
+        self.is_model = isinstance(source, ModelSource)
+        start_timeout_s = _MODEL_START_TIMEOUT_S if self.is_model else _START_TIMEOUT_S
         # cloudpickle, so that an environment class from a script or a notebook travels too.
         self._new_worker = partial(Worker, cloudpickle.dumps(source), start_timeout_s, self._closed)
         self._workers = [self._new_worker() for _ in range(workers)]
@@ -77,7 +77,7 @@ class WorkerPool:
         worker = self._idle.get()
         try:
             with self._slots:
-                return worker.call(calls, self._timeout_s * (len(calls) if self._is_model else 1))
+                return worker.call(calls, self._timeout_s * (len(calls) if self.is_model else 1))
         finally:
             self._idle.put(worker)
 

@@ -55,9 +55,9 @@ class Worker:
                 self.start()
             outcomes: list[Outcome] = self._exchange(pickle.dumps((calls, timeout_s)), timeout_s)
         except _NoReplyError as error:
-            return failed(calls, error.failure, str(error))
+            return failed(calls, error.failure, str(error), excused=error.failure is not Failure.TIMEOUT)
         except InputError as error:
-            return failed(calls, Failure.ERROR, str(error))
+            return failed(calls, Failure.ERROR, str(error), excused=True)
         return outcomes
 
     def _exchange(self, message: bytes, timeout_s: float) -> Any:

@@ -23,6 +23,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 from rlgym import TextEnv, names, registry
 from rltrain.errors import InputError
 from rltrain.extensions import blame, locate
+from rltrain.rollout.failures import is_excused
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_function import RewardFunction, SlimeFunction, read_list, read_score
 from rltrain.rollout.reward_peers import stand_in_for_slime
@@ -43,6 +44,12 @@ class Outcome:
     detail: str = ""
     final: bool = False
     """A rollout function gave the score, so nothing but the length penalty is added to it."""
+    excused: bool = False
+    """The failure is not the response's fault, so the response is left out of training."""
+
+    @classmethod
+    def of_error(cls, error: BaseException) -> "Outcome":
+        return cls(failure=Failure.ERROR, detail=locate(error), excused=is_excused(error))
 
 
 class Traits(NamedTuple):
@@ -111,8 +118,8 @@ class _EnvScorer:
         return self._env.score(calls[0].response, calls[0].task)
 
 
-def failed(calls: Sequence[RewardCall], failure: Failure, detail: str) -> list[Outcome]:
-    return [Outcome(failure=failure, detail=detail) for _ in calls]
+def failed(calls: Sequence[RewardCall], failure: Failure, detail: str, excused: bool = False) -> list[Outcome]:
+    return [Outcome(failure=failure, detail=detail, excused=excused) for _ in calls]
 
 
 def _begin(scorer: Scorer, calls: Sequence[RewardCall]) -> Any:
@@ -126,7 +133,7 @@ def _begin(scorer: Scorer, calls: Sequence[RewardCall]) -> Any:
 def _read(scorer: Scorer, result: Any, count: int) -> list[Outcome]:
     def read_one(item: Any) -> Outcome:
         if isinstance(item, Exception):
-            return Outcome(failure=Failure.ERROR, detail=locate(item))
+            return Outcome.of_error(item)
         try:
             return Outcome(*read_score(item))
         except ValueError as error:
@@ -157,8 +164,8 @@ class _Server:
             try:
                 result = _begin(self.scorer, calls)
                 outcomes = _read(self.scorer, loop.run(result) if inspect.iscoroutine(result) else result, len(calls))
-            except Exception as error:
-                outcomes = failed(calls, Failure.ERROR, locate(error))
+            except (Exception, SystemExit) as error:
+                outcomes = [Outcome.of_error(error)] * len(calls)
             faulthandler.cancel_dump_traceback_later()
             self.reply(outcomes)
 
@@ -198,8 +205,8 @@ class _Server:
         async def attempt() -> list[Outcome]:
             try:
                 return _read(self.scorer, await _begin(self.scorer, calls), len(calls))
-            except (Exception, asyncio.CancelledError) as error:
-                return failed(calls, Failure.ERROR, locate(error))
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                return [Outcome.of_error(error)] * len(calls)
 
         task = asyncio.create_task(attempt())
         await asyncio.wait([task], timeout=timeout_s)  # Unlike wait_for, this ends even if the call will not.

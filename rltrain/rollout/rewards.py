@@ -14,6 +14,7 @@ from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_judge import Judge
 from rltrain.rollout.reward_pool import WorkerPool
 from rltrain.rollout.reward_worker import EnvSource, FunctionSource, ModelSource, Outcome, Source
+from rltrain.trajectory import Failure
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,24 @@ class _Term:
     @property
     def per_group(self) -> bool:
         return self.scorer is not None and self.scorer.per_group
+
+    @property
+    def is_model(self) -> bool:
+        """A judge or a reward model, whose failure is never the response's fault."""
+        return isinstance(self.scorer, Judge) or (self.scorer is not None and self.scorer.is_model)
+
+    async def score_group(self, calls: Sequence[RewardCall]) -> list[Outcome]:
+        """One response can make a function raise for its whole group. Trying each alone shows which did."""
+        assert self.scorer
+        outcomes = await self.scorer.score(calls)
+        if self.is_model or len(calls) == 1 or not all(o.failure is Failure.ERROR and not o.excused for o in outcomes):
+            return outcomes
+        alone = [outcome for [outcome] in await asyncio.gather(*(self.scorer.score([call]) for call in calls))]
+        sound = [call for call, outcome in zip(calls, alone, strict=True) if not outcome.failure]
+        if not 0 < len(sound) < len(calls):
+            return outcomes
+        again = iter(await self.scorer.score(sound))
+        return [outcome if outcome.failure else next(again) for outcome in alone]
 
 
 class Rewards:
@@ -126,7 +145,7 @@ class Rewards:
         places = [i for i, total in enumerate(totals) if not (total.final or total.failure or self._alone(calls[i]))]
         if places:
             group = [calls[i] for i in places]
-            scored = await asyncio.gather(*(term.scorer.score(group) for term in terms if term.scorer))
+            scored = await asyncio.gather(*(term.score_group(group) for term in terms))
             for term, results in zip(terms, scored, strict=True):
                 for i, outcome in zip(places, results, strict=True):
                     totals[i] = _add(totals[i], term, outcome)
@@ -153,12 +172,17 @@ class Rewards:
 def _add(total: Outcome, term: _Term, outcome: Outcome) -> Outcome:
     if term.name is None:
         return outcome
+    detail, excused = f'the term "{term.name}": {outcome.detail}', outcome.excused or term.is_model
+    if outcome.failure and not term.weight:  # It only logs.
+        return replace(total, detail=total.detail or detail)
+    # One term's outage does not excuse what the response did to another.
+    if outcome.failure and (not total.failure or (total.excused and not excused)):
+        return Outcome(failure=outcome.failure, detail=detail, excused=excused)
     if total.failure:
         return total
-    if outcome.failure:
-        return Outcome(failure=outcome.failure, detail=f'the term "{term.name}": {outcome.detail}')
     # A term's name has no slash, so no two parts can meet.
     parts = {**total.parts, **{f"{term.name}/{name}": value for name, value in outcome.parts.items()}}
     if outcome.score is None:
-        return Outcome(total.score, parts)
-    return Outcome((total.score or 0.0) + term.weight * outcome.score, {**parts, term.name: outcome.score})
+        return replace(total, parts=parts)
+    score = (total.score or 0.0) + term.weight * outcome.score
+    return replace(total, score=score, parts={**parts, term.name: outcome.score})

@@ -4,10 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
+from rltrain.config.reward_rules import LENGTH_PENALTY
 from rltrain.trajectory import Failure, Metrics, StopReason, Trajectory
 
 _TAKEN = {"mean", "std", "tied_groups", "unscored", "timeouts", "errors", "truncated", "reward", "tokens"}
-_TAKEN |= {"reward_low", "reward_high"}
+_TAKEN |= {"reward_low", "reward_high", "dropped"}
+_NOT_EARNED = ("tools/", "env/", LENGTH_PENALTY)
+"""Parts that the run adds, and which a failed answer either has or has no share in."""
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -15,19 +18,21 @@ def mean(values: Iterable[float | None]) -> float | None:
     return fmean(present) if present else None
 
 
-def parts(trajectories: Sequence[Trajectory]) -> Metrics:
-    """The mean of each extra value, over the trajectories that have it."""
-    names = sorted({name for trajectory in trajectories for name in trajectory.reward_parts})
-    return {
-        f"own_{name}" if name in _TAKEN else name: mean(t.reward_parts.get(name) for t in trajectories)
-        for name in names
-    }
+def parts(trajectories: Sequence[Trajectory], missed: Sequence[Trajectory]) -> Metrics:
+    """The mean of each extra value. Those of `missed` that lack it count as its lowest, and at most 0."""
+    means: Metrics = {}
+    for name in sorted({name for trajectory in trajectories for name in trajectory.reward_parts}):
+        values = [t.reward_parts[name] for t in trajectories if name in t.reward_parts]
+        lacking = 0 if name.startswith(_NOT_EARNED) else sum(name not in t.reward_parts for t in missed)
+        means[f"own_{name}" if name in _TAKEN else name] = fmean(values + [min(0.0, *values)] * lacking)
+    return means
 
 
 def faults(trajectories: Sequence[Trajectory]) -> Metrics:
     """How many answers went wrong in each way."""
     return {
         "unscored": sum(t.reward is None for t in trajectories),
+        "dropped": sum(t.reward is None and t.failure is not None for t in trajectories),
         "timeouts": sum(t.failure is Failure.TIMEOUT for t in trajectories),
         "errors": sum(t.failure is Failure.ERROR for t in trajectories),
         "truncated": sum(t.stop_reason.cut_off for t in trajectories),
@@ -62,8 +67,9 @@ def summarize(trajectories: Sequence[Trajectory], replacements: Sequence[Traject
             groups[trajectory.group].append(trajectory.reward)
     rewards = [reward for group in groups.values() for reward in group]
     logprobs = [logprob for trajectory in trajectories for logprob in trajectory.sampled_logprobs]
+    penalised = [trajectory for trajectory in trajectories if trajectory.failure and trajectory.reward is not None]
     return {
-        **{k if k.startswith("tools/") else f"reward/{k}": value for k, value in parts(trajectories).items()},
+        **{k if k.startswith("tools/") else f"reward/{k}": v for k, v in parts(trajectories, penalised).items()},
         **{f"reward/{name}": value for name, value in faults(sampled).items()},
         "reward/mean": mean(rewards),
         "reward/std": pstdev(rewards) if rewards else None,

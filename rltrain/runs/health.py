@@ -69,8 +69,8 @@ class Health:
         config, total = self._reward, metrics["samples"] or 0
         broken = (metrics["reward/timeouts"] or 0) + (metrics["reward/errors"] or 0)
         cut = 0 if config.on_truncated == "score" else metrics["reward/truncated"] or 0
-        # A fixed score for a cut answer still teaches, as long as some answers end. So does a reward that skips some.
-        lost = broken + (cut if config.on_truncated == "drop" else 0)
+        # A penalty for a failed or cut answer still teaches, as long as some answers earn a score.
+        lost = (metrics.get("reward/dropped") or 0) + (cut if config.on_truncated == "drop" else 0)
         if broken + cut >= total or metrics["reward/unscored"] == total:
             lost = total
         self._count("failed_steps", lost > config.max_failure_rate * total)
@@ -134,7 +134,7 @@ class Health:
                 step,
                 "ties",
                 "all groups tie, so the reward teaches nothing. The task may be too hard or already solved: "
-                "read some answers, and try a higher rollout.temperature or rollout.group_size.",
+                f"{_read_samples(step)}, and try a higher rollout.temperature or rollout.group_size.",
             )
         cut, samples = metrics["reward/truncated"] or 0, metrics["samples"] or 0
         if cut > samples / 2:
@@ -156,7 +156,9 @@ class Health:
         groups, missing, prompts = (metrics.get(f"filter/{name}") or 0 for name in ("groups", "missing", "prompts"))
         self._count("empty_streak", not groups)
         empty = self.state["empty_steps"] = self.state.get("empty_steps", 0) + (not groups)
-        advice = "The task may be too hard or already solved: read some answers, or raise rollout.max_oversampling."
+        advice = (
+            f"The task may be too hard or already solved: {_read_samples(step)}, or raise rollout.max_oversampling."
+        )
         if (streak := self.state["empty_streak"]) >= _EMPTY_STEPS:
             message = f"rollout.filter has kept no group for {streak:.0f} steps in a row, so the run is not learning."
             self._warn(step, "starved", f"{message} {advice}")
@@ -172,6 +174,10 @@ class Health:
         if step >= self._warned_at.get(kind, -_REPEAT_WARNING_EVERY) + _REPEAT_WARNING_EVERY:
             self._warned_at[kind] = step
             log.warning(f"Step {step}: {message}")
+
+
+def _read_samples(step: int) -> str:
+    return f"read samples/step_{step}.json in the run's folder"
 
 
 def _gap_metric(state: dict[str, float]) -> tuple[str, int]:

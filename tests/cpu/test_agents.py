@@ -152,7 +152,8 @@ def test_whatever_goes_wrong_in_a_call_becomes_an_observation():
 def test_an_environment_that_raises_costs_its_episodes_and_is_named(train, brief, capsys):
     env = {"id": f"{CODE}:Chatty", "args": {"fail_on": 1}}
     folder = train(**brief, **ONE_STEP, **{"env": env, "reward.function": None, "data.shuffle": False})
-    assert {(t.row, t.reward is None) for t in saved(folder)} == {(0, False), (1, True), (2, False)}
+    assert {(t.row, t.failure) for t in saved(folder)} == {(0, None), (1, "error"), (2, None)}
+    assert {t.reward for t in saved(folder) if t.failure} == {0}
     assert re.search("The episode failed on 4 of 12.*the simulator broke", capsys.readouterr().err)
 
 

@@ -5,6 +5,7 @@ from itertools import combinations, product
 from math import comb, prod, sqrt
 from pathlib import Path
 from statistics import fmean, stdev
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from rltrain.trajectory import Failure
 def evaluate(table, **settings):
     """`table` has a list of rewards for each prompt."""
     player = Scripted(lambda row, sample: table[row][sample])
+    player.chat = SimpleNamespace(decode=str)
     given = EvalSet(player, make_prompts(len(table)), Sampling(4, 1.0, (), ()), len(table[0]), **settings)
     metrics, answers = Evaluator({"e": given}, seed=0).evaluate(lambda: None)
     return {key.removeprefix("eval/e/"): value for key, value in metrics.items()}, metrics, answers
@@ -86,12 +88,15 @@ def test_an_unscored_answer_is_a_miss_and_the_console_says_so(caplog):
     table = [[1, Failure.TIMEOUT, None, None], [0, 0, 0, 0], [None] * 4, [1, 1, 0.5, 0.5]]
     values, metrics, answers = evaluate(table, pass_at=(2, 1))
     assert values["pass@1"] == 3 / 16 and values["pass@2"] == pytest.approx((3 / 6 + 5 / 6) / 4)
-    assert values["reward"] == pytest.approx((1 + 0 + 0.75) / 3) and (values["unscored"], values["timeouts"]) == (7, 1)
+    assert values["reward"] == pytest.approx((1 + 0 + 0 + 3) / 16) and (values["unscored"], values["timeouts"]) == (
+        7,
+        1,
+    )
     assert evaluate(table, pass_score=0.5)[0]["pass@1"] == 5 / 16
     assert [(a.question, a.response) for a in answers] == [(f"q{r}", f"{r}.{s}") for r in range(4) for s in range(4)]
     display.show_evaluation(0, ["e"], metrics)
     interval = f"(95%: {values['pass@2_low']:.3f} to {values['pass@2_high']:.3f})"
-    assert "before training: e 0.583 (95%: " in caplog.text and f"pass@2 0.333 {interval}, 7 unscored" in caplog.text
+    assert "before training: e 0.250 (95%: " in caplog.text and f"pass@2 0.333 {interval}, 7 unscored" in caplog.text
     display.show_before_and_after(answers, answers)
     assert [caplog.text.count(f"q{row} ") for row in range(4)] == [1] * 4
 

@@ -104,7 +104,7 @@ def test_a_function_of_the_group_scores_all_but_what_a_rollout_function_scored()
 def test_a_function_of_the_group_must_return_a_score_for_each_response():
     with make_rewards(function=named(code.whole_list), workers=1) as rewards:
         assert [outcome.score for outcome in play(rewards, "__import__('numpy').arange(2)", "")] == [0, 1]
-        for result in ("[1]", "1.0", "'ab'", "None"):
+        for result in ("[1, 2, 3]", "1.0", "'ab'", "None"):
             assert all("for each of 2 responses" in outcome.detail for outcome in play(rewards, result, ""))
 
 
@@ -140,7 +140,7 @@ def test_256_async_calls_from_several_loops_overlap_in_one_process():
         ("1 / 0", "error", r"ZeroDivisionError.*reward_code.py line \d+"),
         ("raise asyncio.CancelledError", "error", "CancelledError"),
         ("os._exit(3)", "error", "status 3"),
-        ("sys.exit(4)", "error", "ended with status"),
+        ("sys.exit(4)", "error", "SystemExit: 4"),
         ("9 ** 9 ** 9 ** 9", "timeout", "after 1 s"),
     ],
 )

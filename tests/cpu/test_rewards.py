@@ -73,7 +73,7 @@ def test_a_correct_maths_answer_scores_in_a_worker():
         ("__import__('time').sleep(100)", "timeout", "killed after 1 s"),
         ("1 / 0", "error", r"ZeroDivisionError.*user_code.py line \d+"),
         ("os._exit(3)", "error", "ended with status 3"),
-        ("sys.exit(4)", "error", "ended with status"),
+        ("sys.exit(4)", "error", "SystemExit: 4"),
         ("input()", "error", "EOFError"),
         ("float('nan')", "error", "not a finite number"),
         ("'1.0'", "error", "not a finite number"),
@@ -126,7 +126,7 @@ def test_waiting_for_a_worker_does_not_count_against_the_deadline():
     assert len(pids) == 2 and not any(running(int(pid)) for pid in pids)
 
 
-@pytest.mark.parametrize(("setting", "expected"), [("drop", None), (-1, -1)])
+@pytest.mark.parametrize(("setting", "expected"), [("worst", 0), ("drop", None), (-1, -1)])
 @pytest.mark.parametrize("kind", ["timeout", "error"])
 def test_failures_are_counted_and_dropped_or_given_a_fixed_score(train, capsys, kind, setting, expected):
     faults = {

@@ -54,13 +54,13 @@ class RewardConfig(Section):
     """A call that takes longer is killed."""
     workers: PositiveInt = 2
     """How many calls of plain reward functions run at once, each in a process."""
-    on_timeout: Literal["drop"] | float = "drop"
-    """`drop` leaves the answer out of the baseline and the loss. A number is its score."""
-    on_error: Literal["drop"] | float = "drop"
-    """The same, for a reward that raises, crashes or returns something other than a finite number or None."""
+    on_timeout: Literal["worst", "drop"] | float = "worst"
+    """`worst`: the group's lowest reward, and at most 0. `drop`: left out of the baseline and the loss. Or a score."""
+    on_error: Literal["worst", "drop"] | float = "worst"
+    """The same, for a reward that raises or returns no finite number. An outage is always left out."""
     on_truncated: Literal["score", "drop"] | float = "score"
-    """The same, for an episode cut off by a limit on tokens, turns or time. `score` treats it like any other."""
+    """`drop` or a score for an episode cut off by a limit on tokens, turns or time. `score`: like any other."""
     max_failure_rate: Share = 0.5
-    """A step fails when a larger share of its answers times out, errs or is dropped for its length. 1: never."""
+    """A step fails when a larger share of its answers is left out for a failure or for its length. 1: never."""
     patience: PositiveInt = 3
     """After this many failed steps in a row, the run saves and stops."""

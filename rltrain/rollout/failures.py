@@ -1,0 +1,74 @@
+"""Whose fault an exception in the user's code is. A response is trained against only for what it may have caused."""
+
+import errno
+import os
+import socket
+import traceback
+from collections.abc import Iterator
+
+from rlgym import OutageError
+from rlgym.text.sandbox import SandboxError
+
+NETWORK_CLIENTS = frozenset(
+    {"aiohttp", "anthropic", "botocore", "grpc", "http", "httpcore", "httpcore2", "httpx", "httpx2", "litellm"}
+    | {"openai", "redis", "requests", "ssl", "urllib", "urllib3", "websockets", "xmlrpc"}
+)
+"""The top-level packages of clients that talk to a server."""
+_CONNECTION_WORDS = ("Connect", "NetworkError", "RemoteProtocolError")
+_OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EAGAIN, errno.EIO}
+_UNREACHABLE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL}
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a connection, a server, the sandbox or the machine failed."""
+    return any(map(_is_outage, _chain(error)))
+
+
+def is_excused(error: BaseException) -> bool:
+    """Whether it says nothing about the response: an outage, any error of a client, or a name that the code lacks."""
+    return any(
+        _is_outage(cause) or isinstance(cause, TimeoutError) or _client_classes(cause) or _is_missing_name(cause)
+        for cause in _chain(error)
+    )
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """The error and those behind it, since libraries wrap each other's."""
+    waiting, seen = [error], set()
+    while waiting:
+        if id(error := waiting.pop()) not in seen:
+            seen.add(id(error))
+            yield error
+            behind = error.__cause__ if error.__suppress_context__ else error.__context__
+            waiting += [] if behind is None else [behind]
+            waiting += error.exceptions if isinstance(error, BaseExceptionGroup) else []
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, OutageError | SandboxError | socket.gaierror):
+        return True
+    if classes := _client_classes(error):
+        status = _status(error)
+        return status >= 500 or status in (408, 429) or any(w in name for name in classes for w in _CONNECTION_WORDS)
+    if isinstance(error, ConnectionError):
+        return True
+    return isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES | _UNREACHABLE
+
+
+def _client_classes(error: BaseException) -> list[str]:
+    return [base.__name__ for base in type(error).__mro__ if base.__module__.partition(".")[0] in NETWORK_CLIENTS]
+
+
+def _status(error: BaseException) -> int:
+    holders = (error, getattr(error, "response", None))
+    found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    return next((status for status in found if isinstance(status, int)), 0)
+
+
+def _is_missing_name(error: BaseException) -> bool:
+    """A typo or a missing package in a source file. In text that `eval` runs, it is the response's."""
+    if not isinstance(error, NameError | ImportError) or isinstance(error, UnboundLocalError):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    runs_text = any(f.f_code.co_name == "<module>" and not os.path.isfile(f.f_code.co_filename) for f in frames)
+    return not runs_text and not any(frame.f_code.co_filename == "<string>" for frame in frames)
