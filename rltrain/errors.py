@@ -13,10 +13,15 @@ _REMEDIES = {
     errno.EROFS: "Make it writable.",
     errno.EACCES: "Change its permissions.",
 }
+_STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+"""Control characters other than tab and newline, and those that reorder a line."""
 
 
 class RltrainError(Exception):
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(RltrainError):
@@ -42,11 +47,16 @@ class RunInterruptedError(RltrainError):
 
 
 class AbandonedError(Exception):
-    """Episodes under way were given up, because the run is stopping."""
+    """Work under way was given up, because the run is stopping."""
 
 
 class LostError(Exception):
     """Another process died, hung or broke. Whoever depends on it restarts it, or ends the run with this cause."""
+
+
+def printable(text: str) -> str:
+    """The text with escapes in place of what would steer a terminal."""
+    return _STEERING.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
