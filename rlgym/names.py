@@ -9,8 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rlgym import pinning
+
 FILE_MODULE_PREFIX = "_user_"
-_pinned: dict[str, bytes] = {}
 
 
 class UnknownNameError(LookupError):
@@ -29,10 +30,11 @@ def load(reference: str) -> Any:
 
 
 def _load_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise UnknownNameError(f"{path} does not exist.")
+    if (code := pinning.sources.get(str(path.resolve()))) is None:
+        if not path.is_file():
+            raise UnknownNameError(f"{path} does not exist.")
+        code = path.read_bytes()
     path = path.resolve()
-    code = _pinned.get(str(path)) or path.read_bytes()
     # Named for its path and content, so it shadows no real module and an edited file is read again.
     name = f"{FILE_MODULE_PREFIX}{path.stem}_{hashlib.sha256(bytes(path) + code).hexdigest()[:8]}"
     if name not in sys.modules:
@@ -51,10 +53,11 @@ def _load_file(path: Path) -> ModuleType:
 
 def pinned() -> dict[str, bytes]:
     """The user's source files, by path, that this process loads from memory. A worker is handed them for `pin`."""
-    return dict(_pinned)
+    return dict(pinning.sources)
 
 
 def pin(sources: Mapping[str, bytes]) -> None:
     """From now on, these files load as they are given here, whatever becomes of them on disk."""
-    _pinned.clear()
-    _pinned.update(sources)
+    if pinning.hold(sources):
+        for name in [name for name in sys.modules if name.startswith(FILE_MODULE_PREFIX)]:
+            del sys.modules[name]

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from rltrain.control.replay import PrioritizedReplayBuffer, ReplayBuffer
     from rltrain.rollout.policy import LimitError, Policy
 
+    __version__: str
+
 __all__ = [
     "Config",
     "ControlConfig",
@@ -22,6 +24,7 @@ __all__ = [
     "ReplayBuffer",
     "RunInterruptedError",
     "RunStoppedError",
+    "__version__",
     "train",
 ]
 
@@ -37,6 +40,10 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("rltrain")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+import rltrain
 from rltrain.errors import InputError, RltrainError, suggest
 
 if TYPE_CHECKING:
@@ -14,13 +16,14 @@ if TYPE_CHECKING:
 _USAGE = """\
 usage: rltrain train [CONFIG.yaml] [key=value ...]    also: python -m rltrain.main_ppo ...; takes verl's keys too
        rltrain rehearse CONFIG.yaml [key=value ...]   tries a GPU recipe on the CPU, and estimates its memory
-       rltrain report RUN... [--to FILE]              writes one HTML page: curves, warnings and rollouts
+       rltrain report RUN... [--step N] [--to FILE]   writes one HTML page: curves, warnings and rollouts
        rltrain eval MODEL [key=value ...] [--to FILE] scores a model, a run or a checkpoint
        rltrain export SOURCE --to DIR [--merge]       writes a checkpoint as a model or an adapter
        rltrain doctor                                 checks the install, the devices and the versions
        rltrain prepare NAME [--to DIR] [--from SRC]   writes gsm8k or geo3k as parquet files
        rltrain video RUN [--to FILE] [--seed N]       films an episode of a control run's policy
        rltrain settings [control]                     lists every key
+       rltrain --version
 
 With no arguments, `train` runs the quick start, which takes a few minutes on a laptop.
 
@@ -30,7 +33,7 @@ examples:
   rltrain train my.yaml reward.function=reward.py:score model.lora.rank=16 run.dir=runs/mine
   rltrain train env.id=gymnasium:CartPole-v1
 
-exit status: 0 finished, 1 stopped by a check, 2 bad input, 130 or 143 interrupted, 138 out of time"""
+exit status: 0 finished, 1 stopped by a check, 2 bad input, 129, 130 or 143 interrupted, 138 out of time"""
 _COMMANDS = ("eval", "export", "report", "doctor", "prepare", "video")
 """Each is a module of `rltrain.commands`, whose `main` takes the arguments."""
 
@@ -40,18 +43,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _dispatch(arguments)
     except RltrainError as error:
-        print(f"error: {error}" if error.exit_status < 128 else error, file=sys.stderr)
+        _say(f"error: {error}" if error.exit_status < 128 else str(error))
         return error.exit_status
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        _say(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]))
         return 130
     return 0
+
+
+def _say(message: str) -> None:
+    from rltrain.config.secrets import redact
+
+    with suppress(OSError):  # After SIGHUP, the terminal is gone.
+        print(redact(message), file=sys.stderr)
 
 
 def _dispatch(arguments: Sequence[str]) -> None:
     match arguments:
         case _ if not arguments or "-h" in arguments or "--help" in arguments:
             print(_USAGE)
+        case _ if "--version" in arguments:
+            print(f"rltrain {rltrain.__version__}")
         case ["train", *rest]:
             if config := _load(rest or ["preset=quickstart"]):
                 from rltrain.commands.train import run

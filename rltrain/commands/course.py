@@ -1,24 +1,42 @@
 """Which steps a run takes, and whether it can take them from a given checkpoint."""
 
+import logging
 from collections.abc import Sequence
+from pathlib import Path
 
+from rltrain.config.derived import default_epochs, default_lr
 from rltrain.config.schema import Config
+from rltrain.data import hub
+from rltrain.data.fingerprint import of_rows
 from rltrain.data.large import LazyPrompts
 from rltrain.data.order import Order
 from rltrain.data.prompts import Prompt, fingerprint
 from rltrain.errors import InputError
+from rltrain.models.loading import inspect_model
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 
 class Course:
+    """Making one fills in the settings that follow from the data: the run's length and its learning rate."""
+
     def __init__(self, config: Config, prompts: Sequence[Prompt], saved_steps: range | None) -> None:
         data, steps, self._saved_steps = config.data, config.trainer.steps, saved_steps
-        digest = prompts.fingerprint if isinstance(prompts, LazyPrompts) else lambda: fingerprint(prompts)
-        self.data = digest() if prompts else None
-        self.order = Order(len(prompts), config.rollout.prompts_per_step, config.seed, data.shuffle, wraps=bool(steps))
-        steps = steps or self.order.steps_per_epoch * (data.epochs or 1)
-        self.steps = saved_steps.stop - 1 if saved_steps is not None else steps
+        self._sources, self.data = data.train, _fingerprint(prompts, config) if prompts else None
+        if data.fill_last_batch is None:
+            data.fill("fill_last_batch", bool(steps))
+        size, wraps = config.rollout.prompts_per_step, bool(data.fill_last_batch)
+        self.order = Order(len(prompts), size, config.seed, data.shuffle, wraps)
+        if prompts and not (steps or data.epochs):
+            data.fill("epochs", 1 if config.rollout.only else default_epochs(self.order.steps_per_epoch))
+        self.steps = saved_steps.stop - 1 if saved_steps is not None else steps or self.order.steps(data.epochs or 1)
+        if config.optim.lr is None and not config.rollout.only:
+            assert config.model.path
+            width = inspect_model(config.model.path, config.model.trust_remote_code).width
+            config.optim.fill("lr", default_lr(config, width, self.steps))
+            log.info(f"optim.lr is {config.optim.lr:g}, the default for this model and {self.steps} steps.")
 
     def check_start(self, folder: RunFolder, start: Checkpoint | None) -> None:
         forked = start is not None and start.path.parent != folder.checkpoints.folder
@@ -38,8 +56,28 @@ class Course:
             return
         if done > self.steps or (forked and done == self.steps):
             raise InputError(f"{start.path} is at step {done}, and this run ends at {self.steps}. Raise trainer.steps.")
-        if not forked and start.manifest.data != self.data:
+        if not forked and not self._has_data_of(start):
             raise InputError(
-                f"The training prompts have changed since {start.path} was saved. Restore them or, to go on with the "
-                f"new ones, set a new run.dir and run.resume={start.path}."
+                f"The training rows or their prompts have changed since {start.path} was saved. Restore them or, to go "
+                f"on with the new ones, set a new run.dir and run.resume={start.path}."
             )
+
+    def _has_data_of(self, start: Checkpoint) -> bool:
+        saved = start.manifest.data
+        if saved is None or self.data is None or "-" in saved:
+            return saved == self.data
+        # Format version 1 has a hash of the prompts' tokens alone, and its release made other tokens of some rows.
+        if self.data.startswith(saved):
+            return True
+        files = [file for source in map(Path, self._sources) for file in (source, *source.glob("*"))]
+        written = (start.path / "config.yaml").stat().st_mtime
+        if untouched := bool(files) and all(file.exists() and file.stat().st_mtime < written for file in files):
+            log.warning("The data is as it was, but some prompts now have other tokens. CHANGELOG.md says which.")
+        return untouched
+
+
+def _fingerprint(prompts: Sequence[Prompt], config: Config) -> str:
+    """Of the prompts as the model sees them, and then of all that a reward may read."""
+    if isinstance(prompts, LazyPrompts):  # That covers whole files, but a data set on the Hub only by its size.
+        return f"{prompts.fingerprint()}-{of_rows([hub.revisions(config.data.train)])}"
+    return f"{fingerprint(prompts)}-{of_rows(prompt.task.row for prompt in prompts)}"

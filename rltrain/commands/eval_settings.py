@@ -10,7 +10,7 @@ from rltrain.errors import InputError
 _TRAINING = {
     "": "algorithm buffer critic distill optim trainer check run log",
     "model.": "lora flash_attn gradient_checkpointing freeze_embeddings",
-    "data.": "train subset split shuffle epochs",
+    "data.": "train subset split shuffle epochs fill_last_batch",
     "reward.": "length_penalty noise max_failure_rate patience",
     "rollout.": "prompts_per_step group_size temperature filter max_oversampling max_staleness routing_replay save "
     "only load",
@@ -21,7 +21,7 @@ _TRAINING_KEYS = [section + name for section, names in _TRAINING.items() for nam
 _CONTROL_KEYS = ("kind", "seed", "env", "eval.episodes", "eval.max_steps", "trainer.device")
 _PLACE = ("cluster.address", "rollout.replicas", "rollout.transport")
 """Where a run took place, which says nothing about where its model is scored."""
-_EXAMPLE = "'eval.datasets=[{name: test, path: test.jsonl}]'"
+_EXAMPLE = "data.test=test.jsonl"
 _INSTEAD = {
     "data.train": f"Name what to score as {_EXAMPLE}.",
     "rollout.temperature": "Use eval.temperature.",
@@ -83,7 +83,7 @@ def _without_copies(stored: Settings) -> Settings:
 
 def _language(settings: Settings, groups_are_typed: bool) -> AnyConfig:
     flat = flatten(settings)
-    if not (sets := flat.get("eval.datasets")):
+    if not (sets := flat.get("eval.datasets")) and not flat.get("data.test"):
         if not flat.get("env.id"):
             raise InputError(f"There is nothing to score. Set {_EXAMPLE}, or an env.id with test tasks of its own.")
         settings = merge_settings(settings, {"eval.datasets": (sets := [{"name": "test"}])})

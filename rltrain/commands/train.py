@@ -1,16 +1,26 @@
 """`rltrain train`: checks the input, cheapest first, and then runs the job."""
 
 import logging
-from contextlib import ExitStack, closing
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import datetime
 from pathlib import Path
 from time import monotonic
 
-from rltrain.commands.inputs import read_inputs
-from rltrain.config.load import AnyConfig, Source, load_config
+from rlgym import names, pinning
+from rltrain.commands.inputs import Inputs, read_inputs
+from rltrain.config.load import AnyConfig, Source, load_config, require_secrets
+from rltrain.config.paths import code_places, model_places, named_in, text_places
 from rltrain.config.rules import left_to_another_run
+from rltrain.config.schema import Config
+from rltrain.data import hub
+from rltrain.data.fingerprint import of_rows
+from rltrain.errors import InputError, describe_file_error
 from rltrain.rollout.rewards import Rewards
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.folder import RunFolder
+from rltrain.runs.provenance import Provenance
 from rltrain.runs.signals import failing_on_early_warning
 
 log = logging.getLogger(__name__)
@@ -29,13 +39,18 @@ def train(config: Source) -> Path:
 def run(config: AnyConfig, kept: bool = True) -> Path:
     started = monotonic()
     with logging_to_console(), failing_on_early_warning(), ExitStack() as stack:
+        config = config.model_copy(deep=True)  # The run fills in what was left unset.
+        require_secrets(config)
         folder = RunFolder.choose(config)
-        folder.check(config)
+        folder.adopt(config)
+        folder.provenance.add_code(stack.enter_context(pinned_code(config)))
         if config.kind == "control":
             from rltrain.commands.control import run_control  # Loads torch.
 
             run_control(config, folder, started)
             return folder.path
+        if config.chat.date is None:
+            config.chat.fill("date", datetime.now().isoformat(timespec="seconds"))
         inputs = read_inputs(config, folder.path)
         rewards = None
         if inputs.reward:
@@ -52,6 +67,32 @@ def run(config: AnyConfig, kept: bool = True) -> Path:
 
         with ExitStack() as processes:
             job = Job(config, inputs, rewards, processes)
+            _note_sources(folder.provenance, config, inputs)
             stack.enter_context(folder.claim(config))  # Held until those processes have ended.
             job.run(folder, started, kept)
     return folder.path
+
+
+@contextmanager
+def pinned_code(config: AnyConfig) -> Iterator[dict[str, bytes]]:
+    """The user's source files as they are now. Every process of the run loads these, however late it starts."""
+    try:
+        sources = pinning.read_sources(named_in(code_places(config)))
+    except OSError as error:
+        raise InputError(describe_file_error(error, "read")) from None
+    names.pin(sources)
+    try:
+        yield sources
+    finally:
+        names.pin({})
+
+
+def _note_sources(provenance: Provenance, config: Config, inputs: Inputs) -> None:
+    provenance.add_code(
+        {path: Path(path).read_bytes() for path in named_in(text_places(config)) if os.path.isfile(path)}
+    )
+    for name in named_in(model_places(config)):
+        provenance.add_model(name)
+    provenance.versions |= hub.revisions([*config.data.train, *(p for one in config.eval.datasets for p in one.path)])
+    for name, posed in inputs.evaluation.items():
+        provenance.versions[f"The evaluation set {name}"] = of_rows(item.task.row for item in posed)

@@ -8,15 +8,20 @@ from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from rlgym.control.libraries import library_of
-from rltrain.config import yaml_text
+from rltrain.config import secrets, yaml_text
 from rltrain.config.adapter import adopt_adapter
 from rltrain.config.control import ControlConfig
 from rltrain.config.control_rules import complete_control
-from rltrain.config.rules import check_combinations, default_lr, flatten
+from rltrain.config.identity import settings_of
+from rltrain.config.paths import absolute_code, make_paths_absolute
+from rltrain.config.rules import check_combinations, flatten
 from rltrain.config.schema import Config
+from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.config.section import Section
+from rltrain.config.stored import read_stored
 from rltrain.errors import InputError, suggest
 
 AnyConfig = Config | ControlConfig
@@ -33,21 +38,17 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> AnyConfig:
     given = _given(source, overrides)
     if source is None and given.get("preset") is None:
         given = merge_settings(_stored_settings(given), given)
-    given = _with_preset(given)
+    given = secrets.resolve(_with_preset(given))
     schema = _schema_for(given)
     try:
         config = schema.model_validate(given)
     except ValidationError as error:
         raise InputError(_explain(error, schema)) from None
     if isinstance(config, ControlConfig):
-        complete_control(config)
-        _resolve_control(config)
+        _complete_control(config)
     else:
-        adopt_adapter(config.model)
-        check_combinations(config)
-        _resolve(config)
-    if config.run.resume not in ("auto", "never"):
-        config.run.resume = _absolute(config.run.resume)
+        _complete_language(config)
+    make_paths_absolute(config)
     return config
 
 
@@ -92,7 +93,24 @@ def _schema_for(given: Mapping[str, Any]) -> type[AnyConfig]:
 
 def dump_config(config: AnyConfig) -> str:
     """As YAML, without `run.dir`, so that running the file starts a new run."""
-    return yaml_text.dump(config.model_dump(mode="json", exclude={"run": {"dir"}}))
+    return yaml_text.dump(_plain(config.model_dump(exclude={"run": {"dir"}})))
+
+
+def _plain(value: Any) -> Any:
+    """In YAML's own types. JSON's would turn a key of 1 into text, and infinity into null."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return float(value) if isinstance(value, float) else to_jsonable_python(value)
+
+
+def require_secrets(config: AnyConfig) -> None:
+    """For a command that runs the user's code. One that only reads a run needs none."""
+    for key, setting in settings_of(config).items():
+        for secret in secrets.find(setting.value):
+            if not secret:
+                raise InputError(f"{key} names the environment variable {secret.variable}, which is not set.")
 
 
 def fields(section: type[Section] = Config, prefix: str = "", nested: bool = False) -> Iterator[tuple[str, FieldInfo]]:
@@ -112,17 +130,35 @@ def _read(source: Source) -> Mapping[str, Any]:
     if source is None or isinstance(source, Mapping):
         return source or {}
     if isinstance(source, Section):
-        return source.model_dump(warnings=False)
+        return _chosen_values(source)
     values = yaml_text.read(Path(source))
     if not isinstance(values, dict):
         raise InputError(f"{source} should hold settings, such as `model: {{path: ...}}`.")
     seen: dict[str, Any] = {}
     for key, value in _leaves(values):
         if seen.setdefault(key, value) is not value and seen[key] != value:
-            raise InputError(f"{source} gives {key} twice, as {seen[key]!r:.60} and as {value!r:.60}. Keep one.")
+            both = "" if secrets.is_secret(key, str(value)) else f", as {seen[key]!r:.60} and as {value!r:.60}"
+            raise InputError(f"{source} gives {key} twice{both}. Keep one.")
     # A section whose lines are all commented out must not undo `section.key`.
     filled = {key.partition(".")[0] for key in seen if "." in key}
     return {key: value for key, value in values.items() if value is not None or key not in filled}
+
+
+def _chosen_values(value: Any) -> Any:
+    """A config object as a dict, less the defaults that nobody has touched."""
+    if isinstance(value, list):
+        return list(map(_chosen_values, value))
+    if isinstance(value, dict):
+        return {key: _chosen_values(item) for key, item in value.items()}
+    if not isinstance(value, Section):
+        return value
+    return {
+        field.alias or name: _chosen_values(item)
+        for name, field in type(value).model_fields.items()
+        if isinstance(item := getattr(value, name), Section)
+        or name in (*value.model_fields_set, "kind")
+        or item != field.default
+    }
 
 
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -148,11 +184,13 @@ def _stored_settings(given: Mapping[str, Any]) -> Mapping[str, Any]:
     if _schema_for(given) is ControlConfig and {"env.id", "data.train"} & set(named) and not is_fork:
         return {}
     stored = (Path(str(run[key])).expanduser() / "config.yaml" for key in ("dir", "resume") if run.get(key))
-    settings = _read(next((path for path in stored if path.is_file()), None))
+    settings = read_stored(path) if (path := next(filter(Path.is_file, stored), None)) else {}
+    if "data.epochs" in named and isinstance(settings.get("trainer"), dict):
+        settings["trainer"].pop("steps", None)  # That would decide the length instead.
     if isinstance(settings.get("run"), dict) and settings["run"].get("resume") == "never":
         del settings["run"]["resume"]  # That was about starting the run.
     if settings.get("kind") == "control" and "env.id" in named and isinstance(env := settings.get("env"), dict):
-        env["args"] = env.get("args") if env.get("id") == _absolute_code(str(named["env.id"])) else {}
+        env["args"] = env.get("args") if env.get("id") == absolute_code(str(named["env.id"])) else {}
     return settings
 
 
@@ -165,7 +203,7 @@ def merge_settings(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[s
         if isinstance(value, Mapping):
             old = merged[key] if isinstance(merged.get(key), Mapping) else {}
             # The keys of arguments are the user's own, dots and all.
-            value = {**old, **value} if key in ("args", "template_args", "vllm") else merge_settings(old, value)
+            value = {**old, **value} if key in secrets.ARGUMENTS else merge_settings(old, value)
         merged[key] = _without_paths(value)
     return merged
 
@@ -193,7 +231,9 @@ def _parse_override(override: str) -> dict[str, Any]:
     try:
         return {key: yaml_text.parse(text, as_texts=is_text_list)}
     except ValueError as error:
-        raise InputError(f"{key}: cannot read {text!r:.200}: {error}.") from None
+        if secrets.is_secret(key, text):
+            return {key: text}  # To be refused as one, and not repeated.
+        raise InputError(f"{key}: cannot read {'it' if 'args' in key else repr(text)[:200]}: {error}.") from None
 
 
 def _takes_text(kind: Any) -> bool:
@@ -234,60 +274,35 @@ def _unknown_key(parts: list[str], value: Any, known: list[str], schema: type[An
     return f"{key} is not a setting.{hint or f' `{command}` lists them all.'}"
 
 
-def _resolve(config: Config) -> None:
+def _complete_control(config: ControlConfig) -> None:
+    unset = [setting for setting in settings_of(config).values() if not setting.is_chosen]
+    complete_control(config)
+    for setting in unset:
+        setting.section.fill(setting.name, setting.value)
+
+
+def _complete_language(config: Config) -> None:
+    for section, name in settings_of(config).values():
+        if getattr(section, name) is None is type(section).model_fields[name].default:
+            section.fill(name, None)  # Null asks for the default.
+    adopt_adapter(config.model)
+    _add_test_set(config)
+    check_combinations(config)
     lora = config.model.lora
     if lora.rank and lora.alpha is None:
-        lora.alpha = 2.0 * lora.rank
+        lora.fill("alpha", 2.0 * lora.rank)
     if config.rollout.only:
         config.rollout.save = True
-    if config.optim.lr is None:
-        config.optim.lr = default_lr(config)
-    for section, name in [
-        (config.model, "path"),
-        (config.model.lora, "init"),
-        *((group, "model") for group in config.rollout.engine_groups),
-        (config.critic, "path"),
-        (config.distill, "teacher"),
-        *((term, "model") for term in config.reward.terms),
-        *((term.judge, "prompt") for term in config.reward.terms if term.judge),
-        (config.chat, "template"),
-        (config.rollout, "load"),
-    ]:
-        setattr(section, name, getattr(section, name) and _absolute(getattr(section, name)))
-    for section, name in [
-        (config.env, "id"),
-        *((part, "id") for part in [*config.env.named.values(), *config.agent.tools]),
-        *((dataset.env, "id") for dataset in config.eval.datasets if dataset.env),
-        (config.agent, "call_format"),
-        *((section, "function") for section in [config.reward, config.rollout, *config.reward.terms]),
-        (config.rollout, "filter"),
-        (config.algorithm, "advantage"),
-        (config.algorithm, "loss"),
-    ]:
-        setattr(section, name, getattr(section, name) and _absolute_code(getattr(section, name)))
-    config.data.train = [_absolute(path) for path in config.data.train]
-    for dataset in config.eval.datasets:
-        dataset.path = [_absolute(path) for path in dataset.path]
 
 
-def _resolve_control(config: ControlConfig) -> None:
-    config.env.id = config.env.id and _absolute_code(config.env.id)
-    if config.data.train:
-        sources = (source.partition(":") for source in config.data.train)
-        config.data.train = [form + colon + (path and _absolute(path)) for form, colon, path in sources]
-
-
-def _absolute_code(name: str) -> str:
-    file, _, attribute = name.rpartition(":")
-    return f"{_absolute(file)}:{attribute}" if file.endswith(".py") else name
-
-
-def _absolute(name: str) -> str:
-    """A path that exists, made to work from any folder. Anything else, such as a Hub name, stays as it is."""
-    path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.exists(path) and not is_uploaded(Path(path).resolve()) else name
-
-
-def is_uploaded(path: Path) -> bool:
-    """Whether it is in the copy that `ray job submit --working-dir` makes: elsewhere for each job, and soon deleted."""
-    return {"runtime_resources", "working_dir_files"} <= set(path.parts)
+def _add_test_set(config: Config) -> None:
+    """`data.test` is the path of the evaluation set `test`, which `eval.datasets` may say more about."""
+    data, datasets = config.data, config.eval.datasets
+    if not data.test:
+        return
+    if not (dataset := next((dataset for dataset in datasets if dataset.name == "test"), None)):
+        config.eval.datasets = [*datasets, dataset := EvalSetConfig(name="test")]
+    dataset.path = data.test
+    if data.subset and not dataset.subset and set(data.test) <= set(data.train):
+        dataset.subset = data.subset
+    data.fill("test", [])

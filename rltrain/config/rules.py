@@ -64,13 +64,9 @@ def left_to_another_run(config: Config) -> list[str]:
         sections = ["rollout.max_staleness", "rollout.filter", "rollout.max_oversampling"]
         if not (config.eval.datasets or config.distill.engine_group):
             sections += [f"rollout.{key}" for key in engines]
-    resolved = {"optim.lr": default_lr(config), "model.lora.alpha": 2.0 * config.model.lora.rank}
+    resolved = {"model.lora.alpha": 2.0 * config.model.lora.rank}
     values = flatten(config.model_dump())
     return [key for key in _changed(config) if within(key, *sections) and values[key] != resolved.get(key)]
-
-
-def default_lr(config: Config) -> float:
-    return 1e-5 if config.model.lora.rank else 1e-6
 
 
 def dtype_setting(config: Config, with_vllm: bool) -> str:
@@ -290,6 +286,7 @@ def _idle_settings(config: Config) -> list[tuple[bool, list[str], str]]:
         (advantage not in ("gae", "reinforce_pp"), ["algorithm.gamma"], f"with algorithm.advantage={advantage}"),
         (advantage not in ADVANTAGES, ["algorithm.normalize"], "with your own advantage function"),
         (loss not in LOSSES, clips, "with your own loss function"),
+        (advantage in ADVANTAGES and loss in LOSSES, ["algorithm.timeout_s"], "without your own advantage or loss"),
         (loss == "cispo", ["algorithm.dual_clip"], "with algorithm.loss=cispo"),
         (config.critic.only, policy_only, "with critic.only"),
         (config.critic.only and algorithm.kl.where == "loss", ["algorithm.kl"], "in the loss with critic.only"),

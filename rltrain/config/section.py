@@ -2,7 +2,18 @@
 
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from rltrain.config import secrets
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -28,6 +39,15 @@ class Section(BaseModel):
         validate_by_name=True,
         serialize_by_alias=True,
     )
+
+    def fill(self, name: str, value: Any) -> None:
+        """Sets a value that the user did not choose, so it stays out of `model_fields_set`."""
+        vars(self)[name] = value
+        self.model_fields_set.discard(name)
+
+    @field_serializer(*secrets.ARGUMENTS, check_fields=False)
+    def _without_secrets(self, arguments: dict[str, Any]) -> Any:
+        return secrets.hidden(arguments)
 
     @model_validator(mode="before")
     @classmethod

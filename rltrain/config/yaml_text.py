@@ -39,7 +39,13 @@ class _Loader(yaml.CSafeLoader):  # Unlike the one in Python, it takes a tab aft
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the texts that `_Loader` would take for numbers."""
+    """Quotes the texts that `_Loader` would take for numbers, or whose no-break spaces it would take for layout."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar(_TAG + "str", data, '"' if "\N{NO-BREAK SPACE}" in data else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 for _tag, _pattern in _NUMBERS.items():
@@ -51,10 +57,12 @@ def dump(values: Any) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def read(path: Path) -> Any:
+def read(path: Path, as_written: bool = False) -> Any:
+    """`as_written` is for a file that `dump` wrote."""
     try:
         with open_text(path) as file:
-            return parse(_indented_with_spaces(file.read(MAX_CHARACTERS + 1)))
+            text = file.read(MAX_CHARACTERS + 1)
+        return parse(text if as_written else _with_plain_layout(text))
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     except ValueError as error:
@@ -81,10 +89,45 @@ def parse(text: str, as_texts: bool = False) -> Any:
         raise ValueError("a value does not fit its !! tag") from None
 
 
-def _indented_with_spaces(text: str) -> str:
-    """Tabs have one meaning only where no line begins with a space. No-break spaces come from web pages."""
+def _with_plain_layout(text: str) -> str:
+    """With spaces for the tabs and no-break spaces of the file's layout. Those inside a text stay as they are."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"it is over the limit of {MAX_CHARACTERS:,} characters")
+    if (spaced := _indented_with_spaces(text)) == text:
+        return text
+    typed, lines = text.split("\n"), spaced.split("\n")
+    texts = _lines_of_texts(text)
+    # With no-break spaces for indents, a file may still be YAML, of another meaning.
+    is_valid = texts is not None and not any(
+        typed[n].startswith("\xa0") for n in set(range(len(typed))).difference(*texts)
+    )
+    for numbers in (texts if is_valid else _lines_of_texts(spaced)) or []:
+        numbers = numbers[: max(len(typed) - numbers.start, 0)]  # YAML also counts line breaks that `split` does not.
+        first = next((typed[number] for number in numbers if typed[number].strip()), "")
+        indent = "" if is_valid else first[: len(first) - len(first.lstrip())]
+        for number in numbers:
+            if typed[number].startswith(indent):
+                lines[number] = _indented_with_spaces(f"{indent}x")[:-1] + typed[number].removeprefix(indent)
+    return "\n".join(lines)
+
+
+def _lines_of_texts(text: str) -> list[range] | None:
+    """For each block or quoted text, the numbers of its lines after the first. None if it is not YAML."""
+    found, depth = [], 0
+    try:
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                return None
+            if isinstance(event, yaml.ScalarEvent) and event.style and event.start_mark and event.end_mark:
+                found.append(range(event.start_mark.line + 1, event.end_mark.line + bool(event.end_mark.column)))
+    except yaml.YAMLError:
+        return None
+    return found
+
+
+def _indented_with_spaces(text: str) -> str:
+    """Tabs have one meaning only where no line begins with a space. No-break spaces come from web pages."""
     text = _LEAD.sub(lambda lead: re.sub(r"(?<=-)\t|\N{NO-BREAK SPACE}", " ", lead[0]), text)
     if re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE):
         return re.sub(r"^\t[ \t]*(?=#|$)", "", text, flags=re.MULTILINE)

@@ -1,6 +1,7 @@
 """Rows of a data set on the Hugging Face Hub, read from the cache that the datasets library keeps."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from rltrain.data.formats.parquet import kinds_of
@@ -8,15 +9,25 @@ from rltrain.data.store import Row, Rows
 from rltrain.errors import InputError, describe
 
 _SCANNED_AT_ONCE = 2**14
+_revisions: dict[str, str] = {}
 
 
 def read_hub(name: str, split: str, subset: str | None, kinds: Sequence[str]) -> Rows:
     import datasets
 
     try:
-        return _HubRows(name, datasets.load_dataset(name, subset, split=split), kinds)
+        table = datasets.load_dataset(name, subset, split=split)
+        # datasets keeps its copy in a folder that is named for the commit.
+        if table.cache_files:
+            _revisions[name] = Path(table.cache_files[0]["filename"]).parent.name
+        return _HubRows(name, table, kinds)
     except Exception as error:
         raise InputError(f"{name} is not on disk, and did not load from the Hub: {_explain(error)}") from None
+
+
+def revisions(names: Sequence[str]) -> dict[str, str]:
+    """The commit that was last read, for those of the sources that are on the Hub."""
+    return {name: _revisions[name] for name in names if name in _revisions}
 
 
 def _explain(error: BaseException) -> str:

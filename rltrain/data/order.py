@@ -51,6 +51,9 @@ class Order:
     def steps_per_epoch(self) -> int:
         return -(-self.rows // self.batch_size)
 
+    def steps(self, epochs: int) -> int:
+        return -(-self.rows * epochs // self.batch_size) if self.wraps else self.steps_per_epoch * epochs
+
     def batch(self, step: int) -> list[int]:
         if self.wraps:
             positions = range((step - 1) * self.batch_size, step * self.batch_size)

@@ -1,5 +1,6 @@
 """A run's folder: which run owns it, and what is where."""
 
+import glob
 import hashlib
 import itertools
 import json
@@ -12,66 +13,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from rltrain.config.load import KINDS, AnyConfig, dump_config, is_uploaded
-from rltrain.config.rules import flatten, within
-from rltrain.config.schema.trainer import MegatronConfig
+from rltrain.config.identity import chosen_keys, identity
+from rltrain.config.load import AnyConfig, dump_config
+from rltrain.config.paths import is_uploaded
+from rltrain.config.rules import within
 from rltrain.errors import InputError, check_version, describe_file_error
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest
 from rltrain.runs.lease import Lease
 from rltrain.runs.metrics import MetricsFile
+from rltrain.runs.provenance import Provenance
+from rltrain.runs.stored_run import StoredRun, continue_order
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METRICS = "metrics.jsonl"
-
-MAY_CHANGE = (
-    "trainer.steps",
-    "trainer.total_env_steps",
-    "trainer.threads",
-    "buffer.on_disk",
-    "trainer.micro_batch_tokens",
-    "trainer.device",
-    "trainer.backend",
-    "trainer.workers",
-    "trainer.parallel",
-    "trainer.fsdp",
-    *(f"trainer.megatron.{key}" for key in MegatronConfig.model_fields if key not in ("train_mtp", "fp8")),
-    "data.epochs",
-    "model.forward",
-    "model.flash_attn",
-    "model.gradient_checkpointing",
-    "rollout.engine",
-    "rollout.replicas",
-    "rollout.tp",
-    "rollout.engine_groups",
-    "rollout.vllm",
-    "rollout.transport",
-    "rollout.cache_tokens",
-    "rollout.save",
-    "rollout.max_oversampling",
-    "agent.timeout_s",
-    "agent.tool_timeout_s",
-    "agent.tool_concurrency",
-    "reward.timeout_s",
-    "reward.workers",
-    "reward.on_timeout",
-    "reward.on_error",
-    "reward.on_truncated",
-    "reward.max_failure_rate",
-    "reward.patience",
-    "cluster",
-    "check",
-    "eval",
-    "run",
-    "log",
-)
-"""A run is still the same run when these differ."""
-
-
-def _identity(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flatten(settings).items() if not within(key, *MAY_CHANGE)}
 
 
 def _subject(config: AnyConfig) -> str:
@@ -90,23 +45,47 @@ class RunFolder:
         self.rollouts = path / "rollouts"
         self.tokenizer = path / "tokenizer.json"
         self.answers = path / "answers"
+        self.samples = path / "samples"
         self.record = path / "run.json"
+        self.provenance = Provenance()
+        """What this command's run reads from outside the folder. `begin` records it."""
         self._lease = Lease(path)
 
     @classmethod
     def choose(cls, config: AnyConfig) -> "RunFolder":
-        """`run.dir`, or the first folder named for these settings whose run has not finished."""
+        """`run.dir`; else the unfinished run under `runs/` that this command began; else a new folder there."""
         if config.run.dir:
             return cls(Path(config.run.dir).expanduser().absolute())
-        settings = _identity(config.model_dump(mode="json"))
+        subject, runs = _subject(config), Path("runs").absolute()
+        if config.run.resume != "never":
+            for path in sorted(runs.glob(f"{glob.escape(subject)}-{'[0-9a-f]' * 6}*")):
+                is_ours = re.fullmatch(r"-\w{6}(-\d+)?", path.name.removeprefix(subject))
+                if is_ours and cls(path)._holds_unfinished(config):
+                    return cls(path)
+        settings = identity(config, chosen_keys(config))
         if config.run.resume not in ("auto", "never"):
             settings["fork"] = config.run.resume
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:6]
-        name = f"{_subject(config)}-{digest}"
-        folders = (cls(Path("runs", name + (f"-{n}" if n > 1 else "")).absolute()) for n in itertools.count(1))
+        name = f"{subject}-{hashlib.sha256(repr(sorted(settings.items())).encode()).hexdigest()[:6]}"
+        folders = (cls(runs / (name + (f"-{n}" if n > 1 else ""))) for n in itertools.count(1))
         if config.run.resume == "never":
             return next(folder for folder in folders if not folder._has_trained())
         return next(folder for folder in folders if folder.finished_at is None)
+
+    def _holds_unfinished(self, config: AnyConfig) -> bool:
+        with suppress(InputError, OSError):  # Another run's damage is not this one's matter.
+            if self._read_record() and self.finished_at is None and self._has_trained():
+                stored = self._stored()
+                origin = "auto" if stored.config.run.resume == "never" else stored.config.run.resume
+                return origin == config.run.resume and not stored.differences(config)
+        return False
+
+    def adopt(self, config: AnyConfig) -> None:
+        """Refuses a folder that holds anything but this run, and gives `config` the values that the run began with."""
+        self.check(config)
+        if self._read_record() and self._has_trained():
+            self._stored().hand_down(config)
+        elif config.run.resume not in ("auto", "never"):
+            continue_order(config, Path(config.run.resume) / "config.yaml")
 
     def _read_record(self) -> dict[str, Any]:
         try:
@@ -168,11 +147,10 @@ class RunFolder:
         elif self._has_trained():
             self._check_same_run(config)
 
-    def _stored(self) -> AnyConfig:
+    def _stored(self) -> StoredRun:
         try:
-            settings = yaml.safe_load(self.config.read_bytes())
-            return KINDS[settings["kind"]].model_validate(settings)
-        except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+            return StoredRun.read(self.config, self._read_record().get("chosen"))
+        except (InputError, ValueError, KeyError, TypeError):
             raise InputError(
                 f"run.dir: {self.path} holds a run whose config.yaml cannot be read. Each checkpoint has a copy to "
                 "restore it from."
@@ -182,11 +160,10 @@ class RunFolder:
         if config.run.resume == "never":
             raise InputError(f"run.dir: {self.path} already holds a run, and run.resume=never. Choose another folder.")
         stored = self._stored()
-        if config.run.resume not in ("auto", stored.run.resume):
+        if config.run.resume not in ("auto", stored.config.run.resume):
             raise InputError(f"run.dir: {self.path} already holds a run. A fork needs a new folder.")
-        old, new = (_identity(settings.model_dump(mode="json")) for settings in (stored, config))
-        if changed := [key for key in old | new if old.get(key) != new.get(key)]:
-            differences = "; ".join(f"{key} is {old.get(key)!r:.80}, not {new.get(key)!r:.80}" for key in changed[:3])
+        if changed := stored.differences(config):
+            differences = "; ".join(f"{key} is {old!r:.80}, not {new!r:.80}" for key, old, new in changed[:3])
             raise InputError(
                 f"run.dir: {self.path} holds another run: its {differences}. Choose another folder. "
                 f"To carry its weights over, also set run.resume={self.checkpoints.folder / 'step_N'}."
@@ -209,7 +186,8 @@ class RunFolder:
 
     def _check_writable(self) -> None:
         """Now, and not hours later at the first save."""
-        inside = [self.checkpoints.folder, self.rollouts, self.answers, self.path / "model", self.path / "critic"]
+        inside = [self.checkpoints.folder, self.rollouts, self.answers, self.samples]
+        inside += [self.path / name for name in ("model", "critic", "code")]
         for folder in filter(Path.is_dir, [self.path, *inside]):
             if not os.access(folder, os.W_OK):
                 steps = self.checkpoints.steps()
@@ -220,7 +198,7 @@ class RunFolder:
         self._lease.confirm()
 
     def _update_record(self, **values: Any) -> None:
-        atomic.write_text(self.record, json.dumps(self._read_record() | values))
+        atomic.write_text(self.record, json.dumps(self._read_record() | values, indent=1, default=repr))
 
     def starting_point(self, resume: str) -> Checkpoint | None:
         """The folder's own last checkpoint or, before it has one, the checkpoint that it forks."""
@@ -242,18 +220,33 @@ class RunFolder:
     def begin(self, config: AnyConfig, after: int | None) -> None:
         """Drops what a killed run wrote past the step `after`, since it will be written again. None drops it all."""
         last = -1 if after is None else after
-        self._update_record(finished_at=None)
-        if after is not None and config.run.resume == "auto" and self.config.exists():
-            # A fork's config.yaml repeats it only as long as it names the origin.
-            config = config.model_copy(deep=True)
-            config.run.resume = self._stored().run.resume
+        record, changes = self._read_record(), []
+        chosen, began = chosen_keys(config), max(last, 0)
+        if after is not None and self._has_trained() and self.config.exists():
+            stored = self._stored()
+            changes = stored.changes(config) + self.provenance.changes(record.get("provenance", {}))
+            chosen = stored.chosen | {key for key in chosen if any(within(change.what, key) for change in changes)}
+            if config.run.resume == "auto":  # A fork's config.yaml repeats it only as long as it names the origin.
+                config = config.model_copy(deep=True)
+                config.run.resume = stored.config.run.resume
+        earlier = record.get("changes", []) if after is not None else []
+        self.provenance.keep_code(self.path / "code", began, record.get("provenance", {}) if after else {})
+        # First: it says which of the stored settings were chosen, which the next config.yaml no longer shows.
+        self._update_record(
+            rltrain_format_version=FORMAT_VERSION,
+            finished_at=None,
+            chosen=sorted(chosen),
+            provenance=self.provenance.versions,
+            changes=earlier + [{"step": began, **change._asdict()} for change in changes],
+        )
         atomic.write_text(self.config, dump_config(config))
         self._drop_after(last)
 
     def _drop_after(self, last: int) -> None:
         """What led up to a damaged checkpoint is kept beside it. Its copy of the metrics marks that as done."""
         damaged = [folder for folder in self.checkpoints.damaged_after(last) if not (folder / _METRICS).exists()]
-        for path in [*self.rollouts.glob("step_*.parquet"), *self.answers.glob("step_*.jsonl")]:
+        by_step = {self.rollouts: "parquet", self.answers: "jsonl", self.samples: "json"}
+        for path in [path for folder, suffix in by_step.items() for path in folder.glob(f"step_*.{suffix}")]:
             if (number := path.stem.removeprefix("step_")).isdigit() and int(number) > last:
                 if damaged:
                     (aside := damaged[0] / path.parent.name).mkdir(exist_ok=True)

@@ -11,8 +11,8 @@ from rltrain.backends.megatron.arguments import OF_BUFFERS, OF_MODEL
 from rltrain.backends.megatron.family import families
 from rltrain.commands.settings import render, render_control
 from rltrain.config.control import ControlConfig
+from rltrain.config.identity import MAY_CHANGE
 from rltrain.config.load import fields, load_config
-from rltrain.runs.folder import MAY_CHANGE
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]

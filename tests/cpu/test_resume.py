@@ -213,7 +213,7 @@ def test_an_adapter_is_not_continued_on_another_base(train, models):
 def test_a_run_that_is_given_more_epochs_equals_one_that_had_them_from_the_start(train):
     settings = {"trainer.steps": None, "rollout.prompts_per_step": 5}
     settings["algorithm.advantage"] = f"{tiny.REWARDS}:random_advantage"
-    train(**settings, **{"run.resume": "never"})
+    train(**settings, **{"run.resume": "never", "data.epochs": 1})
     assert cli.main(["train", "run.dir=run", "data.epochs=2"]) == 0
     tiny.assert_same_run("run", train("alone", **settings, **{"data.epochs": 2}))
 

@@ -45,6 +45,8 @@ class AlgorithmConfig(Section):
     """Prompts, with all their answers, in each optimizer step. Unset: the whole batch."""
     update_epochs: PositiveInt = 1
     """Passes over each step's batch."""
+    timeout_s: Annotated[float, Field(gt=0, le=86400)] = 300.0
+    """If a call to your own advantage or loss takes longer, the run saves and stops."""
     kl: KlConfig = KlConfig()
 
 
@@ -78,7 +80,7 @@ class CriticConfig(Section):
 
 class OptimConfig(Section):
     lr: NonNegativeFloat | None = None
-    """AdamW's peak learning rate. Unset: 1e-6, or 1e-5 with LoRA."""
+    """AdamW's peak learning rate. Unset: [derived](runs.md#default-rate-and-length) from the model and the run."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates."""
     eps: PositiveFloat = 1e-8

@@ -1,0 +1,83 @@
+"""The code, models and data that a run reads from outside its folder, each by name and version."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rltrain.runs import atomic
+
+log = logging.getLogger(__name__)
+
+_EDGE_BYTES = 2**20
+
+
+class Change(NamedTuple):
+    what: str
+    """A setting's key, a file's path, or a name on the Hub."""
+    before: Any
+    after: Any
+
+
+@dataclass
+class Provenance:
+    versions: dict[str, str] = field(default_factory=dict)
+    """A revision on the Hub, or a hash of what is on disk."""
+    code: dict[str, bytes] = field(default_factory=dict)
+
+    def add_code(self, files: Mapping[str, bytes]) -> None:
+        self.code |= files
+        self.versions |= {path: hashlib.sha256(content).hexdigest()[:16] for path, content in files.items()}
+
+    def add_model(self, name: str) -> None:
+        """A model on the Hub must have had its config read."""
+        if version := _hash_of_model(Path(name)) if os.path.isdir(name) else _cached_revision(name):
+            self.versions[name] = version
+
+    def changes(self, recorded: Mapping[str, str]) -> list[Change]:
+        """Since the run last started. They are also named in a warning."""
+        changes = [
+            Change(name, recorded[name], now) for name, now in self.versions.items() if recorded.get(name, now) != now
+        ]
+        for name, before, after in changes:
+            kept = " The run's code folder has both versions." if name in self.code else ""
+            log.warning(f"{name} has changed since the run last started, from {before:.8} to {after:.8}.{kept}")
+        return changes
+
+    def keep_code(self, folder: Path, step: int, recorded: Mapping[str, str]) -> None:
+        """Copies the user's files to `step_N`, for the steps after N, unless the last copy is the same."""
+        if all(recorded.get(path) == self.versions[path] for path in self.code):
+            return
+        root = os.path.commonpath([os.path.dirname(path) for path in self.code])
+        target, number = folder / f"step_{step}", 1
+        if not recorded:
+            atomic.erase(target)
+        while target.exists():  # It was edited twice, with no checkpoint between.
+            target = folder / f"step_{step}-{(number := number + 1)}"
+        with atomic.staged(target) as partial:
+            for path, content in self.code.items():
+                (copy := partial / os.path.relpath(path, root)).parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(content)
+
+
+def _cached_revision(name: str) -> str | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(name, "config.json")
+    return Path(found).parent.name if isinstance(found, str) else None
+
+
+def _hash_of_model(folder: Path) -> str:
+    """Of the start, middle and end of each file that decides what it computes. Reading all would take minutes."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".safetensors", ".bin", ".json", ".jinja", ".model", ".py") and path.is_file():
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for start in (0, size // 2, max(size - _EDGE_BYTES, 0)):
+                    file.seek(start)
+                    digest.update(file.read(_EDGE_BYTES))
+    return digest.hexdigest()[:16]

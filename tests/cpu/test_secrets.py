@@ -1,0 +1,83 @@
+"""A secret goes to the code that was meant to have it, and into no file, tracker or page."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+
+from rltrain import InputError, cli
+
+KEY = "q7Lm2Xw9Zr4Tb8Nc5Vd1"
+REWARD = f"""
+def score(response, api_key):
+    assert api_key == {KEY[::-1]!r}[::-1]
+    if "7" in response:
+        raise ValueError(f"the server refused {{api_key}}")
+    return sum(map(str.isdigit, response))
+"""
+
+
+def holding_the_key(folder):
+    return [path for path in Path(folder).rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        f"reward.args.api_key={KEY}",
+        f"reward.args={{headers: {{Authorization: Bearer {KEY}}}}}",
+        f"reward.args.token={KEY}",
+        f"reward.args.anything=sk-{KEY}",
+        f"reward.args.database=postgres://me:{KEY}@localhost/db",
+        f"reward.args.api_key=[{KEY}",
+        f"env.args.apiKey={KEY}",
+        f"agent.tools=[{{id: tools.py:search, args: {{password: {KEY}}}}}]",
+        f"reward.terms=[{{function: reward.py:score, args: {{hf_token: {KEY}}}}}]",
+    ],
+)
+def test_a_secret_in_a_setting_is_refused_without_repeating_it(base, capsys, setting):
+    assert cli.main(["train", *(f"{key}={value}" for key, value in base.items()), setting, "run.dir=run"]) == 2
+    said = "".join(capsys.readouterr())
+    assert "write env:" in said and KEY not in said and not Path("run").exists()
+
+
+def test_arguments_that_only_sound_like_secrets_are_kept(train):
+    Path("reward.py").write_text("def score(response, answer_key, stop_token, secret, api_key):\n    return secret\n")
+    given = {"answer_key": "solution", "stop_token": "<end>", "secret": 7, "api_key": "EMPTY"}
+    folder = train(**{"reward.function": "reward.py:score", "reward.args": given, "trainer.steps": 1})
+    assert tiny.read_metrics(folder)[0]["reward/mean"] == 7
+
+
+def test_a_named_variable_reaches_the_reward_and_no_file_page_or_message(train, monkeypatch, capsys, tmp_path):
+    import wandb
+
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb_home"))
+    Path("reward.py").write_text(REWARD)
+    settings = {"reward.function": "reward.py:score", "reward.args.api_key": "env:SCORER_KEY", "rollout.save": True}
+    with pytest.raises(InputError, match="SCORER_KEY, which is not set"):
+        train(**settings)
+    monkeypatch.setenv("SCORER_KEY", KEY)
+    try:
+        folder = train(**settings, **{"log.wandb": "tests", "log.tensorboard": True})
+    finally:
+        wandb.teardown()
+    assert cli.main(["train", "run.dir=run", "trainer.steps=4", "log.wandb=null"]) == 0
+    monkeypatch.delenv("SCORER_KEY")
+    assert cli.main(["report", "run", "--to", "page.html"]) == 0
+    metrics = tiny.read_metrics(folder)
+    assert any(row["reward/errors"] for row in metrics) and all(row["reward/mean"] > 0 for row in metrics)
+    said = "".join(capsys.readouterr())
+    assert "the server refused" in said and KEY not in said and holding_the_key(tmp_path) == []
+
+
+def test_a_run_that_stored_a_secret_goes_on_and_writes_it_no_more(train, monkeypatch):
+    Path("reward.py").write_text(REWARD)
+    with monkeypatch.context() as patch:
+        patch.setenv("SCORER_KEY", KEY)
+        folder = train(**{"reward.function": "reward.py:score", "reward.args.api_key": "env:SCORER_KEY"})
+    config = folder / "config.yaml"
+    config.write_text(config.read_text().replace("env:SCORER_KEY", KEY))
+    assert cli.main(["report", "run", "--to", "page.html"]) == 0 and holding_the_key(".") == [Path("run/config.yaml")]
+    assert cli.main(["train", "run.dir=run", "trainer.steps=4"]) == 0
+    assert tiny.read_metrics(folder)[-1]["reward/mean"] > 0 and holding_the_key(".") == []
