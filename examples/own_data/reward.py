@@ -1,0 +1,2 @@
+def score(response: str, answer: str) -> float:
+    return float(response.strip() == answer)
