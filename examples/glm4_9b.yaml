@@ -3,6 +3,7 @@ model: {path: zai-org/GLM-4-9B-0414, gradient_checkpointing: true}
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}
 rollout: {replicas: 2, tp: 2, max_staleness: 1, prompts_per_step: 64, group_size: 8, max_new_tokens: 1024}
+optim: {lr: 1e-6}
 trainer:
   backend: megatron
   workers: 4

@@ -3,6 +3,7 @@ model: {path: XiaomiMiMo/MiMo-7B-RL, gradient_checkpointing: true}
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}
 rollout: {prompts_per_step: 64, group_size: 8, max_new_tokens: 4096}
+optim: {lr: 1e-6}
 trainer:
   backend: megatron
   workers: 4

@@ -6,6 +6,7 @@ model:
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}
 rollout: {tp: 2, routing_replay: true, prompts_per_step: 128, group_size: 8, max_new_tokens: 1024}
+optim: {lr: 1e-6}
 trainer:
   backend: megatron
   workers: 8

@@ -4,6 +4,7 @@ chat: {template_args: {enable_thinking: false}}
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}
 rollout: {prompts_per_step: 64, group_size: 8, max_new_tokens: 512}
+optim: {lr: 1e-6}
 trainer:
   backend: megatron
   workers: 2

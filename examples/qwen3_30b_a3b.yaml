@@ -5,6 +5,7 @@ data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}
 rollout: {tp: 2, fp8: true, routing_replay: true, prompts_per_step: 128, group_size: 8, max_new_tokens: 1024}
 algorithm: {loss: gspo, clip: 0.0003, clip_high: 0.0004, aggregation: sequence_mean, minibatch_size: 64}
+optim: {lr: 1e-6}
 trainer:
   backend: megatron
   workers: 8

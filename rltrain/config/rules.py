@@ -66,7 +66,8 @@ def left_to_another_run(config: Config) -> list[str]:
             sections += [f"rollout.{key}" for key in engines]
     resolved = {"model.lora.alpha": 2.0 * config.model.lora.rank}
     values = flatten(config.model_dump())
-    return [key for key in _changed(config) if within(key, *sections) and values[key] != resolved.get(key)]
+    unused = [key for key in _changed(config) if within(key, *sections) and values[key] != resolved.get(key)]
+    return [key for key in unused if key != "algorithm.timeout_s" or not config.rollout.filter]
 
 
 def dtype_setting(config: Config, with_vllm: bool) -> str:
@@ -266,6 +267,7 @@ def _idle_settings(config: Config) -> list[tuple[bool, list[str], str]]:
     second_model = algorithm.advantage == "gae" or (algorithm.kl.coef > 0 and bool(lora.init or not lora.rank))
     second_model |= bool(config.distill.teacher)
     advantage, loss = algorithm.advantage, algorithm.loss
+    is_custom = advantage not in ADVANTAGES or loss not in LOSSES or ":" in (config.rollout.filter or "")
     clips = ["algorithm.clip", "algorithm.clip_high", "algorithm.dual_clip"]
     staging = ("virtual_stages", "stage_layers")
     policy_only = [*clips, "algorithm.loss", "algorithm.entropy_coef", "algorithm.tis_cap", "critic.warmup_steps"]
@@ -286,7 +288,7 @@ def _idle_settings(config: Config) -> list[tuple[bool, list[str], str]]:
         (advantage not in ("gae", "reinforce_pp"), ["algorithm.gamma"], f"with algorithm.advantage={advantage}"),
         (advantage not in ADVANTAGES, ["algorithm.normalize"], "with your own advantage function"),
         (loss not in LOSSES, clips, "with your own loss function"),
-        (advantage in ADVANTAGES and loss in LOSSES, ["algorithm.timeout_s"], "without your own advantage or loss"),
+        (not is_custom, ["algorithm.timeout_s"], "without your own advantage, loss or filter"),
         (loss == "cispo", ["algorithm.dual_clip"], "with algorithm.loss=cispo"),
         (config.critic.only, policy_only, "with critic.only"),
         (config.critic.only and algorithm.kl.where == "loss", ["algorithm.kl"], "in the loss with critic.only"),

@@ -46,7 +46,7 @@ class AlgorithmConfig(Section):
     update_epochs: PositiveInt = 1
     """Passes over each step's batch."""
     timeout_s: Annotated[float, Field(gt=0, le=86400)] = 300.0
-    """If a call to your own advantage or loss takes longer, the run saves and stops."""
+    """If a call to your own advantage, loss or filter takes longer, the run saves and stops."""
     kl: KlConfig = KlConfig()
 
 
