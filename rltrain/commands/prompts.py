@@ -3,12 +3,16 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 
+import torch
+
+from rltrain.cluster.session import named_address
 from rltrain.commands.inputs import Inputs
 from rltrain.config.schema import Config
 from rltrain.data.large import FEWEST_USABLE, LazyPrompts
-from rltrain.data.prompts import Posed, Prompt, to_prompt, tokenize
-from rltrain.errors import InputError
+from rltrain.data.prompts import MAX_PROMPT_CHARACTERS, Posed, Prompt, to_prompt, tokenize
+from rltrain.errors import InputError, RunStoppedError
 from rltrain.models.chat import Chat
 from rltrain.models.loading import ModelInfo, inspect_model
 
@@ -16,8 +20,8 @@ log = logging.getLogger(__name__)
 
 _OBSERVATION_TOKENS = 1024
 """Room for what follows each answer, where `agent.max_tokens` is unset."""
-_LEAST_ROOM = 1024
-"""For a prompt of large data. It gets this, or twice the longest that was checked."""
+_VLLM_ROOM = 2**14
+"""For a prompt of large data, at least. vLLM does not start unless its cache holds the longest context it may get."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,9 @@ class PromptSet:
     """The longest context that an episode may reach."""
     longest: int = 0
     """Of the prompts. Of large data, the longest that there is room for."""
+    likely_longest: int = 0
+    likely_length: int = 0
+    """The same two, for an estimate of memory. Of large data, they go by the rows that were checked."""
 
 
 class Prompts:
@@ -53,8 +60,8 @@ class Prompts:
             self.train = LazyPrompts(inputs.large, self.training.prompts, self._admit)
             log.info(
                 f"data.train has {len(self.train):,} rows, so {len(inputs.train):,} were checked now, and the others "
-                f"are as their steps come. One that is bad, or over {self.training.longest:,} tokens, is replaced by "
-                "another and counted in data/replaced_rows."
+                "are as their steps come. One that cannot be trained is replaced by another, and counted in "
+                "data/replaced_rows."
             )
 
         self.evaluation: dict[str, PromptSet] = {}
@@ -65,17 +72,24 @@ class Prompts:
             own_chat = self._chat(model, is_policy=False) if own_path else chat
             self.evaluation[dataset.name] = self._read(dataset.name, posed, new, own_chat, model, own_path or path)
 
+        rows = [item for items in (inputs.train, *inputs.evaluation.values()) for item in items]
+        if config.chat.templated and rows and not any(chat.takes_as_it_is(item.messages) for item in rows):
+            raise InputError(
+                "chat.templated has no effect: no prompt holds the chat template's tokens. To give the model plain "
+                "text as it is, set chat.template to {{ messages[0].content }}."
+            )
+
         for key, model, other in self._readers:
             if model.tokenizer.get_vocab() != chat.tokenizer.get_vocab():
                 raise InputError(f"{key}: {other} has another tokenizer than the policy.")
             self._check_reader(key, self.training, model, other)
 
     def longest(self, engine_group: str | None) -> int:
-        """Of the prompts that a frozen group reads or, for None, the policy."""
-        return max((given.longest for given in self._sets(engine_group)), default=0)
+        """Of the prompts that a frozen group or, for None, the policy is likely to read."""
+        return max((given.likely_longest for given in self._sets(engine_group)), default=0)
 
     def max_length(self, engine_group: str | None) -> int:
-        """The same, of whole contexts."""
+        """Of the whole contexts that it may get."""
         return max((given.max_length for given in self._sets(engine_group)), default=0)
 
     def _sets(self, engine_group: str | None) -> list[PromptSet]:
@@ -108,48 +122,67 @@ class Prompts:
     ) -> PromptSet:
         if not posed:
             return PromptSet([], chat, new, new)
-        agent, limit = self._config.agent, self._config.data.max_prompt_tokens
+        limit = self._config.data.max_prompt_tokens
         prompts = tokenize(name, posed, chat.encode, limit)
-        longest = max(len(prompt.token_ids) for prompt in prompts)
+        for item in posed:
+            _check_nothing_appended(item, chat)
+        likely = longest = max(len(prompt.token_ids) for prompt in prompts)
         if is_sample:
             if len(prompts) < FEWEST_USABLE * len(posed):
                 raise InputError(
                     f"{name}: nearly all are over data.max_prompt_tokens={limit}. Raise it, or filter them."
                 )
             longest = self._room(longest, new)
-        length = longest + new
-        if self._inputs.has_turns(posed):
-            roomy = longest + agent.max_turns * (new + _OBSERVATION_TOKENS)
-            limits = [roomy, model.context_length or roomy, model.rescales_after or roomy]
-            length = agent.max_tokens or max(min(limits), length)
+            likely = min(longest, limit or 2 * likely)
+        has_turns = self._inputs.has_turns(posed)
+        length, likely_length = (self._episode_length(size, new, model, has_turns) for size in (longest, likely))
         if length <= longest:
             raise InputError(
                 f"{name}: the longest prompt has {longest} tokens, which leaves none of agent.max_tokens={length}. "
                 "Raise that, or set data.max_prompt_tokens."
             )
-        read = PromptSet(prompts, chat, new, length, longest)
+        read = PromptSet(prompts, chat, new, length, longest, likely, likely_length)
         self._check_fits(read, model, path)
         return read
 
-    def _room(self, longest: int, new: int) -> int:
-        """For prompts that are yet to be seen, within every limit that an episode has."""
-        config, models = self._config, [self.model, *(model for _, model, _ in self._readers)]
+    def _episode_length(self, longest: int, new: int, model: ModelInfo, has_turns: bool) -> int:
+        if not has_turns:
+            return longest + new
+        agent = self._config.agent
+        roomy = longest + agent.max_turns * (new + _OBSERVATION_TOKENS)
+        limits = [roomy, model.context_length or roomy, model.rescales_after or roomy]
+        return agent.max_tokens or max(min(limits), longest + new)
+
+    def _trainable(self, longest: int, new: int) -> int:
+        """The longest prompt that a small file could have beside these rows."""
+        agent, models = self._config.agent, [self.model, *(model for _, model, _ in self._readers)]
         contexts = [size for model in models for size in (model.context_length, model.rescales_after)]
-        limits = [size - new for size in (*contexts, config.rollout.cache_tokens) if size and size > longest]
-        if config.agent.max_tokens:
-            limits.append(config.agent.max_tokens - 1)
-        return max(longest, min([config.data.max_prompt_tokens or max(2 * longest, _LEAST_ROOM), *limits]))
+        limits = [size - new for size in contexts if size and size > longest]
+        return min([MAX_PROMPT_CHARACTERS, *limits, *([agent.max_tokens - 1] if agent.max_tokens else [])])
+
+    def _room(self, longest: int, new: int) -> int:
+        """For prompts that are yet to be seen."""
+        limit, cache = self._config.data.max_prompt_tokens, self._config.rollout.cache_tokens
+        reserved = max(2 * longest, _VLLM_ROOM) if _may_use_vllm(self._config) else None
+        limits = [self._trainable(longest, new), limit or reserved, cache and cache - new]
+        return max(longest, min(filter(None, limits)))
 
     def _admit(self, row: int, item: Posed) -> Prompt | None:
         """Puts a row of large data through the checks that the sample passed."""
         prompt, room = to_prompt(row, item, self.chat.encode), self.training.longest
+        _check_nothing_appended(item, self.chat)
         length, limit = len(prompt.token_ids), self._config.data.max_prompt_tokens
         if limit and length > limit:
             return None
+        if room < length <= self._trainable(room, self.training.max_new_tokens):
+            raise RunStoppedError(
+                f"{item.place}: the prompt has {length} tokens, and the engines were started with room for {room}. "
+                "Set data.max_prompt_tokens, within any rollout.cache_tokens: higher to train such rows, or lower to "
+                "leave them out."
+            )
         try:
             if length > room:
-                advice = "" if limit else " data.max_prompt_tokens sets that, up to what the model reads."
-                raise InputError(f"the prompt has {length} tokens, and this run has room for {room}.{advice}")
+                raise InputError(f"the prompt has {length} tokens, and an episode has room for {room}.")
             alone = replace(self.training, prompts=[prompt])
             for key, model, path in [("model.path", self.model, str(self._config.model.path)), *self._readers]:
                 self._check_reader(key, alone, model, path)
@@ -184,3 +217,23 @@ class Prompts:
             )
         if (highest := max(int(ids.max()) for ids in prompts)) >= model.vocabulary:
             raise InputError(f"A prompt has the token id {highest}, but {path} has only {model.vocabulary} embeddings.")
+
+
+def _check_nothing_appended(item: Posed, chat: Chat) -> None:
+    if item.messages != item.task.messages and chat.takes_as_it_is(item.task.messages):
+        given, posed = item.task.messages[-1]["content"], item.messages[-1]["content"]
+        if posed.startswith(given) and (added := posed.removeprefix(given).strip()):
+            raise InputError(
+                f"{item.place}: the prompt is templated already, so what the environment appends would stand in the "
+                f"model's own turn: {added!r:.120}. Put that into the prompt, or give the prompt as messages."
+            )
+
+
+def _may_use_vllm(config: Config) -> bool:
+    """Before a cluster is joined, which may have GPUs where this machine has none."""
+    if config.rollout.engine != "auto":
+        return config.rollout.engine == "vllm"
+    may_have_gpu = config.trainer.device != "cpu" and (
+        torch.cuda.is_available() or bool(named_address(config.cluster.address))
+    )
+    return may_have_gpu and find_spec("vllm") is not None

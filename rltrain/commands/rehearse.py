@@ -86,7 +86,9 @@ def _prepare(draft: Draft, folder: Path) -> Config:
         course.check_start(real_folder, start)
     if start:
         draft.leave_out(f"Loading {start.path}, which the run would start from")
-    context = max(prompts.training.max_length, longest + 1) if inputs.train and inputs.has_turns(inputs.train) else None
+    context = (
+        max(prompts.training.likely_length, longest + 1) if inputs.train and inputs.has_turns(inputs.train) else None
+    )
     log.info(f"\n{estimate(config, longest, context).render()}\n")
 
     shrink(draft, folder)

@@ -7,6 +7,7 @@ PROMPTS = ("prompt", "messages", "question", "problem")
 ANSWERS = ("reward_model.ground_truth", "reward_spec.ground_truth", "answer", "ground_truth", "label", "solution")
 OPTIONAL_ANSWERS = ("reward_model.ground_truth", "reward_spec.ground_truth", "label", "solution")
 """Those of verl, SkyRL, slime and TRL, which all let a row go without."""
+TOOLS = ("tools", "extra_info.tools")
 
 
 @dataclass(frozen=True)

@@ -108,13 +108,18 @@ def _is_plain(image: Image.Image, max_side: int | None) -> bool:
     )
 
 
-def _as_png(image: Image.Image, max_side: int | None) -> bytes:
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """As a viewer shows it, on white where it is transparent."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # Converting would clip all but the darkest greys to white.
         image = image.convert("I").point(lambda level: level / 257).convert("L")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
+    return image.convert("RGB")
+
+
+def _as_png(image: Image.Image, max_side: int | None) -> bytes:
+    image = upright_rgb(image)
     if max_side and (scale := max_side / max(image.size)) < 1:
         size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
         image = image.resize(size, Image.Resampling.LANCZOS)

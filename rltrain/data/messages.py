@@ -1,33 +1,32 @@
 """Brings a prompt's messages into one form: a text with `<image>` marks, and the pictures that they stand for."""
 
-import ast
-import json
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from rlgym.text.env import Message
+from rltrain.data.cells import read_cell
 from rltrain.data.images import listed
+from rltrain.data.tool_use import standard_message
 
 MARK = "<image>"
 _TEXT_PARTS, _IMAGE_PARTS = ("text", "input_text"), ("image", "image_url", "input_image")
-_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls)["']\s*:""")
 
 
 def as_chat(value: Any) -> list[Message] | None:
-    """None for what is neither a text nor messages."""
+    """None for what is neither a text nor messages. Raises ValueError for a call that is not one."""
     if isinstance(value, str):
-        written = _decoded(value)
+        written = read_cell(value)
         # Messages that are cut off or mistyped must not be trained as text.
         value = written if _is_chat(written) or _WRITTEN_CHAT.match(value) else [{"role": "user", "content": value}]
+    elif isinstance(value, list):  # The datasets library keeps messages that differ in their keys as JSON text.
+        value = [read_cell(item) if isinstance(item, str) else item for item in value]
     if not _is_chat(value):
         return None
-    # Parquet gives every message the keys of all the others, as nulls, which a template would take for content.
-    return [
-        {name: item for name, item in message.items() if item is not None} | {"content": message.get("content") or ""}
-        for message in value
-    ]
+    # Only a file that gives every message the keys of all the others has `tool_calls` in one of the user.
+    is_padded = any("tool_calls" in message for message in value if message["role"] != "assistant")
+    return [standard_message(message, is_padded) for message in value]
 
 
 def _is_chat(value: Any) -> bool:
@@ -37,23 +36,12 @@ def _is_chat(value: Any) -> bool:
 def _is_message(value: Any) -> bool:
     if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
         return False
-    return bool(value.get("tool_calls")) if value.get("content") is None else _is_content(value["content"])
+    has_calls = bool(value.get("tool_calls") or value.get("function_call"))
+    return has_calls if value.get("content") is None else _is_content(value["content"])
 
 
 def _is_content(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(isinstance(part, dict) for part in value))
-
-
-def _decoded(text: str) -> Any:
-    """A table's cell holds messages as JSON or, where pandas wrote it, as Python prints them."""
-    try:
-        if _WRITTEN_CHAT.match(text) and text.lstrip("[{ \t\n").startswith("'"):
-            with warnings.catch_warnings(action="ignore"):
-                # In an array from parquet, only a line break is between two messages.
-                return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
-        return json.loads(text) if text.lstrip().startswith("[") else None
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return None
 
 
 def with_pictures(chat: Sequence[Message], column: list[Any] | None) -> list[Message]:

@@ -42,6 +42,8 @@ class Prompt:
     token_ids: NDArray[np.int32]
     messages: list[Message]
     env: str | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The schemas that it shows."""
 
 
 def pose(rows: Sequence[Row], tasks: Sequence[Task], env: TextEnv | None, env_scores: bool) -> list[Posed]:
@@ -65,7 +67,7 @@ def to_prompt(row: int, item: Posed, encode: Callable[..., list[int]]) -> Prompt
         ids = np.array(encode(item.messages, item.tools), dtype=np.int32)
     except Exception as error:
         raise InputError(f"{item.place}: the prompt cannot be rendered: {describe(error)}") from None
-    return Prompt(row, item.task, ids, item.messages, item.env)
+    return Prompt(row, item.task, ids, item.messages, item.env, item.tools)
 
 
 def tokenize(name: str, posed: Sequence[Posed], encode: Callable[..., list[int]], limit: int | None) -> list[Prompt]:

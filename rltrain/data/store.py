@@ -26,6 +26,8 @@ class Row(NamedTuple):
     values: dict[str, Any]
     folder: Path | None = None
     """That of its file, where the paths in it start from."""
+    padded: bool = False
+    """Whether it comes from Arrow, where an object has the keys of every other row's too, as nulls."""
 
 
 class Rows(Sequence[Row]):
@@ -100,7 +102,7 @@ class StoredRows(Rows):
         block, inside = self._block(entry), index - entry.start
         place = f"{entry.path.name} row {block.numbers[inside]}"
         try:
-            return Row(place, block.values(inside), entry.path.parent)
+            return Row(place, block.values(inside), entry.path.parent, entry.path.suffix.lower() == ".parquet")
         except RowError as error:
             raise InputError(f"{place}: {error.args[1]}.") from None
 

@@ -1,17 +1,20 @@
-"""Finds the prompt, the pictures and the answer in each row."""
+"""Finds the prompt, the pictures, the tools and the answer in each row."""
 
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import permutations
 from typing import Any
 
 from rlgym import Task
 from rlgym.text.env import Message
 from rltrain.data import images
-from rltrain.data.columns import ANSWERS, OPTIONAL_ANSWERS, PROMPTS, spelling
+from rltrain.data.columns import ANSWERS, OPTIONAL_ANSWERS, PROMPTS, TOOLS, spelling
 from rltrain.data.messages import MARK, as_chat, with_pictures
 from rltrain.data.rows import Row
+from rltrain.data.tool_use import Schema, schemas_in
 from rltrain.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -35,46 +38,90 @@ _SKYRL_CLASSES = {"gsm8k": "gsm8k", "aime": "math"}
 
 @dataclass(frozen=True)
 class Layout:
-    """The columns of one source."""
+    """How a source's rows are read. Each is read by its own columns, and the others only show what it lacks."""
 
-    prompt: str
-    answer: str | None
-    image: str | None
-    answer_is_optional: bool
+    prompt_key: str | None
+    answer_key: str | None
+    image_key: str | None
+    needed_answer: str | None
+    """A column of answers that some row has, and that none may go without."""
+    pictured: frozenset[str] = frozenset()
+    """The columns in which some row has a picture."""
+    alternatives: frozenset[tuple[str, str]] = frozenset()
+    """Pairs of columns of which rows fill one or the other, as in a table that joins two sources."""
 
     @staticmethod
     def of(rows: Sequence[Row], prompt_key: str | None, answer_key: str | None, image_key: str | None) -> "Layout":
-        """The first row shows it. Rows need not have answers, unless `answer_key` is set."""
-        prompt = _find_column(rows[0], "data.prompt_key", prompt_key, PROMPTS)
-        if prompt is None:
+        """Refuses a setting that names no column. Rows need not have answers, unless `answer_key` is set."""
+        for setting, key in [("prompt", prompt_key), ("answer", answer_key), ("image", image_key)]:
+            if key and not any(_present(row, f"data.{setting}_key", [key]) for row in rows):
+                hint = suggest(key, rows[0].values)
+                raise InputError(
+                    f'{rows[0].place}: data.{setting}_key is "{key}", but the columns are {_columns(rows[0])}.{hint}'
+                )
+        prompts = _alternatives(rows, "data.prompt_key", () if prompt_key else PROMPTS)
+        alternatives = prompts | _alternatives(rows, "data.answer_key", () if answer_key else ANSWERS)
+        layout = Layout(prompt_key, answer_key, image_key, answer_key, alternatives=alternatives)
+        if not any(map(layout._prompt_column, rows)):
             raise InputError(f"{rows[0].place}: no prompt among the columns {_columns(rows[0])}. Set data.prompt_key.")
-        answer = _find_column(rows[0], "data.answer_key", answer_key, ANSWERS)
-        is_optional = answer_key is None and str(answer).lower() in OPTIONAL_ANSWERS
-        if answer and is_optional and (blank := [row for row in rows if _is_blank(_lookup(row.values, answer))]):
-            log.warning(f'{blank[0].place}: column "{answer}" is empty, as in {len(blank)} of {len(rows)} rows.')
-        return Layout(prompt, answer, _image_column(rows, prompt, image_key), is_optional)
+        answers = list(map(layout._answer_column, rows))
+        _warn_of_several(rows, answers)
+        needed = answer_key or next((key for key in answers if key and key.lower() not in OPTIONAL_ANSWERS), None)
+        if not needed and (key := next(filter(None, answers), None)):
+            blank = [row for row, own in zip(rows, answers, strict=True) if _is_blank(_lookup(row.values, own or key))]
+            if blank:
+                log.warning(f'{blank[0].place}: column "{key}" is empty, as in {len(blank)} of {len(rows)} rows.')
+        if not (pictured := frozenset(filter(None, map(layout._image_column, rows)))):
+            _warn_of_addresses(rows)
+        return replace(layout, needed_answer=needed, pictured=pictured)
 
     def task(self, row: Row, max_image_side: int | None, encoded: dict[object, bytes]) -> Task:
         """`encoded` lets the rows that ask about one picture share it."""
-        # Of large data, the rows that showed the layout may have had no picture.
-        image_key = self.image or next((key for key in _image_keys([row]) if _shows(row, key, self.prompt)), None)
-        messages, values = _messages(row, self.prompt, image_key), row.values
+        prompt_key, image_key = self._prompt_column(row) or self.prompt_key or PROMPTS[0], self._image_column(row)
+        column = _pictures(row, image_key) if image_key else []
+        messages, values = _messages(row, prompt_key, column if column or self.pictured else None), row.values
         if given := [picture for message in messages for picture in message.get("images", ())]:
-            column = _pictures(row, image_key) if image_key else []
             if image_key and any(map(images.is_embedded, column)):
                 values = _replaced(values, image_key, None)
             if len(given) > len(column):
                 texts = [{name: item for name, item in message.items() if name != "images"} for message in messages]
-                values = _replaced(values, self.prompt, texts)
+                values = _replaced(values, prompt_key, texts)
             _encode_pictures(row, messages, max_image_side, encoded)
-        return Task(messages, self._answer(row), values)
+        return Task(messages, self._answer(row), values, tools=_tools(row))
+
+    def _prompt_column(self, row: Row) -> str | None:
+        return self._column(row, "data.prompt_key", [self.prompt_key] if self.prompt_key else PROMPTS)
+
+    def _answer_column(self, row: Row) -> str | None:
+        return self._column(row, "data.answer_key", [self.answer_key] if self.answer_key else ANSWERS)
+
+    def _column(self, row: Row, setting: str, names: Sequence[str]) -> str | None:
+        """The first of these that the row has. A blank one gives way only to its alternative."""
+        first, *others = _present(row, setting, names) or [None]
+        if first is None or _is_filled(row, first):
+            return first
+        return next((key for key in others if (first, key) in self.alternatives and _is_filled(row, key)), first)
+
+    def _image_column(self, row: Row) -> str | None:
+        """A usual name is not enough: such a column may name containers."""
+        if self.image_key:
+            return self._column(row, "data.image_key", [self.image_key])
+        for key in _image_keys(row):
+            pictures = _pictures(row, key)
+            # Beside real pictures, an address or an odd name is refused, rather than left out.
+            if pictures and (key in self.pictured or any(map(images.is_picture, pictures)) or self._has_mark(row)):
+                return key
+        return None
+
+    def _has_mark(self, row: Row) -> bool:
+        return MARK in str(_lookup(row.values, self._prompt_column(row) or ""))
 
     def _answer(self, row: Row) -> Any:
-        if self.answer is None:
+        if (key := self._answer_column(row) or self.needed_answer) is None:
             return None
-        if not self.answer_is_optional:
-            return _cell(row, self.answer, "data.answer_key")
-        value = _lookup(row.values, self.answer)
+        if self.needed_answer or key.lower() not in OPTIONAL_ANSWERS:
+            return _cell(row, key, "data.answer_key")
+        value = _lookup(row.values, key)
         return None if _is_blank(value) and not isinstance(value, str) else value
 
 
@@ -85,7 +132,7 @@ def to_tasks(
     image_key: str | None = None,
     max_image_side: int | None = None,
 ) -> list[Task]:
-    """Of rows that share one layout."""
+    """Of one source's rows."""
     layout = Layout.of(rows, prompt_key, answer_key, image_key)
     encoded: dict[object, bytes] = {}
     return [layout.task(row, max_image_side, encoded) for row in rows]
@@ -116,16 +163,41 @@ def _lookup(values: Any, key: str) -> Any:
     return values
 
 
-def _find_column(row: Row, setting: str, given: str | None, usual: Sequence[str]) -> str | None:
-    for name in usual if given is None else [given]:
-        if _lookup(row.values, key := spelling(name, row.values) or name) is not _ABSENT:
-            return key
-        if len(alike := [column for column in row.values if spelling(name, [column])]) > 1:
+def _present(row: Row, setting: str, names: Sequence[str]) -> list[str]:
+    """Those of these columns that the row has, as it spells them."""
+    found, columns = [], tuple(row.values)
+    for name in names:
+        alike = _alike(name, columns)
+        key = alike[0] if len(alike) == 1 else name
+        if _lookup(row.values, key) is not _ABSENT:
+            found.append(key)
+        elif len(alike) > 1 and not found:
             raise InputError(f'{row.place}: both "{alike[0]}" and "{alike[1]}" could be meant. Set {setting} to one.')
-    if given is None:
-        return None
-    hint = suggest(given, row.values)
-    raise InputError(f'{row.place}: {setting} is "{given}", but the columns are {_columns(row)}.{hint}')
+    return found
+
+
+def _is_filled(row: Row, key: str) -> bool:
+    return not _is_blank(_lookup(row.values, key))
+
+
+def _alternatives(rows: Sequence[Row], setting: str, names: Sequence[str]) -> frozenset[tuple[str, str]]:
+    """Columns that one row fills both of mean different things, such as an answer and a topic's label."""
+    filled = {tuple(key for key in _present(row, setting, names) if _is_filled(row, key)) for row in rows}
+    together = {pair for keys in filled for pair in permutations(keys, 2)}
+    return frozenset(permutations({keys[0] for keys in filled if keys}, 2)) - together
+
+
+def _warn_of_several(rows: Sequence[Row], answers: Sequence[str | None]) -> None:
+    first = next(filter(None, answers), "")
+    for row, key in zip(rows, answers, strict=True):
+        if key and not spelling(first, [key]):
+            log.warning(f'{row.place}: its answer is read from "{key}", and that of an earlier row from "{first}".')
+            return
+
+
+@lru_cache(maxsize=1024)  # Most rows have the same columns.
+def _alike(name: str, columns: tuple[str, ...]) -> list[str]:
+    return [column for column in columns if spelling(name, [column])]
 
 
 def _is_blank(value: Any) -> bool:
@@ -147,50 +219,48 @@ def _replaced(values: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     return {**values, first: _replaced(values[first], rest, value)}
 
 
-def _messages(row: Row, key: str, image_key: str | None) -> list[Message]:
+def _messages(row: Row, key: str, pictures: list[Any] | None) -> list[Message]:
     value = _cell(row, key, "data.prompt_key")
-    if (chat := as_chat(value)) is None:
-        raise InputError(
-            f'{row.place}: column "{key}" should be text, or a list of messages with a "role" and a text "content", '
-            f"not {value!r:.80}."
-        )
-    if chat[-1]["role"] == "assistant":
-        raise InputError(
-            f'{row.place}: column "{key}" ends with an assistant message. Remove it: the policy writes it.'
-        )
     try:
-        return with_pictures(chat, _pictures(row, image_key) if image_key else None)
+        if (chat := as_chat(value)) is None:
+            raise ValueError(
+                f'column "{key}" should be text, or a list of messages with a "role" and a text "content", '
+                f"not {value!r:.80}"
+            )
+        if chat[-1]["role"] == "assistant":
+            raise ValueError(f'column "{key}" ends with an assistant message. Remove it: the policy writes it')
+        return with_pictures(chat, pictures)
     except ValueError as error:
         raise InputError(f"{row.place}: {error}.") from None
+
+
+def _tools(row: Row) -> list[Schema]:
+    for name in TOOLS:
+        key = spelling(name, _alike(name, tuple(row.values))) or name
+        try:
+            if not _is_blank(cell := _lookup(row.values, key)) and (schemas := schemas_in(cell, row.padded)):
+                return schemas
+        except ValueError as error:
+            raise InputError(f'{row.place}: column "{key}": {error}.') from None
+    return []
 
 
 def _pictures(row: Row, key: str) -> list[Any]:
     return [] if (cell := _lookup(row.values, key)) is _ABSENT else images.listed(cell)
 
 
-def _image_column(rows: Sequence[Row], prompt_key: str, given: str | None) -> str | None:
-    """A row without a picture may lack it. A usual name is not enough: such a column may name containers."""
-    if given is not None:
-        holder = next(
-            (row for row in rows if _lookup(row.values, spelling(given, row.values) or given) is not _ABSENT), rows[0]
-        )
-        return _find_column(holder, "data.image_key", given, ())
-    for key in _image_keys(rows):
-        if any(_shows(row, key, prompt_key) for row in rows):
-            return key
-        if place := next((row.place for row in rows if any(map(images.is_address, _pictures(row, key)))), None):
-            log.warning(f'{place}: column "{key}" holds addresses, which are never fetched. The model sees no picture.')
-    return None
+def _image_keys(row: Row) -> list[str]:
+    return [name for usual in _IMAGE_KEYS for name in row.values if str(name).lower() == usual]
 
 
-def _image_keys(rows: Sequence[Row]) -> list[str]:
-    names = dict.fromkeys(name for row in rows for name in row.values)
-    return [name for usual in _IMAGE_KEYS for name in names if str(name).lower() == usual]
-
-
-def _shows(row: Row, key: str, prompt_key: str) -> bool:
-    pictures = _pictures(row, key)
-    return bool(pictures) and (any(map(images.is_picture, pictures)) or MARK in str(_lookup(row.values, prompt_key)))
+def _warn_of_addresses(rows: Sequence[Row]) -> None:
+    for row in rows:
+        for key in _image_keys(row):
+            if any(map(images.is_address, _pictures(row, key))):
+                log.warning(
+                    f'{row.place}: column "{key}" holds addresses, which are never fetched. The model sees no picture.'
+                )
+                return
 
 
 def _encode_pictures(row: Row, messages: list[Message], max_side: int | None, encoded: dict[object, bytes]) -> None:

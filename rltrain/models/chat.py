@@ -3,39 +3,45 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlgym.text.env import Message
-from rlgym.text.tools.calls import ToolCall, choose_format
+from rlgym.text.tools.calls import choose_format
 from rltrain.config.schema.data import ChatConfig
+from rltrain.data.messages import MARK
+from rltrain.data.tool_use import standard_message, standard_schema
 from rltrain.errors import InputError, describe
 from rltrain.extensions import blame
-from rltrain.models.chat_clock import at_time
+from rltrain.models.chat_template import ASKED, REASONING_TAG, Schemas, Template, shared_start
+from rltrain.models.chat_text import Escaper, unescape
+from rltrain.models.chat_tools import ToolDisplay
 from rltrain.trajectory import Images
 
 if TYPE_CHECKING:
     from rltrain.models.vision import Vision
 
+__all__ = ["Chat", "Rendered", "Schemas"]
+
 log = logging.getLogger(__name__)
 
-Schemas = Sequence[dict[str, Any]]
-
-_ASKED: Message = {"role": "user", "content": "Well?"}
-_ANSWERED: Message = {"role": "assistant", "content": "So."}
-_TRIAL_TOOL = {"name": "trial_tool", "description": "Tries.", "parameters": {"type": "object", "properties": {}}}
+_OPENED_REASONING = re.compile(rf"(?![<\[]/)(?:{REASONING_TAG.pattern}|<\|channel>thought)\s*\Z")
+_LONGEST_OPENING = 24
+"""In tokens, where each is one character."""
 
 
 class Rendered(NamedTuple):
     text: str
-    """With every placeholder of its images."""
+    """With every placeholder of its images, and escaped: only `Chat` can encode it."""
     images: Images
 
 
 class Chat:
+    """One model's tokenizer and chat template."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -44,161 +50,154 @@ class Chat:
         vision: "Vision | None" = None,
         call_format: str = "auto",
     ) -> None:
-        self.tokenizer, self.stop_ids, self._config, self._vision = tokenizer, stop_ids, config, vision
+        """`stop_ids` are those that the model's configs name. The template's own are added."""
+        self.tokenizer, self._config, self._vision = tokenizer, config, vision
         self.reserved_ids = vision.reserved_ids if vision else frozenset()
-        self._now = datetime.fromisoformat(config.date) if config.date else datetime.now()
         if config.template:
             tokenizer.chat_template = _read_template(config.template)
         if not tokenizer.chat_template:
             log.info("The tokenizer has no chat template, so a prompt is its messages' text, joined by blank lines.")
-        template = str(tokenizer.chat_template or "")
+        now = datetime.fromisoformat(config.date) if config.date else datetime.now()
+        self._template = template = Template(tokenizer, config.template_args, now, takes_parts=bool(vision))
         for name in config.template_args:
-            if not re.search(rf"\b{re.escape(name)}\b", template):
+            if not re.search(rf"\b{re.escape(name)}\b", template.source):
                 raise InputError(f"chat.template_args.{name} has no effect: the model's chat template never reads it.")
         with blame("agent.call_format"):
-            self.calls = choose_format(call_format, template)
-        self._format_is_guessed = call_format == "auto"
-        self._first_turns = lru_cache(64)(self._encode)  # A group's episodes share theirs.
+            self.calls = choose_format(call_format, template.source)
+        self.stop_ids = stop_ids | {template.added[token] for token in template.end_tokens}
+        self.stop_strings = (template.end_text,) if template.end_text else ()
+        """What ends a turn, where the template ends it with no token."""
+        self._escaper = Escaper(tokenizer, template, self.calls.wrap(""))
+        self._tools = ToolDisplay(template, self.calls, format_is_guessed=call_format == "auto")
+        self._usual_opening = _opening(template.trial([ASKED]))
+        self._first_turns = lru_cache(64)(self._escaper.encode)  # A group's episodes share theirs.
 
     def encode(self, messages: list[Message], tools: Schemas = ()) -> list[int]:
+        """A row's prompt."""
+        asked = [message.get("content") or "" for message in messages if message["role"] == "user"]
+        is_templated = len(asked) == 1 and self._is_templated(asked[0])
+        if is_templated and self._config.templated is None and not self._template.adds_nothing:
+            raise ValueError(
+                "it has been through a chat template already. Set chat.templated=true to take it as it is, or "
+                "chat.templated=false if it is a text that quotes a conversation"
+            )
         return self.tokenize(self.render(messages, tools).text)
 
-    def render(self, messages: list[Message], tools: Schemas = ()) -> Rendered:
-        """Up to where the policy's next answer begins."""
+    def _is_templated(self, text: str) -> bool:
+        if self._template.adds_nothing:
+            first = self._template.first_token(text)
+            is_start = first == self.tokenizer.bos_token or self._template.added.get(first) not in self.stop_ids
+            return first in self._template.special and is_start and not REASONING_TAG.fullmatch(first)
+        return self._template.has_written(text.replace(MARK, ""))
+
+    def takes_as_it_is(self, messages: list[Message]) -> bool:
+        """Whether the user's first message stands for all that the template would write up to the first response."""
+        text = next((message.get("content") or "" for message in messages if message["role"] == "user"), "")
+        if self._config.templated is None:
+            return self._template.adds_nothing and self._is_templated(text)
+        return self._config.templated and (self._escaper.finds_token(text) or self._is_templated(text))
+
+    def render(
+        self, messages: list[Message], tools: Schemas = (), sampled: Mapping[str, str] | None = None
+    ) -> Rendered:
+        """Up to where the policy's next response begins. `sampled` has `escape_sampled` of its earlier ones."""
+        messages, tools = list(map(standard_message, messages)), list(map(standard_schema, tools))
         system = self._config.system_prompt
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
-        has_system = messages[0]["content"] == system
         images = tuple(image for message in messages for image in message.get("images", ()))
         if images and not self._vision:
             raise ValueError("it has images, which this model cannot see")
-        has_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
-        if has_tools and not self._knows_tools:
-            messages, tools = self._spelt_out(messages, tools), ()
-        text = self._apply(messages, tools)
-        if system and has_system and system.strip() not in text:
-            raise ValueError("the chat template leaves chat.system_prompt out")
-        if tools and tools[0]["function"]["name"] not in text:
-            raise ValueError("the chat template leaves the tools out")
+        escaped = [self._escape(message, sampled or {}) for message in messages]
+        if self.takes_as_it_is(messages):
+            if tools or messages[0]["role"] != "user" or messages[0].get("images"):
+                raise ValueError(
+                    "chat.templated takes it as it is, which leaves no place for a system prompt, tools or pictures. "
+                    "Give it as messages"
+                )
+            text = self._continued(messages[0]["content"], escaped[1:])
+        else:
+            escaped, shown = self._tools.adapt(escaped, self._escaper.escape(tools))
+            text = self._template.apply(escaped, shown)
+            # A user's own template may leave a message out on purpose.
+            if not self._config.template and (role := self._template.role_left_out(escaped, shown)) is not None:
+                raise ValueError(f'the chat template leaves out its message with the role "{unescape(role):.40}"')
+            if system and messages[0]["content"] == system and system.strip() not in unescape(text):
+                raise ValueError("the chat template leaves chat.system_prompt out")
+            if shown and shown[0]["function"]["name"] not in text:
+                raise ValueError("the chat template leaves the tools out")
         return Rendered(self._vision.expand(text, images) if self._vision else text, images)
 
-    def _apply(self, messages: list[Message], tools: Schemas = ()) -> str:
-        if not self.tokenizer.chat_template:
-            return "\n\n".join(message["content"] for message in messages)
-        text: str = self.tokenizer.apply_chat_template(
-            [_in_parts(message) for message in messages] if self._vision else messages,
-            chat_template=at_time(self.tokenizer.get_chat_template(None, list(tools) or None), self._now),
-            tokenize=False,
-            add_generation_prompt=True,
-            **({"tools": list(tools)} if tools else {}) | self._config.template_args,
-        )
-        return text
+    def _escape(self, message: Message, sampled: Mapping[str, str]) -> Message:
+        escaped = self._escaper.escape_message(message)
+        if message["role"] == "assistant" and isinstance(text := message["content"], str) and text in sampled:
+            escaped["content"] = sampled[text]
+        return escaped
 
-    def _shows(self, messages: list[Message], tools: Schemas, *texts: str) -> bool:
-        try:
-            rendered = self._apply(messages, tools)
-        except Exception:  # A template may raise anything.
-            return False
-        return all(text in rendered for text in texts)
+    def _continued(self, prompt: str, later: list[Message]) -> str:
+        """A prompt that is templated already, with one start token, and with what the template makes of later turns."""
+        alone, start = self._template.apply([ASKED]), self.tokenizer.bos_token
+        if start and alone.startswith(start) and not prompt.lstrip().startswith(start):
+            prompt = start + prompt
+        if not later:
+            return prompt
+        whole = self._template.apply(*self._tools.adapt([ASKED, *later], ()))
+        # The template may drop the reasoning that the prompt opened.
+        opened = self._usual_opening if not whole.startswith(alone) else ""
+        if opened and (own := _opening(prompt)):
+            prompt = prompt.removesuffix(own)
+        return prompt + whole[len(shared_start(alone.removesuffix(opened), whole)) :]
 
-    @cached_property
-    def _knows_tools(self) -> bool:
-        """Answers come back as they were written, without `tool_calls`. Some templates then drop or refuse results."""
-        results = [{"role": "tool", "name": "f", "tool_call_id": f"c0000000{n}", "content": f"result{n}"} for n in "12"]
-        messages = [_ASKED, _ANSWERED, results[0], _ANSWERED, results[1]]
-        tools = [{"type": "function", "function": _TRIAL_TOOL}]
-        if not self._shows(messages, tools, "trial_tool", "result1", "result2"):
-            log.info("The chat template does not show tools and their results, so the policy gets them as plain text.")
-            return False
-        if self._format_is_guessed and self._writes_calls_otherwise():
-            log.warning(
-                "The chat template has a syntax of its own for calls, so the policy is told to write them as JSON. "
-                "To keep that syntax, set agent.call_format to a parser for it."
-            )
-            return False
-        return True
-
-    def _writes_calls_otherwise(self) -> bool:
-        call = ToolCall("trial_call", {"x": "y"})
-        made = {"id": "c00000001", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        messages = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [made]}]
-        return self._shows(messages, (), call.name) and not self._shows(messages, (), self.calls.write(call))
-
-    @cached_property
-    def _knows_system(self) -> bool:
-        messages = [{"role": "system", "content": "trial_rule"}, _ASKED, _ANSWERED, _ASKED]
-        return self._shows(messages, (), "trial_rule")
-
-    def _spelt_out(self, messages: list[Message], tools: Schemas) -> list[Message]:
-        """For a template that cannot show tools: they, their calls and their results become ordinary text."""
-        plain: list[Message] = []
-        for before, message in zip([{"role": None}, *messages], messages, strict=False):
-            if calls := [call["function"] for call in message.get("tool_calls") or ()]:
-                written = (self.calls.write(ToolCall(call["name"], call["arguments"])) for call in calls)
-                text = "\n".join(filter(None, [message.get("content"), *written]))
-                plain.append({"role": "assistant", "content": text})
-            elif message["role"] == "tool":
-                # Some templates insist that user and assistant alternate.
-                earlier = plain.pop() if before["role"] == "tool" else {}
-                text = "\n".join(filter(None, [earlier.get("content"), self.calls.wrap(_marked(message))]))
-                images = [*earlier.get("images", ()), *message.get("images", ())]
-                plain.append({"role": "user", "content": text, "images": images})
-            else:
-                plain.append(message)
-        if tools and (listing := self.calls.describe(list(tools))):
-            if self._knows_system:
-                own = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
-                plain.insert(0, {"role": "system", "content": own + listing})
-            else:
-                first = next((place for place, message in enumerate(plain) if message["role"] == "user"), 0)
-                plain[first] = {**plain[first], "content": f"{listing}\n\n{plain[first]['content']}"}
-        return plain
+    def escape_sampled(self, written: str, token_ids: list[int]) -> str:
+        """A response as `render` is to give it to the template, so that its control tokens stay those it sampled."""
+        return self._escaper.escape_sampled(written, token_ids)
 
     def tokenize(self, text: str) -> list[int]:
         # A template writes its own start token, and the tokenizer must not add a second.
-        if not (ids := self._first_turns(text, not self.tokenizer.chat_template)):
+        has_start = self._template.source or (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        if not (ids := self._first_turns(text, not has_start)):
             raise ValueError("it has no tokens")
         return list(ids)
 
     def tokenize_rest(self, text: str, ended: bool) -> list[int]:
         """What follows an answer. If that `ended` with an end token, it stands for the one that the template writes."""
-        ids = self._encode(text, False)
+        ids = self._escaper.encode(text, False)
         end = next((place for place, token in enumerate(ids[:3]) if token in self.stop_ids), None)
         return ids[end + 1 :] if ended and end is not None and not self.decode(ids[:end]).strip() else ids
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return ids
-
-    def written(self, token_ids: list[int]) -> str:
-        """An answer with its special tokens, but for the one that ended it."""
-        return self.decode(token_ids[:-1] if token_ids[-1] in self.stop_ids else token_ids)
 
     def decode(self, token_ids: list[int]) -> str:
         """Everything, special tokens included."""
         return str(self.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
 
-    def response_text(self, token_ids: list[int], stop_strings: Sequence[str]) -> str:
-        """What a reward sees: no end token or other special token, and nothing past a stop string."""
-        if token_ids[-1] in self.stop_ids:
-            token_ids = token_ids[:-1]
-        text = str(self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-        return text[: min((text.index(stop) + len(stop) for stop in stop_strings if stop in text), default=None)]
+    def written(self, token_ids: list[int]) -> str:
+        """A response with its special tokens, but without what ended it."""
+        return self._split_at_end(token_ids)[0]
+
+    def end_text_of(self, token_ids: list[int]) -> str:
+        """The template's stop string and all that follows it, if the response has one."""
+        return self._split_at_end(token_ids)[1] if self.stop_strings else ""
+
+    def _split_at_end(self, token_ids: list[int]) -> tuple[str, str]:
+        text = self.decode(token_ids[:-1] if token_ids[-1] in self.stop_ids else token_ids)
+        end = min((text.index(stop) for stop in self.stop_strings if stop in text), default=len(text))
+        return text[:end], text[end:]
+
+    def opening(self, prompt_ids: Sequence[int] | None = None) -> str:
+        """The tag by which a prompt has begun the policy's reasoning, if any. Without ids: as the template's do."""
+        return self._usual_opening if prompt_ids is None else _opening(self.decode([*prompt_ids[-_LONGEST_OPENING:]]))
+
+    def response_text(
+        self, token_ids: list[int], stop_strings: Sequence[str], prompt_ids: Sequence[int] | None = None
+    ) -> str:
+        """What a reward sees: the whole turn, from its `opening`, without its end or anything past a stop string."""
+        text = self.written(token_ids)
+        end = min((text.index(stop) + len(stop) for stop in stop_strings if stop in text), default=None)
+        return self.opening(prompt_ids) + text[:end]
 
 
-def _marked(message: Message) -> str:
-    """Its text, with a mark for each image."""
-    text: str = message.get("content") or ""
-    return text if "<image>" in text else "<image>" * len(message.get("images", ())) + text
-
-
-def _in_parts(message: Message) -> Message:
-    """The form that the template of a model that sees expects."""
-    first, *rest = _marked(message).split("<image>") if message.get("images") else [message.get("content") or ""]
-    parts = [{"type": "text", "text": first}]
-    for text in rest:
-        parts += [{"type": "image"}, {"type": "text", "text": text}]
-    return {**message, "content": [part for part in parts if part.get("text") != ""] or parts}
+def _opening(prompt: str) -> str:
+    found = _OPENED_REASONING.search(prompt)
+    return found[0] if found else ""
 
 
 def _read_template(given: str) -> str:

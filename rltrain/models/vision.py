@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from functools import lru_cache, wraps
 from importlib.util import find_spec
 from io import BytesIO
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from PIL import ExifTags, Image
 from torch import Tensor
 
+from rltrain.data.images import upright_rgb
 from rltrain.errors import InputError, describe
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _TILED = {"qwen3_vl": False, "idefics3": True, "smolvlm": True}
 """By model type: whether a picture is cut into square tiles of one size."""
@@ -85,17 +84,14 @@ class Vision:
             done = start + len(own)
         return collapsed + token_ids[done:]
 
-    def open(self, image: bytes) -> "Image":
-        """The picture as the processor is to get it: in RGB, on white where it is transparent."""
-        from PIL import Image
-
+    def open(self, image: bytes) -> Image.Image:
+        """The picture as the processor is to get it, whether a row, a tool or an agent gave it."""
         size = self._size(image)
         try:
-            picture = Image.open(BytesIO(image), formats=_FORMATS).convert("RGBA")
+            picture = upright_rgb(Image.open(BytesIO(image), formats=_FORMATS))
         except Exception as error:
             raise _unreadable(error) from None
-        flat = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
-        return flat.resize(size, Image.Resampling.LANCZOS)
+        return picture.resize(size, Image.Resampling.LANCZOS)
 
     def grid(self, image: bytes) -> tuple[int, int]:
         """Rows and columns: of tiles, (0, 0) where one holds the whole picture, or else of tokens."""
@@ -124,7 +120,7 @@ class Vision:
         }
 
     def _size(self, image: bytes) -> tuple[int, int]:
-        width, height = _stored_size(image)
+        width, height = _upright_size(image)
         scale = min(1, self._pictures.size.longest_edge / max(width, height)) if self.tiled else 1
         return max(1, round(width * scale)), max(1, round(height * scale))
 
@@ -144,11 +140,11 @@ def fingerprint(image: bytes) -> int:
 
 
 @lru_cache(maxsize=256)
-def _stored_size(image: bytes) -> tuple[int, int]:
-    from PIL import Image
-
+def _upright_size(image: bytes) -> tuple[int, int]:
     try:
-        return Image.open(BytesIO(image), formats=_FORMATS).size
+        picture = Image.open(BytesIO(image), formats=_FORMATS)
+        is_on_its_side = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (picture.height, picture.width) if is_on_its_side else picture.size
     except Exception as error:
         raise _unreadable(error) from None
 

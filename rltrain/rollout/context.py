@@ -7,6 +7,7 @@ import numpy as np
 from rlgym.text.env import Message
 from rltrain.engines.protocol import Completion
 from rltrain.models.chat import Chat, Rendered, Schemas
+from rltrain.models.chat_text import unescape
 from rltrain.trajectory import Segment
 
 
@@ -27,20 +28,27 @@ class _Text:
 
     prompt: str
     answer: str
-    """The last one, without its end token."""
+    """The last one, without its end, and escaped as `prompt` is."""
+    end_text: str
+    """What was sampled after it, where the template ends a turn with text and not with a token."""
     place: int
 
     def is_extended_in(self, messages: list[Message]) -> bool:
         """Whether the agent has added to the answer, which would then go on past its end token."""
         said = (messages[self.place].get("content") or "").strip() if self.place < len(messages) else ""
-        return said.startswith(self.answer.strip()) and said != self.answer.strip()
+        answer = unescape(self.answer).strip()
+        return said.startswith(answer) and said != answer
 
     def rest_of(self, text: str) -> str | None:
         """None if `text` says otherwise. Templates trim or pad an answer, which does not count."""
         after = text.removeprefix(self.prompt).lstrip()
         if not (text.startswith(self.prompt) and after.startswith(self.answer.strip())):
             return None
-        return after.removeprefix(self.answer.strip()).removeprefix(self.answer[len(self.answer.rstrip()) :])
+        rest = after.removeprefix(self.answer.strip())
+        if self.end_text:
+            rest, end = rest.lstrip(), self.end_text.lstrip()
+            return rest.removeprefix(end) if rest.startswith(end) else None
+        return rest.removeprefix(self.answer[len(self.answer.rstrip()) :])
 
 
 class Context:
@@ -53,9 +61,11 @@ class Context:
         self._chat = chat
         self.segments: list[Segment] = []
         self._texts: list[_Text] = []
+        self._sampled: dict[str, str] = {}
+        """From each response as it was written to its escaped form."""
 
     def prepare(self, messages: list[Message], tools: Schemas) -> Turn:
-        chat, rendered = self._chat, self._chat.render(messages, tools)
+        chat, rendered = self._chat, self._chat.render(messages, tools, self._sampled)
         for segment, text in sorted(zip(self.segments, self._texts, strict=True), key=lambda x: -len(x[0].token_ids)):
             rest, last = text.rest_of(rendered.text), segment.token_ids[-1]
             ended = last in chat.stop_ids
@@ -67,7 +77,10 @@ class Context:
 
     def record(self, turn: Turn, completion: Completion) -> None:
         segment = completion.segment(turn.token_ids, turn.rendered.images)
-        text = _Text(turn.rendered.text, self._chat.written(completion.token_ids), turn.place)
+        chat, ids = self._chat, completion.token_ids
+        written = chat.written(ids)
+        self._sampled[written] = chat.escape_sampled(written, ids)
+        text = _Text(turn.rendered.text, self._sampled[written], chat.end_text_of(ids), turn.place)
         # Of two turns that continue one segment at once, only the first to finish still finds it.
         place = next((i for i, known in enumerate(self.segments) if known is turn.continues), None)
         if place is None:

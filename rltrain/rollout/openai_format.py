@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlgym.text.env import Message
+from rltrain.data.tool_use import standard_message, standard_schema
 from rltrain.rollout.policy import Reply
 
 MODELS = {"object": "list", "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "rltrain"}]}
@@ -46,7 +47,7 @@ def read_request(given: dict[str, Any]) -> Asked:
     return Asked(
         model=body.get("model", "policy"),
         messages=[_read_message(message) for message in body["messages"]],
-        tools=[] if choice == "none" else body.get("tools", []),
+        tools=[] if choice == "none" else list(map(standard_schema, body.get("tools", []))),
         max_tokens=limit,
         stop=stops,
         n=count,
@@ -56,17 +57,12 @@ def read_request(given: dict[str, Any]) -> Asked:
 
 
 def _read_message(given: Message) -> Message:
-    message = {name: value for name, value in given.items() if value is not None and value != []}
-    parts = message.get("content", "")
+    message = standard_message(given)
+    parts = message["content"]
     parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
     message["content"] = "".join(part["text"] if part["type"] == "text" else "<image>" for part in parts)
     if images := [_read_image(part) for part in parts if part["type"] != "text"]:
         message["images"] = images
-    if message["role"] == "developer":
-        message["role"] = "system"
-    for call in message.get("tool_calls", ()):
-        if isinstance(arguments := call["function"]["arguments"], str):
-            call["function"]["arguments"] = json.loads(arguments or "{}")
     return message
 
 

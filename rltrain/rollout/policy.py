@@ -29,7 +29,7 @@ class Limits:
 @dataclass(frozen=True)
 class Reply:
     text: str
-    """All that the policy wrote, without special tokens."""
+    """The policy's whole turn: from any reasoning tag that the prompt opened, without its end token."""
     message: Message
     """To add to the conversation. Well-formed calls are under `tool_calls`, and no longer in `content`."""
     calls: dict[str, ToolCall]
@@ -95,7 +95,7 @@ class Policy:
             self.cut = StopReason.LENGTH
             raise LimitError(f"The context has {len(turn.token_ids)} tokens; agent.max_tokens={self._limits.tokens}.")
         stops = (*self._sampling.stop_strings, *([stop] if isinstance(stop, str) else stop))
-        sampling = replace(self._sampling, max_new_tokens=room, stop_strings=stops)
+        sampling = replace(self._sampling, max_new_tokens=room, stop_strings=(*stops, *self._chat.stop_strings))
         number, self._turns = self._turns, self._turns + 1
         seed, task = derive_seed(self._seed, number), asyncio.current_task()
         assert task
@@ -112,8 +112,8 @@ class Policy:
         self.context.record(turn, completion)
 
         written = self._chat.written(completion.token_ids)
-        text = self._chat.response_text(completion.token_ids, stops)
-        content, found = self._chat.calls.parse(written) if tools else (text, [])
+        text = self._chat.response_text(completion.token_ids, stops, turn.token_ids)
+        content, found = self._chat.calls.parse(self._chat.opening(turn.token_ids) + written) if tools else (text, [])
         # Nine letters and digits, as Mistral's template demands.
         calls = {f"c{number:04}{index:04}": call for index, call in enumerate(found)}
         message: Message = {"role": "assistant", "content": text}

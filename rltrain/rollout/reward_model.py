@@ -1,12 +1,15 @@
 """Scores conversations with a sequence classifier. Only its worker process imports this."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rltrain.errors import InputError, describe
+from rltrain.models.chat_template import Template
+from rltrain.models.chat_text import Escaper
 from rltrain.models.loading import loading
 from rltrain.rollout.reward_call import RewardCall
 
@@ -44,6 +47,8 @@ class RewardModel:
         self._pad_id: int | None = getattr(text, "pad_token_id", None)
         limits = self._tokenizer.model_max_length, getattr(text, "max_position_embeddings", None)
         self._limit: int = min(limit for limit in limits if limit)
+        self._template = Template(self._tokenizer, {}, datetime.now())
+        self._escaper = Escaper(self._tokenizer, self._template)
 
     def __call__(self, calls: Sequence[RewardCall]) -> list[float | Exception]:
         results: dict[int, float | Exception] = {}
@@ -62,13 +67,17 @@ class RewardModel:
         return [results[i] for i in range(len(calls))]
 
     def _encode(self, call: RewardCall) -> dict[str, list[int]]:
-        if self._tokenizer.chat_template:
+        """As text, whatever it spells: a response must not write a turn of the user's that praises it."""
+        if self._template.source:
             messages = [{k: v for k, v in m.items() if k != "images"} for m in call.conversation]
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
-            encoded = self._tokenizer(text, add_special_tokens=False, return_attention_mask=True, verbose=False)
+            text = self._template.apply(list(map(self._escaper.escape_message, messages)), prompts=False)
+            ids = self._escaper.encode(text, add_special_tokens=False)
+            encoded = {"input_ids": ids, "attention_mask": [1] * len(ids)}
         else:
             before = "\n\n".join(message["content"] for message in call.conversation[:-1])
-            encoded = self._tokenizer(before, call.response, return_attention_mask=True, verbose=False)
+            encoded = self._tokenizer(
+                before, call.response, split_special_tokens=True, return_attention_mask=True, verbose=False
+            )
         if (length := len(encoded["input_ids"])) > self._limit:
             # Cutting it would reward an answer for a part that the model never read.
             raise ValueError(f"the conversation has {length} tokens, and the reward model reads at most {self._limit}")

@@ -79,13 +79,13 @@ def test_the_order_of_many_rows_is_an_even_shuffle_that_changes_with_the_epoch()
 
 
 def test_bad_rows_met_later_are_named_counted_and_replaced_alike_on_resuming(train, capsys):
-    bad = {1: {"prompt": "a", "answer": ""}, 4: {"prompt": "a" * 2000, "answer": "1"}}
+    bad = {1: {"prompt": "a", "answer": ""}, 4: {"prompt": "a" * 4100, "answer": "1"}}
     bad[7] = {"prompt": "a", "answer": "1", "images": "missing.png"}
     settings = {"data.train": write(bad), "data.shuffle": False, "rollout.save": True}
     whole = train("whole", **settings)
     said = capsys.readouterr().err
     assert 'big.jsonl row 2: column "answer" is empty' in said and "big.jsonl row 8: cannot read picture" in said
-    assert "big.jsonl row 5: the prompt has 2004 tokens, and this run has room for 1024" in said
+    assert "big.jsonl row 5: the prompt has 4104 tokens, and an episode has room for 4090" in said
     assert [(row["data/replaced_rows"], row["samples"]) for row in tiny.read_metrics(whole)] == [(1, 12)] * 3
     tokenizer = tiny.make_tokenizer()
     for step in (1, 2, 3):
@@ -97,7 +97,7 @@ def test_bad_rows_met_later_are_named_counted_and_replaced_alike_on_resuming(tra
     train("resumed", **settings, **{"trainer.steps": 1})
     tiny.assert_same_run(whole, train("resumed", **settings))
     write(bad | {30_001: {"prompt": "30001?", "answer": "0"}})
-    with pytest.raises(InputError, match="training prompts have changed"):
+    with pytest.raises(InputError, match="prompts have changed"):
         train("resumed", **settings, **{"trainer.steps": 4})
 
 
@@ -117,6 +117,25 @@ def test_the_room_for_later_prompts_is_the_users_limit_within_the_models(base, c
     assert prompts.max_length(None) == 2006 and prompts.train[1].row == 1 and prompts.train[2].row != 2
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
     assert prompts_of(base, **{"data.max_prompt_tokens": 9000}).max_length(None) == 4096
+
+
+def test_a_long_prompt_that_the_model_can_read_is_trained_as_in_a_small_file(train):
+    write({1: {"prompt": "a" * 1100, "answer": "1"}})
+    folder = train(**{"data.train": "big.jsonl", "data.shuffle": False, "rollout.save": True, "trainer.steps": 1})
+    saved = pq.read_table(folder / "rollouts/step_1.parquet").to_pylist()[::4]
+    assert [row["row"] for row in saved] == [0, 1, 2] and tiny.read_metrics(folder)[0]["data/replaced_rows"] == 0
+    assert tiny.make_tokenizer().decode(saved[1]["token_ids"][:1104]) == f"<s><user>{'a' * 1100}<end><assistant>"
+
+
+@pytest.mark.vllm
+def test_only_vllm_has_less_room_than_the_model_and_a_prompt_past_it_stops_the_run(base, models):
+    write({1: {"prompt": "a" * 20_000, "answer": "1"}})
+    settings = {"model.path": models(max_position_embeddings=2**17)}
+    assert prompts_of(base, **settings).train[1].row == 1
+    settings["rollout.engine"] = "vllm"
+    with pytest.raises(RunStoppedError, match=r"row 2: the prompt has 20004 tokens.*16384.*data\.max_prompt_tokens"):
+        prompts_of(base, **settings).train[1]
+    assert prompts_of(base, **settings, **{"data.max_prompt_tokens": 20_004}).train[1].row == 1
 
 
 def test_a_run_stops_rather_than_train_on_when_no_row_can_be_posed_any_more(base):

@@ -15,6 +15,8 @@ class ChatConfig(Section):
     """A Jinja chat template, or a file that holds one, to replace the tokenizer's."""
     template_args: dict[str, Any] = {}
     """Variables for the template, such as `{enable_thinking: false}`. One that it never reads is refused."""
+    templated: bool | None = None
+    """For a prompt that already holds the template's tokens. true: taken as it is. false: text. Unset: refused."""
     date: Text | None = None
     """The date that the template sees, as `2026-01-31` or `2026-01-31T09:30`. Unset: when the run began."""
 

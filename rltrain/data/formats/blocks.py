@@ -44,8 +44,8 @@ class Dicts:
         for number, row in zip(self.numbers, self.rows, strict=True):
             if not isinstance(row, dict):
                 raise RowError(number, 'expected named columns, such as {"prompt": ...}')
-        names = [spelling(column, self.rows[0]) or column for column in columns]
-        return [str([*map(row.get, names)]) for row in self.rows]
+        names = {keys: [spelling(column, keys) or column for column in columns] for keys in set(map(tuple, self.rows))}
+        return [str([*map(row.get, names[tuple(row)])]) for row in self.rows]
 
 
 def batched(

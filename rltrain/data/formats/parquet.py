@@ -76,7 +76,7 @@ class _Batch:
 
     def values(self, index: int) -> Any:
         try:
-            return self._batch.slice(index, 1).to_pylist()[0]
+            return self._batch.slice(index, 1).to_pylist(maps_as_pydicts="strict")[0]
         except (pyarrow.ArrowException, ValueError, OverflowError, KeyError) as error:  # Such as a date out of range.
             raise RowError(self.numbers[index], describe(error)) from None
 
