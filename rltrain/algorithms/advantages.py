@@ -1,27 +1,42 @@
 """Advantage estimators."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from rltrain.algorithms.shapes import check_tokens
+from rltrain.algorithms.ties import is_tie
 
 _EPSILON = 1e-6
+_SMALL_REWARD = 1e-2
+
+
+def unit_of(rewards: Sequence[float]) -> float:
+    """What multiplies the constants that guard a division: 1, unless they would outweigh rewards this small."""
+    largest = max(map(abs, rewards))
+    return 1.0 if is_tie([0.0, largest]) else min(1.0, largest / _SMALL_REWARD)
 
 
 def group_relative(
-    rewards: Tensor, groups: Tensor, divide_by: Literal["std", "mean"] | None, leave_one_out: bool = False
+    rewards: Tensor,
+    groups: Tensor,
+    divide_by: Literal["std", "mean"] | None,
+    leave_one_out: bool = False,
+    unit: float = 1.0,
 ) -> Tensor:
     """One advantage per trajectory, against the other attempts at its prompt.
 
     GRPO (arXiv:2402.03300):      (r - mean(group)) / (std(group) + 1e-6), with the sample standard deviation.
     Dr. GRPO (arXiv:2503.20783):  the same, undivided.
     RLOO (arXiv:2402.14740):      r - mean(the rest of the group). A divisor is still the whole group's.
-    MaxRL (arXiv:2602.02710):     (r - mean(group)) / (mean(|group|) + 1e-6). With rewards of 0 and 1, this follows the
+    MaxRL (arXiv:2602.02710):     (r - mean(group)) / (mean(group) + 1e-6). With rewards of 0 and 1, this follows the
                                   gradient of log P(success), so a prompt that is seldom solved counts as much as any.
+                                  In a group with a reward outside 0 to 1, the divisor counts from the lowest reward,
+                                  so any two values for failure and success act as 0 and 1 do.
 
-    A group of one, or of equal rewards, gets exactly 0.
+    A group of one, or of rewards that are equal but for rounding, gets exactly 0.
     """
     if rewards.dim() != 1 or rewards.shape != groups.shape:
         raise ValueError(f"rewards and groups should be [trajectories], not {rewards.shape} and {groups.shape}")
@@ -29,15 +44,20 @@ def group_relative(
     for group in groups.unique():
         members = groups == group
         values = rewards[members].double()
-        if values.min() == values.max():
+        if is_tie(values.tolist()):
             continue
         centred = values - values.mean()
         if leave_one_out:
             centred *= len(values) / (len(values) - 1)
         if divide_by is not None:
-            centred /= (values.std() if divide_by == "std" else values.abs().mean()) + _EPSILON
+            centred /= (values.std() if divide_by == "std" else values.mean() - _failure(values)) + _EPSILON * unit
         advantages[members] = centred
     return advantages.to(rewards.dtype)
+
+
+def _failure(rewards: Tensor) -> float:
+    """The reward that stands for no success at all."""
+    return 0.0 if rewards.min() >= 0 and rewards.max() <= 1 else float(rewards.min())
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
@@ -71,10 +91,11 @@ def distillation(logprobs: Tensor, teacher: Tensor, mask: Tensor) -> Tensor:
     return (teacher - logprobs).where(mask, 0)
 
 
-def whiten(values: Tensor, mask: Tensor) -> Tensor:
+def whiten(values: Tensor, mask: Tensor, unit: float = 1.0) -> Tensor:
     """(x - mean) / sqrt(variance + 1e-8) over all sampled tokens, with the sample variance. Equal values give 0."""
     check_tokens(mask, values=values)
     sampled = values[mask].double()
-    if len(sampled) == 0 or sampled.min() == sampled.max():
+    if len(sampled) == 0 or is_tie([float(sampled.min()), float(sampled.max())]):
         return torch.zeros_like(values)
-    return ((values.double() - sampled.mean()) / (sampled.var() + 1e-8).sqrt()).where(mask, 0).to(values.dtype)
+    deviation = (sampled.var() + 1e-8 * unit**2).sqrt()
+    return ((values.double() - sampled.mean()) / deviation).where(mask, 0).to(values.dtype)

@@ -27,7 +27,8 @@ def test_group_advantages_match_a_plain_loop_on_uneven_interleaved_groups(varian
             continue
         value = reward - statistics.mean(others if variant["leave_one_out"] else [reward, *others])
         whole = [reward, *others]
-        divisors = {"std": statistics.stdev(whole) + 1e-6, "mean": statistics.mean(map(abs, whole)) + 1e-6, None: 1}
+        failure = 0 if all(0 <= r <= 1 for r in whole) else min(whole)
+        divisors = {"std": statistics.stdev(whole) + 1e-6, "mean": statistics.mean(whole) - failure + 1e-6, None: 1}
         expected.append(value / divisors[variant["divide_by"]])
     assert advantages(rewards, groups, **variant) == pytest.approx(expected, abs=1e-4)
 
