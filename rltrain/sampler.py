@@ -4,12 +4,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 
+from rltrain.data.order import derive_seed
 from rltrain.errors import AbandonedError
 from rltrain.rollout.evaluation import Evaluator
 from rltrain.rollout.publisher import Publisher
 from rltrain.rollout.sources import Source
 from rltrain.runs.health import Health
 from rltrain.runs.recorder import Recorder
+from rltrain.runs.seeding import seeded
 from rltrain.runs.signals import StopRequest
 
 
@@ -21,6 +23,7 @@ class Sampler:
     recorder: Recorder
     health: Health
     stop: StopRequest
+    seed: int
 
     def run(self, done: int, steps: int) -> None:
         with suppress(AbandonedError):
@@ -30,8 +33,9 @@ class Sampler:
                 self.recorder.evaluation(0, metrics, answers)
                 self.recorder.add_evaluation(metrics)
             while self.recorder.step < steps and not self.stop.before_step():
-                with self.recorder.explaining_delay():
-                    self._step(self.recorder.step + 1)
+                step = self.recorder.step + 1
+                with self.recorder.explaining_delay(), seeded(derive_seed(self.seed, "torch", step)):
+                    self._step(step)
         if self.recorder.step < steps:
             raise self.stop.error(self.recorder.step, began_after=done)
 
@@ -39,7 +43,7 @@ class Sampler:
         started = perf_counter()
         collected = self.source.collect(step, self._tick)
         self.health.check_rewards(collected.metrics)
-        self.recorder.rollouts(step, collected.trajectories, advantages=None, metrics=collected.metrics)
+        self.recorder.rollouts(step, collected.trajectories, None, collected.metrics, collected.rejected)
         metrics = collected.metrics | dict.fromkeys(["time/rollout", "time/step"], perf_counter() - started)
         self.recorder.progress(step, metrics, collected.trajectories)
         self.health.observe(step, metrics)

@@ -15,6 +15,9 @@ from torch import Tensor
 from rltrain.models.transfer import Receipt, WeightSender
 from rltrain.trajectory import Trajectory
 
+CHECKPOINT_BYTES = 12
+"""For each trained parameter: its weight and AdamW's two moments, in fp32."""
+
 
 @dataclass(frozen=True)
 class Compute:
@@ -72,6 +75,12 @@ class Backend(Scorer, Protocol):
 
         If the loss or its gradient is not finite, changes nothing and raises `RunStoppedError`.
         """
+
+    def halt(self) -> int:
+        """Refuses all further steps, and returns how many have begun to change the model since it was built."""
+
+    def trained_parameters(self) -> int:
+        """How many numbers train, over all workers."""
 
     def publish(self, sender: WeightSender, version: int) -> Receipt:
         """Calls `sender` on the trained tensors, under their Hugging Face names and as it computes with them."""

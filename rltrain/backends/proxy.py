@@ -1,6 +1,7 @@
 """A backend that is reached through a function: in other processes, or once it is its turn on a shared device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -8,8 +9,12 @@ from typing import Any, cast
 from torch import Tensor
 
 from rltrain.backends.protocol import Loss, StepResult
+from rltrain.errors import RltrainError
 from rltrain.models.transfer import Receipt, WeightSender
 from rltrain.trajectory import Trajectory
+
+_NEED_NO_ROOM = ("halt", "trained_parameters", "rest", "publish")
+"""An engine that asks for the last two has made room already."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,12 @@ class Proxy:
 
     def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
         return cast(StepResult, self.call("step", trajectories, loss, lr))
+
+    def halt(self) -> int:
+        return cast(int, self.call("halt"))
+
+    def trained_parameters(self) -> int:
+        return cast(int, self.call("trained_parameters"))
 
     def publish(self, sender: WeightSender, version: int) -> Receipt:
         return cast(Receipt, self.call("publish", sender, version))
@@ -44,7 +55,10 @@ class Proxy:
 
 def taking_turns(backend: Any, clear_device: Callable[[], None]) -> Proxy:
     def call(method: str, *args: Any) -> Any:
-        if method not in ("rest", "publish"):  # An engine that asks for those has made room already.
+        if method == "save":
+            with suppress(RltrainError):  # The engine's failure may be why the run is saving.
+                clear_device()
+        elif method not in _NEED_NO_ROOM:
             clear_device()
         return getattr(backend, method)(*args)
 

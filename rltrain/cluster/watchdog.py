@@ -11,7 +11,7 @@ import psutil
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     processes = []  # psutil remembers when each began, so it never signals another that has taken over the id.
     for pid in sys.argv[1:]:

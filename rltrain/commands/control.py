@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import yaml
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import create_empty_array
 from safetensors import SafetensorError
 
 from rlgym.control.env import BatchedEnv
 from rlgym.control.registry import make
-from rlgym.trees import Tree
+from rlgym.trees import Tree, named_leaves
 from rltrain.config.control import ControlConfig, EnvConfig
 from rltrain.config.control_rules import algorithm_defaults
 from rltrain.config.rules import flatten, within
@@ -30,7 +31,7 @@ from rltrain.extensions import blame
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.ledger import Ledger, explaining
+from rltrain.runs.ledger import Ledger
 from rltrain.runs.signals import StopRequest, stopping_on_signals
 from rltrain.trajectory import Metrics
 
@@ -38,6 +39,8 @@ log = logging.getLogger(__name__)
 
 _SMALL = 1_000_000
 """Networks with fewer weights than this, and no convolutions, are fastest on one thread."""
+_ROW_BYTES = 32
+"""Roughly, of a row of the replay buffer without its two observations."""
 _SHAPES_REPLAY = ("buffer.capacity", "buffer.prioritized", "buffer.alpha")
 
 
@@ -72,16 +75,17 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float) -> Non
         stop = StopRequest(started, config.run.time_limit_s, lambda: ledger.longest_save_s)
         loop = Loop(config, algorithm, None if config.data.train else stream, evaluate, ledger, stop)
 
+        _check_room(config, algorithm, ledger)
+
         def write_model(_: str, into: Path) -> None:
             export(algorithm.policy, algorithm.observation_space, algorithm.action_space, into)
 
-        with stopping_on_signals(stop), explaining(lambda: ledger.how_to_continue):
+        with stopping_on_signals(stop), ledger.opened():
             if loop.stream:
                 # An environment's state cannot be saved, so a resumed run starts new episodes.
                 loop.stream.reset(derive_seed(config.seed, "env", done))
                 loop.stream.env_steps = env_steps
-            with ledger.opened():
-                loop.run()
+            loop.run()
             folder.finish(ledger.step, ["model"], write_model)
         log.info(f"The trained policy is in {folder.path / 'model'}")
 
@@ -118,6 +122,17 @@ def _has_nothing_left(config: ControlConfig, folder: RunFolder, start: Checkpoin
         log.info(f"{folder.path} has finished. Raise {key} to go on.")
         return True
     return False
+
+
+def _check_room(config: ControlConfig, algorithm: Algorithm, ledger: Ledger) -> None:
+    weights = sum(tensor.nbytes for tensor in algorithm.networks.state_dict().values())
+    moments = sum(tensor.nbytes for optimizer in algorithm.optimizers.values() for tensor in optimizer.state.values())
+    stored = final = 0
+    if algorithm.replay is not None:
+        observation = sum(leaf.nbytes for _, leaf in named_leaves(create_empty_array(algorithm.observation_space)))
+        row = 2 * observation + _ROW_BYTES
+        stored, final = row * len(algorithm.replay), row * min(config.buffer.capacity, config.trainer.total_env_steps)
+    ledger.check_room(weights + moments + stored, weights, growth=max(0, final - stored))
 
 
 def _check_observations(config: ControlConfig, space: Space[Any], by_agent: bool) -> None:

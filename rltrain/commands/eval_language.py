@@ -5,13 +5,13 @@ from pathlib import Path
 
 from rltrain.commands.deployment import Deployment
 from rltrain.commands.inputs import Inputs
-from rltrain.commands.job import explaining_memory
 from rltrain.commands.players import Players
 from rltrain.commands.prompts import Prompts
 from rltrain.config.schema import Config
 from rltrain.rollout.agent import Agent
 from rltrain.rollout.rewards import Rewards
 from rltrain.runs.answers import Answer
+from rltrain.runs.endings import explaining_memory
 from rltrain.trajectory import Metrics
 
 

@@ -22,6 +22,7 @@ from rltrain.data.rows import Row, Rows, read_rows
 from rltrain.data.tasks import Layout
 from rltrain.errors import InputError
 from rltrain.extensions import blame
+from rltrain.learning.custom import TensorFunction, load_advantage, load_loss
 from rltrain.rollout.filters import Filter, load_filter
 from rltrain.rollout.rewards import RewardPlan
 from rltrain.rollout.script import RolloutFunction, Script
@@ -40,8 +41,8 @@ class Inputs:
     script: Script
     filter: Filter | None
     saved_steps: range | None
-    custom_advantage: Callable[..., Any] | None
-    custom_loss: Callable[..., Any] | None
+    custom_advantage: TensorFunction | None
+    custom_loss: TensorFunction | None
     large: LargeData | None = None
 
     def has_turns(self, posed: Sequence[Posed]) -> bool:
@@ -77,8 +78,8 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
         script.function.check(reward.columns)
 
     algorithm = config.algorithm
-    custom = _function("algorithm.advantage", algorithm.advantage), _function("algorithm.loss", algorithm.loss)
-    chosen = load_filter(config.rollout.filter) if config.rollout.filter else None
+    custom = load_advantage(algorithm), load_loss(algorithm)
+    chosen = load_filter(config.rollout.filter, algorithm.timeout_s) if config.rollout.filter else None
     large = LargeData(sources, posers) if is_large(sources) else None
     inputs = Inputs(posed, evaluation, reward, script, chosen, saved_steps, *custom, large)
     if posed:
@@ -103,7 +104,7 @@ def _script(config: Config, envs: Environments) -> Script:
     with blame("agent.tools"):
         makers = [tools.find(tool.id, tool.args) for tool in config.agent.tools]
         tools_of([make() for make in makers])
-    own = _function("rollout.function", config.rollout.function or "", required=bool(config.rollout.function))
+    own = _function("rollout.function", config.rollout.function) if config.rollout.function else None
     return Script(envs.built, makers, RolloutFunction(own, config.rollout.args) if own else None)
 
 
@@ -175,9 +176,7 @@ class _Reader:
         return rows
 
 
-def _function(key: str, name: str, required: bool = False) -> Callable[..., Any] | None:
-    if ":" not in name and not required:
-        return None
+def _function(key: str, name: str) -> Callable[..., Any]:
     with blame(key):
         function: Callable[..., Any] = names.load(name)
     if not callable(function):

@@ -2,13 +2,13 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rltrain.backends.protocol import CHECKPOINT_BYTES
 from rltrain.commands.course import Course
 from rltrain.commands.deployment import Deployment, Parts
 from rltrain.commands.inputs import Inputs
@@ -16,21 +16,25 @@ from rltrain.commands.players import Players
 from rltrain.commands.prompts import Prompts
 from rltrain.config.rules import GROUP_ADVANTAGES
 from rltrain.config.schema import Config
+from rltrain.data.prompts import fingerprint
 from rltrain.engines.protocol import Sampling
-from rltrain.errors import InputError, RunStoppedError
+from rltrain.errors import InputError
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
+from rltrain.learning.rollback import Rollback
 from rltrain.models.loading import quiet_transformers
 from rltrain.models.routing import inspect_routing
 from rltrain.rollout.agent import Agent
+from rltrain.rollout.filter_process import FilterProcess
+from rltrain.rollout.filters import Filter, varied
 from rltrain.rollout.rewards import Rewards
 from rltrain.rollout.sources import AheadSource, LiveSource, SavedSource, Source
 from rltrain.runs import rollout_files
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.display import excerpt
+from rltrain.runs.endings import explaining_memory
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.health import Health, default_gap_limit
-from rltrain.runs.ledger import explaining
 from rltrain.runs.recorder import Recorder
 from rltrain.runs.signals import StopRequest, stopping_on_signals
 from rltrain.sampler import Sampler
@@ -42,14 +46,8 @@ log = logging.getLogger(__name__)
 _REPEATED_TAG = re.compile(r"(<[^<>]+>)\1{3,}")
 """Such as the placeholders of a picture."""
 _LESS_MEMORY = "Lower trainer.micro_batch_tokens or rollout.cache_tokens, or set model.gradient_checkpointing=true."
-
-
-@contextmanager
-def explaining_memory(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RunStoppedError(f"The device ran out of memory. {advice}") from error
+_EXPORT_BYTES = 4
+"""For each trained parameter."""
 
 
 class Job:
@@ -87,24 +85,35 @@ class Job:
             folder, config, steps, start, trained, self._course.data, lambda t: chat.response_text(t.sampled_ids, ())
         )
         stop = StopRequest(started, config.run.time_limit_s, lambda: recorder.longest_save_s)
-        loop = self._loop(parts, recorder, stop)
+        gpus = config.trainer.workers if parts.compute.device.type == "cuda" else 0
+        rollback = Rollback(trained, folder.checkpoints.folder / ".rollback", gpus)
+        self._stack.callback(rollback.release)
+        loop = self._loop(parts, recorder, stop, rollback)
+        if isinstance(loop, Trainer):
+            self._check_room(loop)
         loop.health.state.update(start.manifest.health if start else {})
 
         def export(name: str, into: Path) -> None:
             trained["policy" if name == "model" else name].export(into)
             chat.tokenizer.save_pretrained(into)
 
-        advising = explaining(lambda: recorder.how_to_continue if kept else "")
-        with stopping_on_signals(stop), advising, explaining_memory(_LESS_MEMORY):
-            with recorder.opened():
-                recorder.keep_tokenizer(chat.tokenizer)
-                loop.run(start.manifest.step if start else 0, steps)
+        ranked_on = next((fingerprint(given.prompts) for given in self._prompts.evaluation.values()), None)
+        with stopping_on_signals(stop), recorder.opened(kept, ranked_on), explaining_memory(_LESS_MEMORY):
+            recorder.keep_tokenizer(chat.tokenizer)
+            loop.run(start.manifest.step if start else 0, steps)
             folder.finish(steps, ["model" if role == "policy" else role for role in trained], export)
         if kept and config.rollout.only:
             log.info(f"To train on these samples, set rollout.load={folder.rollouts}")
         elif kept:
             recorder.show_result()
             log.info(f"The trained {'adapter' if config.model.lora.rank else 'model'} is in {folder.path / 'model'}")
+
+    def _check_room(self, trainer: Trainer) -> None:
+        count = trainer.rollback.trained_parameters
+        updates = trainer.learner.planned_updates(self._config.rollout.prompts_per_step, self._steps)
+        trainer.recorder.check_room(
+            CHECKPOINT_BYTES * count, max(_EXPORT_BYTES * count, trainer.rollback.disk_bytes(updates))
+        )
 
     def _announce(self, folder: RunFolder, start: Checkpoint | None) -> None:
         config, prompts = self._config, self._prompts.train
@@ -132,12 +141,12 @@ class Job:
             longest = max(longest, *saved)
         return longest + 1  # An engine scores a context by sampling a token after it.
 
-    def _loop(self, parts: Parts, recorder: Recorder, stop: StopRequest) -> Trainer | Sampler:
+    def _loop(self, parts: Parts, recorder: Recorder, stop: StopRequest, rollback: Rollback) -> Trainer | Sampler:
         config, inputs = self._config, self._inputs
         algorithm, rollout, publisher = config.algorithm, config.rollout, self._players.publisher(parts)
         source, evaluator, health = self._source(parts), self._players.evaluator(parts), self._health(parts)
         if rollout.only:
-            return Sampler(source, publisher, evaluator, recorder, health, stop)
+            return Sampler(source, publisher, evaluator, recorder, health, stop, config.seed)
         policy, critic, reference = (parts.models.get(role) for role in ("policy", "critic", "reference"))
         assert policy
         return Trainer(
@@ -156,13 +165,13 @@ class Job:
                 max_new_tokens=rollout.max_new_tokens,
                 custom_loss=inputs.custom_loss,
             ),
+            rollback=rollback,
             publisher=publisher,
             evaluator=evaluator,
             recorder=recorder,
             health=health,
             stop=stop,
             eval_every=config.eval.every,
-            save_every=config.run.save_every,
         )
 
     def _source(self, parts: Parts) -> Source:
@@ -181,12 +190,18 @@ class Job:
             group_size=rollout.group_size,
             sampling=sampling,
             reward_noise=self._config.reward.noise,
-            filter=self._inputs.filter,
+            filter=self._filter(),
             max_oversampling=rollout.max_oversampling,
         )
         if not self._deployment.samples_ahead:
             return source
         return self._stack.enter_context(closing(AheadSource(source, rollout.max_staleness, self._steps)))
+
+    def _filter(self) -> Filter | None:
+        name = self._config.rollout.filter
+        if name is None or self._inputs.filter is varied or not self._deployment.samples_ahead:
+            return self._inputs.filter
+        return self._stack.enter_context(closing(FilterProcess(name, self._config.algorithm.timeout_s)))
 
     def _health(self, parts: Parts) -> Health:
         config, rollout = self._config, self._config.rollout

@@ -52,8 +52,9 @@ class Algorithm(ABC):
 
         return write
 
-    def save(self, folder: Path) -> None:
-        self.snapshot()(folder)
+    def save(self, folder: Path, snapshot: Callable[[Path], None] | None = None) -> None:
+        """With the networks of an earlier `snapshot`, if one is given."""
+        (snapshot or self.snapshot())(folder)
         if self.replay is not None:
             self.replay.save(folder / _REPLAY)
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 import torch
@@ -66,23 +67,26 @@ class Loop:
     def _step(self, step: int) -> None:
         config, started = self.config, perf_counter()
         torch.manual_seed(derive_seed(config.seed, "torch", step))
+        before = self.algorithm.snapshot() if self.ledger.unsaved else None
+        self.ledger.begin_update({"policy": partial(self.algorithm.save, snapshot=before)} if before else {})
         metrics: Metrics = {"lr": self._set_lr(step)}
         metrics |= self.algorithm.step()
         self._check_finite(step, metrics)
         metrics |= self._account(perf_counter() - started)
 
-        self.ledger.display.control_step(step, metrics, self._finished(step))
-        with self.ledger.saving_on(RunStoppedError):
-            try:
-                if self._evaluates(step):
-                    metrics |= self._evaluate(step)
-            finally:  # The update stands, whatever became of the evaluation.
-                self.ledger.end_step(step, metrics, {"env_steps": self.stream.env_steps} if self.stream else {})
-        if _due(step, config.run.save_every):
+        try:
+            self.ledger.display.control_step(step, metrics, self._finished(step))
+            if self._evaluates(step):
+                metrics |= self._evaluate(step)
+        finally:  # The update stands, whatever became of the evaluation.
+            self.ledger.end_step(step, metrics, {"env_steps": self.stream.env_steps} if self.stream else {})
+        if self.ledger.is_due(step):
             self.ledger.save(may_return_early=True)
 
     def _evaluates(self, step: int) -> bool:
-        return self.evaluate is not None and (self._finished(step) or _due(step, self.config.eval.every))
+        every = self.config.eval.every
+        due = every > 0 and (step % every == 0 or self.ledger.ranks(step))
+        return self.evaluate is not None and (self._finished(step) or due)
 
     def _evaluate(self, step: int) -> Metrics:
         """A stop abandons it, and the resumed run makes up for it."""
@@ -133,7 +137,3 @@ def _evaluation(metrics: Metrics, episodes: int) -> str:
     each = "".join(f"; {agent} {value:.5g}" for agent, value in agents.items()) if len(agents) <= 4 else ""
     mean, deviation = metrics["eval/return"], metrics["eval/return_std"]
     return f"return {mean:.5g} over {episodes} episodes, deviation {deviation:.3g}{each}"
-
-
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0

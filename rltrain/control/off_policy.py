@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlgym.control.env import MASK
-from rlgym.trees import Tree, map_leaves
+from rlgym.trees import Tree, map_leaves, named_leaves
 from rltrain.config.control import ControlConfig
 from rltrain.control.algorithm import Algorithm
 from rltrain.control.networks import Encoder
@@ -68,7 +68,8 @@ class OffPolicy(Algorithm):
         records: list[dict[str, Tensor]] = []
         for _ in range(self._steps):
             before = self._updates_due()
-            self._collect()
+            if not self._collect():
+                break  # The loop stops the run, and names what the environment returned.
             if self.collected >= self._filled_at:
                 records += [self._learn() for _ in range(self._updates_due() - before)]
             if records and not math.isfinite(records[-1]["grad_norm"].item()):
@@ -83,7 +84,8 @@ class OffPolicy(Algorithm):
         return int(max(self.collected - self.config.warmup_env_steps, 0) * self.config.updates_per_env_step)
 
     @torch.no_grad()
-    def _collect(self) -> None:
+    def _collect(self) -> bool:
+        """False, with nothing stored, for a NaN or an infinity: a stopped run saves its buffer, and resumes with it."""
         observation, active = self.stream.current.observation, self.stream.current.active
         kept, action = self.explore(observation, self.collected < self.config.warmup_env_steps)
         step = self.stream.step(action)
@@ -95,10 +97,13 @@ class OffPolicy(Algorithm):
             "truncated": step.truncated,
             "next_observation": step.final_observation,
         }
+        if not _has_finite_sum((observation, step.reward, step.final_observation)) and self.stream.not_finite():
+            return False
         self.replay.extend(transitions, valid=active)
         count = int(active.sum())
         self.encoder.observe(observation if count == len(active) else map_leaves(lambda x: x[active], observation))
         self.collected += count
+        return True
 
     def _learn(self) -> dict[str, Tensor]:
         config = self.config
@@ -106,8 +111,12 @@ class OffPolicy(Algorithm):
         if not isinstance(self.replay, PrioritizedReplayBuffer):
             return self.update(drawn, 1.0)[0]
         metrics, errors = self.update(drawn.batch, drawn.weights)
-        self.replay.update_priorities(drawn.indices, errors.nan_to_num() + _LEAST_PRIORITY)
+        self.replay.update_priorities(drawn.indices, errors.nan_to_num(posinf=0.0) + _LEAST_PRIORITY)
         return metrics
+
+
+def _has_finite_sum(tree: Tree) -> bool:
+    return math.isfinite(sum(leaf.sum() for _, leaf in named_leaves(tree) if leaf.is_floating_point()))
 
 
 class Target(nn.Module):

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from rltrain.trajectory import Trajectory
 
 
-def padded(rows: Sequence[Sequence[float]]) -> Tensor:
-    return pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], batch_first=True)
+def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype = torch.float32) -> Tensor:
+    return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
 
 
 @dataclass
@@ -39,6 +39,10 @@ class Targets:
 class Batch:
     trajectories: list[Trajectory]
     targets: Targets
+
+    @property
+    def groups(self) -> int:
+        return len({trajectory.group for trajectory in self.trajectories})
 
     @property
     def mean_advantages(self) -> list[float]:

@@ -1,6 +1,6 @@
 """Turns rewards, and a teacher's log-probs, into advantages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 from rltrain.algorithms import advantages, losses
 from rltrain.backends.protocol import Scorer
 from rltrain.config.schema.algorithm import AlgorithmConfig, DistillConfig
+from rltrain.errors import RunStoppedError
 from rltrain.extensions import blame
 from rltrain.learning.batch import Batch, Targets, padded
+from rltrain.learning.custom import TensorFunction
 from rltrain.trajectory import Trajectory
 
 
@@ -21,7 +23,7 @@ class Estimator:
         policy: Scorer,
         critic: Scorer | None,
         reference: Scorer | None,
-        custom: Callable[..., Tensor] | None,
+        custom: TensorFunction | None,
         teacher: Scorer | None = None,
         distill: DistillConfig | None = None,
     ) -> None:
@@ -59,31 +61,53 @@ class Estimator:
         return targets.old_logprobs
 
     def _from_rewards(self, scored: list[Trajectory], targets: Targets) -> Tensor:
-        rewards, kl = padded([trajectory.sampled_rewards for trajectory in scored]), self._config.kl
+        # As doubles: in float32, 100000000 and 100000001 would tie.
+        rewards, kl = padded([trajectory.sampled_rewards for trajectory in scored], torch.float64), self._config.kl
+        totals = rewards.sum(1).tolist()
+        _check_finite(rewards, scored, "The reward", "Mend the reward, so that it stays within about 1e38.")
         if targets.reference_logprobs is not None and kl.where == "reward":
             logprobs = self._policy_logprobs(scored, targets)
             rewards -= kl.coef * losses.kl(logprobs, targets.reference_logprobs, targets.mask, kl.estimator, kl.cap)
         if self._critic is not None:
             targets.old_values = self._critic.score(scored)
         groups = torch.tensor([trajectory.group for trajectory in scored])
-        return self._advantages(rewards, groups, targets).where(targets.mask, 0)
+        if self._custom is None:
+            result = self._built_in(rewards, groups, targets, advantages.unit_of(totals)).where(targets.mask, 0)
+        else:
+            result = _ask(self._custom, rewards.float(), targets.mask, groups).where(targets.mask, 0)
+            _check_finite(result, scored, "algorithm.advantage: its result", "Does it divide by a deviation of 0?")
+        return result.float()
 
-    def _advantages(self, rewards: Tensor, groups: Tensor, targets: Targets) -> Tensor:
+    def _built_in(self, rewards: Tensor, groups: Tensor, targets: Targets, unit: float) -> Tensor:
         config, mask = self._config, targets.mask
-        if self._custom is not None:
-            with blame("algorithm.advantage"):
-                result = self._custom(rewards, mask, groups).detach().float()
-                if result.shape not in (groups.shape, mask.shape):
-                    raise ValueError(
-                        f"it should return {list(groups.shape)} or {list(mask.shape)}, not {list(result.shape)}"
-                    )
-            return result.reshape(len(groups), -1)
         if targets.old_values is not None:
-            result, targets.returns = advantages.gae(rewards, targets.old_values, mask, config.gamma, config.gae_lambda)
+            result, returns = advantages.gae(
+                rewards, targets.old_values.double(), mask, config.gamma, config.gae_lambda
+            )
+            targets.returns = returns.float()
         elif config.advantage == "reinforce_pp":
             result = advantages.discounted_returns(rewards, mask, config.gamma)
         else:
             divisor: Literal["mean", "std"] = "mean" if config.advantage == "maxrl" else "std"
             divide_by, leave_one_out = divisor if self._normalize else None, config.advantage == "rloo"
-            return advantages.group_relative(rewards.sum(1), groups, divide_by, leave_one_out)[:, None]
-        return advantages.whiten(result, mask) if self._normalize else result
+            return advantages.group_relative(rewards.sum(1), groups, divide_by, leave_one_out, unit)[:, None]
+        return advantages.whiten(result, mask, unit) if self._normalize else result
+
+
+def _ask(custom: TensorFunction, rewards: Tensor, mask: Tensor, groups: Tensor) -> Tensor:
+    given = custom.compute(rewards=rewards, mask=mask, groups=groups)
+    with blame("algorithm.advantage"):
+        result = torch.as_tensor(given).detach().to("cpu", torch.float32)
+        if result.shape not in (groups.shape, mask.shape):
+            raise ValueError(f"it should return {list(groups.shape)} or {list(mask.shape)}, not {list(result.shape)}")
+    return result.reshape(len(groups), -1)
+
+
+def _check_finite(values: Tensor, trajectories: Sequence[Trajectory], what: str, advice: str) -> None:
+    """In float32, which is what the gradient is computed in."""
+    if len(places := (~values.float().isfinite()).nonzero()):
+        index, token = places[0].tolist()
+        raise RunStoppedError(
+            f"{what} for row {trajectories[index].row} is {float(values[index, token]):.3g}, which is not finite in "
+            f"float32, so the update was not applied. {advice}"
+        )

@@ -1,7 +1,7 @@
 """Updates the policy and the critic on one step's batch."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -15,6 +15,7 @@ from rltrain.backends.protocol import Backend
 from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, OptimConfig
 from rltrain.data.order import derive_seed, permutation
 from rltrain.learning.batch import Batch, padded
+from rltrain.learning.custom import TensorFunction
 from rltrain.learning.objectives import PolicyLoss, ValueLoss
 from rltrain.trajectory import Metrics, Trajectory
 
@@ -32,7 +33,7 @@ class Learner:
     steps: int
     seed: int
     max_new_tokens: int
-    custom_loss: Callable[..., Tensor] | None = None
+    custom_loss: TensorFunction | None = None
 
     def update(self, batch: Batch | None, step: int) -> Metrics:
         """Losses and gradient norms are means over the step's mini-batches."""
@@ -43,7 +44,7 @@ class Learner:
         # The policy's log-probs before any update. NaN in the rows where nothing needs them.
         before = batch.targets.old_logprobs
         before = torch.full_like(batch.targets.advantages, torch.nan) if before is None else before
-        trains_policy = not self.critic_config.only and step > self.critic_config.warmup_steps
+        trains_policy = self._trains_policy(step)
         if before.isnan().all() and not (trains_policy and any(self._active(batch))):
             # Now, not after the update: momentum moves the policy even on a zero gradient.
             self._score(batch, list(range(len(batch.trajectories)))[:_CHECKED_ROWS], before)
@@ -52,6 +53,14 @@ class Learner:
         if self.critic is not None:
             metrics |= self._update_critic(self.critic, batch, minibatches, step)
         return metrics | self._compare(batch, before, version=step - 1)
+
+    def planned_updates(self, groups: int, step: int) -> list[str]:
+        """The role of each optimizer step that `update` takes on a batch of so many groups, in order."""
+        count = self.algorithm.update_epochs * math.ceil(groups / (self.algorithm.minibatch_size or groups or 1))
+        return ["policy"] * count * self._trains_policy(step) + ["critic"] * count * (self.critic is not None)
+
+    def _trains_policy(self, step: int) -> bool:
+        return not self.critic_config.only and step > self.critic_config.warmup_steps
 
     def _minibatches(self, batch: Batch, step: int) -> list[list[int]]:
         """Every epoch's, in order. Each holds whole groups."""

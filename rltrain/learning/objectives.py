@@ -1,6 +1,5 @@
 """The losses that a backend is handed. Each knows its whole mini-batch, and sees one micro-batch at a time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +12,7 @@ from rltrain.backends.protocol import Outputs
 from rltrain.config.schema.algorithm import AlgorithmConfig
 from rltrain.extensions import blame
 from rltrain.learning.batch import Targets
+from rltrain.learning.custom import TensorFunction
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class PolicyLoss:
     config: AlgorithmConfig
     targets: Targets
     aggregate: Aggregation
-    custom: Callable[..., Tensor] | None = None
+    custom: TensorFunction | None = None
 
     @property
     def needs_entropy(self) -> bool:
@@ -48,8 +48,10 @@ class PolicyLoss:
     def _surrogate(self, logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         config = self.config
         if self.custom is not None:
+            per_token = self.custom.compute(logprobs=logprobs, old_logprobs=old, advantages=advantages, mask=mask)
             with blame("algorithm.loss"):
-                per_token = self.custom(logprobs, old, advantages, mask)
+                if not isinstance(per_token, Tensor):
+                    raise ValueError(f"it should return a tensor, not {per_token!r:.80}")
                 check_tokens(mask, result=per_token)
                 if not per_token.requires_grad:
                     raise ValueError("its result does not depend on the log-probs, so it has no gradient")

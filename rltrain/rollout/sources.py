@@ -18,7 +18,7 @@ from rltrain.errors import AbandonedError, InputError
 from rltrain.rollout.episodes import TICK_S, Episode, Player, Tick
 from rltrain.rollout.filters import Filter, Group
 from rltrain.rollout.summary import summarize
-from rltrain.runs import rollout_files
+from rltrain.runs import deadlines, rollout_files
 from rltrain.trajectory import Metrics, Routing, Trajectory
 
 
@@ -28,6 +28,8 @@ class Collected:
     """What is saved. Where a filter kept nothing, the step's own batch without its rewards."""
     metrics: Metrics
     """Of all that was sampled."""
+    rejected: Sequence[list[Trajectory]] = ()
+    """The groups that were sampled and, by a filter, are not trained on."""
 
     @property
     def kept(self) -> list[Trajectory]:
@@ -79,7 +81,11 @@ class LiveSource:
             "filter/missing": wanted - len(groups),
         }
         kept = [replace(trajectory, group=number) for number, group in enumerate(groups) for trajectory in group]
-        return Collected(kept or [replace(trajectory, reward=None) for trajectory in own], metrics)
+        trained = {id(trajectory) for group in groups for trajectory in group}
+        everything = [*own, *replacements]
+        starts = range(0, len(everything), self.group_size)
+        rejected = [everything[i : i + self.group_size] for i in starts if id(everything[i]) not in trained]
+        return Collected(kept or [replace(trajectory, reward=None) for trajectory in own], metrics, rejected)
 
     def _round(self, prompts: list[Prompt], seed: int, tick: Tick) -> tuple[list[Trajectory], list[list[Trajectory]]]:
         """Every trajectory, and the groups that pass the filter."""
@@ -129,7 +135,7 @@ class AheadSource:
     def collect(self, step: int, tick: Tick) -> Collected:
         for ahead in range(step, min(step + self._staleness, self._steps) + 1):
             if ahead not in self._batches:
-                self._batches[ahead] = self._threads.submit(self._source.collect, ahead, self._unless_closed)
+                self._batches[ahead] = self._threads.submit(self._sample, ahead)
         while not self._batches[step].done():
             tick()
             wait([self._batches[step]], TICK_S)
@@ -138,6 +144,10 @@ class AheadSource:
     def close(self) -> None:
         self._closed.set()
         self._threads.shutdown()
+
+    def _sample(self, step: int) -> Collected:
+        with deadlines.abandoning_when(self._closed.is_set):
+            return self._source.collect(step, self._unless_closed)
 
     def _unless_closed(self) -> None:
         if self._closed.is_set():

@@ -1,21 +1,37 @@
 """Turns a signal, or the approach of a time limit, into a request to save and stop."""
 
+import atexit
 import math
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from os import write
 from time import monotonic
 from types import FrameType
 
 from rltrain.errors import RltrainError, RunInterruptedError, RunStoppedError
+from rltrain.runs import deadlines
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-_WARNINGS = STOP_SIGNALS[2:]
+
+def _signals(*names: str) -> list[int]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+_WARNINGS = _signals("SIGUSR1")
+_UNLESS_TAKEN = _signals("SIGHUP", "SIGUSR2", "SIGXCPU")
+"""These stop a run only where they would otherwise kill it: not under nohup, nor where a program handles them."""
+STOP_SIGNALS = [*_signals("SIGINT", "SIGTERM"), *_WARNINGS, *_UNLESS_TAKEN]
+_ECHO_S = 0.1
+"""A launcher that passes a signal on, as `timeout` does, may deliver it twice within this time."""
 _TOO_SOON = "SIGUSR1 arrived before a step had finished. A requeued job would get no further: give it more time."
 _OUT_OF_TIME = 10
 """SIGUSR1's number on Linux, so that a job script sees one exit status for both ways of running out of time."""
+
+
+class ForcedInterrupt(KeyboardInterrupt):
+    """A second Ctrl-C, which does not wait for a save."""
 
 
 class StopRequest:
@@ -40,7 +56,9 @@ class StopRequest:
     def error(self, done: int, began_after: int) -> RltrainError:
         number = self.signal_number
         if number is not None and (done > began_after or number not in _WARNINGS):
-            return RunInterruptedError(f"Stopped after step {done}.", number)
+            return RunInterruptedError(
+                f"Stopped after step {done}. The run received {signal.Signals(number).name}.", number
+            )
         if done > began_after:
             return RunInterruptedError(f"Stopped after step {done}, ahead of run.time_limit_s.", _OUT_OF_TIME)
         if number is not None:
@@ -50,16 +68,31 @@ class StopRequest:
 
 @contextmanager
 def stopping_on_signals(request: StopRequest) -> Iterator[None]:
-    def handle(number: int, frame: FrameType | None) -> None:
-        # SIGTERM often arrives twice, from a scheduler and from a launcher that passes it on.
-        if request.signal_number is not None and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        request.signal_number = number
-        with suppress(OSError):  # Not through the log: the signal may have arrived in the middle of a write to it.
-            write(2, b"\nSaving before stopping. Press Ctrl-C to stop at once.\n")
+    first_at = math.inf
 
-    with _handling(STOP_SIGNALS, handle):
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal first_at
+        if number == signal.SIGINT and monotonic() - first_at > _ECHO_S:
+            raise ForcedInterrupt
+        # A signal often arrives twice, from a scheduler and from a launcher that passes it on.
+        if request.signal_number is not None:
+            return
+        request.signal_number, first_at = number, monotonic()
+        atexit.register(_drop_unwritable_output)
+        with suppress(OSError):  # Not through the log: the signal may have arrived in the middle of a write to it.
+            os.write(2, b"\nSaving before stopping. Press Ctrl-C to stop at once.\n")
+
+    with _handling(STOP_SIGNALS, handle), deadlines.abandoning_when(request):
         yield
+
+
+def _drop_unwritable_output() -> None:
+    """With text left over for a terminal or a pipe that has closed, Python would exit with status 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
@@ -99,6 +132,7 @@ def deferring_signals() -> Iterator[None]:
 @contextmanager
 def _handling(numbers: list[int], handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     numbers = numbers if threading.current_thread() is threading.main_thread() else []
+    numbers = [n for n in numbers if n not in _UNLESS_TAKEN or signal.getsignal(n) is signal.SIG_DFL]
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield

@@ -14,6 +14,7 @@ import rltrain
 from rltrain import ControlConfig, InputError, RunInterruptedError, RunStoppedError
 from rltrain.cli import main
 from rltrain.config.load import load_config
+from rltrain.control.replay import ReplayBuffer
 
 ROOT = Path(__file__).parents[2]
 CARTPOLE = "env.id=gymnasium:CartPole-v1"
@@ -216,11 +217,22 @@ def test_a_signal_abandons_an_evaluation_and_the_resumed_run_makes_up_for_it(con
         ("raise", r"no such door.*control_code\.py|control_code\.py.*no such door"),
     ],
 )
-def test_a_faulty_environment_stops_the_run_and_spoils_no_checkpoint(control, tmp_path, fault, message):
+def test_a_faulty_environment_stops_the_run_which_saves_the_step_before(control, tmp_path, fault, message):
     with pytest.raises(RunStoppedError, match=f"({message}).*step_1"):
-        control(**CORRIDOR, **{"env.args": {"fault": fault, "at": 22}, "run.save_every": 1})
+        control(**CORRIDOR, **{"env.args": {"fault": fault, "at": 22}})
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_1"]
-    assert all(tensor.isfinite().all() for tensor in state(tmp_path / "run", 1).values())
+    whole = control("whole", **CORRIDOR, **{"run.save_every": 1, "eval.episodes": 0})
+    assert same(state(tmp_path / "run", 1), state(whole, 1))
+
+
+@pytest.mark.parametrize("fault", ["reward", "observation", "reset"])
+def test_what_is_not_finite_stays_out_of_the_buffer_that_a_stopped_run_saves(tmp_path, fault):
+    settings = {**CORRIDOR, "env.num_envs": 2, "rollout.steps_per_env": 16, "trainer.total_env_steps": 96}
+    settings |= {"algorithm": {"name": "dqn", "warmup_env_steps": 8, "minibatch_size": 4}, "buffer.capacity": 100}
+    with pytest.raises(RunStoppedError, match=r"step 2, the environment's.*step_1"):
+        rltrain.train({**settings, "run.dir": "run", "env.args": {"fault": fault, "at": 22}})
+    buffer = ReplayBuffer.load("run/checkpoints/step_1/policy/replay")
+    assert len(buffer) >= 32 and all(column.isfinite().all() for column in buffer.sample(5000).values())
 
 
 def test_a_control_run_loads_nothing_of_the_language_stack():

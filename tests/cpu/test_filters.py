@@ -159,7 +159,7 @@ def test_failures_in_rejected_groups_stop_the_run():
 
 def test_a_users_filter_gets_the_scored_answers_by_name():
     code = "SEEN = []\ndef keep(rewards, /, row, extra=7, **rest):\n    SEEN.append((rewards, row, extra, rest))\n"
-    keep = load_filter(user_file(code + "    return True"))
+    keep = load_filter(user_file(code + "    return True"), 60)
     live = source(lambda row, sample: 0.5 if sample and row else Failure.ERROR, rows=2, batch=2, keep=keep, bound=1)
     assert [t.reward for t in collect(live).kept] == [None, 0.5]
     [(rewards, row, extra, rest)] = names.load("mine.py:SEEN")
@@ -184,12 +184,12 @@ def test_a_users_filter_gets_the_scored_answers_by_name():
 )
 def test_a_bad_filter_is_named(code, error, message):
     with pytest.raises(error, match=f"^rollout.filter.*{message}"):
-        collect(source(every_third, keep=load_filter(user_file(code))))
+        collect(source(every_third, keep=load_filter(user_file(code), 60)))
 
 
 def test_a_misspelt_filter_is_named():
     with pytest.raises(InputError, match="Did you mean varied"):
-        load_filter("varies")
+        load_filter("varies", 60)
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"samples": "many"}'])

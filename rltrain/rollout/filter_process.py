@@ -1,0 +1,48 @@
+"""A user's filter in a process of its own, for a run that samples ahead.
+
+That run filters in threads. There, nothing could end a call that holds the interpreter, as a regular expression does.
+"""
+
+from collections.abc import Mapping
+from concurrent.futures import wait
+from functools import partial
+
+import cloudpickle
+
+from rlgym import names
+from rltrain.engines.link import ProcessLink
+from rltrain.errors import AbandonedError, LostError, RunStoppedError
+from rltrain.rollout.filters import Group, load_filter
+from rltrain.runs import deadlines
+
+_TICK_S = 0.1
+
+
+class FilterProcess:
+    """It takes one call at a time, and keeps their deadline itself."""
+
+    def __init__(self, name: str, timeout_s: float) -> None:
+        self._link = ProcessLink(cloudpickle.dumps(partial(_Server, name, timeout_s, names.pinned())), {})
+
+    def __call__(self, group: Group) -> bool:
+        verdict = self._link.call("keeps", group)
+        while not wait([verdict], _TICK_S).done:
+            if deadlines.is_stopping():
+                raise AbandonedError
+        try:
+            return bool(verdict.result())
+        except LostError as error:
+            row = group.trajectories[0].row
+            raise RunStoppedError(f"rollout.filter failed on the group of row {row}: {error}.") from None
+
+    def close(self) -> None:
+        self._link.close()
+
+
+class _Server:
+    def __init__(self, name: str, timeout_s: float, sources: Mapping[str, bytes]) -> None:
+        names.pin(sources)
+        self._filter = load_filter(name, timeout_s)
+
+    async def keeps(self, group: Group) -> bool:
+        return self._filter(group)
