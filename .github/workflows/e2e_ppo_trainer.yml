@@ -12,7 +12,7 @@ on:
       - pyproject.toml
       - requirements.lock
       - .ci/gpu*
-      - .ci/install-bubblewrap
+      - .ci/apt-install
       - .github/actions/**
       - .github/workflows/e2e_ppo_trainer.yml
       - .github/workflows/gpu_jobs.yml

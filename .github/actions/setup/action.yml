@@ -12,7 +12,7 @@ runs:
       shell: bash
       # Ubuntu 24.04 takes from unprivileged programs the user namespaces that it needs.
       run: |
-        .ci/install-bubblewrap
+        .ci/apt-install bwrap bubblewrap
         sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
     - uses: astral-sh/setup-uv@20cfd1bf945f4377ade1205e4dbc17946fc9a30d # v10.0.1
       with:
