@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rltrain.config.secrets import redact
 from rltrain.runs import atomic, turns
 from rltrain.runs.turns import Decode, Turn
 from rltrain.trajectory import Trajectory
@@ -30,7 +31,8 @@ def of_episode(
     """`messages` is how many the prompt has."""
     is_bare = messages == trajectory.turns == 1 and "tools/calls" not in trajectory.reward_parts
     said = [] if is_bare else turns.of(trajectory, decode)
-    return Answer(dataset, row, question, response, trajectory.reward, trajectory.stop_reason, trajectory.failure, said)
+    ending = trajectory.reward, trajectory.stop_reason, trajectory.failure
+    return Answer(dataset, row, question, redact(response), *ending, said)
 
 
 def write(folder: Path, step: int, answers: Sequence[Answer]) -> None:

@@ -17,8 +17,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from rltrain.runs import warning_file
+from rltrain.config.load import AnyConfig
+from rltrain.config.rules import flatten
+from rltrain.config.secrets import redact
+from rltrain.errors import printable
+from rltrain.runs import outcome, warning_file
 from rltrain.runs.answers import Answer
+from rltrain.runs.folder import RunFolder
 from rltrain.runs.health import limits_hit
 from rltrain.trajectory import Metrics
 
@@ -30,7 +35,9 @@ class _Handler(logging.Handler):
         # The streams are looked up each time, because the progress bar swaps them while it is shown.
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
-        text, encoding = ("warning: " if warning else "") + record.getMessage(), stream.encoding or "utf-8"
+        text, encoding = printable(redact(record.getMessage())), stream.encoding or "utf-8"
+        if warning:  # Indented, a line that it quotes cannot pass for one of the run's own.
+            text = "warning: " + text.replace("\n", "\n  ")
         with suppress(OSError):  # A closed terminal or pipe must not keep the run from saving.
             print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
@@ -53,7 +60,7 @@ def logging_to_console() -> Iterator[None]:
 
 def excerpt(text: str, width: int) -> str:
     """One line, with control characters escaped: a model's output must not steer the terminal."""
-    if len(text) > width:
+    if len(text := redact(text)) > width:
         text = f"{text[: width // 2]} ... {text[-(width // 2) :]}"
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
@@ -143,6 +150,13 @@ def show_before_and_after(before: Sequence[Answer], after: Sequence[Answer], row
         with console.capture() as captured:
             console.print(table)
         log.info(f"\n{captured.get()}")
+
+
+def show_outcome(folder: RunFolder, config: AnyConfig) -> None:
+    """A run's last lines."""
+    figures, verdict = outcome.assess(folder, flatten(config.model_dump(mode="json")))
+    for line in filter(None, [*figures, verdict]):
+        log.info(line)
 
 
 def _firsts(answers: Sequence[Answer]) -> list[Answer]:

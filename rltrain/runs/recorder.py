@@ -102,8 +102,4 @@ class Recorder(Ledger):
     def show_result(self) -> None:
         folder, step = self._folder, self._manifest.step
         display.show_before_and_after(answers.read(folder.answers, 0), answers.read(folder.answers, step))
-        rows = {row["step"]: row for row in folder.metrics.read()}
-        for name in self._sets:
-            before, after = (rows.get(at, {}).get(f"eval/{name}/reward") for at in (0, step))
-            if before is not None and after is not None:
-                log.info(f"{name}: reward {before:.3f} before training, {after:.3f} after.")
+        display.show_outcome(folder, self._config)

@@ -86,8 +86,22 @@ def write(
         if size > MAX_BYTES and count > 1:
             break
         saved.setdefault(number, group)["episodes"].append(episode)
-    whole = {"episodes": len(episodes), "mean_reward": mean_reward(rewards)}
+    whole = {"episodes": len(episodes), "unscored": rewards.count(None), "mean_reward": mean_reward(rewards)}
     atomic.write_text(path, _text({"whole_step": whole, "groups": list(saved.values())}) + "\n")
+
+
+def read(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The figures of the whole step, and the saved episodes, each with its `turns` and what its group says."""
+    content, episodes = json.loads(path.read_bytes()), []
+    for group in content["groups"]:
+        heading = {name: group[name] for name in ("group", "row", "rejected")}
+        for episode in group["episodes"]:
+            said = [
+                {"role": "prompt", "text": group["prompt"]},
+                {"role": "policy", "text": episode.pop("response", "")},
+            ]
+            episodes.append({**heading, "turns": said, **episode})
+    return content["whole_step"], episodes
 
 
 def _choose(rewards: Sequence[float | None], groups: Sequence[int]) -> list[int]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
+from rltrain.config.secrets import redact
 from rltrain.trajectory import Trajectory
 
 Turn = dict[str, str]
@@ -30,7 +31,7 @@ def split(segments: Iterable[tuple[Sequence[int], Sequence[bool]]], decode: Deco
     for ids, mask in segments:
         given_role = "rewritten" if turns else "prompt"
         for sampled, span in groupby(zip(ids, mask, strict=True), lambda pair: bool(pair[1])):
-            text = decode([token for token, _ in span])
+            text = redact(decode([token for token, _ in span]))  # A tool's error may repeat its key.
             if not sampled:
                 text = _REPEATED_TAG.sub(lambda run: f"{run[1]} x {run[0].count(run[1])} ", text)
             turns.append({"role": "policy" if sampled else given_role, "text": text})
@@ -56,3 +57,7 @@ def clip(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters left out ...]\n{text[-half:]}"
+
+
+def is_clipped(text: str) -> bool:
+    return " characters left out ...]\n" in text

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rltrain.errors import RltrainError, describe
+from rltrain.config.secrets import redact
+from rltrain.errors import closing_message, describe_file_error, error_number
 from rltrain.runs import atomic
 
 _NAME = "warnings.jsonl"
@@ -63,11 +64,28 @@ def recording(run: Path, ended: Callable[[], int]) -> Iterator[None]:
         listener.take = lambda message: append(Entry(ended() + 1, message))
         try:
             yield
-        except Exception as error:
-            append(Entry(ended(), str(error) if isinstance(error, RltrainError) else describe(error), stopped=True))
+        except BaseException as error:
+            append(Entry(ended(), _cause(error), stopped=True))
             raise
         finally:
             listener.take = listener.held.append
+
+
+@contextmanager
+def recording_stop(run: Path, step: int) -> Iterator[None]:
+    """For the work that follows the last step."""
+    try:
+        yield
+    except BaseException as error:
+        with suppress(OSError), (run / _NAME).open("a", encoding="utf-8") as file:
+            file.write(_line(Entry(step, _cause(error), stopped=True)))
+        raise
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Ctrl-C (SIGINT) ended it at once."
+    return describe_file_error(error) if error_number(error) else closing_message(error)
 
 
 def read(run: Path) -> list[Entry]:
@@ -80,4 +98,4 @@ def read(run: Path) -> list[Entry]:
 
 
 def _line(entry: Entry) -> str:
-    return json.dumps(entry._asdict()) + "\n"
+    return json.dumps(entry._replace(message=redact(entry.message))._asdict()) + "\n"
