@@ -81,7 +81,7 @@ def main() -> None:
         run = Run.open(given.run)
     except InputError as error:
         sys.exit(str(error))
-    series = {name: curve["points"] for name, curve in curves(run.rows)["series"].items()}
+    series = {name: curve["points"] for name, curve in curves(run)["series"].items()}
     if "reward/mean" not in series:
         sys.exit(f"{given.run} has no reward/mean to draw.")
     names = [dataset["name"] for dataset in run.settings["eval.datasets"]]

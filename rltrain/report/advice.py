@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rltrain.report.run import Json
+from rltrain.report.run import Json, Run
 from rltrain.runs.warning_file import Entry
 
-MAX_KINDS = 50
+MAX_KINDS, MAX_REPEATS = 50, 100
 _STEP = re.compile(r"^Step \d+: ")
 _NUMBER = re.compile(r"\d[\d.,]*\d(e[+-]?\d+)?|\d(e[+-]?\d+)?")
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
@@ -22,23 +22,27 @@ _ADVICE = {
 }
 
 
-def warnings(entries: Sequence[Entry]) -> list[Json]:
-    """In order of first appearance, each in its latest words."""
+def warnings(run: Run) -> list[Json]:
+    """In order of first appearance, each in its latest words, with the others where they differ."""
     kinds: defaultdict[str, list[Entry]] = defaultdict(list)
-    for entry in entries:
+    for entry in run.warnings:
         if not entry.stopped:
             kinds[_NUMBER.sub("", _sentences(entry.message)[0])].append(entry)
-    return [_fold(same) for same in kinds.values()]
+    return [_fold(run, same) for same in kinds.values()]
 
 
 def _sentences(message: str) -> list[str]:
     return _SENTENCE_END.split(_STEP.sub("", message), maxsplit=1)
 
 
-def _fold(same: Sequence[Entry]) -> Json:
+def _fold(run: Run, same: Sequence[Entry]) -> Json:
     what, *more = _sentences(same[-1].message)
     advice = next((text for pattern, text in _ADVICE.items() if re.match(pattern, what)), "")
+    earlier = same[:-1] if len({_STEP.sub("", entry.message) for entry in same}) > 1 else []
+    shown = earlier[:: len(earlier) // MAX_REPEATS + 1]
     return {
+        "when": [_when(run, step) for step in dict.fromkeys([same[0].step, same[-1].step])],
+        "earlier": [[_when(run, entry.step), _STEP.sub("", entry.message)[:400]] for entry in shown],
         "first": same[0].step,
         "last": same[-1].step,
         "count": len(same),
@@ -46,3 +50,7 @@ def _fold(same: Sequence[Entry]) -> Json:
         "more": "".join(more)[:2000],
         "advice": advice,
     }
+
+
+def _when(run: Run, step: int) -> str:
+    return run.moment(step) if step else "the start"

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from itertools import accumulate
 from statistics import fmean
 
-from rltrain.report.run import Json, Row
+from rltrain.report.run import Json, Row, Run
 
 MAX_POINTS = 500
 _PHASES = {"time/rollout": "Sampling and scoring", "time/train": "Training", "time/publish": "Publishing weights"}
 
 
-def curves(rows: Sequence[Row]) -> Json:
+def curves(run: Run) -> Json:
     """`series` has each metric's points, as [step, value] or, with a band, [step, value, low, high].
 
     `clock` has the seconds and the environment's steps that had passed at each of those steps.
     """
     series: defaultdict[str, list[list[float]]] = defaultdict(list)
-    bands = {}
+    rows, bands = run.rows, {}
     for row in rows:
         for name, value in row.items():
             if name not in ("step", "env_steps") and not _is_bound(name, row):
@@ -26,11 +26,12 @@ def curves(rows: Sequence[Row]) -> Json:
                 series[name].append([row["step"], value, *bounds])
                 if band:
                     bands[name] = band
-    shown = {name: _curve(points, bands.get(name)) for name, points in series.items()}
+    shown = {name: _curve(points, bands.get(name), run.nulls[name]) for name, points in series.items()}
     used = {point[0] for curve in shown.values() for point in curve["points"]}
     seconds = accumulate(row.get("time/step", 0) + row.get("time/eval", 0) for row in rows)
+    counts_env_steps = any("env_steps" in row for row in rows)
     clock = {
-        row["step"]: [round(passed, 3), row.get("env_steps")]
+        row["step"]: [round(passed, 3), row.get("env_steps", 0) if counts_env_steps else None]
         for row, passed in zip(rows, seconds, strict=True)
         if row["step"] in used
     }
@@ -50,7 +51,7 @@ def _band(name: str, row: Row) -> tuple[str | None, list[float]]:
     return None, []
 
 
-def _curve(points: list[list[float]], band: str | None) -> Json:
+def _curve(points: list[list[float]], band: str | None, nulls: int) -> Json:
     """Merged points keep their extremes as a band, so that a spike of one step stays in view."""
     last, merged = points[-1], math.ceil(len(points) / MAX_POINTS)
     constant = all(point[1] == last[1] for point in points)
@@ -58,7 +59,7 @@ def _curve(points: list[list[float]], band: str | None) -> Json:
         batches = (points[start : start + merged] for start in range(0, len(points), merged))
         points = [_merge(batch) for batch in batches]
     points = [[step, *map(_rounded, values)] for step, *values in points]
-    return {"points": points, "band": band, "merged": merged, "constant": constant, "last": last}
+    return {"points": points, "band": band, "merged": merged, "constant": constant, "last": last, "nulls": nulls}
 
 
 def _merge(points: list[list[float]]) -> list[float]:

@@ -17,18 +17,23 @@ from rltrain.report import advice
 from rltrain.report.curves import curves, time_spent
 from rltrain.report.run import Json, Run
 from rltrain.report.samples import Samples
+from rltrain.report.scores import scores
+from rltrain.report.state import changes, state
+from rltrain.runs import outcome
 
 SAMPLE_BYTES = 4_000_000
 """Shared among the page's runs."""
-_SCRIPTS = ("elements.js", "charts.js", "samples.js", "page.js")
+_SCRIPTS = ("elements.js", "chart.js", "curves.js", "search.js", "samples.js", "page.js")
 
 
-def render(runs: Sequence[Run]) -> bytes:
+def render(runs: Sequence[Run], full_step: int | None = None) -> bytes:
+    """Of `full_step`, nothing that was saved is left out."""
     budget = SAMPLE_BYTES // max(1, sum(not run.is_control for run in runs))
     names = _names([run.folder.path for run in runs])
     data = {
         "made": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
-        "runs": [_describe(run, name, budget) for run, name in zip(runs, names, strict=True)],
+        "fullStep": full_step,
+        "runs": [_describe(run, name, budget, full_step) for run, name in zip(runs, names, strict=True)],
     }
     # Without a "<", nothing can end the element that holds it.
     text = json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
@@ -38,17 +43,20 @@ def render(runs: Sequence[Run]) -> bytes:
     return html.encode("utf-8", "backslashreplace")  # Half a surrogate pair becomes JSON's own escape.
 
 
-def _describe(run: Run, name: str, budget: int) -> Json:
-    warnings = advice.warnings(run.warnings)
+def _describe(run: Run, name: str, budget: int, full_step: int | None) -> Json:
+    warnings = advice.warnings(run)
     return {
         "name": name,
-        "state": run.state(),
+        "state": state(run),
+        "changes": changes(run),
+        "scores": scores(run),
+        "verdict": outcome.assess(run.folder, run.settings).verdict,
         "settings": {key: _setting(value) for key, value in run.settings.items()},
-        **curves(run.rows),
+        **curves(run),
         "time": time_spent(run.rows, run.is_control),
         "warnings": warnings[: advice.MAX_KINDS],
         "moreWarnings": len(warnings[advice.MAX_KINDS :]),
-        "samples": Samples(run, budget).gather(),
+        "samples": Samples(run, budget, full_step).gather(),
     }
 
 

@@ -1,19 +1,21 @@
 """A run's folder as a report sees it. The run may be going on, or may have been killed."""
 
+import json
 import math
-import time
+from bisect import bisect_right
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rltrain.config.rules import flatten
+from rltrain.config.secrets import hidden, redact
+from rltrain.config.stored import read_stored
 from rltrain.errors import InputError, describe
 from rltrain.runs import warning_file
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.lease import EXPIRY_S
 
 Json = dict[str, Any]
 """A part of the page's data, as its scripts read it."""
@@ -25,8 +27,10 @@ Row = dict[str, float]
 class Run:
     folder: RunFolder
     settings: dict[str, Any]
-    """By dotted key, as stored: a run opens whether or not its model, data and code are at hand."""
+    """By dotted key, as stored but for secrets: a run opens whether or not its model, data and code are at hand."""
     rows: list[Row]
+    nulls: Counter[str]
+    """At how many steps each metric had no value."""
     warnings: list[warning_file.Entry]
 
     @classmethod
@@ -34,10 +38,12 @@ class Run:
         folder = RunFolder(path)
         try:
             _check(folder)
-            settings = flatten(yaml.safe_load(folder.config.read_bytes()))
-            return cls(folder, settings, [_numbers(row) for row in folder.metrics.read()], warning_file.read(path))
-        except (yaml.YAMLError, AttributeError):
-            raise InputError(f"{folder.config} is damaged. A checkpoint's config.yaml can take its place.") from None
+            settings = _settings(folder.config)
+            stored = folder.metrics.read()
+            rows = [_numbers(row) for row in stored]
+            nulls = Counter(name for whole, row in zip(stored, rows, strict=True) for name in whole.keys() - row.keys())
+            warnings = [entry._replace(message=redact(entry.message)) for entry in warning_file.read(path)]
+            return cls(folder, settings, rows, nulls, warnings)
         except OSError as error:
             raise InputError(f"Cannot read the run in {path}. {describe(error)}") from None
 
@@ -45,18 +51,30 @@ class Run:
     def is_control(self) -> bool:
         return self.settings.get("kind") == "control"
 
-    def state(self) -> Json:
-        step = self.rows[-1]["step"] if self.rows else 0
-        if stop := next((entry for entry in self.warnings if entry.stopped), None):
-            return {"word": "stopped", "text": f"Stopped after step {stop.step:,}. {stop.message}"}
-        if self.folder.finished_at is not None:
-            return {"word": "finished", "text": f"Finished {step:,} steps."}
-        with suppress(OSError):
-            if (silent_s := max(0.0, time.time() - (self.folder.path / ".owner").stat().st_mtime)) < EXPIRY_S:
-                text = f"At step {step:,}. Its last sign of life was {silent_s:.0f} s before this page was made."
-                return {"word": "running", "text": text}
-        advice = "The same command continues from its last checkpoint, if it has one."
-        return {"word": "unfinished", "text": f"Ended after step {step:,} with no message, as when killed. {advice}"}
+    @property
+    def last_step(self) -> int:
+        return int(self.rows[-1]["step"]) if self.rows else 0
+
+    def row(self, step: int) -> Row:
+        return next((row for row in self.rows if row["step"] == step), {})
+
+    @cached_property
+    def record(self) -> Json:
+        """`run.json`. Empty where it is missing or damaged."""
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(self.folder.record.read_bytes()))
+        return {}
+
+    @cached_property
+    def _rows_with_env_steps(self) -> list[Row]:
+        return [row for row in self.rows if "env_steps" in row]
+
+    def moment(self, step: int) -> str:
+        """The end of a step, as this kind of run counts time. It reads well after "at" or "after"."""
+        rows = self._rows_with_env_steps
+        if ended := bisect_right(rows, step, key=lambda row: int(row["step"])):
+            return f"{rows[ended - 1]['env_steps']:,.0f} environment steps"
+        return f"step {step:,}"
 
 
 def _check(folder: RunFolder) -> None:
@@ -70,6 +88,14 @@ def _check(folder: RunFolder) -> None:
     folder.check_version()
     if not folder.config.exists():
         raise InputError(f"{path} has no config.yaml yet: its run has not begun to train.")
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    """Also teaches `redact` any secret that the file holds."""
+    try:
+        return flatten(hidden(read_stored(path)))
+    except InputError as error:
+        raise InputError(f"{str(error).rstrip('.')}. A checkpoint's config.yaml can take its place.") from None
 
 
 def _numbers(row: dict[str, Any]) -> Row:

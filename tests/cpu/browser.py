@@ -20,13 +20,16 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--no-proxy-server",
 ]
+_KEY_CODES = {"Tab": 9, "Enter": 13, "End": 35, "Home": 36, "ArrowLeft": 37, "ArrowRight": 39, "ArrowDown": 40}
 
 
 class Browser:
     """One tab, offline. `events` has what it has reported since the last `open`."""
 
     def __init__(self, profile):
+        assert CHROMIUM, "chromium is not on PATH: see CONTRIBUTING.md"
         flags = [*_FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
         # Chromium reads commands from descriptor 3 and answers on 4.
         command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", CHROMIUM, *flags, "about:blank"]
@@ -39,7 +42,7 @@ class Browser:
         self.call(
             "Network.emulateNetworkConditions", offline=True, latency=0, downloadThroughput=-1, uploadThroughput=-1
         )
-        self.resize(1300, 900)
+        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
 
     def _receive(self):
         while b"\0" not in self._unread:
@@ -61,7 +64,8 @@ class Browser:
         assert "error" not in answer, answer
         return answer["result"]
 
-    def open(self, path):
+    def open(self, path, phone=False):
+        self.resize(*((390, 844) if phone else (1300, 900)), phone)
         self.events.clear()
         self.call("Page.navigate", url=Path(path).absolute().as_uri())
         while not self.reported("Page.loadEventFired"):
@@ -89,8 +93,42 @@ class Browser:
             }}"""
         )
 
-    def resize(self, width, height):
-        self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
+    def boxes(self, selector):
+        """Where each match is in the window, in pixels."""
+        return self.evaluate(
+            f"[...document.querySelectorAll({json.dumps(selector)})].map(node => node.getBoundingClientRect().toJSON())"
+        )
+
+    def can_see(self, selector):
+        """Whether the first match is in the window, with nothing over it and no box that clips it."""
+        return self.evaluate(
+            f"""{{
+                const node = document.querySelector({json.dumps(selector)}), [box] = node.getClientRects();
+                node.contains(document.elementFromPoint(box.left + box.width / 2, box.top + box.height / 2));
+            }}"""
+        )
+
+    def _scroll_to(self, selector, across):
+        self.evaluate(f"document.querySelector({json.dumps(selector)}).scrollIntoView({{block: 'nearest'}})")
+        box = self.boxes(selector)[0]
+        return {"x": box["left"] + across * box["width"], "y": box["top"] + box["height"] / 2}
+
+    def point(self, selector, across=0.5):
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", **self._scroll_to(selector, across))
+
+    def tap(self, selector, across=0.5):
+        self.call("Input.dispatchTouchEvent", type="touchStart", touchPoints=[self._scroll_to(selector, across)])
+        self.call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+        self.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    def press(self, *keys):
+        for key in keys:
+            for kind in ("keyDown", "keyUp"):
+                self.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=_KEY_CODES[key])
+
+    def resize(self, width, height, phone=False):
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=phone)
+        self.call("Emulation.setTouchEmulationEnabled", enabled=phone)
 
     def screenshot(self, path):
         Path(path).write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))

@@ -1,5 +1,6 @@
-"""`rltrain report`: the page's data, what a run keeps for it, and the page itself in Chromium."""
+"""`rltrain report`: the page's data, and what a run keeps for it."""
 
+import errno
 import json
 import logging
 import random
@@ -8,78 +9,22 @@ import shutil
 import string
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from xml.etree import ElementTree
 
 import pytest
 import tiny
-from browser import CHROMIUM, Browser
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from reports import CALL, control_run, episode, long_rows, report, shown, stored_run
 
 import rltrain
 from rltrain.cli import main
-from rltrain.config.load import dump_config, load_config
 from rltrain.errors import RunStoppedError
 from rltrain.report import page
 from rltrain.runs import answers, rollout_files, warning_file
 from rltrain.runs.warning_file import Entry
-from rltrain.trajectory import Segment, StopReason, Trajectory
 
 ROOT = Path(__file__).parents[2]
-IN_CHROMIUM = pytest.mark.skipif(not CHROMIUM or sys.platform == "win32", reason="needs chromium on PATH, and a shell")
-MARKUP = '</script><script>window.ran = 1</script><!--<script><img src=x onerror="window.ran = 1"> &amp; $data'
-CALL = '<tool_call>\n{"name": "add", "arguments": {"a": "<b>2</b>"}}\n</tool_call>'
-
-
-def report(*runs):
-    assert main(["report", *map(str, runs), "--to", "page.html"]) == 0
-    html = Path("page.html").read_text(encoding="utf-8")
-    return json.loads(re.search(r'type="application/json">([^<]*)</script>', html)[1])["runs"]
-
-
-def shown(run, source=0, step=0):
-    """That step's attempts, each turn as (role, text)."""
-    samples = run["samples"]
-    attempts = samples["sources"][source]["steps"][step]["attempts"]
-    return [{**one, "turns": [(t["role"], samples["texts"][t["text"]]) for t in one["turns"]]} for one in attempts]
-
-
-def stored_run(name, rows, rollouts=(), **settings):
-    """A folder from the product's own writers, for what a tiny model would not say or take too long for."""
-    (folder := Path(name)).mkdir(parents=True)
-    config = load_config({"model.path": "gone/model", "env.id": "compare", "rollout.save": True, **settings})
-    (folder / "config.yaml").write_text(dump_config(config), encoding="utf-8")
-    tiny.write_jsonl(folder / "metrics.jsonl", rows)
-    for step, trajectories in dict(rollouts).items():
-        rollout_files.write(rollout_files.path_for(folder / "rollouts", step), trajectories, None, 1.0)
-        characters().save(str(folder / "tokenizer.json"))
-    return folder
-
-
-def characters():
-    """A token's id is its ASCII code. 128 is the end token."""
-    tokenizer = Tokenizer(models.WordLevel({chr(code): code for code in range(128)}, unk_token="?"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
-    tokenizer.add_special_tokens(["<|end|>"])
-    return tokenizer
-
-
-def episode(*segments, reward=0.0, group=0):
-    """Each segment is a list of texts: given, sampled, given, and so on."""
-    made = []
-    for texts in segments:
-        turns = [list(text.encode()) + [128] * (place % 2) for place, text in enumerate(texts)]
-        ids, mask = [i for turn in turns for i in turn], [n % 2 == 1 for n, turn in enumerate(turns) for _ in turn]
-        made.append(Segment(ids, mask, [0.0] * len(ids), [0] * len(ids)))
-    return Trajectory(made, reward, StopReason.STOP, group, row=group)
-
-
-def long_rows():
-    rows = [{"step": step, "reward/mean": step / 2000, "grad_norm": 1.0, "time/step": 2.0} for step in range(1, 2001)]
-    rows[1233]["grad_norm"] = 500.0
-    return rows
 
 
 @pytest.fixture(scope="module")
@@ -98,18 +43,6 @@ def trained(base, tmp_path_factory):
     shutil.rmtree(model)
     (run / "model/tokenizer.json").unlink()
     return run
-
-
-@pytest.fixture(scope="module")
-def control(tmp_path_factory):
-    small = {"env.num_envs": 2, "rollout.steps_per_env": 64, "trainer.total_env_steps": 384, "eval.episodes": 3}
-    return rltrain.train({"env.id": "gymnasium:CartPole-v1", **small, "run.dir": tmp_path_factory.mktemp("c") / "cart"})
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with closing(Browser(tmp_path_factory.mktemp("profile"))) as browser:
-        yield browser
 
 
 def test_a_run_is_reported_without_its_model(trained):
@@ -152,7 +85,8 @@ def test_a_run_that_a_check_stopped_says_why_and_its_repeated_warning_is_shown_o
     assert run["state"]["text"].partition(". ")[2] in str(stop.value)
     [failed] = [warning for warning in run["warnings"] if "no table" in warning["more"]]
     assert (failed["first"], failed["last"], failed["count"]) == (1, 2, 2) and "reward.on_error" in failed["advice"]
-    assert run["samples"]["sources"] == [] and "rollout.save=true" in run["samples"]["notes"][0]
+    assert run["state"]["next"].endswith("Mend the cause, then run:")
+    assert {one["failure"] for one in shown(run)} == {"error"}
 
 
 def test_a_resumed_run_drops_the_warnings_of_the_steps_that_it_repeats(tmp_path):
@@ -162,14 +96,14 @@ def test_a_resumed_run_drops_the_warnings_of_the_steps_that_it_repeats(tmp_path)
             log.warning(f"in {step}")
             ended[0] = step
         raise ValueError("bad")
-    assert warning_file.read(tmp_path) == [Entry(1, "in 1"), Entry(2, "in 2"), Entry(2, "ValueError: bad", True)]
+    assert warning_file.read(tmp_path) == [Entry(1, "in 1"), Entry(2, "in 2"), Entry(2, "ValueError: bad.", True)]
     with warning_file.recording(tmp_path, lambda: 1):
         log.warning("again")
     assert warning_file.read(tmp_path) == [Entry(1, "in 1"), Entry(2, "again")]
 
 
-def test_a_control_run_is_reported_beside_a_language_run(trained, control):
-    _, run = report(trained, control)
+def test_a_control_run_is_reported_beside_a_language_run(trained):
+    _, run = report(trained, control := control_run("cart"))
     rows = tiny.read_metrics(control, times=True)
     assert [steps for _, steps in run["clock"].values()] == [row["env_steps"] for row in rows]
     mean, deviation = rows[-1]["eval/return"], rows[-1]["eval/return_std"]
@@ -181,6 +115,7 @@ def test_a_run_that_is_going_or_was_killed_is_reported_and_left_as_it_is(trained
     folder = Path(shutil.copytree(trained, "run", ignore=shutil.ignore_patterns("model", "checkpoints", "tokenizer.*")))
     for name in ("metrics.jsonl", "warnings.jsonl", "rollouts/step_3.parquet"):
         (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | {"finished_at": None}))
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     [run] = report(folder)
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
@@ -190,6 +125,46 @@ def test_a_run_that_is_going_or_was_killed_is_reported_and_left_as_it_is(trained
     assert all(re.fullmatch(r"[\d ]+", text) for one in shown(run) for _, text in one["turns"])
     (folder / ".owner").touch()
     assert report(folder)[0]["state"]["word"] == "running"
+
+
+def test_the_stopped_runs_of_an_earlier_release_say_once_that_they_stopped_and_how_to_go_on():
+    folders = sorted((ROOT / "tests/cpu/unfinished/runs").iterdir())
+    for folder, run in zip(folders, report(*folders), strict=True):
+        state = run["state"]
+        assert state["text"].count("Stopped after") == 1 and "by a signal" in state["text"]
+        assert str(folder / "checkpoints/step_1") in state["next"] and str(folder) in state["command"]
+
+
+def test_a_run_whose_model_could_not_be_written_says_why(train, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device", "model/tokenizer.json")
+
+    monkeypatch.setattr("transformers.PreTrainedTokenizerBase.save_pretrained", refuse)
+    with pytest.raises(RunStoppedError):
+        train(**{"trainer.steps": 1})
+    state = report(tmp_path / "run")[0]["state"]
+    assert state["word"] == "stopped" and "No space left on device" in state["text"] and "step_1" in state["next"]
+
+
+def test_a_reward_that_was_edited_before_a_resume_is_named_with_its_step(train):
+    for steps, worth in [(1, 1), (2, 100)]:
+        Path("reward.py").write_text(f"def score(response):\n    return {worth} * len(response)\n")
+        folder = train(**{"reward.function": "reward.py:score", "trainer.steps": steps})
+    length, code = report(folder)[0]["changes"]
+    assert length == "After step 1: trainer.steps changed from 1 to 2."
+    assert code.startswith(f"After step 1: {Path('reward.py').absolute()} changed")
+
+
+def test_a_secret_that_a_folder_holds_stays_off_the_page():
+    key = 'Zk4"p9Qw7Lr2Vb8x'
+    folder = stored_run("run", [{"step": 1}], {1: [episode(["?", "a", f"401: {key}", "b"])]}, **{"env.args.a": "HERE"})
+    (folder / "config.yaml").write_text((folder / "config.yaml").read_text().replace("a: HERE", f"password: {key}"))
+    entries = [{"step": 1, "message": f"Refused {key}.", "stopped": stopped} for stopped in (False, True)]
+    tiny.write_jsonl(folder / "warnings.jsonl", entries)
+    [run] = report(folder)
+    assert run["settings"]["env.args.password"] == "env:PASSWORD"
+    assert shown(run)[0]["turns"][2][1] == "401: env:PASSWORD"
+    assert key[4:] not in Path("page.html").read_text(encoding="utf-8")
 
 
 def test_turns_tool_calls_and_rewritten_contexts_are_told_apart():
@@ -218,9 +193,10 @@ def test_a_long_run_fits_its_budget_and_keeps_its_extremes(monkeypatch):
     assert (len(source["steps"]), source["saved"]) == (50, 100) and {20, 60, 2000} < {
         s["step"] for s in source["steps"]
     }
-    groups = sorted((rewards[n : n + 3] for n in range(0, 12, 3)), key=fmean)
     assert len(shown(run)) < source["steps"][0]["total"] == 12
-    assert [one["reward"] for one in shown(run)[:4:3]] == pytest.approx([max(groups[-1]), max(groups[0])], rel=1e-5)
+    kept = [one["reward"] for one in shown(run)]
+    assert [min(kept), max(kept)] == pytest.approx([min(rewards), max(rewards)], rel=1e-5)
+    assert fmean(kept) <= fmean(rewards)
     points = run["series"]["grad_norm"]["points"]
     assert len(points) == 500 and [point for point in points if point[1] != 1] == [[1236, 125.75, 1, 500]]
 
@@ -241,8 +217,9 @@ def test_a_huge_episode_loses_its_middle_and_says_so():
         ([], "Usage: rltrain report RUN"),
         (["nowhere"], "nowhere does not exist"),
         (["runs"], "Name the runs inside it, such as"),
-        (["runs/damaged"], "config.yaml is damaged"),
+        (["runs/damaged"], "config.yaml can take its place"),
         (["runs/newer"], "Upgrade"),
+        (["runs/good", "--step", "7"], "step 7 has no saved responses"),
         (["runs/good", "--to", "runs/good/metrics.jsonl"], "ends in .html"),
         (["runs/good", "--to", "runs/good/config.yaml/page.html"], "Cannot write"),
     ],
@@ -270,84 +247,3 @@ def test_the_readme_curve_has_a_point_for_each_step_and_evaluation(trained):
     heights = [-float(point.split(",")[1]) for point in svg.find("{*}polyline").get("points").split()]
     assert sorted(range(3), key=heights.__getitem__) == sorted(range(3), key=rewards.__getitem__)
     assert len(heights) == 3 and len(svg.findall("{*}circle")) == 2 and svg.find("{*}title").text == "a < b"
-
-
-def assert_quiet(browser):
-    """No error, no refusal by the content security policy, and no request but for the page."""
-    assert browser.reported("Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening") == []
-    requests = [event["request"]["url"] for event in browser.reported("Network.requestWillBeSent")]
-    assert requests == [Path("page.html").absolute().as_uri()]
-
-
-@IN_CHROMIUM
-def test_in_chromium_markup_from_a_run_stays_text(browser):
-    played = episode([MARKUP, MARKUP + CALL, MARKUP, "\x1b[2J"])
-    played.reward_parts = {MARKUP: 1.0}
-    rows = [{"step": step, MARKUP: step, "tools/calls": 1} for step in (1, 2)]
-    folder = stored_run("<i>run", rows, {1: [played]}, **{"chat.system_prompt": MARKUP})
-    tiny.write_jsonl(folder / "warnings.jsonl", [{"step": 1, "message": MARKUP, "stopped": b} for b in (False, True)])
-    answers.write(folder / "answers", 0, [answers.Answer(MARKUP, 0, "\u202e", f"{MARKUP}\ud800", None)])
-    report(folder)
-    browser.open("page.html")
-    assert browser.texts(".turn pre") == [MARKUP, f"{MARKUP}{CALL}<|end|>", MARKUP, "\\u001b[2J<|end|>"]
-    assert browser.texts(".turn .role") == ["Prompt", "Policy", "Tool call", "Tool result", "Policy"]
-    assert browser.texts(".call code") == ['add({"a": "<b>2</b>"})']
-    for section in ("runs", "warnings", "curves", "settings"):
-        assert MARKUP in browser.texts(f"#{section}")[0]
-    browser.choose("From", f"Evaluation: {MARKUP}")
-    assert browser.texts(".turn pre") == ["\\u202e", f"{MARKUP}\ud800"]
-    assert browser.evaluate("[window.ran ?? 0, document.scripts.length, document.images.length]") == [0, 2, 0]
-    assert_quiet(browser)
-
-    browser.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'window.ran = 1'}))")
-    assert browser.evaluate("window.ran") is None
-
-
-@IN_CHROMIUM
-def test_in_chromium_rollouts_of_a_long_run_are_found_by_step_group_reward_and_text(browser):
-    def batch(step):
-        return [episode(["?", f"s{step} n{n}"], reward=[0.0, 1.0, None][n % 3], group=n // 3) for n in range(6)]
-
-    folder = stored_run("run", long_rows(), {step: batch(step) for step in range(20, 2001, 20)})
-    tiny.write_jsonl(folder / "warnings.jsonl", [{"step": 60, "message": "Step 60: Look here."}])
-    report(folder)
-    browser.open("page.html")
-
-    def listed():
-        return [text.removesuffix("<|end|>") for text in browser.texts(".said")]
-
-    assert listed() == [f"s2000 n{n}" for n in (1, 0, 2, 4, 3, 5)]
-    assert "Left out: 50 of 100 saved steps" in browser.texts("#rollouts")[0]
-    assert "the mean of up to 4 values" in browser.texts("#curves")[0]
-    browser.evaluate("document.querySelector('#warnings button').click()")
-    browser.choose("Group", "1")
-    assert listed() == ["s60 n4", "s60 n3", "s60 n5"]
-    browser.choose("Step", "20")
-    browser.choose("Reward", "unscored")
-    assert listed() == ["s20 n5"] and browser.texts(".policy pre") == ["s20 n5<|end|>"]
-    browser.choose("Group", "all")
-    browser.choose("Text", "N2")
-    assert listed() == ["s20 n2"]
-    assert_quiet(browser)
-
-
-@IN_CHROMIUM
-def test_in_chromium_runs_are_overlaid_and_their_differing_settings_listed(browser, trained, control):
-    slow, fast = (stored_run(f"{lr}/run", long_rows()[:n], **{"optim.lr": lr}) for lr, n in [(0.1, 600), (0.2, 1)])
-    report(slow, fast)
-    browser.open("page.html")
-    assert browser.texts(".differing th, .differing td") == ["Setting", "0.1/run", "0.2/run", "optim.lr", "0.1", "0.2"]
-    lines = "[...document.querySelectorAll('[data-metric=\"reward/mean\"] .line')].map(line => line.points.length)"
-    assert browser.evaluate(lines) == [300, 1]
-    browser.evaluate("document.querySelector('[type=checkbox]').click()")
-    assert browser.evaluate(lines) == [1]
-    assert_quiet(browser)
-
-    for runs, axis in [([control], "environment steps"), ([trained, control, stored_run("new", [])], "time")]:
-        report(*runs)
-        browser.open("page.html")
-        for name, value in [("Against", axis), ("Smoothing", "60"), ("Metric", "eval/")]:
-            browser.choose(name, value)
-        assert "eval/return± 1 deviation over episodes" in browser.texts("figcaption")
-        assert_quiet(browser)
-    assert "eval/own/reward95% interval" in browser.texts("figcaption")

@@ -1,9 +1,16 @@
 "use strict";
 // Every node is made here, and a string only ever becomes a text node.
 
+// Control characters, those that would reorder the text around them, and spaces without width.
+const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069\ufeff]/g;
+
+const visible = (text) => text.replace(UNSEEN, (found) => `\\u${found.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
 function fill(node, children) {
   node.replaceChildren();
-  for (const child of children.flat(Infinity)) if (child || child === 0) node.append(child);
+  for (const child of children.flat(Infinity)) {
+    if (child || child === 0) node.append(typeof child === "string" ? visible(child) : child);
+  }
   return node;
 }
 
@@ -53,6 +60,7 @@ function painted(node, colour) {
 const named = (run) => el("span.run", painted(el("i.dot"), run.colour), run.name);
 const unique = (values) => [...new Set(values)];
 const sum = (values) => values.reduce((total, value) => total + value, 0);
+const least = (items, key) => items.reduce((a, b) => (key(b) < key(a) ? b : a));
 const whole = (value) => value.toLocaleString("en");
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 

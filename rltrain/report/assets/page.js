@@ -6,39 +6,47 @@ const PHASE_COLOURS = {
   "Publishing weights": "#bd5a8f", Evaluation: "#b07a1c", Other: "#7c8696",
 };
 
+function score({ name, about, values }) {
+  const figures = values.map(({ value, when, interval, faults }) => el("div",
+    el("div.figure", value === null ? "none" : number(value, 3)),
+    el("div.dim", when),
+    interval.length > 0 && el("div.dim", `95%: ${interval.map((bound) => number(bound, 3)).join(" to ")}`),
+    faults.map((fault) => el("div.fault", fault))));
+  return el("div", el("b", name), about && el("div.dim", about),
+    el("div.values", figures.map((figure, place) => [place > 0 && el("div.figure.dim", "→"), figure])));
+}
+
 function runCard(run) {
-  const { settings, series } = run;
+  const { settings, state } = run;
   const about = settings.kind === "control"
     ? [settings["algorithm.name"], settings["env.id"]]
     : [settings["model.path"], settings["env.id"], settings["algorithm.advantage"]];
-  const scores = Object.keys(series).filter((name) => HEADLINE.test(name)).slice(0, 4).map((name) => {
-    const { points, last: [step, value, low, high], band, merged } = series[name];
-    const range = low !== undefined && band === "95% interval" && `95%: ${number(low, 3)} to ${number(high, 3)}, `;
-    return el("div", el("div.dim", name),
-      el("div.figure", points.length > 1 && el("span.dim", `${merged > 1 ? "≈ " : ""}${number(points[0][1], 3)} → `), number(value, 3)),
-      el("div.dim", range, `at step ${whole(step)}`));
-  });
   return painted(el("div.card.summary",
-    el("div.about",
-      el("h1", run.name, " ", el(`span.badge.${run.state.word}`, run.state.word)),
-      el("div.dim", about.filter((text) => text && text !== "null").join(" · ")),
-      el("div", run.state.text)),
-    el("div.scores", scores),
+    el("h1", run.name, " ", el(`span.badge.${state.word}`, state.word)),
+    el("div.dim", about.filter((text) => text && text !== "null").join(" · ")),
+    el("p.state", state.text),
+    state.next && el("p", state.next, " ", el("code.command", state.command)),
+    run.verdict && el("p.verdict", state.word !== "finished" && "So far: ", run.verdict),
+    run.changes.length > 0 && el("details.changes", el("summary", `${counted(run.changes.length, "change")} on resuming`), run.changes.map((text) => el("div", text))),
+    el("div.scores", run.scores.map(score)),
   ), run.colour);
 }
 
 function showWarnings(section, runs, openRollouts) {
   const hasRollouts = (run, step) => run.samples.sources.some(({ name, steps }) => name === "Training" && steps.some((saved) => saved.step === step));
-  const rows = runs.flatMap((run) => run.warnings.map(({ first, last, count, what, more, advice }) => [
-    ...(runs.length > 1 ? [named(run)] : []),
+  const rows = runs.flatMap((run) => run.warnings.map(({ first, when, count, what, more, advice, earlier }) => el("div.warning",
     el("div.when",
-      !last ? "At the start" : first === last ? `Step ${whole(first)}` : `Steps ${whole(first)} to ${whole(last)}`,
+      runs.length > 1 && el("div", named(run)),
+      el("div", when.length > 1 ? `From ${when[0]} to ${when[1]}` : `At ${when[0]}`),
       count > 1 && el("div.dim", `shown ${whole(count)} times`),
-      hasRollouts(run, first) && el("div", button("See the rollouts", () => openRollouts(run, first)))),
-    [el("b", visible(what)), more && el("div", visible(more)), advice && el("div", advice)],
-  ]));
+      hasRollouts(run, first) && button("See the rollouts", () => openRollouts(run, first))),
+    el("div",
+      earlier.length > 0 && el("span.dim", `At ${when.at(-1)}: `), el("b", what), more && el("div", more), advice && el("div", advice),
+      earlier.length > 0 && el("details",
+        el("summary", earlier.length < count - 1 ? `Earlier, ${whole(earlier.length)} of ${whole(count - 1)} times` : "Earlier"),
+        earlier.map(([at, text]) => el("div", el("span.dim", `At ${at}: `), text)))))));
   section.append(el("div",
-    rows.length ? table([...(runs.length > 1 ? ["Run"] : []), "When", "What happened, and what to try"], rows) : el("p.note", "There were none."),
+    rows.length ? el("div.card", rows) : el("p.note", "There were none."),
     runs.filter((run) => run.moreWarnings).map((run) => el("p.note", named(run), `: warnings.jsonl has ${counted(run.moreWarnings, "more kind")}.`)),
   ));
 }
@@ -75,13 +83,13 @@ function showSettings(section, runs) {
 }
 
 {
-  const part = (id) => document.getElementById(id), { made, runs } = JSON.parse(part("data").textContent);
+  const part = (id) => document.getElementById(id), { made, fullStep, runs } = JSON.parse(part("data").textContent);
   runs.forEach((run, place) => (run.colour = COLOURS[place] ?? `hsl(${(place * 137) % 360} 55% 52%)`));
-  document.title = `${runs.map((run) => run.name).join(", ")} · rltrain report`;
+  document.title = visible(`${runs.map((run) => run.name).join(", ")} · rltrain report`);
   part("made").append(made);
   fill(part("runs"), runs.map(runCard));
   showCurves(part("curves"), runs);
   showTime(part("time"), runs);
-  showWarnings(part("warnings"), runs, showSamples(part("rollouts"), runs));
+  showWarnings(part("warnings"), runs, showSamples(part("rollouts"), runs, fullStep));
   showSettings(part("settings"), runs);
 }

@@ -9,31 +9,21 @@ const ORDERS = {
   "lowest reward": (a, b) => rank(a) - rank(b),
   longest: (a, b) => b.tokens - a.tokens,
 };
-// Control characters, and those that would reorder the text around them.
-const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
-const visible = (text) => text.replace(UNSEEN, (found) => `\\u${found.charCodeAt(0).toString(16).padStart(4, "0")}`);
-
-function withSpecialTokens(text, special) {
-  const pattern = special.map((token) => token.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|");
-  const parts = pattern ? text.split(new RegExp(`(${pattern})`)) : [text];
-  return parts.map((part, place) => (place % 2 ? el("span.special", visible(part)) : visible(part)));
-}
-
-function episode(attempt, { texts, special }) {
+function episode(attempt, step, { texts, special }, search) {
   const facts = [
     ["reward", attempt.reward === undefined ? "unscored" : number(attempt.reward)],
     ["advantage", attempt.advantage], ...Object.entries(attempt.parts ?? {}), ["sampled tokens", attempt.tokens],
-    ["group", String(attempt.group)], ["data row", String(attempt.row)],
+    ["step", whole(step)], ["group", String(attempt.group)], ["data row", String(attempt.row)],
   ].filter(([, value]) => value !== undefined && value !== null);
   return [
     el("div.facts",
       facts.map(([name, value]) => el("span", el("span.dim", `${name} `), el("b", typeof value === "number" ? number(value) : value))),
-      troubles(attempt)),
+      troubles(attempt), attempt.rejected && el("span.badge", "not trained on: left out by the filter")),
     attempt.turns.map((turn) => el(`div.turn.${turn.role}`,
       el("div.role", ROLES[turn.role]),
-      el("pre", withSpecialTokens(texts[turn.text], special)),
-      (turn.calls ?? []).map((call) => el("div.call", el("span.role", "Tool call"), el("code", visible(call)))))),
+      el("pre", marked(texts[turn.text], search.hits(turn), special)),
+      (turn.calls ?? []).map((call) => el("div.call", el("span.role", "Tool call"), el("code", call))))),
   ];
 }
 
@@ -41,12 +31,24 @@ function troubles(attempt) {
   return [CUT_OFF[attempt.stop_reason], attempt.failure].filter(Boolean).map((text) => el("span.badge.stopped", text));
 }
 
+/** For the list: the text around the first hit, or else the start of the last response. */
+function preview({ turns }, texts, search) {
+  const found = turns.find((turn) => search.hits(turn).length);
+  if (!found) return texts[turns.findLast(({ role }) => role === "policy")?.text]?.slice(0, 120);
+  const [[start, end]] = search.hits(found), from = Math.max(0, start - 10);
+  return [from > 0 && "…", marked(texts[found.text].slice(from, end + 100), [[start - from, end - from]])];
+}
+
 /** Returns a function that opens a run's rollouts at a step. */
-function showSamples(section, everyRun) {
+function showSamples(section, everyRun, fullStep) {
   const runs = everyRun.filter((run) => run.samples.sources.length), body = el("div");
   section.append(el("div", everyRun.map((run) => run.samples.notes.map((note) => el("p.note", named(run), `: ${note}`)))), body);
-  const view = { run: runs[0], source: null, step: Infinity, group: null, reward: null, order: "group", text: "" };
-  const [menus, extent, list, detail] = [el("span.menus"), el("p.note"), el("div.card.list"), el("div.card.episode")];
+  const hasFullStep = ({ steps }) => steps.some(({ step }) => step === fullStep);
+  const run = runs.find(({ samples }) => samples.sources.some(hasFullStep)) ?? runs[0];
+  const view = { run, source: run?.samples.sources.find(hasFullStep)?.name, step: fullStep ?? Infinity, group: null, reward: null, order: "group", text: "" };
+  const [menus, extent, elsewhere, list, detail] = [el("span.menus"), el("p.note.extent"), el("p.note.elsewhere"), el("div.card.list"), el("div.card.episode")];
+  const matches = Object.assign(el("p.note.matches"), { role: "status" });
+  detail.tabIndex = 0;
 
   function change(values, focus) {
     Object.assign(view, values);
@@ -68,36 +70,57 @@ function showSamples(section, everyRun) {
     ]);
     if (focus) menus.querySelector(`[name=${focus}]`).focus();
     fill(extent, [
-      source.steps.length < source.saved && `Left out: ${whole(source.saved - source.steps.length)} of ${whole(source.saved)} saved steps. `,
-      attempts.length < shown.total
-        ? `This step shows ${whole(attempts.length)} of its ${whole(shown.total)} rollouts, beginning with its best and worst groups, so they are not a fair sample.`
-        : `This step shows all its ${counted(shown.total, "rollout")}.`,
+      source.steps.length < source.saved && `Left out: ${whole(source.saved - source.steps.length)} of ${whole(source.saved)} saved steps; --step N adds one. `,
+      shown.note,
     ]);
-    listAttempts(attempts);
+    const search = searching(view.text, source, view.run.samples.texts);
+    listAttempts(shown, search);
+    const others = source.steps.filter((other) => other !== shown && other.attempts.some(search.finds));
+    fill(elsewhere, [others.length > 0 && "Other steps that have it: ", others.map(({ step }) => [button(whole(step), () => change({ step, group: null, reward: null }, "Step")), " "])]);
   }
 
-  function listAttempts(attempts) {
-    const { samples } = view.run, said = (attempt) => attempt.turns.findLast(({ role }) => role === "policy");
+  function listAttempts({ attempts, step }, search) {
+    const { samples } = view.run;
     const matching = attempts.filter((attempt) =>
       (view.group ?? attempt.group) === attempt.group && (view.reward ?? rank(attempt)) === rank(attempt) &&
-      attempt.turns.some((turn) => samples.texts[turn.text].toLowerCase().includes(view.text))).sort(ORDERS[view.order]);
+      (!view.text || search.finds(attempt))).sort(ORDERS[view.order]);
+    fill(matches, [
+      view.text && `Found in ${whole(matching.length)} of the ${whole(attempts.length)} shown of step ${whole(step)}.`,
+      search.passedOver && " Text that all prompts share is not searched.",
+    ]);
     const rewards = attempts.map(({ reward }) => reward).filter((reward) => reward !== undefined);
-    const [low, high] = [Math.min(0, ...rewards), Math.max(...rewards)];
+    const [low, high] = [rewards.reduce((a, b) => Math.min(a, b), 0), rewards.reduce((a, b) => Math.max(a, b), 0)];
     const rows = matching.map((attempt) => {
       const score = el("span.score", attempt.reward === undefined ? "none" : number(attempt.reward, 3));
       score.style.setProperty("--share", `${(100 * (attempt.reward - low)) / (high - low) || 0}%`);
       const turns = attempt.turns.filter(({ role }) => role === "policy").length;
-      const row = button([score, el("span.said", visible(samples.texts[said(attempt)?.text]?.slice(0, 120) ?? "")),
+      const row = button([score, el("span.said", preview(attempt, samples.texts, search)),
         troubles(attempt).length > 0 && el("span.badge.stopped", "!"),
         el("span.dim", `${turns > 1 ? `${turns} turns, ` : ""}group ${attempt.group}`)], () => {
-        for (const other of rows) other.setAttribute("aria-current", other === row);
-        fill(detail, episode(attempt, samples)).scrollTop = 0;
+        row.open();
+        detail.scrollIntoView({ block: "nearest" });
       });
+      // Only the open row is a stop for Tab. The arrow keys reach the others.
+      row.open = () => {
+        for (const other of rows) Object.assign(other, { ariaCurrent: other === row, tabIndex: other === row ? 0 : -1 });
+        fill(detail, episode(attempt, step, samples, search)).scrollTop = 0;
+        const hit = detail.querySelector("mark");
+        if (hit) detail.scrollTop = hit.getBoundingClientRect().top - detail.getBoundingClientRect().top - 80;
+      };
       return row;
     });
     fill(list, rows).scrollTop = 0;
-    if (rows.length) rows[0].click();
+    if (rows.length) rows[0].open();
     else fill(detail, [el("p.note", "No rollout on this page matches.")]);
+  }
+
+  /** Brings the open episode's next hit into view or, after its last, the next episode's first. */
+  function nextHit() {
+    const hits = [...detail.querySelectorAll("mark")], place = hits.findIndex((hit) => hit.className === "current");
+    if (place >= 0 && place === hits.length - 1) (list.querySelector("[aria-current=true]").nextSibling ?? list.firstChild).open();
+    else if (place >= 0) hits[place].className = "";
+    const hit = (place < hits.length - 1 && hits[place + 1]) || detail.querySelector("mark");
+    if (hit) Object.assign(hit, { className: "current" }).scrollIntoView({ block: "center" });
   }
 
   list.onkeydown = (event) => {
@@ -105,11 +128,17 @@ function showSamples(section, everyRun) {
     if (!next) return;
     event.preventDefault();
     next.focus();
-    next.click();
+    next.open();
   };
   if (runs.length) {
-    const search = input("Text", { type: "search", placeholder: "in any turn" }, (text) => change({ text: text.toLowerCase() }));
-    body.append(el("div.controls", menus, search), extent, el("div.browser", list, detail));
+    const search = input("Text", { type: "search", placeholder: "Enter: next hit" }, (text) => {
+      change({ text });
+      if (detail.querySelector("mark")) search.scrollIntoView({ block: "start" });
+    });
+    search.onkeydown = (event) => {
+      if (event.key === "Enter") nextHit();
+    };
+    body.append(el("div.controls", menus), extent, el("div.controls", search, matches), el("div.browser", list, detail), elsewhere);
     change({});
   }
   return (run, step) => {
