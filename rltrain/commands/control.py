@@ -30,6 +30,7 @@ from rltrain.errors import InputError
 from rltrain.extensions import blame
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint
+from rltrain.runs.display import show_outcome
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.ledger import Ledger
 from rltrain.runs.signals import StopRequest, stopping_on_signals
@@ -87,6 +88,7 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float) -> Non
                 loop.stream.env_steps = env_steps
             loop.run()
             folder.finish(ledger.step, ["model"], write_model)
+        show_outcome(folder, config)
         log.info(f"The trained policy is in {folder.path / 'model'}")
 
 

@@ -18,7 +18,7 @@ from rltrain.config.load import AnyConfig, dump_config
 from rltrain.config.paths import is_uploaded
 from rltrain.config.rules import within
 from rltrain.errors import InputError, check_version, describe_file_error
-from rltrain.runs import atomic, warning_file
+from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest
 from rltrain.runs.lease import Lease
 from rltrain.runs.metrics import MetricsFile
@@ -258,10 +258,9 @@ class RunFolder:
         self.metrics.truncate(last)
 
     def finish(self, step: int, names: list[str], export: Callable[[str, Path], None]) -> None:
-        with warning_file.recording_stop(self.path, step):
-            for name in names:
-                with atomic.staged(self.path / name) as partial:
-                    export(name, partial)
+        for name in names:
+            with atomic.staged(self.path / name) as partial:
+                export(name, partial)
         self._update_record(finished_at=step, exported=names)
 
 

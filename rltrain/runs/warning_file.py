@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rltrain.config.secrets import redact
-from rltrain.errors import closing_message, describe_file_error, error_number
+from rltrain.errors import closing_message
 from rltrain.runs import atomic
 
 _NAME = "warnings.jsonl"
@@ -71,21 +71,8 @@ def recording(run: Path, ended: Callable[[], int]) -> Iterator[None]:
             listener.take = listener.held.append
 
 
-@contextmanager
-def recording_stop(run: Path, step: int) -> Iterator[None]:
-    """For the work that follows the last step."""
-    try:
-        yield
-    except BaseException as error:
-        with suppress(OSError), (run / _NAME).open("a", encoding="utf-8") as file:
-            file.write(_line(Entry(step, _cause(error), stopped=True)))
-        raise
-
-
 def _cause(error: BaseException) -> str:
-    if isinstance(error, KeyboardInterrupt):
-        return "Ctrl-C (SIGINT) ended it at once."
-    return describe_file_error(error) if error_number(error) else closing_message(error)
+    return "Ctrl-C (SIGINT) ended it at once." if isinstance(error, KeyboardInterrupt) else closing_message(error)
 
 
 def read(run: Path) -> list[Entry]:

@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 
 import pytest
 import tiny
-from reports import report, shown, stored_run
+from reports import control_run, report, shown, stored_run
 
 from rltrain.runs import answers, rollout_files
 
@@ -65,6 +65,13 @@ def test_a_run_that_learns_ends_with_its_gain_and_no_advice(train, tmp_path, cap
     train(**{"reward.function": f"{tiny.REWARDS}:digits", "optim.lr": 5e-3, "trainer.steps": 12})
     output = capsys.readouterr().out
     assert output.splitlines()[-2].startswith("Training: reward ") and "Nothing improved" not in output
+
+
+def test_a_control_run_too_short_to_learn_says_so_in_environment_steps(capsys):
+    control_run("cart")
+    *_, figure, closing, _ = capsys.readouterr().out.splitlines()
+    assert figure.startswith("Training: return ") and figure.endswith("at environment step 384.")
+    assert closing.startswith("Nothing improved")
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,7 @@ def test_a_run_that_a_signal_stopped_says_which_and_its_command_finishes_it(brow
         train(folder.name, **{"reward.function": "reward.py:score"})
     [checkpoint], step = (folder / "checkpoints").glob("step_*"), tiny.read_metrics(folder)[-1]["step"]
     top = opened(browser, folder)
-    assert top.count(f"Stopped after step {step}") == 1 and "SIGTERM" in top and str(checkpoint) in top
+    assert top.count(f"Stopped after step {step}.") == 1 and "received SIGTERM" in top and str(checkpoint) in top
 
     program, *arguments = shlex.split(browser.texts(".command")[0])
     assert program == "rltrain" and main(arguments) == 0
