@@ -108,12 +108,12 @@ def failing_on_early_warning() -> Iterator[None]:
 
 @contextmanager
 def unwinding_on_sigterm() -> Iterator[None]:
-    """For work that has something to clean up. Python would exit on the spot."""
+    """For work that has something to clean up. Python would exit on the spot, as it would on SIGHUP."""
 
     def handle(number: int, frame: FrameType | None) -> None:
         raise RunInterruptedError("Interrupted.", number)
 
-    with _handling([signal.SIGTERM], handle):
+    with _handling(_signals("SIGTERM", "SIGHUP"), handle):
         yield
 
 
