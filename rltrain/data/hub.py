@@ -84,7 +84,7 @@ class _HubRows(Rows):
         place = f"{self._name} row {index + 1}"
         try:
             pictures = self._stored[index].select(self._pictured).to_pylist()[0] if self._pictured else {}
-            return Row(place, ({} if self._rest is None else self._rest[index]) | pictures)
+            return Row(place, ({} if self._rest is None else self._rest[index]) | pictures, padded=True)
         except Exception as error:  # A column of sound or video needs its decoder.
             raise InputError(f"{place}: {describe(error)}") from None
 

@@ -86,7 +86,7 @@ def test_a_plain_model_answers_an_environment_s_test_tasks_as_transformers_does(
     for letter in "abcd":
         ids = tokenizer(f"<s><user>{letter}?<end><assistant>", add_special_tokens=False, return_tensors="pt").input_ids
         said = oracle.generate(ids, max_new_tokens=20, do_sample=False)[0, ids.shape[1] :]
-        expected.append(tokenizer.decode(said, skip_special_tokens=True))
+        expected.append(tokenizer.decode(said).removesuffix("<end>"))
     assert [answer["response"] for answer in result["answers"]] == expected
     assert result["metrics"]["eval/test/reward"] == fmean(3 * (a in b) for a, b in zip("abcd", expected, strict=True))
 

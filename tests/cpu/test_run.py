@@ -46,7 +46,7 @@ def test_the_folder_holds_the_documented_metrics_rollouts_and_model(base, train,
     for answer in answers:
         messages = [{"role": "user", "content": answer["question"]}]
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-        text = tokenizer.decode(model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :], skip_special_tokens=True)
+        text = tokenizer.decode(model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :]).removesuffix("<end>")
         assert answer["response"] == "".join(text.partition("a")[:2])
     assert rows[3]["eval/all/reward"] == pytest.approx(sum(answer["reward"] for answer in answers[:12]) / 12)
     output = capsys.readouterr().out

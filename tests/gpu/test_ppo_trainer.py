@@ -15,17 +15,20 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 FUNCTION = {"reward.function": f"{REWARDS}:compute_score", "env.id": None}
 
 
+def said(tokenizer, line):
+    ids = line["token_ids"][line["loss_mask"].index(True) :]
+    return tokenizer.decode(ids[:-1] if line["stop_reason"] == "stop" else ids, clean_up_tokenization_spaces=False)
+
+
 def train(stage, settings):
     data = stage.prepare()
     run = stage.train("run", {**VISIBLE_UPDATES, **FUNCTION, **settings})
     tokenizer = AutoTokenizer.from_pretrained(run.config.model.path)
     for line in run.rollouts(run.steps[-1]):
         start, parts = line["loss_mask"].index(True), dict(line["reward_parts"])
-        prompt, response = line["token_ids"][:start], line["token_ids"][start:]
-        assert data[line["row"]]["prompt"][-1]["content"] in tokenizer.decode(prompt)
+        assert data[line["row"]]["prompt"][-1]["content"] in tokenizer.decode(line["token_ids"][:start])
         assert parts["index"] == line["row"], "the reward was given another row"
-        text = tokenizer.decode(response, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        assert parts["length"] == len(text), "the reward was given another text"
+        assert parts["length"] == len(said(tokenizer, line)), "the reward was given another text"
     checks.assert_sampled_by_trained_weights(run)
     checks.assert_kl_grows_from_zero(run)
     return run
@@ -74,8 +77,9 @@ def test_ppo_with_a_reward_model(stage):
     policys, own = (AutoTokenizer.from_pretrained(path) for path in (run.config.model.path, term.model))
     scores = []
     for line in checks.some(run.rollouts(run.steps[-1])):
-        response, parts = line["token_ids"][line["loss_mask"].index(True) :], dict(line["reward_parts"])
-        text = policys.decode(response, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text, parts = said(policys, line), dict(line["reward_parts"])
+        if own.encode(text) != own.encode(text, split_special_tokens=True):
+            continue  # The reward model reads such a spelling as text, and the oracle below would not.
         chat = [*data[line["row"]]["prompt"], {"role": "assistant", "content": text}]
         with torch.no_grad():
             scores.append(float(model(**own.apply_chat_template(chat, return_tensors="pt")).logits))
