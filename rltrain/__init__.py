@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rltrain.config.control import ControlConfig
     from rltrain.config.schema import Config
     from rltrain.control.replay import PrioritizedReplayBuffer, ReplayBuffer
-    from rltrain.rollout.policy import LimitError, Policy
+    from rltrain.rollout.remote_policy import LimitError, Policy
 
     __version__: str
 
@@ -34,8 +34,8 @@ _LAZY = {
     "ControlConfig": "rltrain.config.control",
     "ReplayBuffer": "rltrain.control.replay",
     "PrioritizedReplayBuffer": "rltrain.control.replay",
-    "LimitError": "rltrain.rollout.policy",
-    "Policy": "rltrain.rollout.policy",
+    "LimitError": "rltrain.rollout.remote_policy",
+    "Policy": "rltrain.rollout.remote_policy",
 }
 
 

@@ -11,7 +11,7 @@ from rltrain.data.rows import Row
 from rltrain.data.tasks import env_of_source, name_in
 from rltrain.errors import InputError, suggest
 from rltrain.extensions import blame
-from rltrain.rollout.rewards import EnvSpec
+from rltrain.rollout.env_instances import EnvSpec
 
 log = logging.getLogger(__name__)
 

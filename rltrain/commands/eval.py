@@ -15,9 +15,10 @@ from rltrain.commands.arguments import Output, Parser, explaining_files, import_
 from rltrain.commands.eval_settings import eval_config
 from rltrain.commands.inputs import read_inputs
 from rltrain.commands.saved import Saved, find
+from rltrain.commands.train import pinned_code
 from rltrain.config.adapter import adopt_adapter
 from rltrain.config.control import ControlConfig
-from rltrain.config.load import given_settings
+from rltrain.config.load import given_settings, require_secrets
 from rltrain.config.rules import flatten
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
@@ -47,6 +48,8 @@ def main(arguments: Sequence[str]) -> None:
     with logging_to_console(), unwinding_on_sigterm():
         log.info(f"Scoring {saved.name}")
         with ExitStack() as stack:
+            require_secrets(config)
+            stack.enter_context(pinned_code(config))
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rltrain-eval-")))
             if config.kind == "control":
                 metrics, rows = _score_control(saved, config, scratch)

@@ -26,7 +26,7 @@ from rltrain.learning.custom import TensorFunction, load_advantage, load_loss
 from rltrain.rollout.filters import Filter, load_filter
 from rltrain.rollout.rewards import RewardPlan
 from rltrain.rollout.script import RolloutFunction, Script
-from rltrain.runs import rollout_files
+from rltrain.runs import deadlines, rollout_files
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,8 @@ class Inputs:
 
     def has_turns(self, posed: Sequence[Posed]) -> bool:
         """Whether an episode on one of these may have more than one."""
-        return bool(self.script.function) or any(item.tools or self.script.replies(item.env) for item in posed)
+        script = self.script
+        return bool(script.function) or any(script.runs_tools(item.env) or script.replies(item.env) for item in posed)
 
 
 def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
@@ -72,7 +73,7 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
     evaluation = {s.name: reader.pose([rows[: s.limit] for rows in sets[s.name]], s)[0] for s in config.eval.datasets}
     envs.closed = True
     everything = [item for items in (posed, *evaluation.values()) for item in items]
-    reward = _plan_reward(config, envs, everything) if everything else None
+    reward = _plan_reward(config, envs, reader.script, everything) if everything else None
     script = replace(reader.script, mixed=len({item.env for item in posed}) > 1)
     if script.function and reward:
         script.function.check(reward.columns)
@@ -104,11 +105,12 @@ def _script(config: Config, envs: Environments) -> Script:
     with blame("agent.tools"):
         makers = [tools.find(tool.id, tool.args) for tool in config.agent.tools]
         tools_of([make() for make in makers])
-    own = _function("rollout.function", config.rollout.function) if config.rollout.function else None
-    return Script(envs.built, makers, RolloutFunction(own, config.rollout.args) if own else None)
+    name = config.rollout.function
+    function = RolloutFunction(_function("rollout.function", name), config.rollout.args) if name else None
+    return Script(envs.built, envs.specs, envs.scores, config.agent, config.reward, makers, function, name)
 
 
-def _plan_reward(config: Config, envs: Environments, posed: Sequence[Posed]) -> RewardPlan:
+def _plan_reward(config: Config, envs: Environments, script: Script, posed: Sequence[Posed]) -> RewardPlan:
     # An evaluation set's own environment is all that sees its rows.
     tasks = [item.task for item in posed if not (item.env and envs.specs[item.env].alone)] or [posed[0].task]
     has_answers = all(task.answer is not None for task in tasks)
@@ -116,18 +118,25 @@ def _plan_reward(config: Config, envs: Environments, posed: Sequence[Posed]) -> 
         log.info("No column of answers was found, so the reward gets None for one. data.answer_key names it.")
     if config.reward.function and any(type(task.answer) in (int, float) for task in tasks):
         log.info("The data has numbers as answers, and the reward gets them as numbers: 4 is not equal to the text 4.")
-    return RewardPlan(envs.specs, frozenset(tasks[0].row).intersection(*(task.row for task in tasks)), has_answers)
+    columns = frozenset(tasks[0].row).intersection(*(task.row for task in tasks))
+    return RewardPlan(envs.specs, columns, has_answers, frozenset(filter(script.scores_in_episode, envs.specs)))
 
 
 def _refuse_idle_settings(config: Config, inputs: Inputs, posed: Sequence[Posed]) -> None:
     function = inputs.script.function
     if function and not function.takes("tools"):
         refuse_idle(config, ["agent.tools"], 'unless rollout.function takes the argument "tools"')
-    if not any(item.tools for item in posed):
-        own = ["agent.tool_timeout_s", "agent.tool_concurrency", "agent.max_observation_chars"]
-        refuse_idle(config, own if function else [*own, "agent.call_format"], "without tools")
-    if not inputs.has_turns(posed):
-        refuse_idle(config, ["agent.max_turns", "agent.max_tokens"], "where every episode has one turn")
+    if not (function and function.takes("base_url")):
+        refuse_idle(config, ["agent.policy_names"], 'unless rollout.function takes the argument "base_url"')
+    has_turns = inputs.has_turns(posed)
+    if not any(inputs.script.runs_tools(item.env) for item in posed):
+        own = ["agent.tool_concurrency", "agent.max_observation_chars"]
+        own += [] if has_turns else ["agent.tool_timeout_s"]  # It also sets agent.idle_timeout_s.
+        own += [] if function or any(item.tools for item in posed) else ["agent.call_format"]
+        refuse_idle(config, own, "without tools")
+    if not has_turns:
+        keys = ["agent.max_turns", "agent.max_tokens", "agent.idle_timeout_s"]
+        refuse_idle(config, keys, "where every episode has one turn")
     if not any(message.get("images") for item in posed for message in item.messages):
         refuse_idle(config, ["data.max_image_side"], "on data without pictures")
     for name in config.env.named.keys() - {item.env for item in posed}:
@@ -157,11 +166,24 @@ class _Reader:
         return posed[:limit], posers
 
     def _pose_later(self, layout: Layout, row: Row) -> Posed:
-        return self._pose(row, layout.task(row, self.config.data.max_image_side, {}), None)
+        """While the run trains, so that an environment that hangs on a row must not hold it up."""
+        task = layout.task(row, self.config.data.max_image_side, {})
+        try:
+            return deadlines.call(partial(self._pose, row, task, None), self.config.agent.idle_limit_s)
+        except deadlines.OverdueError as error:
+            raise InputError(f"{row.place}: the environment could not pose it: {error}.") from None
 
     def _pose(self, row: Row, task: Task, own: str | None) -> Posed:
         key = own or self.envs.key_of(row)
-        [item] = pose([row], [task], self.envs.built[key] if key else None, bool(key and self.envs.scores(key)))
+        env = self.envs.built[key] if key else None
+        held = dict(vars(env)) if env else {}
+        [item] = pose([row], [task], env, bool(key and self.envs.scores(key)))
+        keeps_state = env and any(held.get(name) is not value for name, value in vars(env).items())
+        if keeps_state and pose([row], [task], env, False)[0].messages != item.messages:
+            raise InputError(
+                f"{row.place}: prompt keeps something in the environment, and gives other messages each time, so an "
+                "episode's state would not match what the policy reads. Draw it in tasks(), and keep it in the row."
+            )
         with blame(f"{row.place}: its tools"):
             return replace(item, env=key, tools=self.script.schemas(key, task))
 

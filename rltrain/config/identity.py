@@ -45,6 +45,7 @@ MAY_CHANGE = (
     "agent.policy_names",
     "agent.timeout_s",
     "agent.tool_timeout_s",
+    "agent.idle_timeout_s",
     "agent.tool_concurrency",
     "reward.timeout_s",
     "reward.workers",

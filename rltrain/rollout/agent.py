@@ -1,105 +1,202 @@
 """Plays one episode to its end: by the built-in loop of calls and replies, or by the user's rollout function."""
 
 import asyncio
-import copy
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 from rltrain.config.schema.episodes import AgentConfig
+from rltrain.data.order import derive_seed
 from rltrain.data.prompts import Prompt
+from rltrain.errors import InputError
 from rltrain.extensions import locate
-from rltrain.rollout.endpoint import Endpoint
-from rltrain.rollout.failures import is_excused
-from rltrain.rollout.policy import LimitError, Policy
-from rltrain.rollout.runner import Runner
+from rltrain.rollout.endpoint import Endpoint, most_agents
+from rltrain.rollout.episode_pool import RECOVERY_WORKERS, EpisodePool
+from rltrain.rollout.function_requests import FunctionRequests
+from rltrain.rollout.policy import Policy
+from rltrain.rollout.remote_episode import (
+    CrashError,
+    History,
+    OverdueError,
+    RaisedError,
+    RemoteEpisode,
+    WorkerLostError,
+)
+from rltrain.rollout.remote_policy import LimitError
+from rltrain.rollout.reward_call import RewardCall
+from rltrain.rollout.reward_worker import Outcome
 from rltrain.rollout.script import Script
-from rltrain.rollout.toolbox import Toolbox
-from rltrain.trajectory import StopReason
+from rltrain.rollout.slots import Slots
+from rltrain.rollout.toolbox import names_of, with_row_tools
+from rltrain.trajectory import Failure, StopReason
+
+_SHARED_ATTEMPTS, _ATTEMPTS = 8, 40
+_SILENCE_MARGIN_S = 10.0
 
 
 @dataclass
 class Ending:
-    result: Any = None
+    policy: Policy
+    """That of the last attempt."""
+    result: str | Outcome | None = None
     """What the rollout function returned."""
-    error: str | None = None
-    excused: bool = False
+    failure: Outcome | None = None
     timed_out: bool = False
     counts: dict[str, float] = field(default_factory=dict)
+    env_score: Outcome | None = None
+    """By the environment that the episode was played on."""
+
+
+Question = Callable[[Ending], RewardCall | None]
+"""What the environment is to score, if anything."""
 
 
 class Agent:
+    """The user's code runs in worker processes. An episode that has none to run before its reward needs no worker."""
+
     def __init__(self, script: Script, config: AgentConfig) -> None:
         self.script, self.config = script, config
-        self._runner = Runner(config.tool_concurrency)
-        self._endpoint = Endpoint() if script.function and script.function.takes("base_url") else None
+        self._tool_slots = Slots(config.tool_concurrency)
+        self._endpoint = (
+            Endpoint(config.policy_names) if script.function and script.function.takes("base_url") else None
+        )
+        self._agent_slots = Slots(most_agents()) if self._endpoint else None
+        plan = script.plan()
+        silence_s = max(config.idle_limit_s, config.tool_timeout_s, script.reward.timeout_s) + _SILENCE_MARGIN_S
+        self._pool = EpisodePool(plan, silence_s) if plan else None
+        self._width = plan.workers if plan else 0
 
     def close(self) -> None:
+        if self._pool:
+            self._pool.close()
         if self._endpoint:
             self._endpoint.close()
-        self._runner.close()
 
-    async def play(self, policy: Policy, prompt: Prompt, seed: int) -> Ending:
-        """Raises only for a fault of the engine. Any other costs this episode alone."""
-        ending, tools, deadline = Ending(), None, asyncio.timeout(self.config.timeout_s)
+    async def play(self, policy: Policy, prompt: Prompt, seed: int, question: Question) -> Ending:
+        """Raises only for a fault of the engine, or code that does not load. Any other costs this episode alone."""
+        if not (self._pool and self.script.needs_worker(prompt.env, prompt.task)):
+            return await self._attempt(None, policy, prompt, seed)
+        history = History()
+        while True:
+            async with AsyncExitStack() as stack:
+                if self._agent_slots:
+                    await stack.enter_async_context(self._agent_slots)
+                width = max(self._width, RECOVERY_WORKERS) if history.losses else self._width
+                worker = await stack.enter_async_context(
+                    self._pool.alone() if history.alone else self._pool.shared(width)
+                )
+                episode = RemoteEpisode(worker, history, self.config, self._tool_slots)
+                stack.push_async_callback(episode.close)
+                try:
+                    ending = await self._attempt(episode, policy, prompt, seed)
+                    await self._score(episode, ending, question)
+                    return ending
+                except WorkerLostError as error:
+                    history.losses += 1
+                    history.alone |= history.losses >= _SHARED_ATTEMPTS
+                    if history.losses == _ATTEMPTS:
+                        return Ending(policy, failure=_failure(error))
+            policy = policy.again()
+
+    async def _attempt(self, episode: RemoteEpisode | None, policy: Policy, prompt: Prompt, seed: int) -> Ending:
+        ending, deadline = Ending(policy), None
         try:
-            tools = Toolbox(self.script.tool_sources(prompt.env, prompt.task), self._runner, self.config)
-            async with deadline:
-                await tools.open()
-                if self.script.function:
-                    ending.result = await self._call_function(policy, prompt, tools, seed)
+            if episode:
+                await episode.make(prompt.env, prompt.task, derive_seed(seed, "env"))
+                policy.parse = episode.parse if self.script.has_own_parser else policy.parse
+            async with (deadline := asyncio.timeout(self.config.timeout_s)):
+                if episode:
+                    await episode.open_tools()
+                if episode and self.script.function:
+                    ending.result = await self._call_function(episode, policy, prompt, seed)
                 else:
-                    await self._converse(policy, prompt, tools)
+                    await self._converse(episode, policy, prompt)
         except Exception as error:
-            if deadline.expired():
+            if isinstance(error, InputError) and not deadline:
+                raise
+            if deadline and deadline.expired():
                 policy.cut, ending.timed_out = StopReason.TIME, True
-            # A client has its own error for a limit.
-            elif policy.last is None or not (_is_limit(error) or (policy.cut and self._endpoint)):
-                ending.error, ending.excused = locate(error), is_excused(error)
+            elif policy.last is None or not self._is_limit(error, policy):
+                ending.failure = _failure(error)
         finally:
             policy.close()
-            if tools:
-                await tools.close()
         if policy.fault:
             raise policy.fault
-        if tools and tools.schemas:
-            ending.counts = {"tools/calls": tools.calls, "tools/errors": tools.errors}
+        if episode:
+            if episode.lost:
+                raise episode.lost
+            ending.failure = _failure(episode.outage) if episode.outage else ending.failure
+            if episode.setup.schemas:
+                ending.counts = {"tools/calls": episode.calls, "tools/errors": episode.errors}
         return ending
 
-    async def _converse(self, policy: Policy, prompt: Prompt, tools: Toolbox) -> None:
-        messages = list(prompt.messages)
+    def _is_limit(self, error: Exception, policy: Policy) -> bool:
+        if isinstance(error, RaisedError):  # A client has its own error for a refused request.
+            return error.raised.is_limit or bool(policy.cut and self._endpoint)
+        return isinstance(error, LimitError)
+
+    async def _converse(self, episode: RemoteEpisode | None, policy: Policy, prompt: Prompt) -> None:
+        messages, runnable = list(prompt.messages), episode.setup.schemas if episode else []
+        schemas, only_described = with_row_tools(runnable, prompt.task.tools), names_of(prompt.task.tools)
+        only_described -= names_of(runnable)
         while True:
-            reply = await policy.chat(messages, tools.schemas)
+            reply = await policy.chat(messages, schemas)
             messages.append(reply.message)
-            if reply.stop_reason.cut_off:
+            if reply.stop_reason.cut_off or not episode:
                 return
-            if reply.calls and not policy.has_turns_left():  # Nobody would read the results.
-                policy.cut = StopReason.TURNS
-                return
-            if reply.calls:
-                messages += [await tools.call(call) | {"tool_call_id": name} for name, call in reply.calls.items()]
-            elif prompt.env and self.script.replies(prompt.env):
-                said = await self._runner.call(partial(self.script.envs[prompt.env].reply, [*messages], prompt.task))
+            # Nothing can run a tool that only the row describes, so a call of it is the policy's response.
+            if runnable and reply.calls and only_described.isdisjoint(call.name for call in reply.calls.values()):
+                if not policy.has_turns_left():  # Nobody would read the results.
+                    policy.cut = StopReason.TURNS
+                    return
+                messages += [await episode.call_tool(c) | {"tool_call_id": name} for name, c in reply.calls.items()]
+            elif self.script.replies(prompt.env):
+                said = await episode.call("reply", (messages,), self.config.idle_limit_s)
                 if said is None:
                     return
-                messages.append({"role": "user", **(said if isinstance(said, dict) else {"content": str(said)})})
+                messages.append(said)
             else:
                 return
 
-    async def _call_function(self, policy: Policy, prompt: Prompt, tools: Toolbox, seed: int) -> Any:
-        assert self.script.function
-        # Copies, since a group's episodes share the prompt, and an agent appends to its messages.
-        messages, row = copy.deepcopy((prompt.messages, prompt.task.row))
-        offered = {"policy": policy, "tools": tools, "messages": messages, "prompt": messages[-1]["content"]}
-        offered |= {"answer": prompt.task.answer, "row": row, "seed": seed}
-        with ExitStack() as stack:
-            if self._endpoint:
-                offered["base_url"] = stack.enter_context(self._endpoint.serving(policy))
-            return await self._runner.call(self.script.function.bind(row | offered))
+    async def _call_function(
+        self, episode: RemoteEpisode, policy: Policy, prompt: Prompt, seed: int
+    ) -> str | Outcome | None:
+        requests = FunctionRequests(episode, policy)
+        try:
+            with ExitStack() as stack:
+                base_url = stack.enter_context(self._endpoint.serving(policy)) if self._endpoint else None
+                result: str | Outcome | None = await episode.call(
+                    "play",
+                    (prompt.messages, seed, base_url),
+                    self.config.idle_limit_s,
+                    on_event=requests.handle,
+                    waited_until=requests.waited_until,
+                )
+                return result
+        finally:
+            await requests.close()
+
+    async def _score(self, episode: RemoteEpisode, ending: Ending, question: Question) -> None:
+        """Before the tools are closed, since the score may look at what they hold."""
+        call = question(ending)
+        if call and self.script.scores_in_episode(call.env):
+            try:
+                if ending.timed_out and episode.worker.end:
+                    raise OverdueError("agent.timeout_s passed in a call that could not be stopped")
+                asked = call.response, call.task.transcript, call.seed
+                ending.env_score = await episode.call("score", asked, self.script.reward.timeout_s)
+            except (OverdueError, CrashError, RaisedError) as error:
+                ending.env_score = _failure(error)
+        is_checked = episode.setup.shares_state and not episode.worker.end
+        if is_checked and await episode.call("was_disturbed", (), self.config.idle_limit_s):
+            raise WorkerLostError("other episodes changed its environment")
 
 
-def _is_limit(error: BaseException | None) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_limit, error.exceptions))
-    return error is not None and (isinstance(error, LimitError) or _is_limit(error.__cause__))
+def _failure(error: Exception) -> Outcome:
+    if isinstance(error, RaisedError):
+        return Outcome(failure=Failure.ERROR, detail=str(error), excused=error.raised.excused)
+    if isinstance(error, OverdueError):
+        return Outcome(failure=Failure.TIMEOUT, detail=str(error))
+    if isinstance(error, CrashError | WorkerLostError):
+        return Outcome(failure=Failure.ERROR, detail=str(error), excused=True)
+    return Outcome(failure=Failure.ERROR, detail=locate(error))

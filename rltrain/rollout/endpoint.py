@@ -4,29 +4,56 @@ import asyncio
 import json
 import logging
 import secrets
+import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
+import psutil
+
 from rltrain.errors import describe
 from rltrain.rollout import openai_format
-from rltrain.rollout.policy import LimitError, Policy
+from rltrain.rollout.client_requests import ClientRequests, OtherModelError
+from rltrain.rollout.policy import Policy
+from rltrain.rollout.remote_policy import LimitError
 
 log = logging.getLogger(__name__)
+
+_MOST_FILES = 65536
+_SPARE_FILES = 128
+_FILES_PER_AGENT = 4
+"""A connection, and an event loop of its own."""
+
+
+def most_agents() -> int:
+    """Raises the limit on open files as far as the system allows, and returns how many agents then fit."""
+    if sys.platform == "win32":
+        return _MOST_FILES
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < _MOST_FILES:
+        with suppress(ValueError, OSError):
+            wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+        return max(1, (soft - psutil.Process().num_fds() - _SPARE_FILES) // _FILES_PER_AGENT)
+    return _MOST_FILES // _FILES_PER_AGENT
 
 
 class Endpoint(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 4096  # A step's episodes all connect at once.
 
-    def __init__(self) -> None:
+    def __init__(self, policy_names: Collection[str] = ()) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.policies: dict[str, Policy] = {}
+        self.episodes: dict[str, ClientRequests] = {}
+        self._policy_names = policy_names
         self._warned: set[str] = set()
         threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True, name="endpoint").start()
 
@@ -34,11 +61,11 @@ class Endpoint(ThreadingTCPServer):
     def serving(self, policy: Policy) -> Iterator[str]:
         """The episode's base URL. Other users of the machine cannot guess it."""
         key = secrets.token_urlsafe(16)
-        self.policies[key] = policy
+        self.episodes[key] = ClientRequests(policy, self._policy_names)
         try:
             yield f"http://127.0.0.1:{self.server_address[1]}/{key}/v1"
         finally:
-            del self.policies[key]
+            self.episodes.pop(key).close()
 
     def close(self) -> None:
         self.shutdown()
@@ -48,10 +75,10 @@ class Endpoint(ThreadingTCPServer):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, client_address)
 
-    def warn_once(self, fields: list[str]) -> None:
-        if new := [field for field in fields if field not in self._warned]:
-            self._warned.update(new)
-            log.warning(f"The agent's requests set {', '.join(new)}, to no effect: the run's settings decide sampling.")
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -66,21 +93,38 @@ class _Handler(BaseHTTPRequestHandler):
         key, _, route = self.path.removeprefix("/").partition("/")
         try:
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if (policy := self.server.policies.get(key)) is None:
+            if (requests := self.server.episodes.get(key)) is None:
                 return self._refuse(404, "No episode has this address. It may be over.")
             if route != "v1/chat/completions":
                 return self._refuse(404, "Only /chat/completions and /models are served.")
             asked = openai_format.read_request(json.loads(body))
-            self.server.warn_once(asked.unused)
-            turns = (policy.chat(asked.messages, asked.tools, asked.max_tokens, asked.stop) for _ in range(asked.n))
-            replies = [asyncio.run_coroutine_threadsafe(turn, policy.loop).result() for turn in turns]
+            if asked.unused:
+                unused = ", ".join(asked.unused)
+                self.server.warn_once(f"The agent's requests set {unused}, to no effect: the run's settings decide.")
+            is_retry = self.headers.get("x-stainless-retry-count", "0") != "0"
+            self.connection.setblocking(False)
+            try:
+                answering = requests.answer(asked, self._has_hung_up, is_retry)
+                replies = asyncio.run_coroutine_threadsafe(answering, requests.policy.loop).result()
+            finally:
+                self.connection.setblocking(True)
         except (LimitError, CancelledError) as error:
             return self._refuse(400, str(error) or "The episode is over.", "context_length_exceeded")
+        except OtherModelError as error:
+            self.server.warn_once(str(error))
+            return self._refuse(404, str(error), "model_not_found")
         except Exception as error:  # Never a 500, which clients retry.
             return self._refuse(400, describe(error))
-        if asked.stream:
-            return self._send(200, openai_format.write_stream(asked, replies), "text/event-stream")
-        self._send(200, json.dumps(openai_format.write_completion(asked, replies)))
+        if replies and asked.stream:
+            self._send(200, openai_format.write_stream(asked, replies), "text/event-stream")
+        elif replies:
+            self._send(200, json.dumps(openai_format.write_completion(asked, replies)))
+
+    def _has_hung_up(self) -> bool:
+        try:
+            return not self.connection.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
 
     def _refuse(self, status: int, message: str, code: str | None = None) -> None:
         self._send(status, json.dumps({"error": {"message": message, "type": "invalid_request_error", "code": code}}))

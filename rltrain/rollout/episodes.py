@@ -16,7 +16,6 @@ from rltrain.models.chat import Chat
 from rltrain.rollout.agent import Agent, Ending
 from rltrain.rollout.policy import Limits, Policy
 from rltrain.rollout.reward_call import RewardCall
-from rltrain.rollout.reward_function import read_score
 from rltrain.rollout.reward_worker import Outcome
 from rltrain.rollout.rewards import Rewards
 from rltrain.trajectory import Failure, StopReason, Trajectory
@@ -112,40 +111,52 @@ class Player:
         return played
 
     async def _episode(self, prompt: Prompt, group: int, sampling: Sampling, seed: int) -> _Played:
+        def question(ending: Ending) -> RewardCall | None:
+            is_open = ending.policy.last is not None and self._given(ending) is None
+            return self._call(prompt, ending, seed) if is_open else None
+
         policy = Policy(self.engine, self.chat, sampling, self.limits, group, seed)
-        ending = await self.agent.play(policy, prompt, derive_seed(seed, "agent"))
-        task, reward_seed = replace(prompt.task, transcript=policy.transcript), derive_seed(seed, "reward")
+        ending = await self.agent.play(policy, prompt, derive_seed(seed, "agent"), question)
+        policy, call = ending.policy, self._call(prompt, ending, seed)
         if policy.last is None:
-            return await self._unplayed(prompt, group, sampling, ending, RewardCall("", task, reward_seed, prompt.env))
-        stop_reason = policy.cut or policy.last.stop_reason
-        trajectory = Trajectory(policy.context.segments, None, stop_reason, group, prompt.row, None, ending.counts)
+            return await self._unplayed(prompt, group, sampling, ending, call)
+        segments, given = policy.context.segments, self._given(ending)
+        trajectory = Trajectory(segments, None, policy.stop_reason, group, prompt.row, None, ending.counts)
+        if given:
+            return _Played(trajectory, call, given, given.final)
+        return _Played(trajectory, call, await self.rewards.score(call, ending.env_score), True)
+
+    def _call(self, prompt: Prompt, ending: Ending, seed: int) -> RewardCall:
+        policy = ending.policy
+        task, seed = replace(prompt.task, transcript=policy.transcript), derive_seed(seed, "reward")
+        if policy.last is None:
+            return RewardCall("", task, seed, prompt.env)
         response = ending.result if isinstance(ending.result, str) else policy.last.text
-        tokens = None if self.evaluating else trajectory.sampled_count
-        last = trajectory.segments[-1]
+        *_, last = segments = policy.context.segments
+        tokens = None if self.evaluating else sum(sum(segment.loss_mask) for segment in segments)
         ids = array("i", last.token_ids), [*last.loss_mask, True].index(True)
-        call = RewardCall(response, task, reward_seed, prompt.env, tokens, *ids, stop_reason.cut_off)
-        call = replace(call, step=max(last.versions), total_steps=self.total_steps)
+        cut_off = policy.stop_reason.cut_off
+        return RewardCall(response, task, seed, prompt.env, tokens, *ids, cut_off, max(last.versions), self.total_steps)
+
+    def _given(self, ending: Ending) -> Outcome | None:
+        """The outcome of an episode that is not for the reward to score."""
+        if ending.failure:
+            return replace(ending.failure, detail=_IN_PLAY + ending.failure.detail)
         on_truncated = self.config.on_truncated
-        if ending.error:
-            failed = Outcome(failure=Failure.ERROR, detail=_IN_PLAY + ending.error, excused=ending.excused)
-            return _Played(trajectory, call, failed, False)
         # In an evaluation, leaving out the answers that ran on would flatter the model.
-        if stop_reason.cut_off and on_truncated != "score" and not (self.evaluating and on_truncated == "drop"):
-            return _Played(trajectory, call, Outcome(_fixed(on_truncated)), False)
-        if ending.result is None or isinstance(ending.result, str) or self.env_alone:
-            return _Played(trajectory, call, await self.rewards.score(call), True)
-        try:
-            return _Played(trajectory, call, Outcome(*read_score(ending.result), final=True), True)
-        except ValueError as error:
-            return _Played(trajectory, call, Outcome(failure=Failure.ERROR, detail=f"rollout.function: {error}"), False)
+        is_scored = on_truncated == "score" or (self.evaluating and on_truncated == "drop")
+        if ending.policy.stop_reason.cut_off and not is_scored:
+            return Outcome(_fixed(on_truncated))
+        return ending.result if isinstance(ending.result, Outcome) and not self.env_alone else None
 
     async def _unplayed(self, prompt: Prompt, group: int, sampling: Sampling, end: Ending, call: RewardCall) -> _Played:
         """An episode in which the policy never answered still has to be counted, and a trajectory needs a token."""
         given, images = prompt.token_ids.tolist(), self.chat.render(prompt.messages).images
         request = Request(given, replace(sampling, max_new_tokens=1), group, call.seed, images=images)
         segment = (await self.engine.generate(request)).segment(given, images)
-        failure = Failure.TIMEOUT if end.timed_out else Failure.ERROR
-        detail = end.error or ("agent.timeout_s passed before any answer" if end.timed_out else "nothing was sampled")
+        late = Outcome(failure=Failure.TIMEOUT, detail="agent.timeout_s passed before any answer")
+        cause = end.failure or (late if end.timed_out else Outcome(failure=Failure.ERROR, detail="nothing was sampled"))
+        failure, detail = cause.failure, cause.detail
         trajectory = Trajectory([segment], None, StopReason.STOP, group, prompt.row, failure)
         return _Played(trajectory, call, Outcome(detail=_IN_PLAY + detail), False)
 

@@ -6,7 +6,7 @@ import socket
 import traceback
 from collections.abc import Iterator
 
-from rlgym import OutageError
+from rlgym import OutageError, ToolError
 from rlgym.text.sandbox import SandboxError
 
 NETWORK_CLIENTS = frozenset(
@@ -15,21 +15,30 @@ NETWORK_CLIENTS = frozenset(
 )
 """The top-level packages of clients that talk to a server."""
 _CONNECTION_WORDS = ("Connect", "NetworkError", "RemoteProtocolError")
+_BAD_REQUESTS = (400, 413, 422)
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EAGAIN, errno.EIO}
 _UNREACHABLE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL}
 
 
-def is_outage(error: BaseException) -> bool:
-    """Whether a connection, a server, the sandbox or the machine failed."""
-    return any(map(_is_outage, _chain(error)))
+def is_tool_outage(error: BaseException) -> bool:
+    """Whether a connection, a server, the sandbox or the machine failed. An unknown host may be the policy's doing."""
+    causes = [*_chain(error)]
+    if isinstance(error, ToolError) or any(isinstance(cause, socket.gaierror) for cause in causes):
+        return False
+    return any(map(_is_outage, causes))
 
 
 def is_excused(error: BaseException) -> bool:
-    """Whether it says nothing about the response: an outage, any error of a client, or a name that the code lacks."""
-    return any(
-        _is_outage(cause) or isinstance(cause, TimeoutError) or _client_classes(cause) or _is_missing_name(cause)
-        for cause in _chain(error)
-    )
+    """Whether it says nothing about the response: an outage, a client's error, or a name that the code lacks."""
+    return any(_is_outage(cause) or _is_clients(cause) or _is_missing_name(cause) for cause in _chain(error))
+
+
+def _is_clients(error: BaseException) -> bool:
+    """A timeout that the user's code sets on its own work is not, nor is a server's refusal of what it was sent."""
+    if isinstance(error, TimeoutError) and not _client_classes(error):
+        modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+        return any(module.partition(".")[0] in {"socket", *NETWORK_CLIENTS} for module in modules)
+    return bool(_client_classes(error)) and _status(error) not in _BAD_REQUESTS
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -1,22 +1,20 @@
-"""The policy as one episode sees it: messages in, a reply out, within the episode's limits."""
+"""The driver's side of one episode's policy: samples replies within its limits, and records those that arrive."""
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from time import monotonic
 from typing import Any
 
 from rlgym.text.env import Message
 from rlgym.text.tools.calls import ToolCall
 from rltrain.data.order import derive_seed
-from rltrain.engines.protocol import Engine, Request, Sampling
+from rltrain.engines.protocol import Completion, Engine, Request, Sampling
 from rltrain.models.chat import Chat
-from rltrain.rollout.context import Context
+from rltrain.rollout.context import Context, Turn
+from rltrain.rollout.remote_policy import LimitError, Reply
 from rltrain.trajectory import StopReason
-
-
-class LimitError(Exception):
-    """The episode may not ask the policy again."""
 
 
 @dataclass(frozen=True)
@@ -27,29 +25,30 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Reply:
-    text: str
-    """The policy's whole turn: from any reasoning tag that the prompt opened, without its end token."""
-    message: Message
-    """To add to the conversation. Well-formed calls are under `tool_calls`, and no longer in `content`."""
-    calls: dict[str, ToolCall]
-    """By id, the malformed ones too."""
-    stop_reason: StopReason
-    prompt_tokens: int
-    sampled_tokens: int
+class Draft:
+    """A reply that has been sampled. It is part of the episode once it is accepted."""
+
+    reply: Reply
+    messages: list[Message]
+    turn: Turn
+    completion: Completion
 
 
 class Policy:
-    """Make it on the loop that samples. `chat` may then be called from any loop, several times at once."""
+    """Make it, and use it, on the loop that samples."""
 
     def __init__(self, engine: Engine, chat: Chat, sampling: Sampling, limits: Limits, group: int, seed: int) -> None:
         self._engine, self._chat, self._sampling, self._limits = engine, chat, sampling, limits
         self._group, self._seed = group, seed
         self._asking: set[asyncio.Task[Any]] = set()
         self._written: dict[tuple[Any, ...], str] = {}
-        self._turns, self._over = 0, False
+        self._completions: dict[int, Completion] = {}
+        self._turns, self._requests, self._over = 0, 0, False
         self.loop = asyncio.get_running_loop()
         self.context = Context(chat)
+        self.parse: Callable[[str], Awaitable[tuple[str, list[ToolCall]]]] | None = None
+        """Reads a reply's calls in place of the chat's own format, where that is the user's code."""
+        self.answered_at = 0.0
         self.last: Reply | None = None
         self.transcript: list[Message] = []
         """The last conversation, with its reply."""
@@ -58,6 +57,35 @@ class Policy:
         self.fault: Exception | None = None
         """The engine's, which must end the run even if the agent swallows it."""
 
+    def again(self) -> "Policy":
+        """For another attempt at the episode. A request that repeats one of this attempt's gets the same reply."""
+        policy = Policy(self._engine, self._chat, self._sampling, self._limits, self._group, self._seed)
+        policy._completions = self._completions
+        return policy
+
+    @property
+    def stop_reason(self) -> StopReason:
+        return self.cut or (self.last.stop_reason if self.last else StopReason.STOP)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._asking)
+
+    def has_turns_left(self, count: int = 1) -> bool:
+        return self._turns + count <= self._limits.turns
+
+    def require_turns(self, count: int) -> None:
+        if self._over:
+            raise LimitError("The episode is over.")
+        if not self.has_turns_left(count):
+            self.cut = StopReason.TURNS
+            raise LimitError(f"The episode would pass agent.max_turns={self._limits.turns}.")
+
+    def close(self) -> None:
+        self._over = True
+        for task in self._asking:
+            task.cancel()
+
     async def chat(
         self,
         messages: Sequence[Message],
@@ -65,30 +93,14 @@ class Policy:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
-        """Samples the next assistant message, which will be trained on. Raises `LimitError` past a limit."""
-        if self._over:
-            raise LimitError("The episode is over.")
-        work = self._ask([dict(message) for message in messages], tools, max_tokens, stop)
-        if asyncio.get_running_loop() is self.loop:
-            return await work
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
+        return self.accept(await self.sample(messages, tools, max_tokens, stop))
 
-    def has_turns_left(self) -> bool:
-        return self._turns < self._limits.turns
-
-    def close(self) -> None:
-        self._over = True
-        for task in self._asking:
-            task.cancel()
-
-    async def _ask(
-        self, messages: list[Message], tools: Sequence[dict[str, Any]], max_tokens: int | None, stop: Sequence[str]
-    ) -> Reply:
-        if self._over:
-            raise LimitError("The episode is over.")
-        if not self.has_turns_left():
-            self.cut = StopReason.TURNS
-            raise LimitError(f"The episode has used its agent.max_turns={self._limits.turns}.")
+    async def sample(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], max_tokens: int | None, stop: Sequence[str]
+    ) -> Draft:
+        """Takes a turn, which `discard` gives back. Raises `LimitError` past a limit."""
+        self.require_turns(1)
+        messages = [dict(message) for message in messages]
         turn = self.context.prepare(self._as_written(messages), tools)
         room = min(self._sampling.max_new_tokens, max_tokens or self._sampling.max_new_tokens)
         if self._limits.tokens is not None and (room := min(room, self._limits.tokens - len(turn.token_ids))) < 1:
@@ -96,33 +108,59 @@ class Policy:
             raise LimitError(f"The context has {len(turn.token_ids)} tokens; agent.max_tokens={self._limits.tokens}.")
         stops = (*self._sampling.stop_strings, *([stop] if isinstance(stop, str) else stop))
         sampling = replace(self._sampling, max_new_tokens=room, stop_strings=(*stops, *self._chat.stop_strings))
-        number, self._turns = self._turns, self._turns + 1
-        seed, task = derive_seed(self._seed, number), asyncio.current_task()
+        number, task = self._requests, asyncio.current_task()
         assert task
+        self._requests, self._turns = number + 1, self._turns + 1
         self._asking.add(task)
         try:
-            request = Request(turn.token_ids, sampling, self._group, seed, images=turn.rendered.images)
-            completion = await self._engine.generate(request)
-        except Exception as error:
-            self.fault = error
+            seed = derive_seed(self._seed, number)
+            completion = await self._generate(
+                Request(turn.token_ids, sampling, self._group, seed, images=turn.rendered.images)
+            )
+            return Draft(await self._read(completion, turn, number, stops, bool(tools)), messages, turn, completion)
+        except BaseException:
+            self._turns -= 1
             raise
         finally:
             self._asking.discard(task)
-        assert completion.stop_reason
-        self.context.record(turn, completion)
+            self.answered_at = monotonic()
 
-        written = self._chat.written(completion.token_ids)
+    def accept(self, draft: Draft) -> Reply:
+        """The agent has received it, so it is trained on."""
+        reply = self.last = draft.reply
+        self.context.record(draft.turn, draft.completion)
+        self._written[_identity(len(draft.messages), reply.message)] = self._chat.written(draft.completion.token_ids)
+        self.transcript = [*draft.messages, dict(reply.message)]
+        return reply
+
+    def discard(self, draft: Draft) -> None:
+        self._turns -= 1
+
+    async def _generate(self, request: Request) -> Completion:
+        key = hash((request.seed, tuple(request.token_ids), request.sampling, request.images))
+        if key not in self._completions:
+            try:
+                self._completions[key] = await self._engine.generate(request)
+            except Exception as error:
+                self.fault = error
+                raise
+        return self._completions[key]
+
+    async def _read(
+        self, completion: Completion, turn: Turn, number: int, stops: tuple[str, ...], has_tools: bool
+    ) -> Reply:
+        assert completion.stop_reason
         text = self._chat.response_text(completion.token_ids, stops, turn.token_ids)
-        content, found = self._chat.calls.parse(self._chat.opening(turn.token_ids) + written) if tools else (text, [])
+        content, found = text, list[ToolCall]()
+        if has_tools:
+            written = self._chat.opening(turn.token_ids) + self._chat.written(completion.token_ids)
+            content, found = await self.parse(written) if self.parse else self._chat.calls.parse(written)
         # Nine letters and digits, as Mistral's template demands.
         calls = {f"c{number:04}{index:04}": call for index, call in enumerate(found)}
         message: Message = {"role": "assistant", "content": text}
         if well_formed := [_tool_call(name, call) for name, call in calls.items() if not call.problem]:
             message |= {"content": content, "tool_calls": well_formed}
-        self._written[_identity(len(messages), message)] = written
-        self.transcript = [*messages, dict(message)]
-        self.last = Reply(text, message, calls, completion.stop_reason, len(turn.token_ids), len(completion.token_ids))
-        return self.last
+        return Reply(text, message, calls, completion.stop_reason, len(turn.token_ids), len(completion.token_ids))
 
     def _as_written(self, messages: list[Message]) -> list[Message]:
         """A template would write the policy's calls in its own spacing, which would split the segment at each one."""

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-import cloudpickle
-
 from rltrain.errors import InputError
+from rltrain.rollout import processes
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_process import SharedWorker, Worker
 from rltrain.rollout.reward_worker import ModelSource, Outcome, Source
@@ -29,8 +28,7 @@ class WorkerPool:
         self._timeout_s, self._slots, self._closed = timeout_s, slots, threading.Event()
         self.is_model = isinstance(source, ModelSource)
         start_timeout_s = _MODEL_START_TIMEOUT_S if self.is_model else _START_TIMEOUT_S
-        # cloudpickle, so that an environment class from a script or a notebook travels too.
-        self._new_worker = partial(Worker, cloudpickle.dumps(source), start_timeout_s, self._closed)
+        self._new_worker = partial(Worker, processes.first_message(source), start_timeout_s, self._closed)
         self._workers = [self._new_worker() for _ in range(workers)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="reward")

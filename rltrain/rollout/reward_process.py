@@ -1,11 +1,8 @@
 """The run's side of a reward's worker process."""
 
 import itertools
-import os
 import pickle
-import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -13,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from rltrain.errors import InputError
+from rltrain.rollout import processes
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_worker import OVERLAP, Outcome, Traits, failed
 from rltrain.trajectory import Failure
@@ -32,14 +30,7 @@ class Worker:
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> Traits:
-        # Not multiprocessing: a fork copies torch's threads' locks, and a spawn runs the user's script again.
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", "from rltrain.rollout.reward_worker import main; main()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,
-        )
+        self.process = processes.start("from rltrain.rollout.reward_worker import main; main()")
         try:
             reply = self._exchange(self._source, self._start_timeout_s)
         except _NoReplyError as error:
@@ -90,11 +81,7 @@ class Worker:
     def kill(self) -> None:
         """With whatever the reward has started."""
         if (process := self.process) is not None:
-            with suppress(ProcessLookupError, PermissionError):
-                if sys.platform == "win32":
-                    process.kill()
-                else:
-                    os.killpg(process.pid, signal.SIGKILL)
+            processes.kill(process)
 
     def reap(self) -> None:
         self.kill()

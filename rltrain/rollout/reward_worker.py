@@ -7,10 +7,7 @@ then lists of `RewardCall`s, each with a list of `Outcome`s. After `OVERLAP`, li
 import asyncio
 import faulthandler
 import inspect
-import os
 import pickle
-import random
-import signal
 import sys
 import threading
 import time
@@ -20,14 +17,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
-from rlgym import TextEnv, names, registry
+from rlgym import names
 from rltrain.errors import InputError
 from rltrain.extensions import blame, locate
+from rltrain.rollout import processes
+from rltrain.rollout.env_instances import EnvInstances, EnvSpec, seed_generators
 from rltrain.rollout.failures import is_excused
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_function import RewardFunction, SlimeFunction, read_list, read_score
 from rltrain.rollout.reward_peers import stand_in_for_slime
-from rltrain.runs.signals import STOP_SIGNALS
 from rltrain.trajectory import Failure
 
 OVERLAP = "overlap"
@@ -86,12 +84,11 @@ class FunctionSource:
 
 @dataclass(frozen=True)
 class EnvSource:
-    factory: registry.Factory | str
-    args: dict[str, Any]
+    spec: EnvSpec
 
     def load(self) -> Scorer:
         with blame("env.id"):
-            return _EnvScorer(registry.build(self.factory, self.args))
+            return _EnvScorer(EnvInstances(self.spec))
 
 
 @dataclass(frozen=True)
@@ -111,11 +108,24 @@ Source = FunctionSource | EnvSource | ModelSource
 
 
 class _EnvScorer:
-    def __init__(self, env: TextEnv) -> None:
-        self._env, self.per_group, self.is_async = env, False, inspect.iscoroutinefunction(env.score)
+    """For episodes that have not called their environment yet, so that it can be made here."""
+
+    def __init__(self, instances: EnvInstances) -> None:
+        self._instances, self.per_group = instances, False
+        self.is_async = inspect.iscoroutinefunction(instances.example.score)
 
     def __call__(self, calls: Sequence[RewardCall]) -> Any:
-        return self._env.score(calls[0].response, calls[0].task)
+        [call] = calls
+        instance = self._instances.make(call.task, call.seed)
+        result = instance.env.score(call.response, call.task)
+
+        async def later() -> Any:
+            score = await result  # type: ignore[misc]
+            return await self(calls) if self._instances.was_disturbed(instance) else score
+
+        if inspect.iscoroutine(result):
+            return later()
+        return self(calls) if self._instances.was_disturbed(instance) else result
 
 
 def failed(calls: Sequence[RewardCall], failure: Failure, detail: str, excused: bool = False) -> list[Outcome]:
@@ -123,10 +133,7 @@ def failed(calls: Sequence[RewardCall], failure: Failure, detail: str, excused: 
 
 
 def _begin(scorer: Scorer, calls: Sequence[RewardCall]) -> Any:
-    # A reward that draws random numbers then gives the same score whichever worker runs it, and after a resume.
-    random.seed(calls[0].seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(calls[0].seed % 2**32)
+    seed_generators(calls[0].seed)
     return scorer(calls)
 
 
@@ -159,7 +166,7 @@ class _Server:
                 try:
                     loop.run(self._overlap(timeout_s))
                 finally:
-                    _end_group()  # A call raised SystemExit, and the interpreter would wait for the others' threads.
+                    processes.end_self()  # After a SystemExit, the interpreter would wait for other calls' threads.
             self._exit_after(timeout_s)
             try:
                 result = _begin(self.scorer, calls)
@@ -188,7 +195,7 @@ class _Server:
                 while True:
                     loop.call_soon_threadsafe(start, *pickle.load(self.requests))
             finally:
-                _end_group()
+                processes.end_self()
 
         threading.Thread(target=listen, daemon=True).start()
         while True:
@@ -218,39 +225,8 @@ class _Server:
         self.reply((number, None if crowded else failed(calls, Failure.TIMEOUT, f"it was ended after {timeout_s:g} s")))
 
 
-def _end_group() -> None:
-    if sys.platform != "win32":
-        os.killpg(os.getpid(), signal.SIGKILL)
-    os._exit(1)
-
-
-def _end_with_parent(parent: int) -> None:
-    """A run that is killed cannot end this process, nor those that the reward has started."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    _end_group()
-
-
 def main() -> None:
-    # The reward keeps print() and input(), but away from the pipes.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nowhere, 0)
-    os.dup2(2, 1)
-    # A scheduler signals every process of a job. The run saves and ends this one; dying first would spoil a step.
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-
-    def after_fork() -> None:
-        # multiprocessing ends its children with SIGTERM, so those must not inherit the handler.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        while pipes:  # A child that held them open would hide this process's end from the run.
-            os.dup2(nowhere, pipes.pop(), inheritable=False)
-
-    pipes = [requests.fileno(), replies.fileno()]
-    if sys.platform != "win32":
-        os.register_at_fork(after_in_child=after_fork)
-        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    requests, replies, nowhere = processes.take_pipes()
 
     def reply(message: object) -> None:
         sys.stdout.flush()
@@ -259,7 +235,7 @@ def main() -> None:
 
     try:
         with blame("env.id"):
-            source: Source = pickle.load(requests)
+            source: Source = processes.read_first_message(requests)
         scorer = source.load()
     except InputError as error:
         return reply(str(error))

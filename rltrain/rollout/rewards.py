@@ -6,23 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlgym import registry
 from rltrain.config.reward_rules import LENGTH_PENALTY, term_key
 from rltrain.config.schema.reward import RewardConfig, RewardTermConfig
 from rltrain.errors import InputError
+from rltrain.rollout.env_instances import EnvSpec
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_judge import Judge
 from rltrain.rollout.reward_pool import WorkerPool
 from rltrain.rollout.reward_worker import EnvSource, FunctionSource, ModelSource, Outcome, Source
 from rltrain.trajectory import Failure
-
-
-@dataclass(frozen=True)
-class EnvSpec:
-    factory: registry.Factory | str
-    args: dict[str, Any]
-    alone: bool = False
-    """An evaluation set's own environment, which scores by itself whatever `reward.function` or `reward.terms` say."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +24,8 @@ class RewardPlan:
     columns: frozenset[str]
     """Those that every row has."""
     has_answers: bool
+    scored_in_episodes: frozenset[str] = frozenset()
+    """The environments that score where the episode was played, and so need no workers here."""
 
 
 @dataclass(frozen=True)
@@ -81,9 +75,9 @@ class Rewards:
                 self._terms = [_Term(function)]
             envs_score = any(term.scorer is None for term in self._terms)
             self._envs = {
-                key: self._pool(EnvSource(env.factory, env.args))
+                key: self._pool(EnvSource(replace(env, alone=False)))
                 for key, env in plan.envs.items()
-                if envs_score or env.alone
+                if (envs_score or env.alone) and key not in plan.scored_in_episodes
             }
             for started in [pool.start() for _, pool in self._pools]:
                 started.result()
@@ -124,13 +118,16 @@ class Rewards:
     def _alone(self, call: RewardCall) -> bool:
         return call.env is not None and self._plan.envs[call.env].alone
 
-    async def score(self, call: RewardCall) -> Outcome:
-        """The sum of the terms that need only this answer. `finish` adds the rest."""
+    async def score(self, call: RewardCall, env_score: Outcome | None = None) -> Outcome:
+        """The sum of the terms that need only this answer. `finish` adds the rest.
+
+        `env_score` is given for an environment that has scored in the episode's own worker.
+        """
 
         async def score_term(term: _Term) -> Outcome:
-            scorer = term.scorer or (None if call.env is None else self._envs[call.env])
+            scorer = term.scorer or self._envs.get(call.env or "")
             if scorer is None:
-                return Outcome(None if term.name else 0.0)
+                return env_score or Outcome(None if term.name or call.env else 0.0)
             return (await scorer.score([call]))[0]
 
         terms = [_Term(None)] if self._alone(call) else [term for term in self._terms if not term.per_group]

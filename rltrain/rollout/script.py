@@ -1,6 +1,7 @@
 """What a run's episodes follow: its environments, its tools and the user's rollout function. Loads no torch."""
 
 import inspect
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +9,11 @@ from typing import Any
 
 from rlgym import Task, TextEnv
 from rlgym.text.tools.tool import tools_of
+from rltrain.config.schema.episodes import AgentConfig
+from rltrain.config.schema.reward import RewardConfig
 from rltrain.errors import InputError, suggest
+from rltrain.rollout.env_instances import EnvSpec
+from rltrain.rollout.toolbox import with_row_tools
 
 _OFFERED = ("policy", "base_url", "tools", "messages", "prompt", "answer", "row", "seed")
 
@@ -17,7 +22,7 @@ class RolloutFunction:
     """Arguments go by name: those above, the row's columns, and `rollout.args`."""
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
-        self._function, self._args = function, args
+        self._function, self.args, self.is_async = function, dict(args), inspect.iscoroutinefunction(function)
         parameters = inspect.signature(function).parameters.values()
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
@@ -26,10 +31,10 @@ class RolloutFunction:
         return name in self._named
 
     def check(self, columns: Collection[str]) -> None:
-        for name in self._args:
+        for name in self.args:
             if not self.takes(name) and not self._takes_all:
                 raise InputError(f"rollout.args.{name}: the function has no such argument.{suggest(name, self._named)}")
-        known = [*_OFFERED, *sorted(set(columns) - set(_OFFERED)), *self._args]
+        known = [*_OFFERED, *sorted(set(columns) - set(_OFFERED)), *self.args]
         for name, parameter in self._named.items():
             if parameter.default is parameter.empty and name not in known:
                 raise InputError(
@@ -38,30 +43,109 @@ class RolloutFunction:
                 )
         if not (self.takes("policy") or self.takes("base_url")):
             raise InputError('rollout.function should take "policy" or "base_url", or it cannot ask the policy.')
-        if (self.takes("policy") or self.takes("tools")) and not inspect.iscoroutinefunction(self._function):
+        if (self.takes("policy") or self.takes("tools")) and not self.is_async:
             raise InputError('rollout.function should be async to use "policy" or "tools". A plain one takes base_url.')
 
     def bind(self, offered: Mapping[str, Any]) -> Callable[[], Any]:
-        return partial(self._function, **{**{k: v for k, v in offered.items() if self.takes(k)}, **self._args})
+        return partial(self._function, **{**{k: v for k, v in offered.items() if self.takes(k)}, **self.args})
+
+
+@dataclass(frozen=True)
+class EpisodePlan:
+    """What an episode worker loads."""
+
+    envs: dict[str, EnvSpec]
+    tools: list[tuple[str, dict[str, Any]]]
+    call_format: str
+    function: str | None
+    args: dict[str, Any]
+    main: dict[str, Any]
+    """What the settings name in `__main__`, which another process cannot import."""
+    workers: int
+
+
+def tool_sources(
+    env: TextEnv | None, task: Task, makers: Sequence[Callable[[], Any]], function: RolloutFunction | None
+) -> list[Any]:
+    if function and not function.takes("tools"):
+        return []
+    return [*(env.tools(task) if env else ()), *(make() for make in makers)]
 
 
 @dataclass(frozen=True)
 class Script:
-    envs: Mapping[str, TextEnv] = field(default_factory=dict)
+    """The driver's copy, with which it checks rows and renders prompts. No episode is played on its objects."""
+
+    envs: Mapping[str, TextEnv]
     """By the key that a prompt names."""
-    tools: Sequence[Callable[[], Any]] = ()
+    specs: Mapping[str, EnvSpec]
+    scores: Callable[[str], bool]
+    """Whether an environment's score is part of the reward."""
+    agent: AgentConfig
+    reward: RewardConfig
+    tools: Sequence[Callable[[], Any]]
     """Each makes a tool for one episode."""
-    function: RolloutFunction | None = None
+    function: RolloutFunction | None
+    function_name: str | None
     mixed: bool = False
     """Whether the prompts have several environments between them, so that each one's reward is logged apart."""
-
-    def tool_sources(self, env: str | None, task: Task) -> list[Any]:
-        if self.function and not self.function.takes("tools"):
-            return []
-        return [*(self.envs[env].tools(task) if env else ()), *(make() for make in self.tools)]
+    _tools_are_async: dict[str | None, bool] = field(default_factory=dict)
+    """For each environment on whose rows `schemas` has found a tool to run."""
 
     def schemas(self, env: str | None, task: Task) -> list[dict[str, Any]]:
-        return [tool.schema for tool in tools_of(self.tool_sources(env, task)).values()]
+        """Of the tools that the prompt shows."""
+        found = tools_of(tool_sources(self.envs[env] if env else None, task, self.tools, self.function)).values()
+        if found:
+            is_async = any(inspect.iscoroutinefunction(tool.function) for tool in found)
+            self._tools_are_async[env] = self._tools_are_async.get(env, False) or is_async
+        is_shown = not self.function or self.function.takes("tools")
+        return with_row_tools([tool.schema for tool in found], task.tools) if is_shown else []
+
+    def runs_tools(self, env: str | None) -> bool:
+        return env in self._tools_are_async
 
     def replies(self, env: str | None) -> bool:
         return env is not None and type(self.envs[env]).reply is not TextEnv.reply
+
+    @property
+    def has_own_parser(self) -> bool:
+        return ":" in self.agent.call_format
+
+    def needs_worker(self, env: str | None, task: Task) -> bool:
+        return bool(self.function or self.tools or self._takes_part(env) or (task.tools and self.has_own_parser))
+
+    def scores_in_episode(self, env: str | None) -> bool:
+        """A built-in `score` reads nothing that an episode leaves behind, so any of the reward's workers can run it."""
+        return env is not None and self._takes_part(env) and self.scores(env) and _is_users(self.envs[env].score)
+
+    def _takes_part(self, env: str | None) -> bool:
+        """Whether an episode calls the environment before it is scored."""
+        if env is None or (self.function and not self.function.takes("tools")):
+            return False
+        tools = self.envs[env].tools
+        has_tools = _is_users(tools) or (type(self.envs[env]).tools is not TextEnv.tools and self.runs_tools(env))
+        return has_tools or (self.replies(env) and not self.function)
+
+    def plan(self) -> EpisodePlan | None:
+        """None if no episode needs a worker."""
+        envs = {key: spec for key, spec in self.specs.items() if self._takes_part(key)}
+        if not (envs or self.function or self.tools or self.has_own_parser):
+            return None
+        tools = [(tool.id, tool.args) for tool in self.agent.tools]
+        named = [self.function_name, self.agent.call_format, *(name for name, _ in tools)]
+        named += [spec.factory for spec in envs.values() if isinstance(spec.factory, str)]
+        in_main = [name.partition(":")[2] for name in named if name and name.startswith("__main__:")]
+        main = {name: getattr(sys.modules["__main__"], name) for name in in_main}
+        # Plain scores run one at a time in a process. Async code may rely on sharing one event loop.
+        workers = self.reward.workers if any(map(self.scores_in_episode, envs)) and not self._has_async(envs) else 1
+        args = self.function.args if self.function else {}
+        return EpisodePlan(envs, tools, self.agent.call_format, self.function_name, args, main, workers)
+
+    def _has_async(self, envs: Collection[str]) -> bool:
+        methods = [method for key in envs for method in (self.envs[key].reply, self.envs[key].score)]
+        has_async_tools = any(self._tools_are_async.values())
+        return has_async_tools or bool(self.function) or any(map(inspect.iscoroutinefunction, methods))
+
+
+def _is_users(method: Callable[..., Any]) -> bool:
+    return not getattr(method, "__module__", "").startswith("rlgym.")

@@ -1,88 +1,55 @@
-"""One episode's tools: opens them, turns whatever a call does into an observation, and tears them down."""
+"""One episode's tools: finds the one that a call names, and turns what it returns or raises into an observation."""
 
-import asyncio
+import inspect
 import json
-import logging
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlgym.text.env import Message
-from rlgym.text.sandbox import SandboxError
 from rlgym.text.tools.calls import ToolCall
 from rlgym.text.tools.tool import ToolError, tools_of
-from rltrain.config.schema.episodes import AgentConfig
 from rltrain.errors import describe
-from rltrain.extensions import locate
-from rltrain.rollout.runner import OverdueError, Runner
-
-log = logging.getLogger(__name__)
 
 
 class Toolbox:
-    def __init__(self, sources: Sequence[Any], runner: Runner, config: AgentConfig) -> None:
-        self._sources, self._runner, self._config = sources, runner, config
-        self._tools = tools_of(sources)
-        self._opened: list[Any] = []
+    def __init__(self, sources: Sequence[Any]) -> None:
+        self.sources, self._tools = sources, tools_of(sources)
         self.schemas = [tool.schema for tool in self._tools.values()]
-        self.calls = self.errors = 0
 
-    async def open(self) -> None:
-        for source in self._sources:
-            self._opened.append(source)  # One that fails halfway may hold something too.
-            if hasattr(source, "open"):
-                await self._runner.call(source.open, self._config.tool_timeout_s, capped=True)
-
-    async def close(self) -> None:
-        """Finishes even if the episode is cancelled meanwhile."""
-        if not self._opened:
-            return
-        closing = asyncio.create_task(self._close())
-        try:
-            await asyncio.shield(closing)
-        finally:
-            await closing
-
-    async def _close(self) -> None:
-        while self._opened:
-            if hasattr(source := self._opened.pop(), "close"):
-                try:
-                    await self._runner.call(source.close, self._config.tool_timeout_s)
-                except Exception as error:
-                    log.warning(f"The tool {type(source).__name__} could not be closed: {locate(error)}")
-
-    async def call(self, call: ToolCall) -> Message:
-        """The message that answers the call. A fault of the call or of the tool is such a message too."""
-        self.calls += 1
-        try:
-            shown = _as_message(await self._run(call))
-        except SandboxError:
-            raise  # The machine's fault, which the policy must not learn from.
-        except Exception as error:
-            self.errors += 1
-            cause = str(error) if isinstance(error, ToolError | OverdueError) else describe(error)
-            shown = {"content": f"Error: {cause}"}
-        # A file's name may hold half a surrogate pair, which no tokenizer takes.
-        text = shown["content"].encode(errors="replace").decode()
-        return {"role": "tool", "name": call.name, **shown, "content": _cut(text, self._config.max_observation_chars)}
-
-    async def _run(self, call: ToolCall) -> Any:
+    def bind(self, call: ToolCall) -> tuple[Callable[[], Any], bool]:
+        """The call as a function, and whether that is async."""
         if call.problem:
             raise ToolError(call.problem)
         if call.name not in self._tools:
             raise ToolError(f'there is no tool "{call.name}". The tools are: {", ".join(self._tools)}.')
         tool = self._tools[call.name]
-        work = partial(tool.function, **tool.arguments(call.arguments))
-        return await self._runner.call(work, self._config.tool_timeout_s, capped=True)
+        return lambda: tool.function(**tool.arguments(call.arguments)), inspect.iscoroutinefunction(tool.function)
 
 
-def _as_message(result: Any) -> Message:
+def show_result(result: Any) -> Message:
     if isinstance(result, dict) and "content" in result and result.keys() == {"content", "images"}:
         return {"content": str(result["content"]), "images": list(result["images"])}
-    return {"content": result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)}
+    return {"content": str(result) if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)}
 
 
-def _cut(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit - limit // 2]}\n[{len(text) - limit} characters left out]\n{text[len(text) - limit // 2 :]}"
+def show_error(error: BaseException | str) -> Message:
+    return {"content": f"Error: {error if isinstance(error, ToolError | str) else describe(error)}"}
+
+
+def observation(call: ToolCall, shown: Message, limit: int) -> Message:
+    # A file's name may hold half a surrogate pair, which no tokenizer takes.
+    text = shown["content"].encode(errors="replace").decode()
+    if len(text) > limit:
+        head, tail = text[: limit - limit // 2], text[len(text) - limit // 2 :]
+        text = f"{head}\n[{len(text) - limit} characters left out]\n{tail}"
+    return {"role": "tool", "name": call.name, **shown, "content": text}
+
+
+def with_row_tools(schemas: list[dict[str, Any]], of_row: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Where a row describes a tool that the run has, the policy reads the row's description."""
+    described = names_of(of_row)
+    return [*of_row, *(schema for schema in schemas if schema["function"]["name"] not in described)]
+
+
+def names_of(schemas: list[dict[str, Any]]) -> set[str]:
+    return {schema.get("function", schema).get("name") for schema in schemas}

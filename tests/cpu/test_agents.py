@@ -1,24 +1,16 @@
 """Episodes of many turns in whole runs: tools, limits, rollout functions and mixed environments."""
 
-import asyncio
 import json
 import re
 import textwrap
-import threading
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 import tiny
 
 import rltrain
-from rlgym.text.sandbox import SandboxError
-from rlgym.text.tools.calls import ToolCall
 from rltrain.config.load import load_config
-from rltrain.config.schema.episodes import AgentConfig
 from rltrain.errors import InputError
-from rltrain.rollout.runner import Runner
-from rltrain.rollout.toolbox import Toolbox
 from rltrain.runs import rollout_files
 from rltrain.trajectory import StopReason
 
@@ -115,40 +107,6 @@ def test_an_episode_does_not_wait_for_the_tools_of_another(train, brief, tmp_pat
     assert {(t.turns, t.stop_reason) for t in saved(train(**brief, **ONE_STEP, **settings))} == {(5, StopReason.STOP)}
 
 
-def test_whatever_goes_wrong_in_a_call_becomes_an_observation():
-    never = threading.Event()
-
-    def divide(a: int, b: int) -> float:
-        return a / b
-
-    def hang() -> None:
-        never.wait()
-
-    async def leave() -> None:
-        raise SystemExit(3)
-
-    def flood() -> str:
-        return "<" + "x" * 1000 + ">"
-
-    cases = [
-        (ToolCall("divide", {"a": 1, "b": 4}), "0.25"),
-        (ToolCall("divide", {"a": 1, "b": 0}), "Error: ZeroDivisionError"),
-        (ToolCall("divide", {"a": 1}), "Error: "),
-        (ToolCall("divde", {}), 'Error: there is no tool "divde". The tools are: divide, hang'),
-        (ToolCall("", {}, "It is not JSON."), "Error: It is not JSON."),
-        (ToolCall("hang", {}), "Error: it took longer than 1 s"),
-        (ToolCall("leave", {}), "Error: RuntimeError: it called exit(3)"),
-        (ToolCall("flood", {}), f"<{'x' * 49}\n[902 characters left out]\n{'x' * 49}>"),
-    ]
-    runner = Runner(1)
-    tools = Toolbox([divide, hang, leave, flood], runner, AgentConfig(tool_timeout_s=1, max_observation_chars=100))
-    for call, begins in cases:
-        assert asyncio.run(tools.call(call))["content"].startswith(begins)
-    assert (tools.calls, tools.errors) == (8, 6)
-    never.set()
-    runner.close()
-
-
 def test_an_environment_that_raises_costs_its_episodes_and_is_named(train, brief, capsys):
     env = {"id": f"{CODE}:Chatty", "args": {"fail_on": 1}}
     folder = train(**brief, **ONE_STEP, **{"env": env, "reward.function": None, "data.shuffle": False})
@@ -162,7 +120,7 @@ def test_a_rollout_function_may_rewrite_its_context_and_give_the_reward(train):
     tokenizer, [metrics] = tiny.make_tokenizer(), tiny.read_metrics(folder)
     for trajectory in saved(folder):
         _, second = trajectory.segments
-        text = tokenizer.decode([second.token_ids[i] for i in second.sampled_positions], skip_special_tokens=True)
+        text = tokenizer.decode([second.token_ids[i] for i in second.sampled_positions]).removesuffix("<end>")
         assert trajectory.reward == pytest.approx(len(text) / 10)
     assert metrics["reward/first"] > 0 and metrics["grad_norm"] > 0 and metrics["logprob_gap"] < 1e-5
 
@@ -189,32 +147,6 @@ def test_a_limit_hides_no_other_error_and_is_named_if_it_leaves_no_answer(train,
     folder = train(**ONE_STEP, **settings, **{"reward.max_failure_rate": 1})
     assert {(t.row, t.failure) for t in saved(folder)} == {(0, "error"), (1, None), (2, "error")}
     assert "agent.max_tokens=50" in capsys.readouterr().err
-
-
-def test_tools_are_all_closed_even_if_the_episode_is_cancelled_meanwhile():
-    began, go_on, closed = threading.Event(), threading.Event(), []
-
-    class Held:
-        def peek(self) -> None: ...
-
-        async def close(self):
-            began.set()
-            await asyncio.to_thread(go_on.wait)
-            closed.append(self)
-
-    async def play(tools):
-        await tools.open()
-        task = asyncio.create_task(tools.close())
-        await asyncio.to_thread(began.wait)
-        task.cancel()
-        await asyncio.sleep(0.05)
-        go_on.set()
-        with pytest.raises(asyncio.CancelledError):
-            await task
-
-    with closing(Runner(1)) as runner:
-        asyncio.run(play(Toolbox([Held()], runner, AgentConfig())))
-    assert len(closed) == 1
 
 
 def mixed(tmp_path, names):
@@ -282,11 +214,3 @@ def test_the_examples_of_rollout_functions_train(base, tmp_path, monkeypatch, ex
 def test_the_guide_shows_the_example():
     code = (ROOT / "examples/guides/rollout/retry.py").read_text().partition("\n\n\n")[2]
     assert textwrap.indent(code, "   ") in (ROOT / "docs/guides/add-a-rollout-function/SKILL.md").read_text("utf-8")
-
-
-def test_a_sandbox_that_breaks_fails_the_episode_and_is_no_observation():
-    def run() -> str:
-        raise SandboxError("it did not start")
-
-    with closing(Runner(1)) as runner, pytest.raises(SandboxError):
-        asyncio.run(Toolbox([run], runner, AgentConfig()).call(ToolCall("run", {})))

@@ -31,7 +31,7 @@ def run(train, tmp_path):
 
 def said(row):
     ids = [token for token, sampled in zip(row["token_ids"], row["loss_mask"], strict=True) if sampled]
-    return tiny.make_tokenizer().decode(ids, skip_special_tokens=True)
+    return tiny.make_tokenizer().decode(ids).removesuffix("<end>")
 
 
 @pytest.mark.parametrize(

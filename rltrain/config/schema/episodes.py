@@ -42,8 +42,16 @@ class AgentConfig(Section):
     timeout_s: PositiveFloat | None = None
     """An episode is cut off after this long, waits for the engine included."""
     tool_timeout_s: PositiveFloat = 60.0
-    """A call that takes longer is abandoned, and the policy is told so."""
+    """A call that takes longer is killed with the processes that it started, and the policy is told so."""
+    idle_timeout_s: PositiveFloat | None = None
+    """How long a reply, or a rollout function between two requests, may take. Unset: ten times `tool_timeout_s`."""
     tool_concurrency: PositiveInt = 256
     """The most tool calls that run at once, over all episodes."""
     max_observation_chars: PositiveInt = 4000
     """A longer result loses its middle."""
+    policy_names: Annotated[list[Text], BeforeValidator(as_list)] = []
+    """More models that an agent's requests may name for the policy, beside the first that each episode names."""
+
+    @property
+    def idle_limit_s(self) -> float:
+        return self.idle_timeout_s or 10 * self.tool_timeout_s
