@@ -235,7 +235,7 @@ def with_system_prompt():
         texts = [f"s{step} n{n}\n" + "line\n" * 150 for n in range(30)]
         texts[7] += "a Needle, and\n" + "line\n" * 150 + "a needle" if step == 9 else ""
         texts[3] += "haystack" if step == 2 else ""
-        prompts = [f"Find the needle. Question {n // 3}?" for n in range(30)]
+        prompts = ["Find the needle.\n" * 60 + f"Question {n // 3}?" for n in range(30)]
         return [episode([prompts[n], texts[n]], reward=n % 3 / 2, group=n // 3) for n in range(30)]
 
     rows = [{"step": step, "reward/mean": step / 10, "time/step": 1.0} for step in range(1, 10)]

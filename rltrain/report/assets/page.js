@@ -27,7 +27,9 @@ function runCard(run) {
     el("p.state", state.text),
     state.next && el("p", state.next, " ", el("code.command", state.command)),
     run.verdict && el("p.verdict", state.word !== "finished" && "So far: ", run.verdict),
-    run.changes.length > 0 && el("details.changes", el("summary", `${counted(run.changes.length, "change")} on resuming`), run.changes.map((text) => el("div", text))),
+    run.changes.length > 0 && Object.assign(el("details",
+      el("summary", `${counted(run.changes.length, "change")} on resuming`), run.changes.map((text) => el("div", text)),
+    ), { open: run.changes.length <= 5 }),
     el("div.scores", run.scores.map(score)),
   ), run.colour);
 }

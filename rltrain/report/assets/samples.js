@@ -104,8 +104,9 @@ function showSamples(section, everyRun, fullStep) {
       row.open = () => {
         for (const other of rows) Object.assign(other, { ariaCurrent: other === row, tabIndex: other === row ? 0 : -1 });
         fill(detail, episode(attempt, step, samples, search)).scrollTop = 0;
-        const hit = detail.querySelector("mark");
-        if (hit) detail.scrollTop = hit.getBoundingClientRect().top - detail.getBoundingClientRect().top - 80;
+        // A long prompt would fill the box.
+        const wanted = detail.querySelector("mark") ?? detail.querySelector(".policy");
+        if (wanted) detail.scrollTop = wanted.getBoundingClientRect().top - detail.getBoundingClientRect().top - detail.clientHeight * 0.4;
       };
       return row;
     });
