@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.config.rules import flatten
-from rltrain.config.secrets import hidden, redact
+from rltrain.config.secrets import adopt, hidden, redact
 from rltrain.config.stored import read_stored
 from rltrain.errors import InputError, describe
 from rltrain.runs import warning_file
@@ -93,7 +93,8 @@ def _check(folder: RunFolder) -> None:
 def _settings(path: Path) -> dict[str, Any]:
     """Also teaches `redact` any secret that the file holds."""
     try:
-        return flatten(hidden(read_stored(path)))
+        # All are searched as arguments are, since a judge's address may have a key in its query.
+        return flatten(hidden(adopt({"args": read_stored(path)}))["args"])
     except InputError as error:
         raise InputError(f"{str(error).rstrip('.')}. A checkpoint's config.yaml can take its place.") from None
 

@@ -158,12 +158,15 @@ def test_a_reward_that_was_edited_before_a_resume_is_named_with_its_step(train):
 def test_a_secret_that_a_folder_holds_stays_off_the_page():
     key = 'Zk4"p9Qw7Lr2Vb8x'
     folder = stored_run("run", [{"step": 1}], {1: [episode(["?", "a", f"401: {key}", "b"])]}, **{"env.args.a": "HERE"})
-    (folder / "config.yaml").write_text((folder / "config.yaml").read_text().replace("a: HERE", f"password: {key}"))
+    judge = "terms: [{judge: {base_url: 'http://localhost/v1?api-key=Hy62mQx9Lw'}}]"
+    config = (folder / "config.yaml").read_text().replace("a: HERE", f"password: {key}").replace("terms: []", judge)
+    (folder / "config.yaml").write_text(config)
     entries = [{"step": 1, "message": f"Refused {key}.", "stopped": stopped} for stopped in (False, True)]
     tiny.write_jsonl(folder / "warnings.jsonl", entries)
     [run] = report(folder)
     assert run["settings"]["env.args.password"] == "env:PASSWORD"
     assert shown(run)[0]["turns"][2][1] == "401: env:PASSWORD"
+    assert "env:BASE_URL" in run["settings"]["reward.terms"] and "Hy62" not in json.dumps(run)
     assert key[4:] not in Path("page.html").read_text(encoding="utf-8")
 
 
