@@ -97,10 +97,10 @@ class Layout:
 
     def _column(self, row: Row, setting: str, names: Sequence[str]) -> str | None:
         """The first of these that the row has. A blank one gives way only to its alternative."""
-        first, *others = _present(row, setting, names) or [None]
-        if first is None or _is_filled(row, first):
-            return first
-        return next((key for key in others if (first, key) in self.alternatives and _is_filled(row, key)), first)
+        if not (keys := _present(row, setting, names)):
+            return None
+        allowed = [keys[0], *(key for key in keys if (keys[0], key) in self.alternatives)]
+        return next((key for key in allowed if _is_filled(row, key)), keys[0])
 
     def _image_column(self, row: Row) -> str | None:
         """A usual name is not enough: such a column may name containers."""

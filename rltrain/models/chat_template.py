@@ -72,7 +72,8 @@ class Template:
     @cached_property
     def adds_nothing(self) -> bool:
         """Whether a prompt is just its text, after any start token."""
-        return self.trial([ASKED]).removeprefix(self._tokenizer.bos_token or "").strip() == ASKED["content"]
+        prompt = self.trial([ASKED]).removeprefix(self._tokenizer.bos_token or "")
+        return prompt.strip() == str(ASKED["content"])
 
     def tokens_in(self, text: str) -> list[str]:
         """Of the added ones."""
