@@ -37,7 +37,7 @@ def _standard_call(call: Any, is_padded: bool) -> dict[str, Any]:
     if isinstance(arguments, str) and isinstance(parsed := read_cell(arguments), dict):
         arguments = parsed
     elif is_padded:
-        arguments = _without_nulls(arguments)
+        arguments = _unpadded(arguments)
     identity = {} if call.get("id") is None else {"id": call["id"]}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
@@ -53,8 +53,8 @@ def standard_schema(given: Any, is_padded: bool = False) -> Schema:
             standard["parameters"] = _parsed(item)
         elif item is not None and key not in _OUTER_KEYS:
             # A null where a schema allows none shows that the nulls are padding, as in JSON written from parquet.
-            is_padded = is_padded or _without_nulls(item, _MAY_BE_NULL) != item
-            standard["parameters" if key == "input_schema" else key] = _without_nulls(item) if is_padded else item
+            is_padded = is_padded or _unpadded(item, _MAY_BE_NULL) != item
+            standard["parameters" if key == "input_schema" else key] = _unpadded(item) if is_padded else item
     if given.get("function") and given.get("type"):
         return {key: standard if key == "function" else item for key, item in given.items() if key in _OUTER_KEYS}
     return {"type": "function", "function": standard}
@@ -82,7 +82,10 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
+def _unpadded(value: Any, kept: tuple[str, ...] = ()) -> Any:
+    """Without nulls, but for the keys in `kept`. Beside another row's null or fraction, a 1 has also become 1.0."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item, kept) for key, item in value.items() if item is not None or key in kept}
-    return [_without_nulls(item, kept) for item in value] if isinstance(value, list) else value
+        return {key: _unpadded(item, kept) for key, item in value.items() if item is not None or key in kept}
+    if isinstance(value, list):
+        return [_unpadded(item, kept) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
