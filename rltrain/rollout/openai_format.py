@@ -9,7 +9,7 @@ from typing import Any
 
 from rlgym.text.env import Message
 from rltrain.data.tool_use import standard_message, standard_schema
-from rltrain.rollout.policy import Reply
+from rltrain.rollout.remote_policy import Reply
 
 MODELS = {"object": "list", "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "rltrain"}]}
 
