@@ -9,10 +9,12 @@ from rltrain.backends import megatron
 from rltrain.backends.fsdp import AdapterOff, FsdpBackend, FsdpScorer
 from rltrain.backends.fsdp.team import Team
 from rltrain.backends.protocol import Compute
+from rltrain.config.adapter import model_at
 from rltrain.config.schema import Config
 from rltrain.config.schema.algorithm import OptimConfig
-from rltrain.config.schema.model import LoraConfig, ModelConfig
+from rltrain.config.schema.model import ModelConfig
 from rltrain.config.schema.trainer import TrainerConfig
+from rltrain.models.adapters import saved_embeddings
 from rltrain.models.cpu_tuning import keep_freed_memory
 
 Maker = Callable[..., Any]
@@ -53,15 +55,24 @@ class Roster:
         model, compute = self.model, self.compute
         built = {"policy": trained("policy", model.path, model, self.optim, compute, self.seed)}
         if self.critic_path:
-            afresh = model.model_copy(update={"lora": model.lora.model_copy(update={"init": None})})
-            built["critic"] = trained("critic", self.critic_path, afresh, self.optim, compute, self.seed)
+            critic = critic_model(model, self.critic_path)
+            built["critic"] = trained("critic", critic.path, critic, self.optim, compute, self.seed)
         if self.has_reference and model.lora.rank and not model.lora.init:
             built["reference"] = adapter_off(built["policy"])
         elif self.has_reference:
             built["reference"] = frozen("reference", model.path, model, compute)
         if self.teacher_path:
-            whole = model.model_copy(update={"lora": LoraConfig()})
-            built["teacher"] = frozen("teacher", self.teacher_path, whole, compute)
+            teacher = model_at(model, self.teacher_path)
+            built["teacher"] = frozen("teacher", teacher.path, teacher, compute)
         if compute.device.type == "cpu":
             keep_freed_memory()
         return built
+
+
+def critic_model(model: ModelConfig, path: str) -> ModelConfig:
+    """It trains a new adapter of the policy's shape, unless `path` is an adapter or it needs the policy's tokens."""
+    if (named := model_at(model, path)).lora.init:
+        return named
+    has_new_tokens = path == model.path and model.lora.init and saved_embeddings(model.lora.init)
+    lora = model.lora if has_new_tokens else model.lora.model_copy(update={"init": None})
+    return model.model_copy(update={"path": path, "lora": lora})

@@ -17,9 +17,10 @@ from rltrain.backends.protocol import Compute, Scorer
 from rltrain.backends.proxy import taking_turns
 from rltrain.backends.roster import Roster
 from rltrain.cluster.site import Site
+from rltrain.config.adapter import is_adapter, merge_advice, model_at, read_options
 from rltrain.config.rules import dtype_setting
 from rltrain.config.schema import Config
-from rltrain.config.schema.model import LoraConfig
+from rltrain.config.schema.model import LoraConfig, ModelConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.engines.launch import make_server
 from rltrain.engines.pool import EnginePool, Updates
@@ -27,11 +28,12 @@ from rltrain.engines.protocol import Engine
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch import TorchEngine
 from rltrain.engines.vllm import TEMPERATURES
+from rltrain.engines.vllm.arguments import check_updates
 from rltrain.errors import InputError
 from rltrain.learning.teacher import ServedTeacher
+from rltrain.models.adapters import check_base, is_other_base
 from rltrain.models.flash import flash_obstacle
 from rltrain.models.loading import inspect_model
-from rltrain.models.lora import read_adapter
 from rltrain.models.on_policy import deterministic_kernels
 from rltrain.models.transfer import Receipt, WeightSender
 
@@ -70,6 +72,8 @@ class Deployment:
         self.samples_in_fp8 = any(self._fp8(group) for group in groups if not group.frozen)
         self._check_settings()
         self._check_teacher()
+        self._check_base()
+        self._check_engines()
 
     def _check_settings(self) -> None:
         config, rollout, groups = self._config, self._config.rollout, self._layout.engines.values()
@@ -103,13 +107,42 @@ class Deployment:
         served = (group.model for group in self._layout.engines.values() if group.name == distill.engine_group)
         if not (self._layout.workers and model.path and (path := distill.teacher or next(served, None))):
             return
-        policy, teacher = (inspect_model(name, model.trust_remote_code) for name in (model.path, path))
+        trust = model.trust_remote_code
+        policy, teacher = inspect_model(model.path, trust, model.lora), inspect_model(path, trust)
         if teacher.vocabulary < policy.vocabulary:
             raise InputError(
                 f"distill.{'teacher' if distill.teacher else 'engine_group'}: {path} has {teacher.vocabulary} "
                 f"embeddings, so it cannot score all {policy.vocabulary} ids that the policy may sample. Choose a "
                 "teacher with the policy's tokenizer and at least as many embeddings."
             )
+
+    def _check_base(self) -> None:
+        """Another base may be meant where the user named it, but not where the adapter's own has been overwritten."""
+        base, adapter = str(self._config.model.path), self._config.model.lora.init
+        if adapter and read_options(adapter).get("base_model_name_or_path") == base:
+            check_base(adapter, base)
+        elif adapter and is_other_base(adapter, base):
+            log.warning(f"{adapter} was trained on other weights than those of {base}, and is now put on these.")
+
+    def _check_engines(self) -> None:
+        for group in self._layout.engines.values():
+            if group.model and not group.frozen and is_adapter(group.model):
+                advice = merge_advice(group.model)
+                raise InputError(f"rollout.engine_groups: only a frozen group can serve {group.model}. {advice}")
+            if self._kind == "vllm":
+                model = self._served(group)
+                info = inspect_model(str(model.path), model.trust_remote_code, model.lora)
+                check_updates(model.lora, info.has_experts, info.quantization if self._is_updated(group) else None)
+
+    def _is_updated(self, group: EngineGroupConfig) -> bool:
+        return bool(self._layout.workers) and not group.frozen
+
+    def _served(self, group: EngineGroupConfig) -> ModelConfig:
+        model = self._config.model
+        if group.frozen and group.model:
+            return model_at(model, group.model)
+        lora = model.lora if model.lora.init or self._is_updated(group) else LoraConfig()
+        return model.model_copy(update={"path": group.model or model.path, "lora": lora})
 
     def _fp8(self, group: EngineGroupConfig) -> bool:
         return self._config.rollout.fp8 if group.fp8 is None else group.fp8
@@ -144,7 +177,7 @@ class Deployment:
 
         def pool(frozen_group: str | None, updates: Updates | None) -> EnginePool:
             launchers = {
-                name: site.launcher(name, self._recipe(group, compute, max_length(frozen_group), bool(updates)))
+                name: site.launcher(name, self._recipe(group, compute, max_length(frozen_group)))
                 for name, group in layout.engines.items()
                 if (group.name if group.frozen else None) == frozen_group
             }
@@ -157,25 +190,23 @@ class Deployment:
                 fixed.append(made)
             return made
 
-        adapter = None if layout.workers else config.model.lora.init
         updates = Updates(site.sender_host, config.rollout.transport == "cpu", rest_trainer if layout.shares else None)
-        engine = pool(None, updates if layout.workers or adapter else None) if layout.samples else None
+        engine = pool(None, updates if layout.workers else None) if layout.samples else None
         frozen = {name: pool(name, None) for name in {g.name for g in layout.engines.values() if g.frozen}}
         built |= site.build_models(Roster.of(config, compute), config.algorithm.loss)
         for each in fixed:  # No publish waits for these, and their loading must not count towards an episode's time.
             each.await_launch()
-        send = built["policy"].publish if built else partial(_send_adapter, adapter) if adapter else None
+        send = built["policy"].publish if built else None
         models = {role: taking_turns(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
         served = config.distill.engine_group
         teacher = ServedTeacher(frozen[served]) if served and layout.workers else models.pop("teacher", None)
         return Parts(compute, models, engine, frozen, send, teacher)
 
-    def _recipe(self, group: EngineGroupConfig, compute: Compute, max_length: int, updated: bool) -> bytes:
-        model, rollout = self._config.model, self._config.rollout
-        own = {"path": group.model or model.path, "lora": model.lora if updated else LoraConfig()}
+    def _recipe(self, group: EngineGroupConfig, compute: Compute, max_length: int) -> bytes:
+        rollout = self._config.rollout
         spec = ServerSpec(
             kind=self._kind,
-            model=model.model_copy(update=own),
+            model=self._served(group),
             device=self._site.device,
             dtype="float32" if compute.dtype == torch.float32 else "bfloat16",
             max_length=max_length,
@@ -197,7 +228,3 @@ class Deployment:
             turns = ", taking turns" if layout.shares and layout.samples and not self._shares_tensors else ""
             parts.append(f"the {self._kind} engine{names}{turns}")
         return " and ".join(parts)
-
-
-def _send_adapter(folder: str, sender: WeightSender, version: int) -> Receipt:
-    return sender(read_adapter(folder).items(), version)

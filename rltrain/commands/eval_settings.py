@@ -46,7 +46,7 @@ def eval_config(saved: Saved, file: str | None, overrides: Sequence[str]) -> Any
         stored = without(stored, "env.args")
     if saved.is_control:
         return _control(stored, select(given, reads))
-    settings = without(merge_settings(_without_copies(stored), select(given, reads)), "model.path")
+    settings = without(merge_settings(_without_copies(stored, saved), select(given, reads)), "model.path")
     settings = merge_settings(settings, {"model": saved.model_settings(flatten(typed).get("model.path"))})
     return _language(settings, "rollout.engine_groups" in flatten(typed))
 
@@ -71,11 +71,11 @@ def _control(stored: Settings, given: Settings) -> AnyConfig:
     return config
 
 
-def _without_copies(stored: Settings) -> Settings:
+def _without_copies(stored: Settings, saved: Saved) -> Settings:
     """In the run, a group's own copy of the policy received the trained weights, and a frozen group did not."""
-    flat = flatten(stored)
+    flat, untrained = flatten(stored), saved.setting("model.lora.init") or saved.setting("model.path")
     groups = [
-        {**group, "model": (group["model"] or flat["model.path"]) if group["frozen"] else None}
+        {**group, "model": (group["model"] or untrained) if group["frozen"] else None}
         for group in flat.get("rollout.engine_groups", [])
     ]
     return merge_settings(stored, {"rollout.engine_groups": groups})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rltrain.commands.arguments import Output, Parser, import_from_here
 from rltrain.commands.saved import Saved, Settings, find, load_without_data, only, without
+from rltrain.config.adapter import base_of
 from rltrain.config.load import given_settings, load_config, merge_settings
 from rltrain.config.rules import flatten
 from rltrain.errors import InputError
@@ -58,15 +59,22 @@ def write(saved: Saved, typed: Settings, folder: Path, merge: bool = False) -> s
 
         export_checkpoint(config, Path(saved.name), folder)
         return "policy"
-    settings = merge_settings(only(saved.settings, *_LANGUAGE), typed)
-    config = load_without_data(
-        merge_settings(settings, {"model": saved.model_settings(flatten(typed).get("model.path"))})
-    )
+    # An adapter is left out of the settings, whose rules admit only those that can be trained further.
+    base = flatten(typed).get("model.path")
+    model = {"path": base or base_of(saved.name)} if saved.form == "adapter" else saved.model_settings(base)
+    stored = only(saved.settings, *_LANGUAGE, "chat.template_args")  # The end of a turn may depend on those.
+    if saved.form == "adapter" and Path(saved.name, "chat_template.jinja").is_file():
+        stored = without(stored, "chat.template")  # That file may have changed since the adapter was written.
+    config = load_without_data(merge_settings(merge_settings(stored, typed), {"model": model}))
     assert config.kind == "language"
+    if config.model.lora.init:
+        raise InputError(
+            f"model.path should name the base of {saved.name}, and {config.model.lora.init} is an adapter."
+        )
     from rltrain.commands.export_language import export_language  # Loads torch.
 
     export_language(saved, config.model, config.chat, folder, merge)
-    return "merged model" if merge else "adapter" if config.model.lora.rank else "model"
+    return "merged model" if merge else "adapter" if saved.form == "adapter" or config.model.lora.rank else "model"
 
 
 def _copy(source: Path, folder: Path) -> None:

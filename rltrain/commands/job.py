@@ -1,5 +1,6 @@
 """Builds the parts of a language run and hands them to the loop."""
 
+import json
 import logging
 import re
 from contextlib import ExitStack, closing
@@ -22,14 +23,16 @@ from rltrain.errors import InputError
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
 from rltrain.learning.rollback import Rollback
-from rltrain.models.loading import quiet_transformers
+from rltrain.models.downloads import quiet_transformers
+from rltrain.models.export_tokenizer import save_tokenizer
+from rltrain.models.image_processor import IMAGE_SETTINGS
 from rltrain.models.routing import inspect_routing
 from rltrain.rollout.agent import Agent
 from rltrain.rollout.filter_process import FilterProcess
 from rltrain.rollout.filters import Filter, varied
 from rltrain.rollout.rewards import Rewards
 from rltrain.rollout.sources import AheadSource, LiveSource, SavedSource, Source
-from rltrain.runs import rollout_files
+from rltrain.runs import atomic, rollout_files
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.display import excerpt
 from rltrain.runs.endings import explaining_memory
@@ -93,13 +96,17 @@ class Job:
             self._check_room(loop)
         loop.health.state.update(start.manifest.health if start else {})
 
+        image_settings = self._prompts.image_settings()
+
         def export(name: str, into: Path) -> None:
             trained["policy" if name == "model" else name].export(into)
-            chat.tokenizer.save_pretrained(into)
+            save_tokenizer(self._prompts.model, chat, into, image_settings)
 
         ranked_on = next((fingerprint(given.prompts) for given in self._prompts.evaluation.values()), None)
         with stopping_on_signals(stop), recorder.opened(kept, ranked_on), explaining_memory(_LESS_MEMORY):
             recorder.keep_tokenizer(chat.tokenizer)
+            if self._prompts.model.vision:
+                atomic.write_text(folder.path / IMAGE_SETTINGS, json.dumps(image_settings))
             loop.run(start.manifest.step if start else 0, steps)
             folder.finish(steps, ["model" if role == "policy" else role for role in trained], export)
         if kept and config.rollout.only:

@@ -4,16 +4,19 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from rltrain.cluster.session import named_address
 from rltrain.commands.inputs import Inputs
 from rltrain.config.schema import Config
+from rltrain.config.schema.model import LoraConfig
 from rltrain.data.large import FEWEST_USABLE, LazyPrompts
 from rltrain.data.prompts import MAX_PROMPT_CHARACTERS, Posed, Prompt, to_prompt, tokenize
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.models.chat import Chat
+from rltrain.models.image_processor import image_settings
 from rltrain.models.loading import ModelInfo, inspect_model
 
 log = logging.getLogger(__name__)
@@ -45,7 +48,7 @@ class Prompts:
     def __init__(self, config: Config, inputs: Inputs) -> None:
         assert config.model.path
         self._config, self._inputs, path = config, inputs, config.model.path
-        self.model = self._inspect(path)
+        self.model = self._inspect(path, config.model.lora)
         self.chat = chat = self._chat(self.model, is_policy=True)
         groups = {group.name: group for group in config.rollout.engine_groups}
         teaching = config.distill.engine_group
@@ -97,8 +100,17 @@ class Prompts:
         trains = engine_group in (None, self._config.distill.engine_group)
         return [*([self.training] if trains else []), *(self.evaluation[name] for name in names)]
 
-    def _inspect(self, path: str) -> ModelInfo:
-        model = inspect_model(path, self._config.model.trust_remote_code)
+    def image_settings(self) -> dict[str, Any]:
+        """For the exported processor. Empty if the model is shown no pictures."""
+        prompts = (prompt for given in self._sets(None) for prompt in given.prompts)
+        images = [image for prompt in prompts for message in prompt.messages for image in message.get("images", ())]
+        may_come_later = self._config.rollout.load or self._inputs.has_turns(self._inputs.train)
+        if not (self.model.vision and (images or may_come_later)):
+            return {}
+        return image_settings(self.model.vision, images, self._config.data.max_image_side)
+
+    def _inspect(self, path: str, lora: LoraConfig | None = None) -> ModelInfo:
+        model = inspect_model(path, self._config.model.trust_remote_code, lora)
         if self._config.distill.engine_group and model.context_length:
             # An engine scores a context by sampling a token after it.
             return replace(model, context_length=model.context_length - 1)

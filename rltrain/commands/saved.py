@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rltrain.config.adapter import ADAPTER_CONFIG
-from rltrain.config.load import AnyConfig, given_settings, load_config, merge_settings
+from rltrain.config.load import AnyConfig, load_config, merge_settings
 from rltrain.config.rules import flatten, within
+from rltrain.config.stored import read_stored
 from rltrain.errors import InputError
 from rltrain.runs.checkpoints import DamagedError, open_checkpoint, read_manifest
 from rltrain.runs.folder import RunFolder
@@ -46,7 +47,7 @@ class Saved:
     def model_settings(self, base: str | None) -> Settings:
         """`model.path` and `model.lora` for these weights or, for a checkpoint, for the model that they go into."""
         if self.form == "checkpoint":
-            # The adapter that the run began with may be gone, and the checkpoint has all of its tensors.
+            # The adapter that the run began with may be gone. The export takes the checkpoint's copy.
             lora = {key: self.setting(f"model.lora.{key}") for key in ("rank", "alpha", "target_modules")}
             return {"path": base or self.setting("model.path"), "lora": lora}
         if not base:
@@ -70,15 +71,15 @@ def find(name: str) -> Saved:
         return _checkpoint(path)
     run = RunFolder(path.parent)
     if path.name == "model" and run.record.exists():
-        return _exported(path, given_settings(run.config), run.finished_at)
+        return _exported(path, read_stored(run.config), run.finished_at)
     return _exported(path, {}, None)
 
 
 def _of_run(run: RunFolder) -> Saved:
-    """Its latest weights. A finished run's whole model needs no export, and an adapter cannot vouch for its base."""
+    """Its latest weights. A finished run's whole model needs no export, and a checkpoint vouches best for its base."""
     model, steps = run.path / "model", run.checkpoints.steps()
     if run.finished_at is not None and model.is_dir() and not (steps and (model / ADAPTER_CONFIG).exists()):
-        return _exported(model, given_settings(run.config), run.finished_at)
+        return _exported(model, read_stored(run.config), run.finished_at)
     if not steps:
         raise InputError(f"{run.path} holds no checkpoint yet.")
     return _checkpoint(run.checkpoints.path_for(steps[-1]), run.config)
@@ -89,15 +90,13 @@ def _checkpoint(path: Path, config: Path | None = None) -> Saved:
         manifest = read_manifest(path)
     if not any(name.startswith("policy/") for name in manifest.files):
         raise InputError(f"{path} holds no weights: its run only sampled.")
-    return Saved(str(path), "checkpoint", given_settings(config or path / "config.yaml"), manifest.step)
+    return Saved(str(path), "checkpoint", read_stored(config or path / "config.yaml"), manifest.step)
 
 
 def _exported(path: Path, settings: Settings, step: int | None) -> Saved:
     if (path / "policy.json").exists():
         return Saved(str(path), "policy", settings or {"kind": "control"}, step)
     if (path / ADAPTER_CONFIG).exists():
-        if not settings and (template := path / "chat_template.jinja").is_file():
-            settings = {"chat": {"template": str(template)}}  # The rest of its tokenizer is its base's.
         return Saved(str(path), "adapter", settings, step)
     if not (path / "config.json").exists():
         raise InputError(f"{path} is not a model, an adapter, a run or a checkpoint (RUN/checkpoints/step_N).")

@@ -1,30 +1,60 @@
-"""Fills in the settings of a run that starts from an existing LoRA adapter."""
+"""A PEFT adapter's folder, and the settings of a run that starts from one. Loads no torch."""
 
 import json
 import math
 from pathlib import Path
 from typing import Any
 
-from rltrain.config.schema.model import ModelConfig
+from rltrain.config.schema.model import LoraConfig, ModelConfig
 from rltrain.errors import InputError, describe
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS, PICKLED_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+ADAPTER_FILES = ("adapter_model.*", "*.json", "*.jinja", "*.txt", "*.model", "*.crc32")
+"""With its tokenizer, and without a trainer's state."""
+
+_ANY_VALUE = {
+    # Which layers have adapters, and their sizes and scales.
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    # These change nothing in a loaded model, or nothing without another option. A run has no dropout.
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode", "task_type"),
+    *("lora_dropout", "eva_config", "megatron_core", "qalora_group_size"),
+}
+_SOME_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "nora"),  # Others, such as PiSSA, rewrite the base.
+}
+"""With `_ANY_VALUE`, the options of PEFT's under which training can go on. Any other has to be off."""
+
+
+def is_adapter(path: str | Path) -> bool:
+    return (Path(path).expanduser() / ADAPTER_CONFIG).is_file()
 
 
 def adopt_adapter(model: ModelConfig) -> None:
-    """An adapter's folder as `model.path` stands for its base model, and for itself as `model.lora.init`."""
+    """An adapter as `model.path` stands for its base model, and for itself as `model.lora.init`."""
     lora = model.lora
-    if model.path and (Path(model.path).expanduser() / ADAPTER_CONFIG).is_file():
+    if model.path and is_adapter(folder := local_adapter(model.path)):
         if lora.init:
             raise InputError("model.path and model.lora.init both name an adapter. Set model.path to its base model.")
-        lora.init, model.path = model.path, _read(model.path).get("base_model_name_or_path")
-        if not model.path:
-            raise InputError(f"{lora.init} names no base model. Set it as model.lora.init, beside a model.path.")
+        lora.init, model.path = folder, base_of(folder)
     if not lora.init:
+        if not lora.use_tokenizer:
+            raise InputError("model.lora.use_tokenizer has no effect: the run starts from no adapter.")
         return
-    stored = _read(lora.init)
-    for name, value in [("rank", stored["r"]), ("alpha", stored["lora_alpha"])]:
+    lora.init = local_adapter(lora.init)
+    if option := untrainable_option(lora.init):
+        raise InputError(f"{lora.init} uses {option}, and only plain LoRA can be continued. {merge_advice(lora.init)}")
+    stored = read_options(lora.init)
+    try:
+        rank, alpha = int(stored["r"]), float(stored["lora_alpha"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{lora.init}: {ADAPTER_CONFIG} does not describe a LoRA adapter. {describe(error)}") from None
+    if stored.get("use_rslora"):
+        alpha *= math.sqrt(rank)  # It scales by alpha / sqrt(rank).
+    for name, value in [("rank", rank), ("alpha", alpha)]:
         if (given := getattr(lora, name)) and given != value:
             raise InputError(f"model.lora.{name} is {given:g}, but that of {lora.init} is {value:g}. Leave it unset.")
         setattr(lora, name, value)
@@ -32,18 +62,71 @@ def adopt_adapter(model: ModelConfig) -> None:
         raise InputError(f"model.lora.target_modules has no effect: {lora.init} decides the layers.")
 
 
-def _read(folder: str) -> dict[str, Any]:
+def model_at(model: ModelConfig, path: str) -> ModelConfig:
+    """These settings for another model or adapter, such as a teacher. It has no adapter but its own."""
+    other = model.model_copy(update={"path": path, "lora": LoraConfig()})
+    adopt_adapter(other)
+    return other
+
+
+def read_options(folder: str) -> dict[str, Any]:
+    """Of an adapter for a causal language model, of any kind."""
     path = Path(folder).expanduser()
-    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-        if not (path / name).is_file():
-            raise InputError(f"{folder} is not a LoRA adapter's folder: it has no {name}.")
+    for names in ([ADAPTER_CONFIG], [ADAPTER_WEIGHTS, PICKLED_WEIGHTS]):
+        if not any((path / name).is_file() for name in names):
+            raise InputError(f"{folder} is not a LoRA adapter's folder: it has no {names[0]}.")
     try:
-        stored: dict[str, Any] = json.loads((path / ADAPTER_CONFIG).read_bytes())
-        stored["r"], stored["lora_alpha"] = int(stored["r"]), float(stored["lora_alpha"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path / ADAPTER_CONFIG} does not describe a LoRA adapter. {describe(error)}") from None
-    if variant := next((name for name in _VARIANTS if stored.get(name)), None):
-        raise InputError(f"{folder} uses {variant}, and only plain LoRA can be continued. Merge it into its base.")
-    if stored.get("use_rslora"):
-        stored["lora_alpha"] *= math.sqrt(stored["r"])  # It scales by alpha / sqrt(rank).
+        stored = dict(json.loads((path / ADAPTER_CONFIG).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{path / ADAPTER_CONFIG} does not describe an adapter. {describe(error)}") from None
+    if (task := stored.get("task_type")) not in (None, "CAUSAL_LM"):
+        raise InputError(f"{folder} is an adapter for the task {task}, not for a causal language model.")
     return stored
+
+
+def untrainable_option(folder: str) -> str | None:
+    """The first of its options that is not understood. Such an adapter can only be merged."""
+    for name, value in read_options(folder).items():
+        if value and name not in _ANY_VALUE and value not in _SOME_VALUES.get(name, ()):
+            return f"{name}={value}" if isinstance(value, str) else name
+    return None
+
+
+def merge_advice(folder: str) -> str:
+    return f"Merge it into its base with `rltrain export {folder} --merge --to DIR`, and use that model."
+
+
+def base_of(path: str) -> str:
+    """The model that an adapter names. Any other model is its own base."""
+    if not is_adapter(path):
+        return path
+    stored = read_options(path)
+    if not (base := stored.get("base_model_name_or_path")):
+        raise InputError(f"{path} names no base model. Set it as model.lora.init, beside a model.path.")
+    if (revision := stored.get("revision")) not in (None, "", "main") and not Path(base).is_dir():
+        raise InputError(
+            f"{path} was trained on revision {revision} of {base}. Download that with `hf download {base} --revision "
+            f"{revision} --local-dir DIR`, and set DIR as model.path, beside the adapter as model.lora.init."
+        )
+    return str(base)
+
+
+def local_adapter(name: str) -> str:
+    """For an adapter on the Hub, the folder that it is downloaded to. Any other name stays as it is."""
+    if Path(name).expanduser().exists() or name.count("/") != 1 or name.startswith((".", "/", "~")):
+        return name
+    import huggingface_hub as hub
+
+    def is_cached(file: str) -> bool:
+        return isinstance(hub.try_to_load_from_cache(name, file), str)
+
+    try:
+        # What was downloaded before needs no network.
+        if not is_cached(ADAPTER_CONFIG) and (is_cached("config.json") or not hub.file_exists(name, ADAPTER_CONFIG)):
+            return name
+    except Exception:  # Loading it as a model will meet the same failure, and explain it.
+        return name
+    try:
+        return hub.snapshot_download(name, allow_patterns=list(ADAPTER_FILES), ignore_patterns=["*/*"])
+    except Exception as error:
+        raise InputError(f"Cannot download the adapter {name}. {describe(error)}") from None

@@ -31,6 +31,7 @@ def defaults_of_version_1(settings: dict[str, Any]) -> dict[str, Any]:
         "data.epochs": 1,
         "data.fill_last_batch": values["data.fill_last_batch"],
         "chat.date": values["chat.date"],
+        "model.lora.use_tokenizer": values["model.lora.use_tokenizer"],
     }
 
 
@@ -38,6 +39,8 @@ def _upgrade_version_1(settings: dict[str, Any]) -> None:
     data, steps = _section(settings, "data"), _section(settings, "trainer").get("steps")
     data["fill_last_batch"] = bool(steps)
     data["epochs"] = data.get("epochs") or (None if steps else 1)
+    if (lora := _section(_section(settings, "model"), "lora")).get("init"):
+        lora["use_tokenizer"] = False
     for term in _section(settings, "reward").get("terms") or ():
         # This was the default, and sent OpenAI's key to any address.
         if isinstance(term, dict) and _section(term, "judge").get("api_key_env") == "OPENAI_API_KEY":

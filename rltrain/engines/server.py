@@ -13,7 +13,7 @@ from rltrain.models.transfer import Parcel
 class ServerSpec:
     kind: Literal["torch", "vllm"]
     model: ModelConfig
-    """With `lora.rank`, what is published is an adapter. Until then the server samples from `path` alone."""
+    """With `lora.rank`, what is published is an adapter. Until then it samples from `path`, with any `lora.init`."""
     device: Literal["cpu", "cuda"]
     dtype: Literal["float32", "bfloat16"]
     max_length: int

@@ -41,7 +41,7 @@ class TorchServer:
             use_fp32_head(network)
         if spec.device == "cpu":
             keep_freed_memory()
-        tokenizer = inspect_model(config.path, config.trust_remote_code).tokenizer
+        tokenizer = inspect_model(config.path, config.trust_remote_code, config.lora).tokenizer
         decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._engine = TorchEngine(network, decode, spec.cache_tokens)
         self._parameters = {name: parameter.data for name, parameter in network.model.named_parameters()}

@@ -3,17 +3,51 @@
 import errno
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import transformers
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from safetensors import SafetensorError
 
-from rltrain.errors import describe, describe_file_error, error_number
+from rltrain.errors import InputError, describe, describe_file_error, error_number
 
 _OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TRANSFERS = ("http_get", "xet_get")
 """huggingface_hub's functions that move a file's bytes."""
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without its progress bars and warnings, which speak of calls that the user did not make."""
+    logging: Any = transformers.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def loading(path: str) -> Iterator[None]:
+    try:
+        with quiet_transformers():
+            yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        cause = describe(error)
+        if isinstance(error, SafetensorError):
+            cause = f"A file of its weights is cut short or damaged: download or copy it again. {cause}"
+        if not Path(path).is_dir():
+            cause = f"It is not a folder here, so it was taken for a Hub name. {explain_failure(error) or cause}"
+        raise InputError(f"Cannot load the model {path}. {cause}") from None
 
 
 def fetch_optional_files(path: str) -> None:

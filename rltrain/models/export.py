@@ -1,17 +1,26 @@
 """Writes trained tensors as a folder that transformers or PEFT loads."""
 
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import AutoConfig, GenerationConfig
 
+from rltrain.config.adapter import ADAPTER_WEIGHTS
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
+from rltrain.models.adapters import BASE_CHECKSUM, merge_adapter, saved_embeddings
+from rltrain.models.architecture import drops_towers, put_language_model
 from rltrain.models.cpu_tuning import release_freed_memory
-from rltrain.models.loading import load_network, quiet_transformers
+from rltrain.models.downloads import loading, quiet_transformers
+from rltrain.models.files import find_file, weights_checksum
+from rltrain.models.loading import load_model, load_network
 from rltrain.models.lora import add_lora
+from rltrain.models.mtp import mtp_tensors
 from rltrain.models.network import Network
 
 _VALUE_HEAD = "value_head.safetensors"
@@ -26,47 +35,79 @@ def export_model(
     """
     whole = is_critic or not config.lora.rank
     release_freed_memory()  # transformers loads in threads.
-    write_trained(load_untrained(path, config, whole), trained, folder, whole)
+    write_trained(load_untrained(path, config, whole), path, config, trained, folder, whole)
 
 
 def load_untrained(path: str, config: ModelConfig, whole: bool) -> Network:
     """On the CPU. For an adapter alone, the weights stay mapped from their files."""
     network = load_network(path, config, torch.device("cpu"), torch.float32 if whole else None)
-    if config.lora.rank:
+    if config.lora.rank or config.lora.init:
         add_lora(network, config.lora, seed=0)
     return network
 
 
 def write_trained(
     network: Network,
+    path: str,
+    config: ModelConfig,
     trained: Iterable[tuple[str, Tensor]],
     folder: Path,
     whole: bool,
-    extra: Mapping[str, Tensor] | None = None,
+    trained_mtp: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """`whole` merges any adapter. `extra` goes into a whole model's files, though its class has no place for it."""
+    """`network` is from `load_untrained`. `whole` merges any adapter."""
     parameters, value_head = dict(network.model.named_parameters()), {}
     for name, tensor in trained:
         if name.startswith("value_head."):
             value_head[name] = tensor.cpu()
         else:
             parameters[name].data = tensor.cpu()
-    if whole:
-        with quiet_transformers():
-            model = network.adapter.merge_and_unload() if network.adapter else network.model
-            model.save_pretrained(folder, state_dict={**model.state_dict(), **extra} if extra else None)
-    else:
-        save_adapter(network, folder)
-    if network.sight:
-        network.sight.vision.processor.save_pretrained(folder)
+    if not whole:
+        save_adapter(network, path, config.lora.init, folder)
+        return
+    if network.adapter:
+        merge_adapter(network)
+    model = _with_towers(network.model, path, config.trust_remote_code)
+    extra = {**mtp_tensors(path, model), **(trained_mtp or {})}
+    model.generation_config = GenerationConfig()  # `save_tokenizer` writes it. transformers refuses some that it read.
+    with quiet_transformers():
+        model.save_pretrained(folder, state_dict={**model.state_dict(), **extra} if extra else None)
+    copy_code(path, getattr(model.config, "auto_map", {}), folder)
     if value_head:
         save_value_head(value_head, folder)
 
 
-def save_adapter(network: Network, folder: Path) -> None:
+def _with_towers(model: Any, path: str, trust_remote_code: bool) -> Any:
+    """Where only the language model of a multimodal one was loaded, that model around it."""
+    with loading(path):
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    if not drops_towers(config) or model.config.model_type == config.model_type:
+        return model
+    multimodal, missing = load_model(path, config, trust_remote_code, None, multimodal=True)
+    if missing:  # The files have no towers either.
+        return model
+    put_language_model(model, multimodal)
+    return multimodal
+
+
+def copy_code(path: str, auto_map: Mapping[str, Any], folder: Path) -> None:
+    """The Python files that a config names. transformers copies them only where it has run them."""
+    for name in {f"{name.rpartition('.')[0]}.py" for name in auto_map.values() if isinstance(name, str)}:
+        if "/" not in name and not (folder / name).exists() and (file := find_file(path, name)):
+            shutil.copyfile(file, folder / name)
+
+
+def save_adapter(network: Network, base: str, initial: str | None, folder: Path) -> None:
+    """With the embeddings that came with the `initial` adapter, and a record of the base's weights."""
     with quiet_transformers():
         # Left to decide, PEFT asks the Hub whether the base model's vocabulary has changed.
         network.adapter.save_pretrained(folder, save_embedding_layers=False)
+    if initial and (embeddings := saved_embeddings(initial)):
+        own = load_file(folder / ADAPTER_WEIGHTS)
+        tensors = {name: tensor.clone() for name, tensor in (embeddings | own).items()}
+        save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    if checksum := weights_checksum(base):
+        (folder / BASE_CHECKSUM).write_text(checksum)
 
 
 def save_value_head(tensors: dict[str, Tensor], folder: Path) -> None:

@@ -1,33 +1,39 @@
 """Loads a Hugging Face model: first what is cheap, so that input can be checked against it, and then the weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rltrain.config.adapter import ADAPTER_CONFIG
-from rltrain.config.schema.model import ModelConfig
-from rltrain.errors import InputError, describe
-from rltrain.models.downloads import explain_failure, fetch_optional_files
+from rltrain.config.adapter import model_at
+from rltrain.config.schema.model import LoraConfig, ModelConfig
+from rltrain.errors import InputError
+from rltrain.models.adapters import embedding_rows, read_tensors
+from rltrain.models.architecture import drops_towers, model_class, named_for_multimodal
+from rltrain.models.downloads import fetch_optional_files, loading, quiet_transformers
 from rltrain.models.mimo import register_mimo
 from rltrain.models.network import Network
+from rltrain.models.quantization import (
+    asking_to_dequantize,
+    check_quantization,
+    finish_dequantizing,
+    stored_quantization,
+)
 from rltrain.models.sight import Sight
-from rltrain.models.vision import Vision, sees
+from rltrain.models.tokenizer import load_tokenizer, load_vision, read_generation_config, tokenizer_folder
+from rltrain.models.vision import Vision
 
 register_mimo()
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    path: str
+    """Of the whole model: for an adapter, its base."""
     tokenizer: Any
     stop_ids: frozenset[int]
     vocabulary: int
@@ -37,70 +43,47 @@ class ModelInfo:
     rescales_after: int | None
     """With LongRoPE, the length past which every position of a batch is encoded differently."""
     has_experts: bool
+    has_towers: bool
+    """Whether it is multimodal, even if it cannot be shown pictures here."""
     vision: Vision | None = None
+    quantization: str | None = None
+    """The method by which its files are quantised."""
+    generation_config: dict[str, Any] = field(default_factory=dict)
 
 
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Without its progress bars and warnings, which speak of calls that the user did not make."""
-    logging: Any = transformers.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
-
-
-@contextmanager
-def loading(path: str) -> Iterator[None]:
-    try:
-        with quiet_transformers():
-            yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        cause = describe(error)
-        if isinstance(error, SafetensorError):
-            cause = f"A file of its weights is cut short or damaged: download or copy it again. {cause}"
-        if not Path(path).is_dir():
-            cause = f"It is not a folder here, so it was taken for a Hub name. {explain_failure(error) or cause}"
-        raise InputError(f"Cannot load the model {path}. {cause}") from None
-
-
-def inspect_model(path: str, trust_remote_code: bool) -> ModelInfo:
-    if (Path(path) / ADAPTER_CONFIG).is_file():
-        raise InputError(f"{path} is a LoRA adapter, not a whole model. Merge it into its base model first.")
+def inspect_model(path: str, trust_remote_code: bool, lora: LoraConfig | None = None) -> ModelInfo:
+    """`path` is a model or an adapter. With `lora`, it is the base of any adapter that this names."""
+    if not (lora and lora.init):
+        named = model_at(ModelConfig(), path)
+        path, lora = str(named.path), named.lora
+    adapter = tokenizer_folder(lora)
     with loading(path):
         config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         fetch_optional_files(path)
-        vision = Vision(path, config, trust_remote_code) if sees(config) else None
-        if vision:
-            tokenizer = vision.processor.tokenizer
-            tokenizer.chat_template = vision.processor.chat_template or tokenizer.chat_template
-        else:
-            tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
-        if config.is_encoder_decoder:
-            raise InputError(f"{path} is an encoder-decoder model. rltrain trains causal language models.")
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise InputError(f"{path} has no tokenizer files. Save the tokenizer beside the model.")
-        text = config.get_text_config()
-        # Chat models often name their end-of-turn token in only one of these.
-        ends = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None), *(vision.reserved_ids if vision else ())]
-        with suppress(OSError):
-            ends.append(GenerationConfig.from_pretrained(path).eos_token_id)
+    if config.is_encoder_decoder:
+        raise InputError(f"{path} is an encoder-decoder model. rltrain trains causal language models.")
+    check_quantization(path, quantization := stored_quantization(config))
+    vision, text = load_vision(path, config, trust_remote_code, adapter), config.get_text_config()
+    tokenizer = vision.processor.tokenizer if vision else load_tokenizer(path, trust_remote_code, adapter)
+    in_config = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    generation = read_generation_config(path, adapter) or in_config
+    # Chat models often name their end-of-turn token in only one of these.
+    ends = [tokenizer.eos_token_id, generation.get("eos_token_id"), in_config["eos_token_id"]]
+    ends += vision.reserved_ids if vision else ()
     rope = getattr(text, "rope_parameters", None) or {}
     return ModelInfo(
+        path=path,
         tokenizer=tokenizer,
         stop_ids=frozenset(i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None),
-        vocabulary=text.vocab_size,
+        vocabulary=(embedding_rows(lora.init) if lora.init else None) or text.vocab_size,
         width=getattr(text, "hidden_size", None) or text.d_model,
         context_length=getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None),
         rescales_after=rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
         has_experts=bool(getattr(text, "num_experts_per_tok", 0)),
+        has_towers=text is not config,
         vision=vision,
+        quantization=quantization.get("quant_method"),
+        generation_config=generation,
     )
 
 
@@ -123,22 +106,29 @@ def load_network(path: str, config: ModelConfig, device: torch.device, dtype: to
 
     Without a `dtype` the file's is kept, and the weights stay mapped from it: a node's workers then share one copy.
     """
-    trust = config.trust_remote_code
+    trust, lora = config.trust_remote_code, config.lora
     with loading(path):
         outline = AutoConfig.from_pretrained(path, trust_remote_code=trust)
-        vision = Vision(path, outline, trust) if sees(outline) else None
-        loaded = model_class(outline).from_pretrained(
-            path, dtype=dtype or "auto", trust_remote_code=trust, output_loading_info=True
-        )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
+    vision = load_vision(path, outline, trust, tokenizer_folder(lora))
+    with_towers = bool(lora.init and drops_towers(outline) and named_for_multimodal(read_tensors(lora.init)))
+    model, missing = load_model(path, outline, trust, dtype, with_towers)
+    if missing:
         raise InputError(f"{path} lacks {len(missing)} of a causal model's tensors, such as {missing[0]}.")
     return Network(model.to(device).eval(), sight=Sight(model, vision) if vision else None)
 
 
-def model_class(config: Any) -> Any:
-    """The Auto class that builds a model with this transformers config."""
-    return AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM
+def load_model(
+    path: str, config: Any, trust_remote_code: bool, dtype: torch.dtype | None, multimodal: bool
+) -> tuple[Any, list[str]]:
+    """The dequantised model for transformers' `config`, and the names of the tensors that its files lack."""
+    check_quantization(path, quantization := stored_quantization(config))
+    given = {"config": asking_to_dequantize(config)} if quantization else {}
+    with loading(path):
+        model, report = model_class(config, multimodal).from_pretrained(
+            path, dtype=dtype or "auto", trust_remote_code=trust_remote_code, output_loading_info=True, **given
+        )
+        finish_dequantizing(path, model, report["unexpected_keys"])
+    return model, sorted(report["missing_keys"])
 
 
 def skeleton(config: Any) -> Network:

@@ -1,47 +1,29 @@
 """LoRA layers, new or from an existing adapter."""
 
 import re
-from pathlib import Path
+import warnings
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
 
-from rltrain.config.adapter import ADAPTER_WEIGHTS
 from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import InputError, describe, suggest
+from rltrain.models.adapters import attach_adapter
 from rltrain.models.network import Network
 from rltrain.models.vision import sees
 
 
-def read_adapter(folder: str) -> dict[str, Tensor]:
-    """Its tensors, under the names that they have inside a model."""
-    file = Path(folder) / ADAPTER_WEIGHTS
-    try:
-        stored = load_file(file)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read {file}. {describe(error)}") from None
-    names = {key: re.fullmatch(r"base_model\.model\.(.+\.lora_[AB])\.weight", key) for key in stored}
-    if others := [key for key, name in names.items() if not name]:
-        raise InputError(f"{file} holds {others[0]}, and only LoRA on linear layers can be continued.")
-    return {f"{name[1]}.default.weight": stored[key] for key, name in names.items() if name}
-
-
 def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
     """Freezes the model and adds adapters, which PEFT keeps in fp32 over a bf16 base."""
+    if config.init:
+        attach_adapter(network, config.init)
+        return
     import peft
     from transformers.pytorch_utils import Conv1D
 
     within = _language_prefix(network.model)
     modules = {name: module for name, module in network.model.named_modules() if name.startswith(within)}
     targets: Any = "all-linear" if config.target_modules in ([], ["all-linear"]) else config.target_modules
-    start = read_adapter(config.init) if config.init else {}
-    if start:
-        targets = sorted({name.rpartition(".lora_")[0] for name in start})
-        if missing := [target for target in targets if target not in modules]:
-            raise InputError(f"{config.init} does not fit the model, which has no {missing[0]}.")
     # PEFT ignores a name that matches nothing, as long as another one does.
     for target in targets if isinstance(targets, list) else []:
         if not any(f".{name}".endswith(f".{target}") for name in modules):
@@ -50,7 +32,7 @@ def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
                 f'model.lora.target_modules: the model has no "{target}".{suggest(target, linear)} '
                 f"Its linear layers are {', '.join(sorted(linear))}."
             )
-    if within and not start:
+    if within:
         targets = _pattern(within, modules, targets)
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -59,17 +41,13 @@ def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
         target_modules=targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
     )
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `merge_adapter` unties them.
         torch.default_generator.manual_seed(seed)
         try:
             network.adapter = peft.get_peft_model(network.model, settings).eval()
         except ValueError as error:
             raise InputError(f"Name other layers in model.lora.target_modules. {describe(error)}") from None
-    parameters = dict(network.model.named_parameters())
-    for name, tensor in start.items():
-        if name not in parameters or parameters[name].shape != tensor.shape:
-            raise InputError(f"{config.init} does not fit the model: they differ at {name}.")
-        parameters[name].data.copy_(tensor)
 
 
 def _language_prefix(model: Any) -> str:

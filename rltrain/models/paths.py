@@ -11,8 +11,8 @@ from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError, describe
 from rltrain.models.attention import IMPLEMENTATION, TreeLayout, UnsupportedAttentionError
 from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, UncachedDecoder
+from rltrain.models.downloads import quiet_transformers
 from rltrain.models.flash import flash_obstacle
-from rltrain.models.loading import quiet_transformers
 from rltrain.models.network import Network
 from rltrain.models.probe import Probe, agree
 from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported

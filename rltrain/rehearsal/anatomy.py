@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from rltrain.config.schema.model import ModelConfig
-from rltrain.models.loading import loading, model_class
+from rltrain.models.architecture import model_class
+from rltrain.models.downloads import loading
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.vision import sees

@@ -12,6 +12,7 @@ from rltrain.config.schema.model import LoraConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.engines.vllm.arguments import check_arguments, check_updates
 from rltrain.errors import InputError
+from rltrain.models.quantization import stored_quantization
 from rltrain.rehearsal.models import read_config
 
 
@@ -51,8 +52,8 @@ def _check_engine(config: Config, group: EngineGroupConfig) -> None:
         return
     assert path
     whole = read_config(path, config.model.trust_remote_code)
-    model, fp8 = whole.get_text_config(), rollout.fp8 if group.fp8 is None else group.fp8
-    stored_as = None if fp8 else (getattr(whole, "quantization_config", None) or {}).get("quant_method")
+    model = whole.get_text_config()
+    stored_as = None if group.frozen or rollout.only else stored_quantization(whole).get("quant_method")
     lora = LoraConfig() if group.frozen or (rollout.only and not config.model.lora.init) else config.model.lora
     check_updates(lora, bool(getattr(model, "num_experts_per_tok", 0)), stored_as)
     model = model.per_layer_config[0] if getattr(model, "is_heterogeneous", False) else model

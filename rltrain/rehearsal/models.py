@@ -9,8 +9,11 @@ from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
 
 from rltrain.backends.megatron.family import families
+from rltrain.config.adapter import base_of, local_adapter
 from rltrain.errors import InputError, describe
-from rltrain.models.loading import inspect_model, loading, model_class, quiet_transformers
+from rltrain.models.architecture import model_class
+from rltrain.models.downloads import loading, quiet_transformers
+from rltrain.models.loading import inspect_model
 from rltrain.models.vision import sees
 
 _LAYERS, _HEADS = 4, 4
@@ -101,6 +104,7 @@ def make_reward_model(outline: str, folder: Path, seed: int) -> None:
 
 def read_config(path: str, trust_remote_code: bool) -> Any:
     """transformers' own kind of config where it has one: a model may ship code for its tokenizer's sake alone."""
+    path = base_of(local_adapter(path))
     with loading(path):
         if PreTrainedConfig.get_config_dict(path)[0].get("model_type") not in CONFIG_MAPPING:
             return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)

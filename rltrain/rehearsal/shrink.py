@@ -167,7 +167,7 @@ def _models(draft: Draft, folder: Path) -> None:
         draft.names[str(tiny)] = f"the tiny copy of {outline}"
     if lora.init:
         draft.leave_out(f"The adapter {lora.init}: a new one stood in")
-        lora.init = None
+        lora.init, lora.use_tokenizer = None, True
         if config.trainer.megatron.offload and config.algorithm.advantage != "gae":
             draft.leave_out("trainer.megatron.offload: a new adapter needs no second model as its reference")
             config.trainer.megatron.offload = False

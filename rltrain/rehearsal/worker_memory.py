@@ -8,8 +8,9 @@ import torch
 from rltrain.backends.batching import token_budget
 from rltrain.backends.megatron.arguments import with_recomputation
 from rltrain.backends.protocol import Compute
+from rltrain.backends.roster import critic_model
+from rltrain.config.adapter import model_at
 from rltrain.config.schema import Config
-from rltrain.config.schema.model import LoraConfig
 from rltrain.models.head import CHUNK_LOGITS
 from rltrain.rehearsal.anatomy import Anatomy, Block, count
 
@@ -62,14 +63,14 @@ class Workers:
         assert model.path
         self.models = {"policy": Anatomy.of(model.path, model)}
         if config.algorithm.advantage == "gae":
-            afresh = model.model_copy(update={"lora": model.lora.model_copy(update={"init": None})})
-            self.models["critic"] = Anatomy.of(config.critic.path or model.path, afresh, critic=True)
+            critic = critic_model(model, config.critic.path or model.path)
+            self.models["critic"] = Anatomy.of(str(critic.path), critic, critic=True)
         self._learners = [role for role in self.models if role == "critic" or not config.critic.only]
         if config.algorithm.kl.coef and (model.lora.init or not model.lora.rank):
             self.models["reference"] = self.models["policy"]
         if config.distill.teacher:
-            whole = model.model_copy(update={"lora": LoraConfig()})
-            self.models["teacher"] = Anatomy.of(config.distill.teacher, whole)
+            teacher = model_at(model, config.distill.teacher)
+            self.models["teacher"] = Anatomy.of(str(teacher.path), teacher)
 
     def each(self) -> list[Worker]:
         """One for each place in the pipeline."""

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from rltrain.errors import InputError, describe
 from rltrain.models.chat_template import Template
 from rltrain.models.chat_text import Escaper
-from rltrain.models.loading import loading
+from rltrain.models.downloads import loading
 from rltrain.rollout.reward_call import RewardCall
 
 _BATCH_TOKENS = 8192

@@ -121,7 +121,8 @@ def test_a_vision_model_is_merged_with_its_processor(trained, tmp_path):
     assert (expected - logits(load(base))).abs().max() > 1e-3
     torch.testing.assert_close(logits(load(export(run, "--merge"))), expected, rtol=0, atol=1e-5)
     ours, theirs = (AutoProcessor.from_pretrained(folder) for folder in ("out", base))
-    assert (ours.image_processor.size, ours.chat_template) == (theirs.image_processor.size, theirs.chat_template)
+    assert ours.image_processor.size.longest_edge == theirs.image_processor.size.longest_edge
+    assert ours.chat_template == theirs.chat_template
 
 
 def test_a_base_that_has_moved_can_be_named_and_another_is_refused(trained, models, tmp_path, capsys):

@@ -179,6 +179,7 @@ def test_the_export_and_the_published_names_are_those_of_the_checkpoint(path, tm
     backend, trajectories = tiny.make_backend(path), make_trajectories(Oracle(path), PROMPTS[2:4])
     backend.step(trajectories, Weighted(), 0.01)
     backend.export(tmp_path)
+    Oracle(path).processor.save_pretrained(tmp_path)
     assert_scores(backend, Oracle(tmp_path), trajectories)
     published = backend.publish(lambda weights, version: dict(weights), 1)
     assert published.keys() == load_file(Path(path) / "model.safetensors").keys()
@@ -208,6 +209,7 @@ def test_a_critic_reads_the_pictures(path, tmp_path):
     for _ in range(2):
         critic.step(trajectories, Weighted(), 0.01)
     critic.export(tmp_path)
+    Oracle(path).processor.save_pretrained(tmp_path)
     oracle, head = Oracle(tmp_path), load_file(tmp_path / "value_head.safetensors")
     values = critic.score(trajectories)
     assert (values[0, 0] - values[1, 0]).abs() > 1e-3

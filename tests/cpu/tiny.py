@@ -63,6 +63,7 @@ FAMILIES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": {**_MODERN, "layer_types": ["conv", "full_attention"]},
 }
+_OTHERS = {"gpt_oss": {**_MODERN, "num_local_experts": 4, "num_experts_per_tok": 2}}
 TUNED = ["llama", "qwen2", "qwen3", "gpt2", "mistral", "qwen3_moe", "glm4", "deepseek_v3", "moonlight", "mimo"]
 PLAIN = ["gemma2", "granite", "bloom", "mamba", "lfm2"]
 
@@ -83,7 +84,9 @@ def make_model(folder, family="llama", template=TEMPLATE, **changes):
     torch.manual_seed(0)
     settings = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": END, "pad_token_id": None}
     kind = "deepseek_v3" if family == "moonlight" else family
-    config = AutoConfig.for_model(kind, **{**settings, "initializer_range": 0.1, **FAMILIES[family], **changes})
+    config = AutoConfig.for_model(
+        kind, **{**settings, "initializer_range": 0.1, **(FAMILIES | _OTHERS)[family], **changes}
+    )
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return str(folder)

@@ -65,15 +65,37 @@ def make_model(folder, family="qwen3_vl", chat_template=None):
     return str(folder)
 
 
+def make_text_only(folder, family, **changes):
+    """A multimodal model that a run shows no pictures: "qwen3_5" or "gemma3"."""
+    torch.manual_seed(0)
+    tokenizer = make_tokenizer("qwen3_vl")
+    text = {**_TEXT, "vocab_size": len(tokenizer), **changes}
+    if family == "gemma3":
+        tower = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": TILE}
+        config = AutoConfig.for_model(family, text_config=text, vision_config=tower, mm_tokens_per_image=4)
+    else:
+        linear = {"key_head_dim": 8, "value_head_dim": 8, "num_key_heads": 2, "num_value_heads": 2}
+        text = {f"linear_{key}": value for key, value in linear.items()} | text
+        text = {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 1.0} | text
+        config, processor = _qwen(family, text, tokenizer, template("qwen3_vl"))
+        processor.save_pretrained(folder)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tokenizer.chat_template = tiny.TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def _qwen(family, text, tokenizer, chat_template):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
     tower = {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
     names = ["vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"]
+    if family == "qwen3_vl":
+        # What deepstack adds after the last layer would reach no later token.
+        text, tower = {**text, "num_hidden_layers": 3}, {**tower, "deepstack_visual_indexes": [0, 1]}
     config = AutoConfig.for_model(
         family,
-        # What deepstack adds after the last layer would reach no later token.
-        text_config={**text, "num_hidden_layers": 3, "rope_parameters": rope, "tie_word_embeddings": True},
-        vision_config={**_TOWER, **tower, "deepstack_visual_indexes": [0, 1]},
+        text_config={**text, "rope_parameters": rope, "tie_word_embeddings": True},
+        vision_config={**_TOWER, **tower},
         tie_word_embeddings=True,
         **dict(zip(names, tokenizer.convert_tokens_to_ids(_QWEN), strict=True)),
     )

@@ -17,6 +17,8 @@ from rltrain.backends.results import Tally, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
+from rltrain.models.adapters import InitialAdapter
+from rltrain.models.architecture import kept_in_fp32
 from rltrain.models.export import export_model, load_value_head
 from rltrain.models.loading import checkpoint_layers
 from rltrain.models.lora import add_lora
@@ -41,6 +43,7 @@ class FsdpBackend(FsdpScorer):
         network = load_for(team, path, config, compute, trained=not config.lora.rank)
         super().__init__(network, compute, team, load_value_head(path, network) if role == "critic" else None)
         _choose_trained(network, config, seed, uses_head=role == "policy")
+        self._initial = InitialAdapter(config.lora.init if team.writes and team.shard == 0 else None)
         self._frozen = frozen_checksum(p for p in network.model.parameters() if not p.requires_grad)
         # FSDP makes its own bf16 copies as it gathers.
         reduces = compute.dtype != torch.float32 and not config.lora.rank and not isinstance(team, ShardedTeam)
@@ -83,9 +86,9 @@ class FsdpBackend(FsdpScorer):
             return sender(self._published(), version)
 
     def _published(self) -> Iterator[tuple[str, Tensor]]:
-        compute = self._compute
+        compute, in_fp32 = self._compute, kept_in_fp32(self.network.model)
         for name, parameter in self._optimizer.parameters.items():
-            dtype = compute.dtype if isinstance(self._team, ShardedTeam) else parameter.dtype
+            dtype = compute.dtype if isinstance(self._team, ShardedTeam) and name not in in_fp32 else parameter.dtype
             yield name, whole(parameter.detach().to(compute.device, dtype))
 
     def save(self, folder: Path) -> None:
@@ -101,6 +104,7 @@ class FsdpBackend(FsdpScorer):
     def _write(self, files: dict[str, dict[str, Piece]], folder: Path) -> None:
         if self._team.writes:
             write_shard(self._team.shard, self._frozen, files, folder)
+            self._initial.copy_into(folder)
 
     def load(self, folder: Path) -> None:
         shapes = {name: tuple(parameter.shape) for name, parameter in self._optimizer.parameters.items()}
@@ -135,9 +139,9 @@ def _choose_trained(network: Network, config: ModelConfig, seed: int, uses_head:
 
 def _reduce(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
     """Rounds the model's parameters, and returns the fp32 values of those that are trained."""
-    keep, masters = getattr(model, "_keep_in_fp32_modules_strict", None) or (), {}
+    keep, masters = kept_in_fp32(model), {}
     for name, parameter in model.named_parameters():
-        if not any(part in name for part in keep):
+        if name not in keep:
             if parameter.requires_grad:
                 masters[name] = parameter.data
             parameter.data = parameter.data.to(dtype)

@@ -21,6 +21,7 @@ from rltrain.backends.results import Tally, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
+from rltrain.models.adapters import InitialAdapter
 from rltrain.models.transfer import Receipt, WeightSender
 from rltrain.trajectory import Trajectory
 
@@ -45,6 +46,7 @@ class MegatronBackend(MegatronScorer):
         own, self._max_norm = grid.trainer.megatron, optim.max_grad_norm
         self._optimizer = Optimizer(self.stages, optim, own.cpu_adam, buffer_config(own))
         self._start()
+        self._initial = InitialAdapter(config.lora.init if grid.rank == 0 else None)
         self._trained = [weight for weight in self._weights if weight.trained]
         self._distinct = [weight for weight in self._trained if not weight.is_copy]
         self._trained_shapes = self._shapes(self._trained)
@@ -115,7 +117,11 @@ class MegatronBackend(MegatronScorer):
         if steps := self._optimizer.steps:
             state = {f"{name}/{kind}": piece for kind in MOMENTS for name, piece in self._collect(kind).items()}
             state |= {f"{name}/step": Piece(torch.tensor(float(steps))) for name in weights}
-        return partial(write_shard, self._grid.rank, self._frozen, {"weights": weights, "optimizer": state})
+        return partial(self._write, {"weights": weights, "optimizer": state})
+
+    def _write(self, files: dict[str, dict[str, Piece]], folder: Path) -> None:
+        write_shard(self._grid.rank, self._frozen, files, folder)
+        self._initial.copy_into(folder)
 
     def _collect(self, kind: str) -> dict[str, Piece]:
         """The tensors that this worker writes, on the host. Of those that have a tensor, the least loaded takes it."""
@@ -145,7 +151,7 @@ class MegatronBackend(MegatronScorer):
 
     def export(self, folder: Path) -> None:
         if self._adapters and self._role == "policy":
-            export_adapter(self._collect("master"), self._skeleton, self._grid, folder)
+            export_adapter(self._collect("master"), self._skeleton, self._plan.path, self._grid, folder)
         else:
             export_whole(self._collect("master"), self._plan, self._files, self._skeleton, self._grid, folder)
 

@@ -1,33 +1,33 @@
 """Writes the trained model as transformers loads it, or the adapter as PEFT does. No worker holds a large one."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from rltrain.backends.megatron.files import HEAD, ModelFiles, find_file
+from rltrain.backends.megatron.files import HEAD, ModelFiles
 from rltrain.backends.megatron.grid import Grid
 from rltrain.backends.megatron.lora import peft_layers
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.tensor_files import Piece
 from rltrain.models.experts import apart
-from rltrain.models.export import save_adapter, save_value_head
+from rltrain.models.export import copy_code, save_adapter, save_value_head
+from rltrain.models.files import find_file
 from rltrain.models.network import Network
 
 _ONE_FILE_BYTES = 2**31
 """A larger model has a file from each worker."""
 
 
-def export_adapter(own: dict[str, Piece], skeleton: Network, grid: Grid, folder: Path) -> None:
+def export_adapter(own: dict[str, Piece], skeleton: Network, base: str, grid: Grid, folder: Path) -> None:
     """`own` is this worker's share of the trained tensors."""
     _take_adapters(own, skeleton, grid)
     if grid.rank == 0:
-        save_adapter(skeleton, folder)
+        save_adapter(skeleton, base, None, folder)
 
 
 def export_whole(
@@ -59,7 +59,7 @@ def export_whole(
     }
     _write(stored, grid, folder)
     if grid.rank == 0:
-        _copy_configs(plan.path, plan.hf.tie_word_embeddings, folder)
+        _copy_config(plan.path, plan.hf.tie_word_embeddings, folder)
         if value_head:
             save_value_head(value_head, folder)
 
@@ -90,14 +90,11 @@ def _write(own: dict[str, Tensor], grid: Grid, folder: Path) -> None:
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def _copy_configs(path: str, tied: bool, folder: Path) -> None:
+def _copy_config(path: str, tied: bool, folder: Path) -> None:
     source = find_file(path, CONFIG_NAME)
     assert source
     config = json.loads(source.read_text())
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
     config["tie_word_embeddings"] = tied
     (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2))
-    code = {f"{name.rpartition('.')[0]}.py" for name in config.get("auto_map", {}).values() if isinstance(name, str)}
-    for name in [GENERATION_CONFIG_NAME, *sorted(code)]:
-        if "/" not in name and (file := find_file(path, name)):
-            shutil.copyfile(file, folder / name)
+    copy_code(path, config.get("auto_map", {}), folder)

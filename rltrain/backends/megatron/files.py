@@ -1,40 +1,21 @@
 """A Hugging Face model's safetensors files, read a tensor at a time under the names that it has in memory."""
 
-import json
-from pathlib import Path
-from typing import Any
-
 import torch
-from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
 
 from rltrain.backends.tensor_files import Piece
 from rltrain.errors import InputError
 from rltrain.models.experts import names_apart, place_of
-from rltrain.models.loading import loading
+from rltrain.models.files import open_weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def find_file(path: str, name: str) -> Path | None:
-    """In a folder or on the Hub."""
-    with loading(path):
-        found = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
-    return Path(found) if found else None
-
-
 class ModelFiles:
     def __init__(self, path: str) -> None:
-        self._files: dict[str, Any] = {}
-        with loading(path):
-            index = None if find_file(path, SAFE_WEIGHTS_NAME) else find_file(path, SAFE_WEIGHTS_INDEX_NAME)
-            for name in set(json.loads(index.read_text())["weight_map"].values()) if index else [SAFE_WEIGHTS_NAME]:
-                if not (found := find_file(path, name)):
-                    raise InputError(f"{path} has no {name}. trainer.backend=megatron reads only safetensors files.")
-                file = safe_open(found, "pt")
-                self._files |= dict.fromkeys(file.keys(), file)
+        self._files = open_weights(path)
+        if not self._files:
+            raise InputError(f"{path} has no model.safetensors. trainer.backend=megatron reads only safetensors files.")
         self._added: dict[str, Tensor] = {}
         self._renamed: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}

@@ -10,10 +10,13 @@ from transformers import AutoConfig, PreTrainedConfig
 from rltrain.backends.megatron.arguments import check_arguments
 from rltrain.backends.megatron.family import Family, families
 from rltrain.backends.megatron.kernels import choose_kernels
+from rltrain.config.adapter import merge_advice, model_at
 from rltrain.config.schema import Config
 from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.errors import InputError
-from rltrain.models.loading import loading, skeleton
+from rltrain.models.adapters import saved_embeddings
+from rltrain.models.downloads import loading
+from rltrain.models.loading import skeleton
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Plan:
     """The fields of Megatron's config that the model and the layout decide."""
     frequencies: Tensor
     """Of the rotary embedding."""
+    padding_id: int | None
+    """The row of the embedding that, in transformers, gets no gradient from being looked up."""
 
     @classmethod
     def of(cls, path: str, trainer: TrainerConfig, role: str) -> "Plan":
@@ -62,7 +67,14 @@ class Plan:
             # That division is of the policy's layers.
             trainer = trainer.model_copy(update={"megatron": trainer.megatron.model_copy(update={"stage_layers": []})})
         _check_layout(settings, trainer, role)
-        return cls(path, hf, family, settings | _layout(settings, trainer), rotary.inv_freq.clone())
+        return cls(
+            path,
+            hf,
+            family,
+            settings | _layout(settings, trainer),
+            rotary.inv_freq.clone(),
+            model.embed_tokens.padding_idx,
+        )
 
     @property
     def has_experts(self) -> bool:
@@ -149,12 +161,17 @@ def _layout(model: dict[str, Any], trainer: TrainerConfig) -> dict[str, Any]:
 
 def check_run(config: Config, on_gpus: bool) -> None:
     """Refuses in the driver, before anything starts, all that does not depend on a worker's GPU or on Megatron."""
-    assert config.model.path
-    policy = Plan.of(config.model.path, config.trainer, "policy")
+    models = {"policy": config.model}
     if config.algorithm.advantage == "gae" and config.critic.path:
-        Plan.of(config.critic.path, config.trainer, "critic")
+        models["critic"] = model_at(config.model, config.critic.path)
     if config.distill.teacher:
-        Plan.of(config.distill.teacher, config.trainer, "teacher")
+        models["teacher"] = model_at(config.model, config.distill.teacher)
+    policy, *_ = [Plan.of(str(model.path), config.trainer, role) for role, model in models.items()]
+    for model in models.values():
+        if (adapter := model.lora.init) and saved_embeddings(adapter):
+            raise InputError(
+                f"{adapter} holds embeddings, which only trainer.backend=fsdp loads. {merge_advice(adapter)}"
+            )
     check_arguments(config, policy.settings, on_gpus)
     if not on_gpus:
         choose_kernels(config.model.flash_attn, config.trainer.megatron, torch.device("cpu"), torch.bfloat16)

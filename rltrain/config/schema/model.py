@@ -16,6 +16,8 @@ class LoraConfig(Section):
     """Names of the layers to adapt, such as `[q_proj, v_proj]`. Empty: every linear layer but the output head."""
     init: Text | None = None
     """A PEFT adapter's folder to start from. It decides the rank, alpha and layers."""
+    use_tokenizer: bool = True
+    """Whether the tokenizer, chat template and end tokens that were saved with that adapter replace the base's."""
 
 
 class ModelConfig(Section):

@@ -20,7 +20,7 @@ class EngineGroupConfig(Section):
     tp: PositiveInt = 1
     """Devices for each engine."""
     model: Text | None = None
-    """Unset: `model.path`. In a group that is not frozen, another copy of the policy, such as a quantised one."""
+    """Unset: the untrained policy. In a group that is not frozen, another copy of it, such as a quantised one."""
     frozen: bool = False
     """Never receives weights, and serves only the evaluation sets that name it, or as `distill.engine_group`."""
     fp8: bool | None = None

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, get_args
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from rltrain.config.adapter import read_options
 from rltrain.config.schema.model import LoraConfig
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.vllm import CPU_SWITCH
 from rltrain.errors import InputError, describe, suggest
+from rltrain.models.adapters import adapted_layers, saved_embeddings
 from rltrain.models.vision import sees
 
 if TYPE_CHECKING:
@@ -109,10 +111,15 @@ def check_arguments(given: Mapping[str, Any]) -> None:
                 raise InputError(f"rollout.vllm.{key}: {error.errors()[0]['msg']}, not {value!r}.") from None
 
 
-def check_updates(lora: LoraConfig, has_experts: bool, stored_as: str | None) -> None:
-    """Refuses what vLLM cannot be sent on any device. `stored_as` is the quantisation of the model's files."""
+def check_updates(lora: LoraConfig, has_experts: bool, stored_as: str | None = None) -> None:
+    """Refuses what vLLM cannot be sent on any device. `stored_as` is the quantisation of a trained model's files."""
     if stored_as and not lora.rank:
-        raise InputError(f"model.path: vLLM cannot update weights stored as {stored_as}. Use plain ones.")
+        raise InputError(
+            f"model.path: vLLM cannot update weights stored as {stored_as}. Set rollout.engine=torch, which "
+            "dequantises them, or use the model that they were quantised from."
+        )
+    if lora.init and (feature := _beyond_vllm(lora.init, has_experts)):
+        raise InputError(f"{lora.init} has {feature}, which vLLM is not sent. Set rollout.engine=torch.")
     if lora.rank > _MOST_LORA_RANK:
         raise InputError(
             f"model.lora.rank: vLLM takes at most {_MOST_LORA_RANK}. Lower it, or set rollout.engine=torch."
@@ -124,8 +131,18 @@ def check_updates(lora: LoraConfig, has_experts: bool, stored_as: str | None) ->
         )
 
 
+def _beyond_vllm(adapter: str, has_experts: bool) -> str | None:
+    options, layers = read_options(adapter), set(adapted_layers(adapter))
+    features = {
+        "embeddings, or adapters on them": saved_embeddings(adapter) or layers & {"embed_tokens", "lm_head"},
+        "adapters on experts or routers": has_experts and layers & {"gate", "router", "experts"},
+        "a rank or an alpha for each layer": options.get("rank_pattern") or options.get("alpha_pattern"),
+    }
+    return next((name for name, used in features.items() if used), None)
+
+
 def _targets(lora: LoraConfig) -> list[str]:
-    return [name.rpartition(".")[2] for name in lora.target_modules]
+    return adapted_layers(lora.init) if lora.init else [name.rpartition(".")[2] for name in lora.target_modules]
 
 
 def engine_config(spec: ServerSpec) -> "VllmConfig":
@@ -139,7 +156,7 @@ def engine_config(spec: ServerSpec) -> "VllmConfig":
         model = AsyncEngineArgs(**settings).create_model_config()
     except Exception as error:
         raise InputError(f"vLLM cannot run {spec.model.path}. Set rollout.engine=torch. {_reason(error)}") from None
-    check_updates(spec.model.lora, model.is_moe, None if spec.fp8 else model.quantization)
+    check_updates(spec.model.lora, model.is_moe)
     if spec.model.lora.rank and (spec.device, spec.dtype) == ("cuda", "float32"):
         raise InputError(
             "vLLM's GPU kernels for LoRA have no float32. Set model.dtype=bfloat16 or rollout.engine=torch."

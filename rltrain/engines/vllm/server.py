@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import psutil
+import torch
 from vllm import ModelRegistry, RequestOutput, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
@@ -22,10 +23,10 @@ from rltrain.engines.protocol import Completion, Request
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.vllm.arguments import engine_config
 from rltrain.engines.vllm.prompts import Prompts
-from rltrain.engines.vllm.updates import adapter_request
+from rltrain.engines.vllm.updates import AdapterFile, adapter_request
 from rltrain.errors import InputError, LostError, RunStoppedError
 from rltrain.models.loading import inspect_model
-from rltrain.models.transfer import Parcel
+from rltrain.models.transfer import Parcel, checksum
 from rltrain.trajectory import Experts, StopReason
 
 T = TypeVar("T")
@@ -48,8 +49,8 @@ class VllmServer:
         self._asleep: set[str] = set()
 
     async def start(self) -> list[str]:
-        config = engine_config(self._spec)
-        self._model = inspect_model(config.model_config.model, self._spec.model.trust_remote_code)
+        config, model = engine_config(self._spec), self._spec.model
+        self._model = inspect_model(config.model_config.model, model.trust_remote_code, model.lora)
         try:
             self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
         except RuntimeError as error:
@@ -71,7 +72,17 @@ class VllmServer:
             self._routed_layers, *_ = await self._workers("rltrain_routed_layers")
         if self._spec.tp > 1:
             _unlink_shared_memory()
+        if model.lora.init:
+            await self._load_adapter(AdapterFile(model.lora.init))
         return places
+
+    async def _load_adapter(self, file: AdapterFile) -> None:
+        await self.begin_update()
+        await self.receive(file)
+        if wrong := await self.commit(
+            0, {name: checksum(tensor) for name, tensor in file.open(0, torch.device("cpu"))}
+        ):
+            raise RunStoppedError(f"vLLM does not hold the {wrong[0]} of {file.folder}.")
 
     async def generate(self, request: Request) -> Completion:
         parameters, pauses = self._parameters(request), self._pauses

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import torch
@@ -15,6 +16,8 @@ from vllm.model_executor.model_loader.reload import finish_reload, plan_loads, s
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mark_loaded, reloads_directly
 
 from rltrain.errors import describe
+from rltrain.models.adapters import PREFIX, read_tensors
+from rltrain.models.architecture import drops_towers
 from rltrain.models.experts import apart
 from rltrain.models.transfer import checksum
 
@@ -38,6 +41,16 @@ def adapter_request(serial: int) -> LoRARequest:
     return LoRARequest(f"update-{serial}", serial, lora_path=os.devnull)
 
 
+@dataclass(frozen=True)
+class AdapterFile:
+    """A `Parcel` of the adapter in a folder, which each rank reads for itself."""
+
+    folder: str
+
+    def open(self, rank: int, device: torch.device) -> list[tuple[str, Tensor]]:
+        return [(name.removeprefix(PREFIX), tensor) for name, tensor in read_tensors(self.folder).items()]
+
+
 Parts = dict[str, list[tuple[tuple[slice, ...], Tensor]] | None]
 """By vLLM's name: each part that this rank needs, and the view of a parameter that it goes to. None: unknown."""
 
@@ -56,6 +69,7 @@ class FullUpdate:
         self._per_expert = any("mlp.experts.*.gate_proj.weight" in c.source_patterns for c in conversions)
         self._refusal: str | None = None
         self._modules = dict(self._model.named_modules())
+        self._is_part = "language_model" in self._modules and drops_towers(runner.model_config.hf_config)
         start_reload(self._model)
 
     def load(self, tensors: list[tuple[str, Tensor]], received: dict[str, int]) -> None:
@@ -104,6 +118,8 @@ class FullUpdate:
 
     def _as_in_files(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """transformers 5 fuses experts as it loads them, and renames Mixtral's. vLLM knows the files' names."""
+        if self._is_part:  # The trainer has only the language model of what vLLM builds.
+            name = f"language_model.{name}"
         layer, found, rest = name.partition(".mlp.")
         if found and f"{layer}.block_sparse_moe" in self._modules:
             return {f"{layer}.block_sparse_moe.{_MIXTRAL_NAMES.get(rest, rest)}": tensor}

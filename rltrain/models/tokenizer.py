@@ -1,0 +1,77 @@
+"""A model's tokenizer, processor and generation config. Those saved with an adapter replace its base's."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from rltrain.config.schema.model import LoraConfig
+from rltrain.errors import InputError
+from rltrain.models.downloads import loading
+from rltrain.models.files import find_file
+from rltrain.models.vision import Vision, sees
+
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json")
+
+
+def tokenizer_folder(lora: LoraConfig | None) -> Path | None:
+    """That of the adapter whose files go before the base's."""
+    return Path(lora.init).expanduser() if lora and lora.init and lora.use_tokenizer else None
+
+
+def load_vision(path: str, config: Any, trust_remote_code: bool, adapter: Path | None) -> Vision | None:
+    """`config` is transformers', of the model at `path`."""
+    if not sees(config):
+        return None
+    source = str(adapter) if adapter and _has(adapter, PROCESSOR_FILES) and _has(adapter, _VOCABULARIES) else path
+    with loading(source):
+        vision = Vision(source, config, trust_remote_code)
+        processor = vision.processor
+        processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
+    if adapter and source == path:
+        processor.tokenizer = _of_adapter(adapter, processor.tokenizer, trust_remote_code)
+    return vision
+
+
+def load_tokenizer(path: str, trust_remote_code: bool, adapter: Path | None) -> Any:
+    with loading(path):
+        # A base need not have a tokenizer, if its adapter brings one.
+        brought = adapter and _has(adapter, _VOCABULARIES)
+        tokenizer: Any = None if brought else AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    tokenizer = _of_adapter(adapter, tokenizer, trust_remote_code) if adapter else tokenizer
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{path} has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def _of_adapter(adapter: Path, of_base: Any, trust_remote_code: bool) -> Any:
+    with loading(str(adapter)):
+        if _has(adapter, _VOCABULARIES):
+            return AutoTokenizer.from_pretrained(adapter, trust_remote_code=trust_remote_code)
+        options, template = adapter / "tokenizer_config.json", adapter / "chat_template.jinja"
+        stored = json.loads(options.read_bytes()) if options.is_file() else {}
+        if template.is_file():
+            stored["chat_template"] = template.read_text(encoding="utf-8")
+        of_base.chat_template = stored.get("chat_template") or of_base.chat_template
+        if end := stored.get("eos_token"):
+            end = end["content"] if isinstance(end, dict) else end
+            if end not in of_base.get_vocab():
+                raise InputError(f"{adapter} has no tokenizer.json, and its base's has no {end}. Save the tokenizer.")
+            of_base.eos_token = end
+        return of_base
+
+
+def read_generation_config(path: str, adapter: Path | None) -> dict[str, Any]:
+    """As in the file, which may hold settings that transformers reads but would refuse to write."""
+    file = (adapter and find_file(str(adapter), GENERATION_CONFIG_NAME)) or find_file(path, GENERATION_CONFIG_NAME)
+    try:
+        return dict(json.loads(file.read_bytes())) if file else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file} is damaged: {error}") from None
+
+
+def _has(folder: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
