@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tiny
 import torch
+from parity import stored
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import linear, silu
 
@@ -32,6 +33,22 @@ def make_checkpoint(folder, family, drafts=0, **changes):
     tensors = {name: t + torch.randn_like(t) / 5 if t.ndim == 1 else t for name, t in tensors.items()}
     save_file(tensors, file, {"format": "pt"})
     return str(folder)
+
+
+def make_fine_routers(folder):
+    """A DeepSeek-V3 whose routers' rows differ by less than bfloat16 can hold. Rounded, they all tie."""
+    file = Path(tiny.make_model(folder, "deepseek_v3"), "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name in (name for name in tensors if name.endswith(".gate.weight")):
+        tensors[name] = tensors[name][0].sign() * 0.1875 + (torch.rand_like(tensors[name]) - 0.5) / 2048
+    save_file(tensors, file, {"format": "pt"})
+    return str(folder)
+
+
+def assert_every_expert_was_used(run):
+    moments = stored(run / "checkpoints/step_1/policy", "optimizer")
+    gradient = moments["model.layers.1.mlp.experts.down_proj/exp_avg"]
+    assert gradient.flatten(1).any(1).tolist() == [True] * 8
 
 
 class Mimo:

@@ -12,7 +12,7 @@ import tiny
 import torch
 import warm
 from parity import EXACT, assert_same_training, save_rollouts, stored
-from reference_models import Mimo, make_checkpoint
+from reference_models import Mimo, assert_every_expert_was_used, make_checkpoint, make_fine_routers
 from safetensors.torch import load_file, save_file
 from test_routing import own_experts, replayed_scores, routed_trajectories
 from user_code import Total
@@ -308,6 +308,18 @@ def test_bf16_keeps_fp32_masters_and_agrees_with_fp32(replay, family, recipe):
     weights = stored(folder / "checkpoints/step_1/policy", "weights")
     assert all(t.dtype == torch.float32 and not torch.equal(t, t.bfloat16().float()) for t in weights.values())
     tiny.assert_same_tensors(gradients(folder, 1), gradients(exact, 1), 0.15)
+
+
+def test_in_bf16_a_router_that_transformers_keeps_in_fp32_stays_so(replay, tmp_path):
+    settings = {"model.path": make_fine_routers(tmp_path), "model.dtype": "bfloat16", "trainer.steps": 1}
+    assert_every_expert_was_used(replay("deepseek_v3", "grpo", "data", **settings))
+
+
+@pytest.mark.parametrize(("family", "layout"), [("llama", "sequence"), ("qwen2", "pipeline")])
+def test_the_pad_token_s_embedding_trains_as_in_transformers(replay, models, family, layout):
+    """Only as a row of a tied head, which Qwen2 has."""
+    settings = {"model.path": models(family, pad_token_id=tiny.END), "trainer.steps": 1}
+    assert_same_gradients(*(gradients(replay(family, "grpo", where, **settings), 1) for where in (layout, None)))
 
 
 def resumed(replay, source, folder, *given, **changes):

@@ -5,9 +5,11 @@ import threading
 
 import pytest
 import tiny
+import tiny_vision
 import torch
 import warm
 from parity import EXACT, assert_same_training, save_rollouts, stored
+from reference_models import assert_every_expert_was_used, make_fine_routers
 
 import rltrain
 from rltrain import InputError, RunStoppedError
@@ -134,6 +136,20 @@ def test_bf16_shards_keep_fp32_masters_and_agree_with_fp32(replay, recipe):
     reduced, exact = (stored(folder / "checkpoints/step_1/policy", "optimizer") for folder in folders)
     assert {tensor.dtype for tensor in reduced.values()} == {torch.float32}
     tiny.assert_same_tensors(reduced, exact, 0.15)
+
+
+@pytest.mark.parametrize("layout", [None, "2"])
+def test_in_bf16_a_router_that_transformers_keeps_in_fp32_stays_so(replay, tmp_path, layout):
+    settings = {"model.path": make_fine_routers(tmp_path), "model.dtype": "bfloat16", "trainer.steps": 1}
+    assert_every_expert_was_used(replay("a sliding window", layout, **settings))
+
+
+def test_sharded_gemma_3_takes_the_tuned_path_in_bf16(replay, tmp_path):
+    """Its first parameter is its vision tower's, whose shards stay in fp32."""
+    settings = {"model.path": tiny_vision.make_text_only(tmp_path, "gemma3"), "trainer.steps": 1}
+    run = replay("experts", "2", **settings, **{"model.dtype": "bfloat16", "model.forward": "tuned"})
+    [reduced], [exact] = map(tiny.read_metrics, (run, replay("experts", **settings, **{"model.forward": "plain"})))
+    assert reduced["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.05)
 
 
 def test_shards_that_are_parked_between_calls_train_the_same(replay, monkeypatch):

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rltrain.backends.protocol import Compute
 from rltrain.config.schema.trainer import FsdpConfig
+from rltrain.models.architecture import kept_in_fp32
 
 T = TypeVar("T")
 
@@ -71,23 +72,40 @@ class ShardedTeam(Team):
 
     def divide(self, root: Root) -> None:
         """A layer at a time, so that no device ever holds the whole model."""
-        config, compute = self._config, self._compute
         whole = set(getattr(root.model, "_no_split_modules", None) or ())
         layers = [m for m in root.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in whole]
-        offload = CPUOffloadPolicy(pin_memory=compute.device.type == "cuda") if config.cpu_offload else OffloadPolicy()
-        heads = [] if root.value_head is None else [root.value_head]
-        for module in [*reversed(layers), *heads, root]:
-            for parameter in module.parameters():
-                if type(parameter) is nn.Parameter:
-                    parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else compute.dtype)
-            dtype = torch.float32 if module in heads else compute.dtype
-            fully_shard(
-                module,
-                mesh=self._mesh,
-                reshard_after_forward=config.reshard and module is not root,
-                mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-                offload_policy=offload,
-            )
+        in_fp32 = _fp32_modules(root.model) if self._compute.dtype != torch.float32 else []
+        if root.value_head is not None:
+            self._shard(root.value_head, torch.float32, self._config.reshard)
+        for layer in [*reversed(layers), root]:
+            for module in [m for m in layer.modules() if m in in_fp32 and not isinstance(m, FSDPModule)][::-1]:
+                self._shard_in_fp32(module, layer)
+            if not isinstance(layer, FSDPModule):
+                self._shard(layer, self._compute.dtype, self._config.reshard and layer is not root)
+
+    def _shard_in_fp32(self, module: nn.Module, layer: nn.Module) -> None:
+        """FSDP has one dtype for all that it gathers together, so this module and its parts are each gathered apart."""
+        is_adapted = hasattr(module, "base_layer")
+        parts = [] if is_adapted else [part for part in module.children() if any(True for _ in part.parameters())]
+        for part in parts:
+            if not isinstance(part, FSDPModule):
+                self._shard(part, self._compute.dtype, self._config.reshard)
+        self._shard(module, torch.float32, reshard=False)
+        for unit in [module, *parts]:  # A layer may read their weights without calling them.
+            layer.register_forward_pre_hook(lambda *_, unit=unit: unit.unshard())
+
+    def _shard(self, module: nn.Module, dtype: torch.dtype, reshard: bool) -> None:
+        for parameter in module.parameters():
+            if type(parameter) is nn.Parameter:
+                parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+        pinned = self._compute.device.type == "cuda"
+        fully_shard(
+            module,
+            mesh=self._mesh,
+            reshard_after_forward=reshard,
+            mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy(pin_memory=pinned) if self._config.cpu_offload else OffloadPolicy(),
+        )
 
     def before_backward(self, root: Any, last: bool) -> None:
         root.set_requires_gradient_sync(last or self._config.reshard)
@@ -106,3 +124,9 @@ class ShardedTeam(Team):
         values = [value] * self.size
         dist.all_gather_object(values, value)
         return values
+
+
+def _fp32_modules(model: nn.Module) -> list[nn.Module]:
+    """Those with a parameter that stays in fp32, or the LoRA layers around them."""
+    names = {name.rpartition(".")[0].partition(".base_layer")[0] for name in kept_in_fp32(model)}
+    return [model.get_submodule(name) for name in names]

@@ -26,6 +26,7 @@ from rltrain.backends.protocol import Compute, Outputs
 from rltrain.backends.results import Tally, members_of, outputs_of
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
+from rltrain.models.architecture import kept_in_fp32
 from rltrain.models.export import load_value_head
 from rltrain.models.loading import skeleton
 from rltrain.models.lora import add_lora
@@ -57,13 +58,16 @@ class MegatronScorer:
         grid.take_device(self.rest)
         build = partial(Stage, self._plan, settings, compute, grid.groups, is_critic=role == "critic")
         self.stages = [build(index) for index in range(own.virtual_stages)]
-        self._adapters = None
+        self._adapters, in_fp32 = None, kept_in_fp32(self._skeleton.model)
         if config.lora.rank:
             add_lora(self._skeleton, config.lora, seed)
             self._adapters = Adapters(self._skeleton)
         self._weights: list[Weight] = []
         for stage in self.stages:
             found = find_weights(stage, self._plan, grid.groups)
+            for weight in found:
+                if weight.names[0] in in_fp32 and hasattr(weight.modules[0], "gating"):
+                    _route_in_fp32(weight.modules[0])
             self._weights += [*found, *(self._adapters.attach(stage, found, compute.device) if self._adapters else ())]
         log.info(f"The {role} runs on Megatron with {kernels}.")
         if self.stages[0].config.moe_token_dispatcher_type == "flex":
@@ -169,6 +173,12 @@ class MegatronScorer:
             micro_batch_size=1,
             forward_only=not trains,
         )
+
+
+def _route_in_fp32(router: Any) -> None:
+    """Megatron would round the router's weight to the model's dtype, and its kernel takes no other."""
+    router.weight.data = router.weight.data.float()
+    router.gating = lambda hidden: torch.nn.functional.linear(hidden.float(), router.weight)
 
 
 class AdapterOff:

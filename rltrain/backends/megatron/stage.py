@@ -1,6 +1,7 @@
 """A pipeline stage's part of a model. The last one scores the sampled tokens, and never makes all logits."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,6 +63,15 @@ class Stage(GPTModel):  # type: ignore[misc]
         if self.pre_process:
             # A recomputed layer gives its weights no gradient unless its input needs one.
             self.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
+        if self.pre_process and plan.padding_id is not None:
+            self.embedding.register_forward_hook(partial(self._detach_padding, plan.padding_id), with_kwargs=True)
+
+    def _detach_padding(self, padding_id: int, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        """Megatron's embedding has no `padding_idx`. `output` is [tokens, 1, features]."""
+        is_padding = (kwargs["input_ids"] == padding_id).view(-1, 1, 1)
+        if self.config.sequence_parallel:
+            is_padding = is_padding.chunk(self.tp_group.size())[self.tp_group.rank()]
+        return torch.where(is_padding, output.detach(), output)
 
     def _postprocess(self, hidden_states: Tensor, **unused: Any) -> Tensor:
         return hidden_states
