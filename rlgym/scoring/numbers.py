@@ -1,52 +1,40 @@
-"""Finds a response's final answer, and reads it as an exact number."""
+"""Reads a number and its unit exactly, and says how near another must be to count as the same."""
 
+import math
 import re
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
-_MARKER = re.compile(r"#{4,}|\\boxed\s*\{")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\s*\{\s*(-?\d+)\s*\}\s*\{\s*(\d+)\s*\}")
-_DECORATION = re.compile(r"\\(?:text\w*|math\w+|[!,;()\[\]])|[\\{}$€£`\"']|(?<!\d)\*+|\*+(?![\d*])")
-_LEAD_IN = re.compile(r"(?:(?:the\s+)?(?:final\s+)?answer(?:\s+is)?)?[\s:=]*", re.IGNORECASE)
-_NUMBER = re.compile(
-    r"(?P<value>[-+]?(?:\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d+/\d+|\d*\.\d+|\d+))"
-    r"(?P<unit>\s*%|(?:\s+\(?[^\W\d]|[^\W\d]{2})[^\d]*?)?[\s.!]*"
+from rlgym.scoring.notation import plain
+from rlgym.scoring.units import PERCENT, Unit, read_unit
+
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_QUANTITY = re.compile(
+    r"(?:[a-zA-Z] ?= ?)?(?P<sign>[-+]?) ?(?P<currency>[$€£¥₹]?) ?(?P<inner_sign>-?)"
+    r"(?:\\frac\{(?P<above>-?\d+)\}\{(?P<below>\d+)\}"
+    r"|(?P<digits>[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?|\d+/\d+|\d*\.\d+|\d+))"
+    rf"(?:\\times 10\^\{{(?P<exponent>[-+]?\d{{1,3}})\}})?(?: (?P<scale>{'|'.join(SCALES)})s?\b)?(?P<unit>.*)"
 )
-# Words after a number that change its value or take it back.
-_NOT_A_UNIT = re.compile(
-    r"\b(or|not|maybe|wrong|incorrect|plus|minus|k|pi|squared|cubed|half"
-    r"|(third|quarter|dozen|hundred|thousand|million|billion|trillion)s?)\b",
-    re.IGNORECASE,
-)
-_WORD = re.compile(r"[*\s]*[^\W\d]{2}")
-_LONGEST_NUMBER = 200
+_LONGEST_QUANTITY = 200
+_FEWEST_ROUNDED_DIGITS, _UNROUNDED_DIGITS, _FLOAT_DIGITS = 5, 7, 12
 
 
-def final_answer(text: str) -> str | None:
-    """What the last `####` (up to the end of its line) or the last `\\boxed{}` holds, whichever comes later."""
-    text = text.rstrip("# \t\r\n")  # A closing marker, as in "#### 42 ####", opens no new answer.
-    for marker in reversed(list(_MARKER.finditer(text))):
-        rest = text[marker.end() :]
-        if not marker[0].startswith("#"):
-            return _inside_braces(rest)
-        line, _, below = rest.strip().partition("\n")
-        is_heading = below and _WORD.match(line) and parse_number(line) is None
-        if not is_heading:
-            return _without_lead_in(line)
-    return None
+@dataclass(frozen=True)
+class Quantity:
+    value: Fraction
+    unit: Unit
+    digits: int | None
+    """As `trusted_digits` gives them."""
 
-
-def _inside_braces(rest: str) -> str | None:
-    depth = 1
-    for index, character in enumerate(rest):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return rest[:index].strip()
-    return None
-
-
-def _without_lead_in(text: str) -> str:
-    return _LEAD_IN.sub("", text.strip(), count=1)
+    def matches(self, other: "Quantity") -> bool:
+        digits = min(filter(None, (self.digits, other.digits)), default=None)
+        pairs = [(self.value, other.value)]
+        if self.unit == PERCENT and not other.unit:
+            pairs.append((self.value / 100, other.value))
+        if other.unit == PERCENT and not self.unit:
+            pairs.append((self.value, other.value / 100))
+        return self.unit.agrees_with(other.unit) and any(is_close(a, b, digits) for a, b in pairs)
 
 
 def as_text(answer: object) -> str:
@@ -54,20 +42,38 @@ def as_text(answer: object) -> str:
     return format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer)
 
 
-def parse_number(text: str) -> Fraction | None:
-    """The value of a text that is one number, perhaps with a currency, a unit or markup. None for anything else."""
-    if len(text) > _LONGEST_NUMBER:
+def read_quantity(text: str) -> Quantity | None:
+    """A text that is one number, perhaps with a currency, a unit or markup. None for anything else."""
+    found = _QUANTITY.fullmatch(plain(text).strip("'")) if len(text) <= _LONGEST_QUANTITY else None
+    if not found or re.match(r"[a-zA-Z](?![a-zA-Z/])", found["unit"]):  # As in 2x, or 5m for five million.
         return None
-    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("\N{MINUS SIGN}", "-")).replace("\\text{", " ")
-    match = _NUMBER.fullmatch(_without_lead_in(_DECORATION.sub("", text)))
-    if not match or _NOT_A_UNIT.search(match["unit"] or ""):
+    if (unit := read_unit(f"{found['currency']} {found['unit']}")) is None:
         return None
+    number = found["digits"] or f"{found['above']}/{found['below']}"
     try:
-        return Fraction(match["value"].replace(",", ""))
+        value = Fraction(number.replace(",", ""))
     except ZeroDivisionError:
         return None
+    value *= Fraction(10) ** int(found["exponent"] or 0) * SCALES.get(found["scale"], 1)
+    sign = -1 if (found["sign"] == "-") != (found["inner_sign"] == "-") else 1
+    return Quantity(sign * value, unit, trusted_digits(number.replace(",", "")))
 
 
-def final_number(text: str) -> Fraction | None:
-    answer = final_answer(text)
-    return None if answer is None else parse_number(answer)
+def trusted_digits(text: str) -> int | None:
+    """To how many significant digits the decimals in a text are compared. None if it has none, and so is exact.
+
+    A long decimal stands for whatever is rounded or cut to it. A short one does not, or 0.3 would pass for a third.
+    """
+    written = [len(decimal.replace(".", "").lstrip("0")) for decimal in re.findall(r"\d*\.\d+", text)]
+    if not written:
+        return None
+    return min(max(written), _FLOAT_DIGITS) if max(written) >= _FEWEST_ROUNDED_DIGITS else _UNROUNDED_DIGITS
+
+
+def is_close(a: Fraction, b: Fraction, digits: int | None) -> bool:
+    """Whether two numbers differ by less than one unit of that significant digit. Whole numbers must be equal."""
+    size = min(abs(a), abs(b))
+    if digits is None or not size or (a.denominator == b.denominator == 1 and size < 10**_FLOAT_DIGITS):
+        return a == b
+    magnitude = math.floor(math.log10(size.numerator) - math.log10(size.denominator))
+    return abs(a - b) < Fraction(10) ** (magnitude + 1 - digits)

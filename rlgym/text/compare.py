@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from rlgym.scoring.reasoning import after_reasoning
 from rlgym.text.env import Task, TextEnv
 
 _SIZES = {"train": 4000, "test": 200}
@@ -36,7 +37,7 @@ class Compare(TextEnv):
             raise ValueError("the answer is missing")
 
     def score(self, response: str, task: Task) -> float:
-        return float(response.strip() == str(task.answer).strip())
+        return float(after_reasoning(response).strip() == str(task.answer).strip())
 
 
 def _solve(kind: str, numbers: list[int]) -> int:

@@ -1,8 +1,9 @@
 """Geometry problems with a diagram, as in Geometry3K (Lu et al., 2021)."""
 
-from rlgym.scoring.numbers import final_answer
+from rlgym.scoring.answers import boxed_answer
+from rlgym.scoring.equivalence import equivalent
 from rlgym.text.env import Message, Task, TextEnv, with_instruction
-from rlgym.text.math import Math
+from rlgym.text.math import reference_answer
 
 _FORMAT_SHARE = 0.1
 
@@ -15,15 +16,10 @@ class Geo3k(TextEnv):
         return with_instruction(task.messages, instruction, unless=["\\boxed"])
 
     def check(self, task: Task) -> None:
-        Math().check(task)
+        reference_answer(task)
 
     def score(self, response: str, task: Task) -> dict[str, float]:
-        boxed = _last_box(response)
-        right = Math().score(f"\\boxed{{{boxed}}}", task) if boxed else 0.0
-        in_form = float(response.lstrip().startswith("<think>") and bool(_last_box(response.partition("</think>")[2])))
+        boxed = boxed_answer(response)
+        right = float(equivalent(reference_answer(task), boxed))
+        in_form = float(response.lstrip().startswith("<think>") and any(boxed))
         return {"score": (1 - _FORMAT_SHARE) * right + _FORMAT_SHARE * in_form, "accuracy": right, "format": in_form}
-
-
-def _last_box(text: str) -> str | None:
-    _, mark, rest = text.rpartition("\\boxed")
-    return final_answer(mark + rest.partition("####")[0]) if mark else None

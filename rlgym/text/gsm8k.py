@@ -1,9 +1,9 @@
 """Word problems with a number for an answer, as in GSM8K (Cobbe et al., 2021)."""
 
 from collections.abc import Callable
-from fractions import Fraction
 
-from rlgym.scoring.numbers import as_text, final_number, parse_number
+from rlgym.scoring.answers import marked_answer
+from rlgym.scoring.numbers import Quantity, as_text, read_quantity
 from rlgym.text.env import Message, Task, TextEnv, with_instruction
 from rlgym.text.tools.calculator import calculator
 
@@ -16,10 +16,11 @@ class Gsm8k(TextEnv):
         return with_instruction(task.messages, instruction, unless=["####", "\\boxed"])
 
     def check(self, task: Task) -> None:
-        _expected(task)
+        reference_number(task.answer)
 
     def score(self, response: str, task: Task) -> float:
-        return float(final_number(response) == _expected(task))
+        expected, given = reference_number(task.answer), [read_quantity(part) for part in marked_answer(response) or []]
+        return float(bool(given) and all(number and expected.matches(number) for number in given))
 
 
 class Gsm8kWithCalculator(Gsm8k):
@@ -33,12 +34,10 @@ class Gsm8kWithCalculator(Gsm8k):
         return [calculator]
 
 
-def _expected(task: Task) -> Fraction:
+def reference_number(answer: object) -> Quantity:
     """The answer is a bare number, or a worked solution that ends in one."""
-    text = as_text(task.answer)
-    number = final_number(text)
-    if number is None:
-        number = parse_number(text)
-    if number is None:
+    text = as_text(answer)
+    number, *others = {read_quantity(part) for part in marked_answer(text) or [text]}
+    if number is None or others:
         raise ValueError(f'the answer should be a number or end in "#### <number>", not {text[-40:]!r}')
     return number

@@ -1,17 +1,9 @@
-"""Mathematics with a symbolic answer, compared by math-verify."""
+"""Mathematics with a symbolic answer. docs/graders.md says what counts as the same."""
 
-import logging
-from typing import Any
-
-from math_verify import parse, verify
-
-from rlgym.scoring.numbers import as_text, final_answer
+from rlgym.scoring.answers import marked_answer, unmarked_answers
+from rlgym.scoring.equivalence import equivalent
+from rlgym.scoring.numbers import as_text
 from rlgym.text.env import Message, Task, TextEnv, with_instruction
-
-# math-verify 0.9's own time limits are off throughout. They use SIGALRM, which fails off the main thread, and they
-# turn a timeout into a wrong answer without a word. The caller's deadline applies instead, so its warning is noise.
-for _module in ("math_verify.parser", "math_verify.grader"):
-    logging.getLogger(_module).addFilter(lambda record: "Timeout is disabled" not in record.getMessage())
 
 
 class Math(TextEnv):
@@ -22,23 +14,18 @@ class Math(TextEnv):
         return with_instruction(task.messages, instruction, unless=["\\boxed", "####"])
 
     def check(self, task: Task) -> None:
-        if task.answer is None or not str(task.answer).strip():
-            raise ValueError("the answer is empty")
+        reference_answer(task)
 
     def score(self, response: str, task: Task) -> float:
-        answer = as_text(task.answer)
-        expected = _parse_marked(answer) or _parse_expression(answer)
-        if not expected:
-            raise ValueError(f"the reference answer {task.answer!r} cannot be read as mathematics")
-        given = _parse_marked(response) or parse(response, parsing_timeout=None)
-        return float(verify(expected, given, timeout_seconds=None))
+        expected, marked = reference_answer(task), marked_answer(response)
+        return float(any(equivalent(expected, given) for given in ([marked] if marked else unmarked_answers(response))))
 
 
-def _parse_expression(text: str) -> Any:
-    bare = text.lstrip("$* \n").rstrip("$*. \n")
-    return parse(f"\\boxed{{{bare}}}", parsing_timeout=None)
-
-
-def _parse_marked(text: str) -> Any:
-    marked = final_answer(text)
-    return _parse_expression(marked) if marked else None
+def reference_answer(task: Task) -> list[str]:
+    """The row holds the answer, a list of its parts, or a worked solution that marks it."""
+    given = task.answer if isinstance(task.answer, list | tuple) else [task.answer]
+    texts = [as_text(part) for part in given if part is not None]
+    parts = [part for text in texts for part in marked_answer(text) or [text]]
+    if not parts or not all(part.strip() for part in parts):
+        raise ValueError("the answer is empty")
+    return parts

@@ -3,11 +3,11 @@
 import re
 import unicodedata
 
+from rlgym.scoring.answers import tagged_answer
 from rlgym.scoring.numbers import as_text
 from rlgym.text.env import Message, Task, TextEnv, with_instruction
 from rlgym.text.tools.search import Search, check_settings
 
-_ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _WORD = re.compile(r"(?<!\w)-?\d+(?:\.\d+)?(?!\w)|[^\W_]+(?:[+#]+(?!\w))?")
 _IGNORED = re.compile(r"[\u0300-\u036f'\u2019]|(?<=\d),(?=\d{3})|(?<=[^\W\d])\.(?!\d)")
 
@@ -30,8 +30,8 @@ class SearchAndAnswer(TextEnv):
         _accepted(task)
 
     def score(self, response: str, task: Task) -> float:
-        given = _ANSWER.findall(response.rpartition("</think>")[2].partition("<think>")[0])
-        return float(bool(given) and _normalised(given[-1]) in _accepted(task))
+        given = set(map(_normalised, tagged_answer(response)))
+        return float(bool(given) and given <= _accepted(task))
 
 
 def _accepted(task: Task) -> set[str]:

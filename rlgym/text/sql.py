@@ -4,8 +4,10 @@ import functools
 import re
 import sqlite3
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
+from rlgym.scoring.reasoning import after_reasoning
 from rlgym.text.env import Message, Task, TextEnv, with_instruction
 from rlgym.text.tools.sql import Database, Rows, Sql, check_limits, open_database
 from rlgym.text.tools.tool import ToolError
@@ -58,12 +60,23 @@ class TextToSql(TextEnv):
         if query is None:
             return 0.0
         database = open_database(self._path(task))
-        expected = _gold_rows(database, task.answer, self.timeout_s)
+        width, expected = _gold_rows(database, task.answer, self.timeout_s)
         try:
-            rows = _rounded(database.run(query, len(expected) + 1, self.timeout_s)[1])
+            columns, rows = database.run(query, len(expected) + 1, self.timeout_s)
         except ToolError:
             return 0.0
-        return float(rows == expected if _sorts(task.answer) else Counter(rows) == Counter(expected))
+        rows = _rounded(rows)
+        if (len(columns), len(rows)) != (width, len(expected)):
+            return 0.0
+        if rows == expected:
+            return 1.0
+        if (end := _end_of_order(task.answer)) is None:
+            return float(Counter(rows) == Counter(expected))
+        tie_breaks = ["".join(f", {column + 1} {way}" for column in range(width)) for way in ("ASC", "DESC")]
+        queries = [f"{task.answer[:end]}\n{tie_break} {task.answer[end:]}" for tie_break in tie_breaks]
+        rising, falling = (_gold_rows(database, query, self.timeout_s)[1] for query in queries)
+        results = (expected, rising, falling)
+        return float(all(Counter(rows[tie]) in [Counter(r[tie]) for r in results] for tie in _ties(rising, falling)))
 
     def _path(self, task: Task) -> Path:
         if self.root.is_file():
@@ -80,21 +93,22 @@ class TextToSql(TextEnv):
 
 def final_query(response: str) -> str | None:
     """What the last code block or `<answer>` holds, or else the response if it is a bare query. Thoughts are not."""
-    response = response.rpartition("</think>")[2].partition("<think>")[0]
+    response = after_reasoning(response)
     if found := _FINAL.findall(response):
         return "".join(found[-1]).strip()
     return response.strip() if re.match(r"\s*(select|with)\b", response, re.I) else None
 
 
 @functools.lru_cache(maxsize=16)
-def _gold_rows(database: Database, query: str, timeout_s: float) -> Rows:
+def _gold_rows(database: Database, query: str, timeout_s: float) -> tuple[int, Rows]:
+    """The number of columns, and the rows."""
     try:
-        rows = database.run(query, _MAX_GOLD_ROWS + 1, timeout_s)[1]
+        columns, rows = database.run(query, _MAX_GOLD_ROWS + 1, timeout_s)
     except ToolError as error:
         raise ValueError(f"the answer's own query failed: {error}") from None
     if len(rows) > _MAX_GOLD_ROWS:
         raise ValueError(f"the answer's own query returns more than {_MAX_GOLD_ROWS} rows")
-    return _rounded(rows)
+    return len(columns), _rounded(rows)
 
 
 def _rounded(rows: Rows) -> Rows:
@@ -105,9 +119,23 @@ def _rounded(rows: Rows) -> Rows:
     ]
 
 
-def _sorts(query: str) -> bool:
-    """Whether the query has an ORDER BY outside all brackets."""
-    text, changes = _QUOTED_OR_COMMENT.sub(" ", query), 1
+def _end_of_order(query: str) -> int | None:
+    """Where the ORDER BY outside all brackets ends, if the query has one."""
+    text, changes = _QUOTED_OR_COMMENT.sub(lambda found: " " * len(found[0]), query), 1
     while changes:
-        text, changes = re.subn(r"\([^()]*\)", " ", text)
-    return re.search(r"\border\s+by\b", text, re.I) is not None
+        text, changes = re.subn(r"\([^()]*\)", lambda found: " " * len(found[0]), text)
+    clause = re.search(r"\border\s+by\b.*?(?=\blimit\b|;|\Z)", text, re.I | re.S)
+    return clause.end() if clause else None
+
+
+def _ties(rising: Rows, falling: Rows) -> Iterator[slice]:
+    """The runs of rows that sort alike. Only at a run's end have both ways of breaking ties given the same rows."""
+    start, surplus = 0, Counter[tuple[object, ...]]()
+    for end, (a, b) in enumerate(zip(rising, falling, strict=True), 1):
+        for row, change in ((a, 1), (b, -1)):
+            surplus[row] += change
+            if not surplus[row]:
+                del surplus[row]
+        if not surplus or end == len(rising):
+            yield slice(start, end)
+            start = end

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
-from rlgym.scoring.numbers import as_text, final_number, parse_number
+from rlgym.scoring.numbers import as_text
 from rlgym.text.env import Message
 from rlgym.text.geo3k import Geo3k
-from rlgym.text.gsm8k import Gsm8k
+from rlgym.text.gsm8k import Gsm8k, reference_number
 from rltrain.commands.arguments import Parser
 from rltrain.data.prompts import pose
 from rltrain.data.rows import Row, read_rows
@@ -118,10 +118,7 @@ def _columns(messages: Sequence[Message], ground_truth: str, question: str, answ
 
 def _ground_truth(solution: str) -> str:
     """verl compares it as text, so it has no separators, currency or trailing zeros."""
-    number = final_number(solution)
-    if number is None:
-        number = parse_number(solution)
-    assert number is not None, "Gsm8k.check refuses such a row"
+    number = reference_number(solution).value
     decimal = Decimal(number.numerator) / number.denominator
     return format(decimal, "f") if decimal == number else str(number)
 

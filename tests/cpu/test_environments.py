@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import tiny
@@ -94,6 +95,40 @@ def test_math_compares_meaning_on_any_thread(response, answer, expected):
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(rlgym.score, "math", response, answer).result() == expected
     assert rlgym.score("math", response, answer) == expected
+
+
+def test_math_scores_a_table_of_right_and_wrong_responses_as_labelled():
+    lines = Path(__file__).with_name("math_pairs.txt").read_text(encoding="utf-8").splitlines()
+    pairs = [line.replace("⏎", "\n").split(" :: ") for line in lines if line and not line.startswith("#")]
+    assert min(collections.Counter(label for label, _, _ in pairs).values()) > 100
+    assert [pair for pair in pairs if rlgym.score("math", pair[2], pair[1]) != int(pair[0])] == []
+
+
+@pytest.mark.parametrize("env", ["math", "gsm8k", "gsm8k_calculator", "geo3k", "compare"])
+def test_only_what_follows_the_reasoning_is_graded(env):
+    def is_right(response):
+        return rlgym.score(env, response.format(*answers), 4) > 0.5
+
+    answers = ["4", "5"] if env == "compare" else ["\\boxed{4}", "\\boxed{5}"]
+    assert all(map(is_right, ["<think>{1}</think>{0}", "{1}\n</think>\n\n{0}", "[THINK]{1}[/THINK]{0}"]))
+    assert not any(map(is_right, ["<think>Maybe {0}, let me", "<think>{0}</think>", "{0}</think>{1}", "[THINK]{0}"]))
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "expected"),
+    [
+        ("\\boxed{41} or \\boxed{42}", 42, 0),
+        ("#### 42\n\n#### 2. Why\nIt is so.", 42, 1),
+        ("\\fbox{42}", 42, 1),
+        ("\\boxed{3 \\times 10^5}", "3e5", 1),
+        ("#### 2 kg", "2 g", 0),
+        ("#### 0.333333", "1/3", 1),
+        ("#### 1.5 billion", 1_500_000_001, 0),
+        pytest.param("\\boxed{42} " * 20_000, 42, 1, id="repeated"),
+    ],
+)
+def test_gsm8k_reads_hedges_headings_and_units_as_math_does(response, answer, expected):
+    assert rlgym.score("gsm8k", response, answer) == rlgym.score("math", response, answer) == expected
 
 
 def test_an_instruction_is_added_only_where_the_prompt_has_none():

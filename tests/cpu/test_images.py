@@ -186,7 +186,7 @@ def test_saved_rollouts_keep_pictures_segments_and_stop_reasons():
     [
         (r"<think>so</think> It is \boxed{\sqrt{20}}.", 1.0, 1, 1),
         (r"\boxed{2\sqrt{5}}", 0.9, 1, 0),
-        (r"<think>\boxed{2\sqrt{5}}</think> That is it.", 0.9, 1, 0),
+        (r"<think>\boxed{2\sqrt{5}}</think> That is it.", 0.0, 0, 0),
         (r"<think>\boxed{2\sqrt{5}}</think> No: \boxed{4}", 0.1, 0, 1),
         (r"<think>so</think> #### 2\sqrt{5}", 0.0, 0, 0),
         (r"<think>so</think> \boxed{2\sqrt{5}", 0.0, 0, 0),

@@ -128,6 +128,7 @@ def test_an_answer_counts_after_normalising_and_only_in_the_last_tags(tmp_path, 
     assert scores == [1] * len(right) + [0] * len(wrong)
     tagged = f"<answer>{right[0]}</answer>"
     assert not any(env.score(r, task) for r in (right[0], f"{tagged}<answer>no</answer>", f"<think>{tagged}"))
+    assert not any(env.score(r, task) for r in (f"<answer>no</answer> or {tagged}", f"[THINK]{tagged}"))
 
 
 def test_search_and_answer_refuses_what_it_cannot_score(tmp_path):
@@ -140,6 +141,7 @@ def test_search_and_answer_refuses_what_it_cannot_score(tmp_path):
 
 SCRIPT = """CREATE TABLE part (name TEXT, bin INTEGER, mass REAL);
 INSERT INTO part VALUES ('nut', 1, 0.1), ('bolt', 1, 0.2), ('gear', 2, NULL);"""
+TIED = "WITH t(k, v) AS (VALUES (1, 'a'), (1, 'b'), (1, 'c'), (2, 'd')) SELECT v FROM t"
 COUNTING = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"
 
 
@@ -213,6 +215,14 @@ def test_a_costly_query_is_stopped(database, query, timeout_s, message):
         ("SELECT 12345678901234", "SELECT 12345678901235.0", 0),
         ("SELECT 1", f"{COUNTING} SELECT i FROM n", 0),
         ("SELECT 1", "<think>```sql\nSELECT 1```</think>1", 0),
+        ("SELECT 1", "[THINK]```sql\nSELECT 1```", 0),
+        ("SELECT name, bin FROM part WHERE 0", "SELECT 1 WHERE 0", 0),
+        (f"{TIED} ORDER BY k -- a tie", f"{TIED} ORDER BY k, v DESC", 1),
+        (f"{TIED} ORDER BY k;", f"{TIED} ORDER BY k, v = 'b'", 1),
+        (f"{TIED} ORDER BY k", f"{TIED} ORDER BY v DESC", 0),
+        (f"{TIED} ORDER BY k, v", f"{TIED} ORDER BY k, v DESC", 0),
+        (f"{TIED} ORDER BY k LIMIT 1", f"{TIED} WHERE v = 'c'", 1),
+        (f"{TIED} ORDER BY k LIMIT 1", f"{TIED} WHERE v = 'd'", 0),
         ("SELECT name FROM part WHERE 0", "```sql\nSELECT size FROM part```", 0),
         ("SELECT name FROM part WHERE 0", "```sql\n-- nothing\n```", 0),
     ],
