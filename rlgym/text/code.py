@@ -1,35 +1,23 @@
 """Python that has to pass tests, as in MBPP (Austin et al., 2021), HumanEval (Chen et al., 2021) and APPS."""
 
-import ast
-import contextlib
 import dataclasses
 import json
+import math
 import re
-import secrets
 import textwrap
 import time
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from importlib.resources import files
 from typing import Any
 
+from rlgym.scoring.reasoning import after_reasoning
+from rlgym.text.code_tests import Tests, read_tests
 from rlgym.text.env import Message, Task, TextEnv, with_instruction
 from rlgym.text.sandbox import Sandbox
+from rlgym.text.sandbox.script import as_script
 from rlgym.text.tools.python import Python
 
-_ASSERTS = files("rlgym.text.sandbox").joinpath("asserts.py").read_text(encoding="utf-8")
-_FORMS = "assert statements, or cases with `input` and `output`"
-
-
-@dataclass(frozen=True)
-class _Tests:
-    asserts: list[str] = field(default_factory=list)
-    cases: list[tuple[str, str]] = field(default_factory=list)
-    """Each has stdin, and the stdout that is expected."""
-    before: str = ""
-    after: str = ""
-    """Source to run before and after the solution."""
+_ASSERTS = as_script("values", "proxy", "connection", "asserts")
+_LONG_DECIMAL = re.compile(r"-?\d+\.(\d{5,})")
 
 
 class Code(TextEnv):
@@ -63,10 +51,10 @@ class Code(TextEnv):
         self.show_tests, self.total_s = show_tests, total_s
 
     def prompt(self, task: Task) -> list[Message]:
-        tests, messages = _tests(task), task.messages
+        tests, messages = read_tests(task), task.messages
         # MBPP's descriptions do not name the function.
         if task.row.get("test_list") and self.show_tests:
-            examples = "\n".join(tests.asserts[: self.show_tests])
+            examples = "\n".join(test.source for test in tests.asserts[: self.show_tests])
             messages = with_instruction(messages, f"Your code should pass:\n{examples}", unless=["assert "])
         what = "a program that reads stdin and writes stdout" if tests.cases else "the complete code"
         return with_instruction(messages, f"End with {what}, in a ```python block.", unless=["```python block"])
@@ -75,21 +63,20 @@ class Code(TextEnv):
         return [Python(**dataclasses.asdict(self.sandbox))] if self.python_tool else []
 
     def check(self, task: Task) -> None:
-        _tests(task)
+        read_tests(task)
 
     def score(self, response: str, task: Task) -> dict[str, float]:
-        tests, code = _tests(task), last_block(response)
+        tests, code = read_tests(task), last_block(after_reasoning(response))
         share, limited = 0.0, False
         if code:
             share, limited = self._run_cases(code, tests.cases) if tests.cases else self._run_asserts(code, tests)
         score = share if self.partial_credit else float(share == 1)
         return {"score": score, "passed": share, "has_code": float(bool(code)), "hit_limit": float(limited)}
 
-    def _run_asserts(self, code: str, tests: _Tests) -> tuple[float, bool]:
-        marks = [secrets.token_hex(8) for _ in tests.asserts]
-        request = {"program": [tests.before, code, tests.after], "tests": list(zip(tests.asserts, marks, strict=True))}
-        result = self.sandbox.run(_ASSERTS, json.dumps(request))
-        return sum(mark in result.stdout for mark in marks) / len(marks), bool(result.limits)
+    def _run_asserts(self, code: str, tests: Tests) -> tuple[float, bool]:
+        sandbox = dataclasses.replace(self.sandbox, processes=self.sandbox.processes + 1)  # One is the tests'.
+        result = sandbox.run(_ASSERTS, json.dumps({**vars(tests), "solution": code}))
+        return result.stdout.count(".") / len(tests.asserts), bool(result.limits)
 
     def _run_cases(self, code: str, cases: list[tuple[str, str]]) -> tuple[float, bool]:
         """The expected output never enters the sandbox."""
@@ -105,7 +92,7 @@ class Code(TextEnv):
                     )
                 return passed / len(cases), True
             limited |= bool(result.limits)
-            if result.exit_code == 0 and _lines(result.stdout) == _lines(expected):
+            if result.exit_code == 0 and _same_output(result.stdout, expected):
                 passed += 1
             elif not self.partial_credit:
                 break
@@ -113,84 +100,29 @@ class Code(TextEnv):
 
 
 def last_block(response: str) -> str:
-    """The content of the last fenced block that is closed, or nothing."""
-    block, fence, lines = "", "", list[str]()
+    """The content of the last fenced block that is closed and not marked as another language, or nothing."""
+    block, fence, is_python, lines = "", "", False, list[str]()
     for line in re.split(r"\r?\n", response):
         if not fence:
-            if opening := re.search(r"(?<!`)(`{3,})[\w+-]*\s*$", line):
-                fence, lines = opening[1], []
+            if opening := re.search(r"(?<!`)(`{3,})([\w+-]*)\s*$", line):
+                fence, is_python, lines = opening[1], not opening[2] or "py" in opening[2].lower(), []
         elif line.strip().startswith(fence):
-            block, fence = textwrap.dedent("\n".join(lines)).strip(), ""
+            block, fence = textwrap.dedent("\n".join(lines)).strip() if is_python else block, ""
         else:
             lines.append(line)
     return block
 
 
-def _lines(output: str) -> list[str]:
-    return [line.rstrip() for line in output.rstrip().split("\n")]
+def _same_output(printed: str, expected: str) -> bool:
+    given, wanted = (re.split(r"(\s)", "\n".join(map(str.rstrip, t.rstrip().split("\n")))) for t in (printed, expected))
+    return len(given) == len(wanted) and all(map(_same_word, given, wanted))
 
 
-def _tests(task: Task) -> _Tests:
-    row = task.row
-    if row.get("test") and (name := row.get("entry_point")):
-        # HumanEval's prompt is source, with imports and other functions that a solution may rely on.
-        prompt, before = row.get("prompt"), ""
-        if isinstance(prompt, str) and f"def {name}(" in prompt:
-            with contextlib.suppress(ValueError):
-                _parse(prompt, "prompt")
-                before = prompt
-        call = f"\ncheck({name})" if "def check(" in row["test"] else ""
-        return _Tests(_asserts([row["test"] + call], "test"), before=before)
-    column = next((name for name in ("test_list", "input_output") if row.get(name)), None)
-    given, where = (_decoded(row[column]), column) if column else (_decoded(task.answer), "the answer")
-    if not given:
-        raise ValueError(f"there are no tests. Give test_list, test and entry_point, or an answer with {_FORMS}")
-    items = given if isinstance(given, list) else [given]
-    if not all(isinstance(item, str) for item in items):
-        return _Tests(cases=_cases(given, where))
-    imports = _decoded(row.get("test_imports")) or []
-    setup = "\n".join([*([imports] if isinstance(imports, str) else imports), row.get("test_setup_code") or ""])
-    _parse(setup, "test_imports or test_setup_code")
-    return _Tests(_asserts(items, where), after=setup)
-
-
-def _decoded(value: Any) -> Any:
-    """A CSV file holds lists as JSON."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return json.loads(value)
-    return value
-
-
-def _parse(source: str, where: str) -> ast.Module:
+def _same_word(given: str, wanted: str) -> bool:
+    """A short decimal is text, since a problem that expects one says how to round it."""
+    if given == wanted or not (decimal := _LONG_DECIMAL.fullmatch(wanted)):
+        return given == wanted
     try:
-        with warnings.catch_warnings(action="ignore"):
-            compile(source, where, "exec")
-            return ast.parse(source)
-    except SyntaxError as error:
-        raise ValueError(f"{where} is not valid Python: {error.msg} in {(error.text or source)[:60]!r}") from None
-
-
-def _asserts(tests: list[str], where: str) -> list[str]:
-    for test in tests:
-        nodes = ast.walk(_parse(test, where))
-        if not any(isinstance(n, ast.Assert) or getattr(n, "attr", "").startswith("assert") for n in nodes):
-            raise ValueError(f"{where} asserts nothing in {test[:60]!r}, so any code would pass. Give {_FORMS}")
-    return tests
-
-
-def _cases(given: Any, where: str) -> list[tuple[str, str]]:
-    if isinstance(given, dict) and given.get("fn_name"):
-        raise ValueError(f"{where} has cases that call fn_name. Write them as assert statements")
-    try:
-        if isinstance(given, list):
-            cases = [(case["input"], case["output"]) for case in given]
-        elif isinstance(given["inputs"], list) and isinstance(given["outputs"], list):
-            cases = list(zip(given["inputs"], given["outputs"], strict=True))
-        else:
-            cases = []
-    except (KeyError, TypeError, ValueError):
-        cases = []
-    if not cases or not all(isinstance(text, str) for case in cases for text in case):
-        raise ValueError(f"{where} should hold {_FORMS} as text, not {str(given)[:60]!r}")
-    return cases
+        return math.isclose(float(given), float(wanted), rel_tol=1e-6, abs_tol=10 ** -len(decimal[1]) / 2)
+    except ValueError:
+        return False
