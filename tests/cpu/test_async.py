@@ -137,3 +137,24 @@ def test_no_episode_begins_while_an_engine_that_gets_no_weights_is_loading(train
     monkeypatch.setattr(Player, "play", lambda *given: seen.append(loaded.exists()) or play(*given))
     train(**{"rollout.only": True, "trainer.steps": 1})
     assert seen == [True]
+
+
+BACKTRACKS = """
+import os, re
+
+def keep(row):
+    if row["level"] == 6 and not os.path.exists("mended"):
+        re.match("(a+)+$", "a" * 60 + "b")
+    return True
+"""
+
+
+def test_a_filter_that_hangs_ahead_of_the_trainer_loses_no_step_and_no_prompt(train, tmp_path):
+    (tmp_path / "mine.py").write_text(BACKTRACKS)
+    settings = {"rollout": {"max_staleness": 1, "save": True, "filter": "mine.py:keep"}, "algorithm.timeout_s": 1}
+    settings |= {"trainer.steps": 4, "data.shuffle": False}
+    with pytest.raises(RunStoppedError, match=r"rollout.filter: it took longer than 1 s \(.*mine.py line 6.*step_2"):
+        train(**settings)
+    (tmp_path / "mended").touch()
+    folder = train(**settings)
+    assert [t.row for step in range(1, 5) for t in saved(folder, step)[::4]] == list(range(12))
