@@ -32,21 +32,23 @@ def check_room(folder: Path, config: RunConfig, steps: range, present: int, size
     usage = shutil.disk_usage(folder if folder.exists() else folder.parent)
     if not steps or not usage.total:  # Some network file systems report no size at all.
         return
-    if usage.free < sizes.checkpoint:
+    surplus = max(0, present - config.keep - 1) if config.keep else 0  # These are deleted as the run begins.
+    free, present = usage.free + surplus * sizes.checkpoint, present - surplus
+    if free < sizes.checkpoint:
         full = describe_file_error(OSError(errno.ENOSPC, ""), path=folder)
-        raise InputError(f"{full} One checkpoint takes {_size(sizes.checkpoint)}, and {_size(usage.free)} is free.")
+        raise InputError(f"{full} One checkpoint takes {_size(sizes.checkpoint)}, and {_size(free)} is free.")
     every, each = config.save_every, sizes.checkpoint + sizes.growth
     count = 1 + ((steps[-1] - 1) // every - (steps[0] - 1) // every if every else 0)
     if config.keep:
         count = min(count, max(1, config.keep + _BESIDES_KEPT - present))
-    if (needed := count * each + sizes.other) <= usage.free:
+    if (needed := count * each + sizes.other) <= free:
         return
-    fit = max(0, usage.free - sizes.other) // each
+    fit = max(0, free - sizes.other) // each
     remedies = [f"run.keep={fit + present - _BESIDES_KEPT}"] if fit and fit + present > _BESIDES_KEPT else []
     remedies += [f"run.save_every={math.ceil(steps[-1] / fit) if fit > 1 else 0}"] if fit else []
     advice = f"Set {' or '.join(remedies)}, or free some space" if remedies else "Free some space"
     log.warning(
-        f"This run will not fit its disk, where {_size(usage.free)} is free. It needs up to {_size(needed)} for "
+        f"This run will not fit its disk, where {_size(free)} is free. It needs up to {_size(needed)} for "
         f"{count} checkpoint{'s' * (count > 1)} of {_size(each)} and the final model. {advice}."
     )
 

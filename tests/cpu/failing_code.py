@@ -19,10 +19,15 @@ ORDER = Path(__file__).with_name("order.json")
 CALLS = Counter()
 
 
-def arrange(folder, who=None, how=None, call=1, rank=0):
-    """In `folder`/run, the function `who` fails at that call of the step, on that worker. Returns the file to name."""
-    (folder / ORDER.name).write_text(json.dumps({"who": who, "how": how, "call": call, "rank": rank}))
+def arrange(folder, who=None, how=None, call=1):
+    """In `folder`/run, the function `who` fails at that call of the step, on worker 0. Returns the file to name."""
+    (folder / ORDER.name).write_text(json.dumps({"who": who, "how": how, "call": call}))
     return shutil.copy(__file__, folder)
+
+
+def failing_loss(folder, how, call=1):
+    """The settings of such a run, which saves no step of its own accord."""
+    return {"algorithm.loss": f"{arrange(folder, 'loss', how, call)}:loss", "run": {"dir": folder / "run"}}
 
 
 def _spoil(who, value):
@@ -31,7 +36,7 @@ def _spoil(who, value):
         return value
     CALLS[who] += 1
     group = sys.modules.get("torch.distributed")
-    if CALLS[who] != order["call"] or order["rank"] != (group.get_rank() if group and group.is_initialized() else 0):
+    if CALLS[who] != order["call"] or (group and group.is_initialized() and group.get_rank()):
         return value
     match order["how"]:
         case "raise":

@@ -45,3 +45,15 @@ def assert_same_training(folder, expected, steps=(2, 3), tolerance=1e-5):
     for row, other in zip(tiny.read_metrics(folder)[::-1], tiny.read_metrics(expected)[::-1], strict=False):
         row, other = ({key: value for key, value in r.items() if value is not None} for r in (row, other))
         assert row == pytest.approx(other, rel=1e-3, abs=1e-5)
+
+
+def assert_saved_step_two(run, whole):
+    """That alone, and to the bit as the undisturbed run `whole` had it."""
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_2"]
+    roles = [path.name for path in whole.glob("checkpoints/step_2/*/")]
+    saved, expected = (
+        [stored(folder / "checkpoints/step_2" / role, stem) for role in roles for stem in ("weights", "optimizer")]
+        for folder in (run, whole)
+    )
+    assert expected and all(expected)
+    torch.testing.assert_close(saved, expected, rtol=0, atol=0)

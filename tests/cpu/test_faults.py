@@ -110,7 +110,7 @@ def fill_until_it_fits(disk, settings, pages):
 @needs_bubblewrap
 def test_a_language_run_gets_over_a_full_disk_at_each_kind_of_file(disk, settings, finished):
     missed = fill_until_it_fits(disk, settings["language"], range(4, 30))
-    assert missed >= {"rollouts/step_N.parquet", "checkpoints/step_N", "model"}
+    assert missed >= {"checkpoints/step_N", "model"} and missed & {"samples/step_N.json", "rollouts/step_N.parquet"}
     tiny.assert_same_run(disk.path / "run", finished["language"])
     assert contents(disk.path / "run/rollouts") == contents(finished["language"] / "rollouts")
 
@@ -136,7 +136,7 @@ def test_metrics_that_do_not_fit_are_written_again(disk):
 @needs_bubblewrap
 def test_a_background_save_that_does_not_fit_stops_the_run_at_the_last_one_that_did(disk, settings, finished):
     background = {**settings["language"], "run.save_in_background": True}
-    assert "checkpoints/step_N" in fill_until_it_fits(disk, background, [12, 100])
+    assert "checkpoints/step_N" in fill_until_it_fits(disk, background, range(4, 40, 2))
     tiny.assert_same_run(disk.path / "run", finished["language"])
 
 

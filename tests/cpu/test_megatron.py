@@ -11,7 +11,8 @@ import pytest
 import tiny
 import torch
 import warm
-from parity import EXACT, assert_same_training, save_rollouts, stored
+from failing_code import failing_loss
+from parity import EXACT, assert_same_training, assert_saved_step_two, save_rollouts, stored
 from reference_models import Mimo, assert_every_expert_was_used, make_checkpoint, make_fine_routers
 from safetensors.torch import load_file, save_file
 from test_routing import own_experts, replayed_scores, routed_trajectories
@@ -574,3 +575,11 @@ def test_every_setting_that_is_passed_on_is_one_of_megatrons(workers, checkpoint
     assert in_workers(unknown) == [[]]
     assert "deep_ep package is missing" in in_workers(lambda _: kernels._deepep_obstacle())[0]
     assert "megatron.core" not in sys.modules  # Not even through what the workers have sent back.
+
+
+def test_when_one_worker_raises_the_step_before_is_saved_though_the_other_is_in_a_collective(replay, tmp_path):
+    """Last, as it uses the workers up."""
+    whole = replay("qwen2", "grpo", "data", **{"algorithm.loss": f"{tiny.REWARDS}:reinforce"})
+    with pytest.raises(InputError, match=r"algorithm.loss: KeyError.*step_2"):
+        replay("qwen2", "grpo", "data", **failing_loss(tmp_path, "raise"))
+    assert_saved_step_two(tmp_path / "run", whole)

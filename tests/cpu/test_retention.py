@@ -80,4 +80,6 @@ def test_a_run_says_at_the_start_that_its_checkpoints_will_not_fit(train, monkey
     assert warning["step"] == 0 and float(found[1]) * 1000 == pytest.approx(size, rel=0.1)
     capsys.readouterr()
     train("advised", **settings, **{"run.keep": int(found[2])})
+    leave(size // 2)
+    train("warned", **settings | {"trainer.steps": 9, "run.keep": 1})  # Deleting the others makes room.
     assert "will not fit" not in capsys.readouterr().err

@@ -13,10 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 import tiny
-import torch
 from failing_code import arrange
-from parity import save_rollouts
-from safetensors.torch import load_file
+from parity import assert_saved_step_two, save_rollouts
 
 import rltrain
 from rltrain import RunInterruptedError, RunStoppedError
@@ -63,18 +61,6 @@ def undisturbed(settings, tmp_path_factory):
 def command(settings):
     Path("config.json").write_text(json.dumps(settings))
     return main(["train", "config.json"])
-
-
-def tensors(checkpoint):
-    files = checkpoint.glob("*/*.safetensors")
-    return {f"{path.parent.name}/{path.stem}/{key}": value for path in files for key, value in load_file(path).items()}
-
-
-def assert_saved_step_two(run, whole):
-    assert os.listdir(run / "checkpoints") == ["step_2"]
-    saved, expected = (tensors(folder / "checkpoints/step_2") for folder in (run, whole))
-    assert expected
-    torch.testing.assert_close(saved, expected, rtol=0, atol=0)
 
 
 def recorded_stop(run):

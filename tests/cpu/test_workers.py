@@ -2,13 +2,15 @@
 
 import shutil
 import threading
+from functools import partial
 
 import pytest
 import tiny
 import tiny_vision
 import torch
 import warm
-from parity import EXACT, assert_same_training, save_rollouts, stored
+from failing_code import failing_loss
+from parity import EXACT, assert_same_training, assert_saved_step_two, save_rollouts, stored
 from reference_models import assert_every_expert_was_used, make_fine_routers
 
 import rltrain
@@ -181,8 +183,17 @@ def test_a_workers_error_reaches_the_user_as_it_would_in_one_process(replay):
         replay("grpo", "2", **{"algorithm.loss": f"{tiny.REWARDS}:infinite"})
 
 
-def test_a_worker_that_hangs_ends_the_run_at_the_deadline(replay):
-    """Last, as it uses the workers up."""
-    replay("grpo", "2")
+def test_workers_save_the_last_whole_step_of_a_policy_and_its_critic(replay, tmp_path):
+    run = partial(replay, "ppo with a reference", "2", **{"algorithm.update_epochs": 2})
+    with pytest.raises(RunStoppedError, match=r"loss or gradient is not finite.*step_2"):
+        run(**failing_loss(tmp_path, "nan gradient", call=2))
+    assert_saved_step_two(tmp_path / "run", run(**{"algorithm.loss": f"{tiny.REWARDS}:reinforce"}))
+
+
+def test_a_worker_that_hangs_ends_the_run_at_the_deadline_and_the_step_before_is_saved(replay, tmp_path):
+    """Last, as it uses the workers up. The other is left waiting in a collective."""
+    recipe = "a tied head and a loss from a file"
+    whole = replay(recipe, "2")
     with pytest.raises(RunStoppedError, match=r"did not finish the policy's step within 6 s.*cluster\.timeout_s"):
-        replay("grpo", "2", **{"algorithm.loss": f"{tiny.REWARDS}:stuck", "cluster.timeout_s": 6})
+        replay(recipe, "2", **failing_loss(tmp_path, "sleep"), **{"cluster.timeout_s": 6})
+    assert_saved_step_two(tmp_path / "run", whole)

@@ -126,10 +126,6 @@ def infinite(logprobs, old_logprobs, advantages, mask):
     return logprobs / 0
 
 
-def stuck(logprobs, old_logprobs, advantages, mask):
-    time.sleep(3600)
-
-
 class Total:
     """A backend's loss: the sum of the scores, times `weight`."""
 
