@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import rltrain
 from rltrain.errors import InputError, RltrainError, suggest
+from rltrain.redaction import redact
 
 if TYPE_CHECKING:
     from rltrain.config.load import AnyConfig
@@ -52,8 +53,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(message: str) -> None:
-    from rltrain.config.secrets import redact
-
     with suppress(OSError):  # After SIGHUP, the terminal is gone.
         print(redact(message), file=sys.stderr)
 

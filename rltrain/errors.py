@@ -6,6 +6,8 @@ import os
 import re
 from collections.abc import Iterable
 
+from rltrain.redaction import redact
+
 _REMEDIES = {
     errno.ENOSPC: "Free some space on that disk.",
     errno.EDQUOT: "Free some space, or raise the quota.",
@@ -21,7 +23,7 @@ class RltrainError(Exception):
     exit_status = 1
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return printable(redact(super().__str__()))
 
 
 class InputError(RltrainError):
@@ -67,7 +69,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """One line about an exception from a library or from the user's code."""
-    lines = str(error).strip().splitlines()
+    lines = redact(str(error)).strip().splitlines()
     first = " ".join(line.strip() for line in lines[: 2 if lines and lines[0].endswith(":") else 1])
     return f"{type(error).__name__}: {first[:300]}" if lines else type(error).__name__
 

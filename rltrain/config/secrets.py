@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from rltrain import redaction
 from rltrain.errors import InputError
 
 _REFERENCE = re.compile(r"env:([A-Z_][A-Z0-9_]*)")
@@ -24,8 +25,6 @@ _PLACEHOLDERS = ("", "empty", "none", "dummy", "unused")
 ARGUMENTS = ("args", "template_args", "vllm")
 """The settings whose keys are the user's own."""
 
-_seen: dict[str, str] = {}
-
 
 class Secret(str):
     """The value of an environment variable, which is stored and shown as `env:NAME`."""
@@ -36,9 +35,12 @@ class Secret(str):
     def of(cls, variable: str, value: str) -> "Secret":
         secret = cls(value)
         secret.variable = variable
-        if len(value) >= 8:  # Anything shorter also occurs by chance.
-            _seen[value] = variable
+        redaction.register(variable, value)
         return secret
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker that is sent one learns to redact it."""
+        return Secret.of, (self.variable, str(self))
 
     def __repr__(self) -> str:
         return repr(f"env:{self.variable}")
@@ -97,13 +99,6 @@ def find(values: Any) -> Iterator[Secret]:
     elif isinstance(values, Mapping | list | tuple):
         for item in values.values() if isinstance(values, Mapping) else values:
             yield from find(item)
-
-
-def redact(text: str) -> str:
-    """For a message that may repeat a secret, such as an exception from the user's code."""
-    for value, variable in _seen.items():
-        text = text.replace(value, f"env:{variable}")
-    return text
 
 
 def _with_texts(value: Any, change: Callable[[str, str], str], is_argument: bool = False, key: str = "") -> Any:

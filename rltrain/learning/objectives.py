@@ -13,6 +13,7 @@ from rltrain.config.schema.algorithm import AlgorithmConfig
 from rltrain.extensions import blame
 from rltrain.learning.batch import Targets
 from rltrain.learning.custom import TensorFunction
+from rltrain.redaction import excerpt
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class PolicyLoss:
             per_token = self.custom.compute(logprobs=logprobs, old_logprobs=old, advantages=advantages, mask=mask)
             with blame("algorithm.loss"):
                 if not isinstance(per_token, Tensor):
-                    raise ValueError(f"it should return a tensor, not {per_token!r:.80}")
+                    raise ValueError(f"it should return a tensor, not {excerpt(per_token)}")
                 check_tokens(mask, result=per_token)
                 if not per_token.requires_grad:
                     raise ValueError("its result does not depend on the log-probs, so it has no gradient")

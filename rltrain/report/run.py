@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.config.rules import flatten
-from rltrain.config.secrets import adopt, hidden, redact
+from rltrain.config.secrets import adopt, hidden
 from rltrain.config.stored import read_stored
 from rltrain.errors import InputError, describe
+from rltrain.redaction import redact
 from rltrain.runs import warning_file
 from rltrain.runs.folder import RunFolder
 

@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
 from rlgym.text.tools.calls import LLAMA, QWEN
-from rltrain.config.secrets import redact
+from rltrain.redaction import redact
 from rltrain.report.run import Json, Run
 from rltrain.runs import turns
 

@@ -11,6 +11,7 @@ import numpy as np
 from rlgym import Task
 from rltrain.algorithms.ties import is_tie
 from rltrain.errors import InputError, RunStoppedError, suggest
+from rltrain.redaction import excerpt
 from rltrain.runs.user_function import RaisedError, UserFunction
 from rltrain.trajectory import Trajectory
 
@@ -59,6 +60,6 @@ def _ask(function: UserFunction, group: Group) -> bool:
     # A forgotten `return` would otherwise reject every group, and a list of verdicts would keep every one.
     if not isinstance(verdict, bool | np.bool_):
         raise RunStoppedError(
-            f"rollout.filter returned {verdict!r:.80} for the group of row {row}. It should return True or False."
+            f"rollout.filter returned {excerpt(verdict)} for the group of row {row}. It should return True or False."
         )
     return bool(verdict)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from rltrain.errors import InputError, suggest
+from rltrain.redaction import excerpt
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_peers import Logged, completion, sample
 
@@ -129,7 +130,9 @@ def read_list(result: Any, count: int) -> Sequence[Any]:
     """What a function of a whole group returned for each response."""
     items = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(items, list | tuple) or len(items) != count:
-        raise ValueError(f"the reward returned {result!r:.80}, not a list with a score for each of {count} responses")
+        raise ValueError(
+            f"the reward returned {excerpt(result)}, not a list with a score for each of {count} responses"
+        )
     return items
 
 
@@ -138,11 +141,11 @@ def read_score(result: Any) -> tuple[float | None, dict[str, float]]:
     parts = {}
     if isinstance(result, Mapping):
         if "score" not in result:
-            raise ValueError(f'the reward returned a dict without "score": {result!r:.80}')
+            raise ValueError(f'the reward returned a dict without "score": {excerpt(result)}')
         numbers = {str(name): _number(value) for name, value in result.items() if name != "score"}
         parts, result = {name: value for name, value in numbers.items() if value is not None}, result["score"]
     if result is not None and _number(result) is None:
-        raise ValueError(f"the reward returned {result!r:.80}, not a finite number, a dict with a score, or None")
+        raise ValueError(f"the reward returned {excerpt(result)}, not a finite number, a dict with a score, or None")
     return _number(result), parts
 
 

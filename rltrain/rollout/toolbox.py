@@ -9,6 +9,7 @@ from rlgym.text.env import Message
 from rlgym.text.tools.calls import ToolCall
 from rlgym.text.tools.tool import ToolError, tools_of
 from rltrain.errors import describe
+from rltrain.redaction import redact
 
 
 class Toolbox:
@@ -38,7 +39,7 @@ def show_error(error: BaseException | str) -> Message:
 
 def observation(call: ToolCall, shown: Message, limit: int) -> Message:
     # A file's name may hold half a surrogate pair, which no tokenizer takes.
-    text = shown["content"].encode(errors="replace").decode()
+    text = redact(shown["content"]).encode(errors="replace").decode()
     if len(text) > limit:
         head, tail = text[: limit - limit // 2], text[len(text) - limit // 2 :]
         text = f"{head}\n[{len(text) - limit} characters left out]\n{tail}"

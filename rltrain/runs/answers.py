@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rltrain.config.secrets import redact
+from rltrain.redaction import redact
 from rltrain.runs import atomic, turns
 from rltrain.runs.turns import Decode, Turn
 from rltrain.trajectory import Trajectory

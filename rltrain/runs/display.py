@@ -19,8 +19,8 @@ from rich.text import Text
 
 from rltrain.config.load import AnyConfig
 from rltrain.config.rules import flatten
-from rltrain.config.secrets import redact
 from rltrain.errors import printable
+from rltrain.redaction import redact
 from rltrain.runs import outcome, warning_file
 from rltrain.runs.answers import Answer
 from rltrain.runs.folder import RunFolder

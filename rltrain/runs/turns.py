@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
-from rltrain.config.secrets import redact
+from rltrain.redaction import redact
 from rltrain.trajectory import Trajectory
 
 Turn = dict[str, str]

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rltrain.config.secrets import redact
 from rltrain.errors import closing_message
+from rltrain.redaction import redact
 from rltrain.runs import atomic
 
 _NAME = "warnings.jsonl"

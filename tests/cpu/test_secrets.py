@@ -6,6 +6,7 @@ import pytest
 import tiny
 
 from rltrain import InputError, cli
+from rltrain.errors import RltrainError
 
 KEY = "q7Lm2Xw9Zr4Tb8Nc5Vd1"
 REWARD = f"""
@@ -81,3 +82,51 @@ def test_a_run_that_stored_a_secret_goes_on_and_writes_it_no_more(train, monkeyp
     assert cli.main(["report", "run", "--to", "page.html"]) == 0 and holding_the_key(".") == [Path("run/config.yaml")]
     assert cli.main(["train", "run.dir=run", "trainer.steps=4"]) == 0
     assert tiny.read_metrics(folder)[-1]["reward/mean"] > 0 and holding_the_key(".") == []
+
+
+# Each text puts the key across the place where it is cut.
+CUT = """
+import json
+
+def score(response, level, api_key):
+    if level % 2:
+        raise ValueError("." * 288 + api_key)
+    return "." * 67 + api_key
+
+class Service:
+    def __init__(self, api_key):
+        self._key = api_key
+
+    def peek(self):
+        if not hasattr(self, "_called"):
+            self._called = True
+            raise ValueError("." * 288 + self._key)
+        return "." * 188 + self._key + "." * 400
+
+def note(transcript):
+    with open("results", "a") as file:
+        file.writelines(json.dumps(said["content"]) + "\\n" for said in transcript if said["role"] == "tool")
+    return 0
+"""
+
+
+@pytest.mark.parametrize("level", [0, 1], ids=["returned", "raised"])
+def test_no_part_of_a_key_is_left_where_a_rewards_failure_is_cut_short(train, monkeypatch, capsys, level):
+    Path("cut.py").write_text(CUT)
+    monkeypatch.setenv("SCORER_KEY", f"{KEY}\n")  # As when it comes from a file.
+    data = tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": "a?", "level": level}] * 3)
+    with pytest.raises(RltrainError) as caught:
+        train(**{"data.train": data, "reward.function": "cut.py:score", "reward.args.api_key": "env:SCORER_KEY"})
+    said = "".join([*capsys.readouterr(), str(caught.value), *map(Path.read_text, Path().glob("run/*.jsonl"))])
+    assert "....env:SCORER" in said and KEY[:8] not in said
+
+
+def test_the_policy_reads_no_part_of_a_key_that_a_tool_repeats(train, monkeypatch):
+    Path("cut.py").write_text(CUT)
+    monkeypatch.setenv("SCORER_KEY", KEY)
+    agent = {"tools": [{"id": "cut.py:Service", "args": {"api_key": "env:SCORER_KEY"}}], "max_observation_chars": 400}
+    agent |= {"call_format": f"{Path(__file__).with_name('agent_code.py')}:ALWAYS", "max_turns": 3}
+    rollout = {"prompts_per_step": 1, "group_size": 2, "stop": tiny.TOKENS}
+    train(agent=agent, rollout=rollout, **{"reward.function": "cut.py:note", "trainer.steps": 1})
+    results = Path("results").read_text().splitlines()
+    assert len(results) == 4 and all("....env:SCORER" in result and KEY[:8] not in result for result in results)
