@@ -1,19 +1,25 @@
 """Builds the environments that a run names, and says which one each row belongs to."""
 
+import copy
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlgym import TextEnv, registry
 from rltrain.config.schema import Config
 from rltrain.data.columns import spelling
+from rltrain.data.prompts import Posed
 from rltrain.data.rows import Row
 from rltrain.data.tasks import env_of_source, name_in
 from rltrain.errors import InputError, suggest
 from rltrain.extensions import blame
+from rltrain.rollout.env_copies import state_of
 from rltrain.rollout.env_instances import EnvSpec
 
 log = logging.getLogger(__name__)
+
+_TRIED_ROWS, _TRIED_DRAWS = 64, 16
 
 
 class Environments:
@@ -39,6 +45,33 @@ class Environments:
         with blame(setting):
             factory = registry.find(env_id)
             self.built[key], self.specs[key] = registry.build(factory, args), EnvSpec(factory, args, alone)
+
+    def own_rows(self, key: str, split: str) -> list[dict[str, Any]]:
+        env, spec = self.built[key], self.specs[key]
+        state = state_of(env)
+        rows = [dict(row) for row in env.tasks(split) or ()]
+        if state_of(env) != state:
+            self.specs[key] = replace(spec, splits=(*spec.splits, split))
+        return rows
+
+    def check_prompt(self, key: str, posed: Sequence[Posed]) -> None:
+        """Each episode calls `prompt` again. Refuses one that would then keep another draw than the policy has read."""
+        env, own = self.built[key], [item for item in posed if item.env == key]
+
+        def again(item: Posed) -> object:
+            with blame(f"{item.place}: prompt, which each episode calls again"):
+                return copy.deepcopy(env.prompt(copy.deepcopy(item.task)))
+
+        for item in own[:: len(own) // _TRIED_ROWS + 1]:
+            if (messages := again(item)) == item.messages:
+                continue
+            state = state_of(env)
+            if any(again(item) != messages for _ in range(_TRIED_DRAWS)) and state_of(env) != state:
+                raise InputError(
+                    f"{item.place}: prompt keeps something in the environment, and gives other messages each time, so "
+                    "an episode's state would not match what the policy reads. Keep what it draws in task.row instead."
+                )
+            return
 
     def scores(self, key: str) -> bool:
         reward = self._config.reward

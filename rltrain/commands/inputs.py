@@ -73,6 +73,8 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
     evaluation = {s.name: reader.pose([rows[: s.limit] for rows in sets[s.name]], s)[0] for s in config.eval.datasets}
     envs.closed = True
     everything = [item for items in (posed, *evaluation.values()) for item in items]
+    for key in filter(reader.script.may_keep_prompts_state, envs.built):
+        envs.check_prompt(key, everything)
     reward = _plan_reward(config, envs, reader.script, everything) if everything else None
     script = replace(reader.script, mixed=len({item.env for item in posed}) > 1)
     if script.function and reward:
@@ -176,22 +178,15 @@ class _Reader:
     def _pose(self, row: Row, task: Task, own: str | None) -> Posed:
         key = own or self.envs.key_of(row)
         env = self.envs.built[key] if key else None
-        held = dict(vars(env)) if env else {}
         [item] = pose([row], [task], env, bool(key and self.envs.scores(key)))
-        keeps_state = env and any(held.get(name) is not value for name, value in vars(env).items())
-        if keeps_state and pose([row], [task], env, False)[0].messages != item.messages:
-            raise InputError(
-                f"{row.place}: prompt keeps something in the environment, and gives other messages each time, so an "
-                "episode's state would not match what the policy reads. Draw it in tasks(), and keep it in the row."
-            )
         with blame(f"{row.place}: its tools"):
             return replace(item, env=key, tools=self.script.schemas(key, task))
 
     def _own_rows(self, key: str | None, dataset: EvalSetConfig | None) -> list[Row]:
         split = (dataset or self.config.data).split
         with blame("env.id"):
-            values = (self.envs.built[key].tasks(split) if key else None) or []
-            rows = [Row(f"{split} task {number}", dict(row)) for number, row in enumerate(values, 1)]
+            values = self.envs.own_rows(key, split) if key else []
+        rows = [Row(f"{split} task {number}", row) for number, row in enumerate(values, 1)]
         if not rows:
             setting = f"eval.datasets: the path of {dataset.name}" if dataset else "data.train"
             raise InputError(f'{setting} is not set, and the environment has no "{split}" tasks of its own.')

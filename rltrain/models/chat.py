@@ -121,7 +121,10 @@ class Chat:
             text = self._template.apply(escaped, shown)
             # A user's own template may leave a message out on purpose.
             if not self._config.template and (role := self._template.role_left_out(escaped, shown)) is not None:
-                raise ValueError(f'the chat template leaves out its message with the role "{unescape(role):.40}"')
+                raise ValueError(
+                    f'the chat template leaves out its message with the role "{unescape(role):.40}". Give that another '
+                    "role, or join it to a message that the template shows"
+                )
             if system and messages[0]["content"] == system and system.strip() not in unescape(text):
                 raise ValueError("the chat template leaves chat.system_prompt out")
             if shown and shown[0]["function"]["name"] not in text:

@@ -144,6 +144,23 @@ class Copier:
         return True
 
 
+def state_of(env: object) -> dict[str, object]:
+    """For each attribute, what differs once it has been changed. Drawing from a random generator changes nothing."""
+
+    def place(part: Any) -> int | None:
+        is_code = _is_constant(part) and not isinstance(part, bytes | str)
+        return 0 if part is env or is_code or _is_generator(part) else None
+
+    def digest(value: Any) -> object:
+        try:
+            _Pickler(file := _Digest(_WATCHED_BYTES), place).dump(value)
+        except Exception:
+            return id(value)
+        return file.hash.digest()
+
+    return {name: digest(value) for name, value in vars(env).items()}
+
+
 def _is_closure(value: Any) -> bool:
     return isinstance(value, FunctionType) and bool(value.__closure__)
 

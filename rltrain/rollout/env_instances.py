@@ -1,5 +1,6 @@
 """Gives each episode an environment of its own."""
 
+import copy
 import logging
 import random
 import sys
@@ -25,6 +26,8 @@ class EnvSpec:
     args: dict[str, Any]
     alone: bool = False
     """An evaluation set's own environment, which scores by itself whatever `reward.function` or `reward.terms` say."""
+    splits: tuple[str, ...] = ()
+    """Those for which `tasks` leaves something in the environment, so that calling it is part of building one."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,8 @@ class EnvInstances:
         seed_generators(seed)
         copier = self._copier
         env = copier.copy(seed) if copier else self._build()
-        env.prompt(replace(task, transcript=[]))
+        # What `prompt` wrote into the task when it was rendered is what the policy has read, and must stay.
+        env.prompt(copy.deepcopy(replace(task, transcript=[])))
         return Instance(env, bool(copier and copier.shares_state))
 
     def was_disturbed(self, instance: Instance) -> bool:
@@ -77,7 +81,10 @@ class EnvInstances:
         return self._copier is None
 
     def _build(self) -> TextEnv:
-        return registry.build(self._spec.factory, self._spec.args)
+        env = registry.build(self._spec.factory, self._spec.args)
+        for split in self._spec.splits:
+            list(env.tasks(split) or ())
+        return env
 
 
 def seed_generators(seed: int) -> None:

@@ -16,6 +16,7 @@ import cloudpickle
 import psutil
 
 from rlgym import names
+from rltrain.errors import InputError, describe
 from rltrain.runs.signals import STOP_SIGNALS
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -34,8 +35,14 @@ def start(code: str, environment: Mapping[str, str] | None = None) -> subprocess
 
 def first_message(value: object) -> bytes:
     """`value`, after the user's source files as the run began with them. `read_first_message` reads both."""
-    # cloudpickle, so that a class from a script or a notebook travels too.
-    return pickle.dumps((names.pinned(), cloudpickle.dumps(value)))
+    try:
+        # cloudpickle, so that a class from a script or a notebook travels too.
+        return pickle.dumps((names.pinned(), cloudpickle.dumps(value)))
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise InputError(
+            "An environment, a tool or a function of your script uses something that cannot be sent to its worker "
+            f"process: {describe(error)}. Define it in a file of its own, and name it as file.py:name."
+        ) from None
 
 
 def read_first_message(requests: BinaryIO) -> Any:

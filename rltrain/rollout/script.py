@@ -118,6 +118,11 @@ class Script:
         """A built-in `score` reads nothing that an episode leaves behind, so any of the reward's workers can run it."""
         return env is not None and self._takes_part(env) and self.scores(env) and _is_users(self.envs[env].score)
 
+    def may_keep_prompts_state(self, env: str) -> bool:
+        """Whether the user's own `prompt` could leave something in the environment that an episode then reads."""
+        is_read = self._takes_part(env) or (self.scores(env) and _is_users(self.envs[env].score))
+        return is_read and _is_users(self.envs[env].prompt)
+
     def _takes_part(self, env: str | None) -> bool:
         """Whether an episode calls the environment before it is scored."""
         if env is None or (self.function and not self.function.takes("tools")):

@@ -104,6 +104,48 @@ class Riddle(TextEnv):
         return response == str(self.number)
 
 
+class RiddleOnABoard(Riddle):
+    def __init__(self):
+        self.board = Board()
+
+    def prompt(self, task):
+        self.board.moves[:] = [random.random()]
+        return [{"role": "user", "content": f"{self.board.moves[0]}?"}]
+
+
+class RiddleInTheRow(TextEnv):
+    """Its prompt draws from what it loads on first use."""
+
+    def prompt(self, task):
+        if not hasattr(self, "numbers"):
+            self.numbers, self.rng = range(10**9), random.Random()
+        task.row["number"] = self.rng.choice(self.numbers)
+        return [{"role": "user", "content": f"{task.row['number']}?"}]
+
+    def score(self, response, task):
+        return task.transcript[0]["content"] == f"{task.row['number']}?"
+
+
+class Quiz(TextEnv):
+    """Its prompt reads what `tasks` has kept."""
+
+    def tasks(self, split):
+        self.questions = ["a?", "ab?"]
+        for level in range(2):
+            yield {"prompt": "?", "level": level}
+
+    def prompt(self, task):
+        return [{"role": "user", "content": self.questions[task.row["level"]]}]
+
+    def score(self, response, task):
+        return len(task.transcript[0]["content"])
+
+
+class QuizWithReplies(Quiz):
+    def reply(self, transcript, task):
+        return self.questions[0] if len(transcript) < 3 else None
+
+
 def is_alive(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

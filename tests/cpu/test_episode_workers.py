@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import sys
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -53,9 +55,31 @@ def test_an_episode_is_scored_on_its_own_state_and_a_costly_environment_is_not_b
     assert len(notes("builds")) < 18
 
 
-def test_a_prompt_that_draws_the_episodes_state_at_random_is_refused(play):
+@pytest.mark.parametrize("name", ["Riddle", "RiddleOnABoard"])
+def test_a_prompt_that_draws_the_episodes_state_at_random_is_refused(play, name):
     with pytest.raises(InputError, match="prompt keeps something in the environment"):
-        play([{}], **{"env.id": f"{CODE}:Riddle"})
+        play([{}], **{"env.id": f"{CODE}:{name}"})
+
+
+def test_a_score_reads_what_the_prompt_drew_and_kept_in_the_row(play):
+    trajectories, _ = play([{}] * 2, **{"env.id": f"{CODE}:RiddleInTheRow"})
+    assert [t.reward for t in trajectories] == [1] * 4
+
+
+@pytest.mark.parametrize(("name", "turns"), [("Quiz", 1), ("QuizWithReplies", 2)])
+def test_an_episode_has_what_tasks_kept_in_the_environment(play, name, turns):
+    trajectories, _ = play([{}] * 2, **{"env.id": f"{CODE}:{name}", "data.train": []})
+    assert [(t.reward, t.turns) for t in trajectories] == [(2, turns)] * 2 + [(3, turns)] * 2
+
+
+def test_a_scripts_own_function_plays_and_one_that_cannot_reach_its_worker_is_refused(play, monkeypatch):
+    script = {"__name__": "__main__", "held": 0.5}
+    exec("async def agent(policy, messages):\n    await policy.chat(messages)\n    return held", script)
+    monkeypatch.setattr(sys.modules["__main__"], "agent", script["agent"], raising=False)
+    assert [t.reward for t in play([{}], **{"rollout.function": "__main__:agent"})[0]] == [0.5] * 2
+    script["held"] = threading.Lock()
+    with pytest.raises(InputError, match=r"cannot be sent to its worker.*lock.*file\.py:name"):
+        play([{}], **{"rollout.function": "__main__:agent", "run.dir": "other"})
 
 
 def test_whatever_goes_wrong_in_a_tool_is_an_observation_but_an_outage_is_left_out(play):
