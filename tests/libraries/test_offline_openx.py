@@ -70,7 +70,7 @@ def record(one, **replaced):
     steps = {
         "observation": tensor(one.observations) if one.observations.ndim == 2 else image(one.observations),
         "action": tensor(np.concatenate([one.actions, np.ones_like(one.actions[:1])])),
-        "reward": tensor(np.r_[one.rewards, 7].astype(np.float32)),
+        "reward": tensor(np.r_[one.rewards, 0].astype(np.float32)),
         "is_first": tensor(last[::-1]),
         "is_last": tensor(last),
         "is_terminal": tensor(last & one.terminated),
@@ -95,8 +95,10 @@ class TestOpenX(EpisodeContract):
         return f"openx:{folder}", write(folder / "1.0.0", [records[:5], records[5:]])
 
 
-def test_the_last_rows_action_and_reward_are_kept_beside_the_instruction(tmp_path, one):
-    (episode,) = read_episodes(f"openx:{write(tmp_path, [[record(one)]])}")
+def test_the_last_rows_reward_goes_to_the_last_step_and_its_action_is_kept(tmp_path, one):
+    success = tensor(np.r_[one.rewards, 7].astype(np.float32))
+    (episode,) = read_episodes(f"openx:{write(tmp_path, [[record(one, reward=success)]])}")
+    np.testing.assert_allclose(episode.rewards, [*one.rewards[:-1], one.rewards[-1] + 7], rtol=1e-6)
     assert episode.info["instruction"] == "hold the pole upright ↑"
     assert episode.info["last_reward"] == 7 and episode.info["last_action"].tolist() == [1, 1]
     assert episode.info["episode_metadata"] == {"episode_id": 3}

@@ -73,5 +73,8 @@ def _episode(info: dict[str, Any]) -> Episode:
     for place in steps, observations if isinstance(observations, dict) else {}:
         for key in place.keys() & {"language_instruction", "natural_language_instruction"}:
             info["instruction"] = place[key].item(0)
+    earned = rewards[:-1].copy()
+    if np.isfinite(rewards[-1]):
+        earned[-1:] += rewards[-1]
     terminated = bool(np.any(steps.get("is_terminal", False)))
-    return Episode(observations, map_leaves(lambda leaf: leaf[:-1], actions), rewards[:-1], terminated, info)
+    return Episode(observations, map_leaves(lambda leaf: leaf[:-1], actions), earned, terminated, info)
