@@ -15,6 +15,10 @@ MASK = "action_mask"
 """The key of a Dict observation that says which choices are allowed."""
 
 
+class ContractError(ValueError):
+    """An environment does not do what it declares. The message says what it did, and what to change."""
+
+
 class Step(NamedTuple):
     """`reward` and the flags are [envs], or [envs, agents]. The receiver may keep every array."""
 
@@ -36,6 +40,14 @@ class Step(NamedTuple):
         """What a reset returns, in NumPy's arrays."""
         never = np.zeros_like(active)
         return cls(observation, np.zeros(active.shape, np.float32), never, never, observation, active)
+
+
+class Score(NamedTuple):
+    """A step as the game itself counts it, beneath any wrapper. Both have the shape of a `Step`'s reward."""
+
+    reward: Any
+    game_over: Any
+    """True once for each game. An episode that ends with a lost life is only a part of one."""
 
 
 class BatchedEnv(ABC):
@@ -60,6 +72,10 @@ class BatchedEnv(ABC):
     """None where arrays are NumPy's. A batched simulator names its device, such as `cuda:0`, returns its own kind of
     arrays, and takes any that are there and support DLPack."""
     frames_per_second: float = 30.0
+    score: Score | None = None
+    """Of the last step. None where that step's own rewards and flags are the game's."""
+    needs_normalization: bool = False
+    """It leaves the work of a `NormalizeObservation` wrapper to the policy, which can save and export its state."""
 
     @abstractmethod
     def reset(self, seed: int | None = None) -> Step:
@@ -68,6 +84,17 @@ class BatchedEnv(ABC):
     @abstractmethod
     def step(self, action: Tree) -> Step:
         """The actions of agents that are not active are ignored."""
+
+    def simulators(self) -> list[Any]:
+        """The objects that a step changes. Two environments that share one disturb each other."""
+        return [self]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What outlasts episodes, in JSON's types and NumPy's. It is saved with each checkpoint and with the policy."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Is called before the first reset of a resumed run, and of each evaluation."""
 
     def render(self) -> "NDArray[np.uint8] | None":
         """The first copy as [height, width, 3], if it can be drawn."""

@@ -13,6 +13,7 @@ from rlgym.control.env import BatchedEnv
 from rlgym.control.install_steps import STEPS
 from rlgym.control.libraries import LIBRARIES, library_of
 from rlgym.control.opengl import before_drawing
+from rlgym.control.usage import DEFAULT, Usage
 from rlgym.extras import how_to_install
 
 
@@ -21,7 +22,13 @@ class MissingLibraryError(names.UnknownNameError, ValueError):
 
 
 def make(
-    env_id: str, num_envs: int = 1, *, device: str = "cpu", render: bool = False, args: Mapping[str, Any] | None = None
+    env_id: str,
+    num_envs: int = 1,
+    *,
+    device: str = "cpu",
+    render: bool = False,
+    args: Mapping[str, Any] | None = None,
+    usage: Usage = DEFAULT,
 ) -> BatchedEnv:
     """`device` is a wish: only batched simulators follow it. `render` is needed for `BatchedEnv.render` to draw."""
     args = dict(args or {})
@@ -34,19 +41,19 @@ def make(
     factory = registry.find(env_id)
     if isinstance(factory, str):
         if library := library_of(factory):
-            return _from_library(library, factory.partition(":")[2], num_envs, str(device), render, args)
+            return _from_library(library, factory.partition(":")[2], num_envs, str(device), render, args, usage)
         _check_prefix(factory)
         factory = names.load(factory)
-    return factories.make(env_id, factory, num_envs, str(device), render, args)
+    return factories.make(env_id, factory, num_envs, str(device), render, args, usage)
 
 
 def _from_library(
-    library: str, name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]
+    library: str, name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage
 ) -> BatchedEnv:
     adapter = None
     try:
         adapter = import_module(f"rlgym.control.adapters.{library}")
-        env: BatchedEnv = adapter.make(name, num_envs, device, render, args)
+        env: BatchedEnv = adapter.make(name, num_envs, device, render, args, usage)
     except ModuleNotFoundError as error:
         if adapter and library not in STEPS:  # The library is there, so its extra would not help.
             raise

@@ -1,11 +1,13 @@
 """Arrays in the shape of Gymnasium's spaces."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
+from rlgym.control.checks import cast
 from rlgym.trees import Tree, map_leaves, named_leaves
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -25,25 +27,26 @@ def leaf_spaces(space: Space[Any]) -> Tree:
     return space
 
 
-def stacker(space: Space[Any]) -> Callable[[Sequence[Tree]], Tree]:
-    """Stacks values into new arrays of the space's types: many environments give float64 where they promise float32."""
-    leaves = leaf_spaces(space)
-    if leaves is space:
-        dtype = space.dtype
-        return lambda values: np.array(values, dtype)
-    return lambda values: map_leaves(lambda leaf, *parts: np.array(parts, leaf.dtype), leaves, *values)
+def caster(space: Space[Any], checks: bool = True) -> Callable[[Tree], Tree]:
+    """Copies a value into new arrays of the space's types: many environments give float64 for float32."""
+    casts = _casts(space, checks)
+    return lambda value: map_leaves(lambda convert, part: convert(part), casts, value)
 
 
-def check_observation(space: Space[Any], observation: Tree) -> None:
-    """Of one copy. A wrong shape would otherwise surface deep inside a network."""
+def stacker(space: Space[Any], checks: bool = True) -> Callable[[Sequence[Tree]], Tree]:
+    """The same for several values, along a new first axis."""
+    casts = _casts(space, checks)
+    if callable(casts):
+        return casts  # type: ignore[no-any-return]
+    return lambda values: map_leaves(lambda convert, *parts: convert(parts), casts, *values)
+
+
+def _casts(space: Space[Any], checks: bool) -> Tree:
     leaves = leaf_spaces(space)
-    try:
-        shapes = dict(named_leaves(map_leaves(lambda _, part: list(np.shape(part)), leaves, observation)))
-    except (LookupError, TypeError, ValueError):
-        raise ValueError(f"The observation does not have the parts of its space, {space}.") from None
-    for name, leaf in named_leaves(leaves):
-        if (shape := tuple(shapes[name])) != leaf.shape:
-            raise ValueError(f"The observation{name and ' ' + name} has shape {shape}, but its space has {leaf.shape}.")
+    names = (name for name, _ in named_leaves(leaves, "observation"))
+    return map_leaves(
+        lambda leaf: partial(cast, next(names), leaf) if checks else partial(np.array, dtype=leaf.dtype), leaves
+    )
 
 
 def blank(space: Space[Any]) -> Tree:

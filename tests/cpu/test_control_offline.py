@@ -80,7 +80,7 @@ def test_a_missing_library_names_the_extra(tmp_path, monkeypatch, name, module):
     monkeypatch.setitem(sys.modules, module, None)
     (tmp_path / "features.json").write_text("{}")
     (tmp_path / "data").touch()
-    refused(f"{name}:{tmp_path / 'data'}", rf"needs {module}: pip install 'rltrain\[offline\]'")
+    refused(f"{name}:{tmp_path / 'data'}", rf"needs {module}.*uv sync --extra offline")
 
 
 def test_an_episode_has_one_observation_more_than_it_has_steps():

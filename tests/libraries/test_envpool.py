@@ -62,3 +62,16 @@ def test_it_is_drawn():
 def test_what_cannot_work_is_refused(name, args, message):
     with pytest.raises((LookupError, ValueError), match=message):
         rlgym.make(f"envpool:{name}", num_envs=2, **args)
+
+
+def test_an_atari_game_s_own_score_is_kept_under_clipping_and_episodic_life():
+    env = rlgym.make("envpool:SpaceInvaders-v5", num_envs=1, reward_clip=True, episodic_life=True)
+    env.reset(0)
+    given, own, episodes = [], [], 0
+    while not (own and env.score.game_over[0]):
+        step = env.step(np.array([1]))
+        given.append(step.reward[0])
+        own.append(env.score.reward[0])
+        episodes += step.terminated[0]
+    # An invader is worth a multiple of 5.
+    assert episodes == 3 and max(given) == 1 and sum(own) >= 5 * sum(given) and sum(own) % 5 == 0

@@ -55,6 +55,55 @@ def test_atari_is_drawn_in_colour_and_at_the_game_s_speed():
     check_render(env)
 
 
+INVADERS = "gymnasium:ALE/SpaceInvaders-v5"
+
+
+def whole_game(env):
+    """Fires on the spot. Returns the rewards that training gets, the game's own, and the number of episodes."""
+    with closing(env):
+        env.reset(0)
+        given, own, episodes = [], [], 0
+        for _ in range(2000):
+            step = env.step(np.array([1]))
+            given.append(step.reward[0])
+            own.append(env.score.reward[0])
+            episodes += step.terminated[0]
+            if env.score.game_over[0]:
+                return given, own, episodes
+    raise AssertionError("the game did not end")
+
+
+def plain_rewards(env):
+    with closing(env):
+        env.reset(0)
+        rewards = []
+        while True:
+            step = env.step(np.array([1]))
+            rewards.append(step.reward[0])
+            if step.terminated[0]:
+                return rewards
+
+
+def test_native_atari_does_not_clip_unless_asked_to():
+    assert max(plain_rewards(rlgym.make(INVADERS, vectorize="native"))) >= 5
+
+
+@pytest.mark.parametrize(
+    ("plain", "args"),
+    [
+        ({"vectorize": "native"}, {"reward_clipping": True, "episodic_life": True}),
+        (
+            {},
+            {"preprocess": {"terminal_on_life_loss": True}, "wrappers": [{"ClipReward": {"max_reward": 1}}]},
+        ),
+    ],
+)
+def test_a_game_goes_on_after_a_lost_life_and_keeps_its_own_score(plain, args):
+    rewards = plain_rewards(rlgym.make(INVADERS, **plain))
+    given, own, episodes = whole_game(rlgym.make(INVADERS, **plain, **args))
+    assert own == rewards and given == np.minimum(rewards, 1).tolist() and episodes == 3
+
+
 def test_a_misspelt_game_gets_a_suggestion():
     with pytest.raises(LookupError, match="Did you mean ALE/Breakout-v5"):
         rlgym.make("gymnasium:ALE/Brakeout-v5")

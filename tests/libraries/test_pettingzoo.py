@@ -158,3 +158,28 @@ def test_a_wrong_name_or_argument_gets_a_suggestion():
         rlgym.make("pettingzoo:mpe/simple_spread_v3")
     with pytest.raises(LookupError, match="Did you mean continuous_actions"):
         rlgym.make("pettingzoo:simple_spread_v4", continuous=True)
+
+
+def test_a_wrapper_s_rewards_are_trained_on_and_the_game_s_own_are_kept(tmp_path):
+    (tmp_path / "clipped.py").write_text(CLIPPED)
+    plain = play(rlgym.make("pettingzoo:simple_spread_v4", num_envs=2, max_cycles=4), 5, seed=0)
+    env = rlgym.make(f"{tmp_path}/clipped.py:make", num_envs=2)
+    env.reset(0)
+    for expected, action in zip(plain[0][1:], plain[1], strict=True):
+        np.testing.assert_array_equal(env.step(action).reward, np.sign(expected.reward))
+        np.testing.assert_allclose(env.score.reward, expected.reward, rtol=1e-6)
+        np.testing.assert_array_equal(env.score.game_over, expected.truncated)
+
+
+CLIPPED = """
+import mpe2, numpy, pettingzoo
+from pettingzoo.utils.wrappers import BaseParallelWrapper
+
+class Signs(BaseParallelWrapper):
+    def step(self, actions):
+        seen, rewards, *rest = super().step(actions)
+        return seen, {agent: numpy.sign(reward) for agent, reward in rewards.items()}, *rest
+
+def make():
+    return Signs(pettingzoo.make("parallel", "mpe/simple_spread-v4", max_cycles=4))
+"""

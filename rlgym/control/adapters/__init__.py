@@ -1,4 +1,4 @@
-"""A module for each library, with `make(name, num_envs, device, render, args) -> BatchedEnv`."""
+"""A module for each library, with `make(name, num_envs, device, render, args, usage) -> BatchedEnv`."""
 
 import difflib
 import inspect

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from rlgym.control.adapters import unknown
 from rlgym.control.env import BatchedEnv
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 
@@ -43,7 +44,7 @@ class Brax(JaxEnv):
         return self._env.render(self.first_state().pipeline_state) if hasattr(self._env, "sys") else None
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if name not in envs._envs:
         raise unknown("Brax", name, envs._envs)
     if fixed := sorted(args.keys() & {"auto_reset", "batch_size"}):

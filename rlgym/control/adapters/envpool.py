@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import envpool
+import numpy as np
+from numpy.typing import NDArray
 
 from rlgym.control.adapters import naming_arguments, unknown
 from rlgym.control.adapters.gymnasium_vector import GymnasiumVector
 from rlgym.control.env import BatchedEnv, Step
+from rlgym.control.usage import Usage
 
 _OWN = {
     "seed": "The run's seed decides it.",
@@ -17,9 +20,9 @@ _OWN = {
 
 
 class Pool(GymnasiumVector):
-    def __init__(self, build: Callable[[int], Any]) -> None:
+    def __init__(self, build: Callable[[int], Any], usage: Usage) -> None:
         self._build = build
-        super().__init__(build(0))
+        super().__init__(build(0), usage=usage)
 
     def reset(self, seed: int | None = None) -> Step:
         if seed is not None:  # A pool takes its seeds only when it is built.
@@ -27,8 +30,15 @@ class Pool(GymnasiumVector):
             self.env = self._build(seed)
         return super().reset()
 
+    def _unwrapped_reward(self, reward: Any, info: dict[str, Any]) -> Any:
+        """Atari's `info` has the game's own reward and end, whatever `reward_clip` and `episodic_life` do."""
+        return np.array(info["reward"]) if "lives" in info and "reward" in info else None
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+    def _goes_on(self, info: dict[str, Any], terminated: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        return terminated & (np.asarray(info.get("terminated", 1)) == 0)
+
+
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if name not in (known := envpool.list_all_envs()):
         raise unknown("envpool", name, known)
     for key in _OWN.keys() & args:
@@ -42,4 +52,4 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
         seeds = [(seed + i) % 2**31 for i in range(num_envs)]
         return envpool.make_gymnasium(name, num_envs=num_envs, seed=seeds, **args)
 
-    return Pool(build)
+    return Pool(build, usage)

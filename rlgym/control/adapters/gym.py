@@ -13,6 +13,7 @@ from rlgym.control.adapters.gymnasium import Env, GymnasiumInstance, require_pic
 from rlgym.control.adapters.gymnasium_wrappers import from_settings
 from rlgym.control.copies import Copies, Instance
 from rlgym.control.env import BatchedEnv
+from rlgym.control.usage import Usage
 
 
 class FromGym(gymnasium.Env[Any, Any]):
@@ -36,6 +37,10 @@ class FromGym(gymnasium.Env[Any, Any]):
         observation, reward, done, info = result
         truncated = done and info.get("TimeLimit.truncated", False)
         return observation, reward, done and not truncated, truncated, info
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.env.unwrapped
 
     def render(self) -> Any:
         return self.env.render()
@@ -61,7 +66,7 @@ def _converted(space: Any) -> Any:
     return space
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     module, _, name = name.rpartition(":")
     if module:
         import_module(module)
@@ -77,10 +82,10 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
             require_pictures(name, env)
         for wrap in wrappers:
             env = wrap(env)
-        return GymnasiumInstance(env)
+        return GymnasiumInstance(env, usage=usage)
 
     with naming_arguments(name, args, lambda: _arguments(name)):
-        return Copies(build, num_envs)
+        return Copies(build, num_envs, usage)
 
 
 def _arguments(name: str) -> list[str]:

@@ -33,7 +33,7 @@ class Processes(AsyncVectorEnv):
 
 def _build_deaf(build: Build, parent: int) -> gymnasium.Env[Any, Any]:
     """A terminal or a scheduler signals every process of a job. Gymnasium also builds one copy in the parent."""
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+    for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
         if os.getpid() != parent and hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     return build()

@@ -13,8 +13,10 @@ from habitat.gym import make_gym_from_config
 
 from rlgym.control.adapters import unknown
 from rlgym.control.adapters.gymnasium_vector import GymnasiumVector
+from rlgym.control.checks import cast
 from rlgym.control.env import BatchedEnv
 from rlgym.control.spaces import leaf_spaces
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree, map_leaves
 
 
@@ -49,7 +51,9 @@ class Task(gymnasium.Env[Any, Any]):
 
     def _observation(self, observation: Tree) -> Tree:
         leaves = leaf_spaces(self.observation_space)
-        return map_leaves(lambda space, part: np.asarray(part, space.dtype).reshape(space.shape), leaves, observation)
+        return map_leaves(
+            lambda space, part: cast("observation", space, part).reshape(space.shape), leaves, observation
+        )
 
     def render(self) -> Any:
         return self._env.render("rgb_array") if self.render_mode else None
@@ -69,7 +73,7 @@ def _space(space: Any) -> Space[Any]:
     raise ValueError(f"A {type(space).__name__} cannot be batched. Leave its sensor out of habitat.gym.obs_keys.")
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if others := sorted(args.keys() - {"overrides"}):
         raise unknown("habitat", others[0], ["overrides"], "argument")
     overrides = args.get("overrides", [])

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from rlgym.control.adapters import unknown
 from rlgym.control.env import MASK, BatchedEnv
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 
@@ -97,7 +98,7 @@ def _as_dicts(record: Any) -> Tree:
     return jnp.asarray(record)
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if name not in (known := jumanji.registered_environments()):
         raise unknown("Jumanji", name, known)
     if render:

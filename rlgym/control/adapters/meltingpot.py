@@ -13,6 +13,7 @@ from rlgym.control.adapters import unknown
 from rlgym.control.copies import Copies, Instance, Outcome
 from rlgym.control.env import BatchedEnv
 from rlgym.control.global_random import drawing_from
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 
@@ -75,7 +76,7 @@ def _box(spec: Any) -> spaces.Box:
     return spaces.Box(-np.inf, np.inf, spec.shape, np.float32)
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if name in scenario.SCENARIOS:
         raise ValueError(f"{name} is a scenario. Train on its substrate, {scenario.get_config(name).substrate}.")
     if name not in substrate.SUBSTRATES:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from rlgym.control.adapters import unknown
 from rlgym.control.copies import Copies, Instance, Outcome
 from rlgym.control.env import MASK, BatchedEnv
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 _VIEWS = ("information_state", "observation")
@@ -91,7 +92,7 @@ class Game(Instance):
         return (dict(zip(self.agents, seen, strict=True)), active) if self.agents else (seen[0], active[0])
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if render:
         raise ValueError(f"openspiel:{name} cannot be drawn: OpenSpiel shows its games as text.")
     if name.startswith("python_"):

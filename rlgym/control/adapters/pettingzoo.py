@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping
 from copy import deepcopy
 from importlib import import_module
@@ -17,19 +18,44 @@ from rlgym.control.adapters import naming_arguments, parameters_of, unknown
 from rlgym.control.adapters.gymnasium import require_pictures
 from rlgym.control.copies import Copies, Instance, Outcome
 from rlgym.control.env import MASK, BatchedEnv
+from rlgym.control.layers import layers
 from rlgym.control.masks import InfoMask
 from rlgym.control.spaces import blank
+from rlgym.control.usage import Usage
+from rlgym.control.wrapper_state import WrapperState
 from rlgym.trees import Tree
+
+
+class _Rewards:
+    """Adds up what the game itself pays each agent, beneath wrappers such as SuperSuit's."""
+
+    def __init__(self, game: Any) -> None:
+        self._game, self._step, self._totals = game, game.step, defaultdict[Any, float](float)
+        game.step = self.step
+
+    def step(self, action: Any) -> Any:
+        result = self._step(action)
+        rewards = result[1] if isinstance(self._game, pettingzoo.ParallelEnv) else self._game.rewards
+        for agent, reward in rewards.items():
+            self._totals[agent] += np.asarray(reward).item()
+        return result
+
+    def take(self) -> Mapping[Any, float]:
+        totals, self._totals = self._totals, defaultdict(float)
+        return totals
 
 
 class _Agents(Instance):
     """Keeps a place for every possible agent, while PettingZoo lists only those that are there."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, usage: Usage) -> None:
         if not hasattr(env, "possible_agents"):
             raise ValueError(f"{type(env.unwrapped).__name__} needs possible_agents, since a batch has a fixed shape.")
         self.env, self._names = env, {agent: str(agent) for agent in env.possible_agents}
         self.agents = tuple(self._names.values())
+        is_wrapped = any(not type(layer).__module__.startswith("pettingzoo.") for layer in layers(env)[:-1])
+        self._rewards = _Rewards(layers(env)[-1]) if is_wrapped else None
+        self._state = WrapperState(layers(env)[:-1], freezes=usage.evaluation)
         self.frames_per_second = getattr(env, "metadata", {}).get("render_fps") or self.frames_per_second
         self.action_space = spaces.Dict([(name, env.action_space(agent)) for agent, name in self._names.items()])
         # At a reset, only the agent that moves first may have a mask. It stands for all with the same actions.
@@ -38,7 +64,8 @@ class _Agents(Instance):
         self._masks = {}
         for agent in self._names:
             info: Any = next((info for space, info in masked if space == env.action_space(agent)), {})
-            self._masks[agent] = InfoMask(env.observation_space(agent), env.action_space(agent), info)
+            own = env.observation_space(agent), env.action_space(agent)
+            self._masks[agent] = InfoMask(*own, info, expects_none=not usage.is_original)
         self.observation_space = spaces.Dict([(name, self._masks[agent].space) for agent, name in self._names.items()])
         self._blank = blank(self.observation_space)
 
@@ -66,6 +93,9 @@ class _Agents(Instance):
     def _outcome(self, rewards: Mapping[Any, Any], ends: dict[Any, bool]) -> Outcome:
         """`ends` says of each agent that has just ended whether it terminated."""
         reward = [0.0 if agent in self._out else np.asarray(rewards.get(agent, 0)).item() for agent in self._names]
+        if self._rewards:
+            unwrapped = self._rewards.take()
+            self.unwrapped_reward = [0.0 if agent in self._out else unwrapped[agent] for agent in self._names]
         ends = {agent: terminated for agent, terminated in ends.items() if agent not in self._out}
         for agent in ends:  # It stays in view, and the environment may reuse its arrays.
             self._seen[self._names[agent]] = deepcopy(self._seen[self._names[agent]])
@@ -74,6 +104,15 @@ class _Agents(Instance):
             ends |= dict.fromkeys(self._names.keys() - self._out, True)
         terminated, truncated = ([ends.get(agent) is value for agent in self._names] for value in (True, False))
         return Outcome(dict(self._seen), reward, terminated, truncated, active)
+
+    def simulator(self) -> Any:
+        return layers(self.env)[-1]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state.read()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state.write(state)
 
     def render(self) -> NDArray[np.uint8] | None:
         return np.array(self.env.render(), np.uint8) if getattr(self.env, "render_mode", None) == "rgb_array" else None
@@ -121,11 +160,11 @@ class InTurn(_Agents):
         return self._outcome(rewards, ends)
 
 
-def instance(env: Any) -> Instance:
-    return AllAtOnce(env) if isinstance(env, pettingzoo.ParallelEnv) else InTurn(env)
+def instance(env: Any, usage: Usage) -> Instance:
+    return AllAtOnce(env, usage) if isinstance(env, pettingzoo.ParallelEnv) else InTurn(env, usage)
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     env_id, args = _registered(name), args | ({"render_mode": "rgb_array"} if render else {})
     kind = "parallel" if env_id in pettingzoo.parallel_registry else "aec"
 
@@ -133,10 +172,10 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
         env = pettingzoo.make(kind, env_id, **args)
         if render:
             require_pictures(name, env)
-        return instance(env)
+        return instance(env, usage)
 
     with naming_arguments(name, args, lambda: parameters_of(type(pettingzoo.make(kind, env_id).unwrapped))):
-        return Copies(build, num_envs)
+        return Copies(build, num_envs, usage)
 
 
 def _registered(name: str) -> str:

@@ -17,6 +17,7 @@ from rlgym.control.adapters import unknown
 from rlgym.control.copies import Copies, Instance, Outcome
 from rlgym.control.env import BatchedEnv
 from rlgym.control.opengl import before_drawing
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 
@@ -73,7 +74,7 @@ def _arguments(task: Any) -> set[str]:
     return names - {"self", "args", "kwargs", "seed"} | {"max_episode_steps"}
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     before_drawing()  # A task's cameras draw even without `render`.
     vars(np).setdefault("product", np.prod)  # RoboHive 0.7's kitchen calls it, and NumPy 2 removed it.
     try:

@@ -8,6 +8,7 @@ from sklearn import datasets
 
 from rlgym.control.adapters import unknown
 from rlgym.control.env import BatchedEnv, Step
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 _CLASSES = ("breast_cancer", "digits", "iris", "wine")
@@ -17,11 +18,12 @@ _NUMBERS = ("diabetes", "linnerud")
 class Bandit(BatchedEnv):
     """An episode is one row, drawn at random. The right class earns 1, and a number minus its mean squared error."""
 
-    def __init__(self, name: str, num_envs: int, standardize: bool) -> None:
+    def __init__(self, name: str, num_envs: int, standardize: bool, split: str) -> None:
         features, targets = getattr(datasets, f"load_{name}")(return_X_y=True)
+        held_out = _held_out(features, targets) if split != "all" else np.zeros(len(features), bool)
         if standardize:
-            deviation = features.std(0)
-            features = (features - features.mean(0)) / np.where(deviation > 0, deviation, 1)
+            deviation = features[~held_out].std(0)
+            features = (features - features[~held_out].mean(0)) / np.where(deviation > 0, deviation, 1)
         if name in _CLASSES:
             self.action_space = spaces.Discrete(targets.max() + 1)
         else:
@@ -29,7 +31,9 @@ class Bandit(BatchedEnv):
             targets = 2 * (targets - targets.min(0)) / np.ptp(targets, axis=0) - 1
             self.action_space = spaces.Box(-1, 1, targets.shape[1:])
         self.num_envs, self.observation_space = num_envs, spaces.Box(-np.inf, np.inf, features.shape[1:])
-        self._features, self._targets, self._rng = features.astype(np.float32), targets, np.random.default_rng()
+        shown = held_out if split == "test" else ~held_out
+        self._features, self._targets = features[shown].astype(np.float32), targets[shown]
+        self._rng = np.random.default_rng()
 
     def reset(self, seed: int | None = None) -> Step:
         if seed is not None:
@@ -47,13 +51,23 @@ class Bandit(BatchedEnv):
         return self._features[self._rows]
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def _held_out(features: Any, targets: Any) -> Any:
+    """Every fifth row in the order of the targets, so that both parts cover them alike. Equal rows stay together."""
+    _, first, kind = np.unique(features, axis=0, return_index=True, return_inverse=True)
+    by_target = np.lexsort([first, targets.reshape(len(targets), -1)[first, 0]])
+    return np.isin(kind.ravel(), by_target[2::5])
+
+
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if name not in _CLASSES + _NUMBERS:
         raise unknown("sklearn", name, _CLASSES + _NUMBERS, "bundled data set")
-    for key in args.keys() - {"standardize"}:
-        raise unknown(f"sklearn:{name}", key, ["standardize"], "argument")
+    for key in args.keys() - {"standardize", "split"}:
+        raise unknown(f"sklearn:{name}", key, ["standardize", "split"], "argument")
     if not isinstance(standardize := args.get("standardize", True), bool):
         raise ValueError(f"standardize is {standardize!r}, but should be true or false.")
+    split = args.get("split", "all" if usage.is_original else "test" if usage.evaluation else "train")
+    if split not in ("train", "test", "all"):
+        raise ValueError(f"split is {split!r}, but should be train, test or all.")
     if render:
         raise ValueError(f"sklearn:{name} cannot be drawn.")
-    return Bandit(name, num_envs, standardize)
+    return Bandit(name, num_envs, standardize, split)

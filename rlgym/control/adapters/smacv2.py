@@ -16,6 +16,7 @@ from rlgym.control.adapters import unknown
 from rlgym.control.copies import Copies, Instance, Outcome
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.global_random import drawing_from
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 # PySC2 4.0.0 shuffles a palette on import with an argument that Python 3.11 removed. SMACv2 does not use that palette.
@@ -130,7 +131,7 @@ def _check_game(settings: dict[str, Any]) -> None:
         raise ValueError(f"{game.data_dir}/Maps/{path} is missing. Copy SMACv2's SMAC_Maps folder there.") from None
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     settings = scenario(name)
     known = signature(StarCraft2Env).parameters.keys() - {"seed", "continuing_episode"}
     if others := sorted(args.keys() - known):

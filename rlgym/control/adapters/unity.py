@@ -17,6 +17,7 @@ from rlgym.control.adapters import unknown
 from rlgym.control.copies import Copies, Instance, Outcome
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.spaces import blank
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 _ARGUMENTS = "agents", "time_scale", "no_graphics", "timeout_wait", "additional_args", "log_folder", "num_areas"
@@ -174,7 +175,7 @@ def _fill(batch: ActionTuple, row: int, action: Tree) -> None:
         (batch.discrete if batch.discrete.size else batch.continuous)[row] = action
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if not validate_environment_path(name):
         raise ValueError(f'There is no Unity executable at "{name}". Give the path of a build, as unity:path/to/Game.')
     if others := sorted(args.keys() - set(_ARGUMENTS)):

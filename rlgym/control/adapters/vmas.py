@@ -15,6 +15,7 @@ from vmas.simulator.environment import Environment
 
 from rlgym.control.adapters import unknown
 from rlgym.control.env import BatchedEnv, Step
+from rlgym.control.usage import Usage
 from rlgym.trees import Tree, map_leaves
 
 MAX_STEPS = 200
@@ -110,7 +111,7 @@ def _space(old: Any) -> Space[Any]:
     return spaces.Discrete(old.n) if hasattr(old, "n") else spaces.Box(old.low, old.high, dtype=np.float32)
 
 
-def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any]) -> BatchedEnv:
+def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if name not in (known := vmas.scenarios + vmas.mpe_scenarios + vmas.debug_scenarios):
         raise unknown("VMAS", name, known, "scenario")
     if fixed := sorted(args.keys() & {*FIXED, "seed", "device", "num_envs", "wrapper_kwargs"}):
