@@ -3,36 +3,39 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
-from gymnasium import Space, spaces
+from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 from safetensors import SafetensorError
 
-from rlgym.control.env import BatchedEnv
+from rlgym.control.env import BatchedEnv, ContractError
 from rlgym.control.registry import make
+from rlgym.control.usage import DEFAULT, VERSION, Usage
 from rlgym.trees import Tree, named_leaves
 from rltrain.config.control import ControlConfig, EnvConfig
 from rltrain.config.control_rules import algorithm_defaults
 from rltrain.config.rules import flatten, within
+from rltrain.control import version_1
 from rltrain.control.algorithm import Algorithm
+from rltrain.control.env_state import EnvState
 from rltrain.control.evaluation import play, summarize
 from rltrain.control.export import export
-from rltrain.control.loop import Evaluate, Loop, is_finished, planned_steps
+from rltrain.control.loop import POLICY_VERSION, Evaluate, Loop, is_finished, planned_steps
 from rltrain.control.networks import check_mask_place, is_normalizable
 from rltrain.control.stream import Stream
 from rltrain.data.order import derive_seed
-from rltrain.errors import InputError
+from rltrain.errors import InputError, RunStoppedError, check_version
 from rltrain.extensions import blame
 from rltrain.runs import atomic
-from rltrain.runs.checkpoints import Checkpoint
+from rltrain.runs.checkpoints import Checkpoint, read_manifest
 from rltrain.runs.display import show_outcome
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.ledger import Ledger
+from rltrain.runs.ledger import Ledger, Saveable
 from rltrain.runs.signals import StopRequest, stopping_on_signals
 from rltrain.trajectory import Metrics
 
@@ -48,11 +51,10 @@ _SHAPES_REPLAY = ("buffer.capacity", "buffer.prioritized", "buffer.alpha")
 def run_control(config: ControlConfig, folder: RunFolder, started: float) -> None:
     """`started` is when the command began, by `time.monotonic`."""
     device, scratch = choose_device(config.trainer.device), folder.path / ".replay"
+    likely = folder.likely_starting_point(config.run.resume)
+    usage = usage_for(config, likely.path if likely else None)
     with ExitStack() as stack:
-        stream = None
-        if config.env.id:
-            copies = config.env.num_envs or 1
-            stream = Stream(stack.enter_context(closing(open_env(config.env, copies, device))), device)
+        stream = _open_stream(config.env, config.env.num_envs or 1, device, usage, stack) if config.env.id else None
         stack.enter_context(folder.claim(config))
         start = folder.starting_point(config.run.resume)
         done, env_steps = (start.manifest.step, int(start.manifest.health.get("env_steps", 0))) if start else (0, 0)
@@ -63,46 +65,86 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float) -> Non
         stack.callback(atomic.erase, scratch)
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         torch.manual_seed(derive_seed(config.seed, "weights"))
-        name, algorithm = config.algorithm.name, build_algorithm(config, stream, device, scratch)
-        _check_observations(config, algorithm.observation_space, by_agent=bool(stream and stream.env.agents))
+        name, algorithm = config.algorithm.name, build_algorithm(config, stream, device, scratch, usage)
+        _check_observations(config, algorithm, by_agent=bool(stream and stream.env.agents))
         stack.enter_context(_threads(config.trainer.threads, algorithm.networks))
         log.info(f"Training {name} on {config.env.id or ', '.join(config.data.train)}, on {device}, in {folder.path}")
+        env_state = EnvState()
         if start:
             _resume(config, algorithm, start, folder)
+            env_state.load(start.path / "env")
 
-        evaluate = _evaluator(config, algorithm, stream, stack) if stream and config.eval.episodes else None
+        evaluate = None
+        if stream and config.eval.episodes:
+            evaluate = _evaluator(config, algorithm, _evaluation_stream(config, stream, usage, stack), env_state)
         best = "eval/return" if config.eval.every else "episode/return"
-        ledger = Ledger(folder, config, planned_steps(config), start, {"policy": algorithm}, algorithm.data, best)
+        saved: dict[str, Saveable] = {"policy": algorithm, "env": env_state}
+        ledger = Ledger(folder, config, planned_steps(config), start, saved, algorithm.data, best)
         stop = StopRequest(started, config.run.time_limit_s, lambda: ledger.longest_save_s)
-        loop = Loop(config, algorithm, None if config.data.train else stream, evaluate, ledger, stop)
-
+        loop = Loop(config, algorithm, None if config.data.train else stream, env_state, evaluate, ledger, stop)
         _check_room(config, algorithm, ledger)
-
-        def write_model(_: str, into: Path) -> None:
-            export(algorithm.policy, algorithm.observation_space, algorithm.action_space, into)
 
         with stopping_on_signals(stop), ledger.opened():
             if loop.stream:
-                # An environment's state cannot be saved, so a resumed run starts new episodes.
-                loop.stream.reset(derive_seed(config.seed, "env", done))
+                # An episode under way cannot be saved, so a resumed run starts new ones.
+                env_state.give(loop.stream.env)
+                _first_reset(loop.stream, derive_seed(config.seed, "env", done))
                 loop.stream.env_steps = env_steps
             loop.run()
-            folder.finish(ledger.step, ["model"], write_model)
+            folder.finish(ledger.step, ["model"], lambda _, into: write_policy(algorithm, stream, env_state, into))
         show_outcome(folder, config)
         log.info(f"The trained policy is in {folder.path / 'model'}")
 
 
-def open_env(config: EnvConfig, copies: int, device: torch.device, render: bool = False) -> BatchedEnv:
+def usage_for(config: ControlConfig, checkpoint: Path | None) -> Usage:
+    """For a run that starts at `checkpoint`. Cloning only evaluates in its environment."""
+    version = int(read_manifest(checkpoint).health.get(POLICY_VERSION, 1)) if checkpoint else VERSION
+    check_version(checkpoint, version, VERSION)
+    clones = bool(config.data.train)
+    return Usage(version, evaluation=clones, for_policy=version > 1 and not clones)
+
+
+def open_env(
+    config: EnvConfig, copies: int, device: torch.device, render: bool = False, usage: Usage = DEFAULT
+) -> BatchedEnv:
     assert config.id
     with blame("env.id"):
-        return make(config.id, copies, device=str(device), render=render, args=config.args)
+        return make(config.id, copies, device=str(device), render=render, args=config.args, usage=usage)
 
 
-def build_algorithm(config: ControlConfig, stream: Stream | None, device: torch.device, scratch: Path) -> Algorithm:
+def _open_stream(config: EnvConfig, copies: int, device: torch.device, usage: Usage, stack: ExitStack) -> Stream:
+    env = stack.enter_context(closing(open_env(config, copies, device, usage=usage)))
+    # Version 1 recorded the wrappers' returns, and `run.keep` compares a run's later ones with those.
+    return Stream(env, device, usage, unwrapped=not usage.is_original)
+
+
+def _first_reset(stream: Stream, seed: int) -> None:
+    try:
+        stream.reset(seed)
+    except RunStoppedError as error:
+        if isinstance(error.__cause__, ContractError):
+            raise InputError(f"env.id: {error.__cause__}") from None
+        raise
+
+
+def build_algorithm(
+    config: ControlConfig, stream: Stream | None, device: torch.device, scratch: Path, usage: Usage
+) -> Algorithm:
+    if stream and stream.env.needs_normalization:
+        config = config.model_copy(update={"model": config.model.model_copy(update={"normalize_observations": True})})
     name = config.algorithm.name
     build = getattr(import_module(f"rltrain.control.{name}"), name.capitalize())
     algorithm: Algorithm = build(config, stream, device, scratch)
+    algorithm.version = usage.version
+    if usage.is_original:
+        version_1.use_its_scales(algorithm.networks)
     return algorithm
+
+
+def write_policy(algorithm: Algorithm, stream: Stream | None, env_state: EnvState, folder: Path) -> None:
+    normalizes = bool(stream and stream.env.needs_normalization)
+    export(algorithm.policy, algorithm.observation_space, algorithm.action_space, folder, algorithm.version, normalizes)
+    env_state.save(folder)
 
 
 def choose_device(name: str) -> torch.device:
@@ -137,11 +179,13 @@ def _check_room(config: ControlConfig, algorithm: Algorithm, ledger: Ledger) -> 
     ledger.check_room(weights + moments + stored, weights, growth=max(0, final - stored))
 
 
-def _check_observations(config: ControlConfig, space: Space[Any], by_agent: bool) -> None:
+def _check_observations(config: ControlConfig, algorithm: Algorithm, by_agent: bool) -> None:
+    space = algorithm.observation_space
     for own in space.values() if by_agent and isinstance(space, spaces.Dict) else [space]:
         check_mask_place(own)
     default = algorithm_defaults()[config.algorithm.name]["model.normalize_observations"]
-    if config.model.normalize_observations != default and not is_normalizable(space):
+    # Under version 1, SAC had another default.
+    if config.model.normalize_observations != default and not is_normalizable(space) and algorithm.version > 1:
         raise InputError("model.normalize_observations has no effect: it leaves pictures, flags and choices alone.")
 
 
@@ -171,18 +215,29 @@ def load_checkpoint(algorithm: Algorithm, path: Path, with_replay: bool) -> None
         raise InputError(f"{path} does not fit this run: {str(error).rstrip('.')}.") from None
 
 
-def _evaluator(config: ControlConfig, algorithm: Algorithm, stream: Stream, stack: ExitStack) -> Evaluate:
-    """In copies of its own, so that it cuts no training episode short."""
+def _evaluation_stream(config: ControlConfig, training: Stream, usage: Usage, stack: ExitStack) -> Stream:
+    """Copies of its own, so that it cuts no training episode short."""
+    if config.data.train:
+        return training
+    copies = min(config.eval.episodes, training.env.num_envs)
+    stream = _open_stream(config.env, copies, training.device, replace(usage, evaluation=True), stack)
+    if config.eval.every and set(map(id, stream.env.simulators())) & set(map(id, training.env.simulators())):
+        raise InputError(
+            f"env.id: {config.env.id} gives the same object each time, so an evaluation would reset the episodes "
+            "that are training. Let it build a new one, or leave eval.every out."
+        )
+    return stream
+
+
+def _evaluator(config: ControlConfig, algorithm: Algorithm, stream: Stream, env_state: EnvState) -> Evaluate:
     episodes, seed = config.eval.episodes, derive_seed(config.seed, "eval")
-    if not config.data.train:
-        env = open_env(config.env, min(episodes, stream.env.num_envs), stream.device)
-        stream = Stream(stack.enter_context(closing(env)), stream.device)
 
     def evaluate(tick: Callable[[], None]) -> Metrics:
         def act(observation: Tree) -> Tree:
             tick()
             return algorithm.policy(observation)
 
+        env_state.give(stream.env)
         played = play(act, stream, episodes, config.eval.max_steps, seed)
         return summarize(played, stream.env.agents, "eval")
 

@@ -11,9 +11,17 @@ from typing import Any
 import torch
 
 from rlgym.trees import Tree, map_leaves
-from rltrain.commands.control import build_algorithm, choose_device, load_checkpoint, open_env
+from rltrain.commands.control import (
+    build_algorithm,
+    choose_device,
+    load_checkpoint,
+    open_env,
+    usage_for,
+    write_policy,
+)
 from rltrain.config.control import ControlConfig
 from rltrain.control import export
+from rltrain.control.env_state import EnvState
 from rltrain.control.evaluation import play, summarize
 from rltrain.control.stream import Ended, Stream
 from rltrain.data.order import derive_seed
@@ -24,30 +32,33 @@ from rltrain.trajectory import Metrics
 
 def export_checkpoint(config: ControlConfig, checkpoint: Path, folder: Path) -> None:
     """A checkpoint does not describe its networks, so the environment or the data shapes them, as in its run."""
-    cpu, stream = torch.device("cpu"), None
+    cpu, stream, usage = torch.device("cpu"), None, usage_for(config, checkpoint)
     with ExitStack() as stack:
         if config.env.id:
-            stream = Stream(stack.enter_context(closing(open_env(config.env, 1, cpu))), cpu)
+            stream = Stream(stack.enter_context(closing(open_env(config.env, 1, cpu, usage=usage))), cpu, usage)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rltrain-")))
-        algorithm = build_algorithm(config, stream, cpu, scratch)
+        algorithm = build_algorithm(config, stream, cpu, scratch, usage)
         load_checkpoint(algorithm, checkpoint, with_replay=False)
-        export.export(algorithm.policy, algorithm.observation_space, algorithm.action_space, folder)
+        write_policy(algorithm, stream, EnvState().load(checkpoint / "env"), folder)
 
 
 def score_policy(config: ControlConfig, folder: Path) -> tuple[Metrics, list[dict[str, Any]]]:
     """The metrics of a run's evaluation, with an interval, and a row for each agent's episode."""
     policy, description = export.load(folder)
     device, episodes = choose_device(config.trainer.device), config.eval.episodes
+    usage = export.usage_of(description)
 
     def act(observation: Tree) -> Tree:
         return policy(map_leaves(torch.Tensor.cpu, observation))
 
-    with closing(open_env(config.env, min(episodes, config.env.num_envs), device)) as env:
+    with closing(open_env(config.env, min(episodes, config.env.num_envs), device, usage=usage)) as env:
         for name in ("observation_space", "action_space"):
             theirs, ours = _unbounded(export.describe_space(getattr(env, name))), _unbounded(description[name])
             if theirs != ours:
                 raise InputError(f"env.id: the {name} of {config.env.id} is {theirs!s:.200}, not {ours!s:.200}.")
-        played = play(act, Stream(env, device), episodes, config.eval.max_steps, derive_seed(config.seed, "eval"))
+        EnvState().load(folder).give(env)
+        stream = Stream(env, device, usage)
+        played = play(act, stream, episodes, config.eval.max_steps, derive_seed(config.seed, "eval"))
     numbered = _by_episode(played)
     # The agents of one episode are not independent, so it gives one value to the interval.
     low, high = mean_interval([fmean(ended.total_reward for ended in agents) for agents in numbered]) or (None, None)

@@ -22,6 +22,7 @@ from rltrain.commands.control import open_env
 from rltrain.config.control import ControlConfig
 from rltrain.config.load import load_config
 from rltrain.control import export
+from rltrain.control.env_state import EnvState
 from rltrain.control.evaluation import play
 from rltrain.control.stream import Stream
 from rltrain.data.order import derive_seed
@@ -50,10 +51,12 @@ def main(arguments: Sequence[str]) -> None:
 
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
-    with closing(open_env(config.env, 1, torch.device("cpu"), render=True)) as env:
+    cpu, usage = torch.device("cpu"), export.usage_of(description)
+    with closing(open_env(config.env, 1, cpu, render=True, usage=usage)) as env:
         for name in ("observation_space", "action_space"):
             if export.describe_space(getattr(env, name)) != description[name]:
                 raise InputError(f"The {name} of {config.env.id} has changed since {run} was trained.")
+        EnvState().load(run / "model").give(env)
         steps = 0
         try:
             with staged(path) as partial, film(partial, env.frames_per_second) as add:
@@ -64,7 +67,7 @@ def main(arguments: Sequence[str]) -> None:
                     add(_draw(env, config.env.id))
                     return policy(observation)
 
-                played = play(act, Stream(env, torch.device("cpu")), 1, limit, seed)
+                played = play(act, Stream(env, cpu, usage), 1, limit, seed)
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file with --to.") from None
 

@@ -9,6 +9,7 @@ from gymnasium import Space
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from rlgym.control.usage import VERSION
 from rltrain.control.optimizer import Optimizer
 from rltrain.control.replay import ReplayBuffer
 from rltrain.trajectory import Metrics
@@ -28,6 +29,10 @@ class Algorithm(ABC):
     optimizers: Mapping[str, Optimizer]
     replay: ReplayBuffer | None = None
     """Saved with the weights."""
+    rows_per_step: int = 0
+    """The most that a step adds to `replay`."""
+    version: int = VERSION
+    """Of the `Usage` that its networks began to train under."""
     data: str | None = None
     """A fingerprint of the recorded episodes that it learns from."""
 
@@ -52,11 +57,24 @@ class Algorithm(ABC):
 
         return write
 
-    def save(self, folder: Path, snapshot: Callable[[Path], None] | None = None) -> None:
-        """With the networks of an earlier `snapshot`, if one is given."""
-        (snapshot or self.snapshot())(folder)
+    def save(self, folder: Path) -> None:
+        self.snapshot()(folder)
         if self.replay is not None:
             self.replay.save(folder / _REPLAY)
+
+    def before_step(self) -> Callable[[Path], None]:
+        """A function that saves what there is now, should the next step fail. It takes that step's rows back."""
+        networks, replay = self.snapshot(), self.replay
+        if replay is None:
+            return networks
+        rewind = replay.rewinder(self.rows_per_step)
+
+        def write(folder: Path) -> None:
+            networks(folder)
+            rewind()
+            replay.save(folder / _REPLAY)
+
+        return write
 
     def load(self, folder: Path, with_replay: bool = True) -> None:
         """Raises ValueError for the state of other networks."""

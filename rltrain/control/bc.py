@@ -45,6 +45,7 @@ class Bc(Algorithm):
     @torch.no_grad()
     def _survey(self) -> None:
         """Takes the statistics once, from all the data, and checks it against its masks."""
+        self.policy.span(*self._shown.action_range())
         for rows in torch.arange(len(self._shown)).tensor_split(self._minibatches):
             observation, action = self._shown[rows]
             self.policy.encoder.observe(observation)

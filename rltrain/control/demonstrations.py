@@ -102,6 +102,12 @@ class Demonstrations:
         tree = map_leaves(lambda column: torch.from_numpy(np.array(column)).to(self._device), tree)
         return tree["observation"], tree["action"]
 
+    def action_range(self) -> tuple[Tree, Tree]:
+        """The least and the largest value of each entry."""
+        actions = self._tree(self._rows)["action"]
+        low = map_leaves(lambda column: torch.tensor(np.array(column.min(0), np.float64)), actions)
+        return low, map_leaves(lambda column: torch.tensor(np.array(column.max(0), np.float64)), actions)
+
     def _tree(self, rows: Any) -> Tree:
         names = iter(rows.dtype.names)
         return map_leaves(lambda _: rows[next(names)], self._leaves)

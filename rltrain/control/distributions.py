@@ -18,8 +18,11 @@ _FORBIDDEN = -1e30
 
 _PADDING = 2 * _FORBIDDEN
 
-_WIDEST = 1e4
-"""Bounds that are further apart only stand for infinity."""
+
+def is_bounded(space: spaces.Box) -> Any:
+    """For each entry. Many environments write float32's largest number for infinity."""
+    half_width = space.high.astype(np.float64) / 2 - space.low.astype(np.float64) / 2
+    return space.bounded_below & space.bounded_above & (half_width < np.finfo(np.float32).max / 2)
 
 
 class Distribution(nn.Module, ABC):
@@ -136,13 +139,17 @@ class Gaussian(Distribution):
         super().__init__(space)
         self.size = self.numbers
         low, high = (torch.tensor(bound.astype(np.float64)).flatten() for bound in (space.low, space.high))
-        scaled = (low < high) & (high - low <= _WIDEST)
         self.low, self.high = nn.Buffer(low, persistent=False), nn.Buffer(high, persistent=False)
-        self.centre = nn.Buffer(
-            ((low + high) / 2).where(scaled, torch.zeros_like(low).clamp(low, high)), persistent=False
-        )
-        self.radius = nn.Buffer(((high - low) / 2).where(scaled, 1.0), persistent=False)
+        self.centre = nn.Buffer(torch.zeros_like(low).clamp(low, high))
+        self.radius = nn.Buffer(torch.ones_like(low))
         self.log_std = nn.Parameter(torch.zeros(self.size))
+        self.span(low, high, torch.tensor(is_bounded(space)).flatten())
+
+    def span(self, low: Tensor, high: Tensor, where: Tensor | bool = True) -> None:
+        """Makes these two -1 and 1, in the entries in which they differ."""
+        scaled = (low < high) & where
+        self.centre.copy_(((low + high) / 2).where(scaled, self.centre))
+        self.radius.copy_(((high - low) / 2).where(scaled, self.radius))
 
     def mode(self, outputs: Tensor) -> Tensor:
         return outputs

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
+from rlgym.control.env import MASK
 from rlgym.trees import Tree
 from rltrain.control.stream import Ended, Stream
+from rltrain.errors import RunStoppedError
 from rltrain.trajectory import Metrics
 
 
@@ -18,8 +22,11 @@ def play(policy: Callable[[Tree], Tree], stream: Stream, episodes: int, max_step
         stream.reset(seed + first)
         waiting = {(c, a) for c in range(min(copies, episodes - first)) for a in range(len(stream.env.agents) or 1)}
         for step in range(1, max_steps + 1):
+            _check_masks(stream)
             with torch.no_grad():
                 stream.step(policy(stream.current.observation))
+            if fault := stream.fault():
+                raise RunStoppedError(f"In an evaluation, {fault}")
             for ended in stream.tally() + (stream.unfinished() if step == max_steps else []):
                 if (ended.copy, ended.agent) in waiting:
                     waiting.remove((ended.copy, ended.agent))
@@ -27,6 +34,19 @@ def play(policy: Callable[[Tree], Tree], stream: Stream, episodes: int, max_step
             if not waiting:
                 break
     return played
+
+
+def _check_masks(stream: Stream) -> None:
+    """The policy would have to take a forbidden action. Only it knows whether a composite action's head is on."""
+    env, step = stream.env, stream.current
+    space: Any = env.action_space
+    for column, agent in enumerate(env.agents or [None]):
+        seen, action = (step.observation[agent], space[agent]) if agent else (step.observation, space)
+        if isinstance(seen, dict) and MASK in seen and isinstance(action, spaces.Discrete | spaces.MultiDiscrete):
+            sizes = np.ravel(action.n if isinstance(action, spaces.Discrete) else action.nvec).tolist()
+            mask = seen[MASK].reshape(env.num_envs, -1)[step.active.reshape(env.num_envs, -1)[:, column]]
+            if not all(part.any(1).all() for part in mask.split(sizes, 1)):
+                raise RunStoppedError(f"In an evaluation, {MASK} allowed no action. Allow one, or end the episode.")
 
 
 def summarize(episodes: Sequence[Ended], agents: Sequence[str], prefix: str) -> Metrics:
@@ -38,6 +58,8 @@ def summarize(episodes: Sequence[Ended], agents: Sequence[str], prefix: str) -> 
         f"{prefix}/length": fmean(ended.length for ended in episodes) if episodes else None,
         f"{prefix}/count": len(episodes),
     }
+    if any(ended.wrapped_reward is not None for ended in episodes):
+        metrics[f"{prefix}/wrapped_return"] = fmean(ended.wrapped_reward or 0.0 for ended in episodes)
     for index, agent in enumerate(agents):
         own = [ended.total_reward for ended in episodes if ended.agent == index]
         metrics[f"{prefix}/return/{agent}"] = fmean(own) if own else None

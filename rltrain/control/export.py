@@ -16,11 +16,12 @@ from gymnasium import Space, spaces
 from safetensors.torch import save_file
 from torch import nn
 
+from rlgym.control.usage import VERSION, Usage
 from rlgym.trees import Tree, map_leaves
 from rltrain.errors import InputError, check_version, describe
 
-FORMAT_VERSION = 1
 PROGRAM, WEIGHTS, DESCRIPTION = "policy.pt2", "policy.safetensors", "policy.json"
+_REPLACES = "replaces_wrappers"
 
 
 class _Program(nn.Module):
@@ -34,17 +35,28 @@ class _Program(nn.Module):
         return self.policy(observation)
 
 
-def export(policy: nn.Module, observation_space: Space[Any], action_space: Space[Any], folder: Path) -> None:
-    """Makes `folder`. The program runs on the CPU, wherever `policy` is."""
+def export(
+    policy: nn.Module,
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    folder: Path,
+    version: int = VERSION,
+    replaces_normalizer: bool = False,
+) -> None:
+    """Makes `folder`. The program runs on the CPU, wherever `policy` is.
+
+    `version` is that of the `Usage` that it was trained under. `replaces_normalizer`: it does the work of the
+    environment's `NormalizeObservation`.
+    """
     policy = deepcopy(policy).cpu().eval().requires_grad_(False)
     folder.mkdir()
     save_file({name: tensor.clone().contiguous() for name, tensor in policy.state_dict().items()}, folder / WEIGHTS)
     description = {
-        "rltrain_format_version": FORMAT_VERSION,
+        "rltrain_format_version": version,
         "torch_version": torch.__version__,
         "observation_space": describe_space(observation_space),
         "action_space": describe_space(action_space),
-    }
+    } | ({_REPLACES: ["NormalizeObservation"]} if replaces_normalizer else {})
     (folder / DESCRIPTION).write_text(json.dumps(description, allow_nan=False) + "\n", encoding="utf-8")
 
     example, batch = _example(observation_space), torch.export.Dim("batch")
@@ -61,7 +73,7 @@ def load(folder: Path) -> tuple[Callable[[Tree], Tree], dict[str, Any]]:
     """The policy, and what `policy.json` says of it."""
     try:
         description = json.loads((folder / DESCRIPTION).read_bytes())
-        check_version(folder, description["rltrain_format_version"], FORMAT_VERSION)
+        check_version(folder, description["rltrain_format_version"], VERSION)
         zipfile.ZipFile(folder / PROGRAM).close()  # Where it is cut short, torch 2.14 would log a traceback.
         with (folder / PROGRAM).open("rb") as file:
             program = torch.export.load(file).module()
@@ -70,6 +82,11 @@ def load(folder: Path) -> tuple[Callable[[Tree], Tree], dict[str, Any]]:
     except Exception as error:
         raise InputError(f"Cannot open the policy in {folder}: {describe(error)}") from None
     return lambda observation: program(_ordered(observation, description["observation_space"])), description
+
+
+def usage_of(description: dict[str, Any]) -> Usage:
+    """How to build an environment that shows the policy what it saw in training."""
+    return Usage(description["rltrain_format_version"], evaluation=True, for_policy=_REPLACES in description)
 
 
 def _ordered(tree: Tree, space: dict[str, Any]) -> Tree:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from time import perf_counter
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from rltrain.algorithms.schedules import lr_factor
 from rltrain.config.control import ControlConfig
 from rltrain.control.algorithm import Algorithm
+from rltrain.control.env_state import EnvState
 from rltrain.control.evaluation import summarize
 from rltrain.control.stream import Stream
 from rltrain.data.order import derive_seed
@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 
 Evaluate = Callable[[Callable[[], None]], Metrics]
 """It calls its argument before each move."""
+
+POLICY_VERSION = "policy_format_version"
+"""The entry of a manifest's `health` that holds `Algorithm.version`. Version 1 has none."""
 
 
 def planned_steps(config: ControlConfig) -> int:
@@ -44,6 +47,7 @@ class Loop:
     algorithm: Algorithm
     stream: Stream | None
     """None for an algorithm that learns from recorded episodes."""
+    env_state: EnvState
     evaluate: Evaluate | None
     ledger: Ledger
     stop: StopRequest
@@ -67,19 +71,24 @@ class Loop:
     def _step(self, step: int) -> None:
         config, started = self.config, perf_counter()
         torch.manual_seed(derive_seed(config.seed, "torch", step))
-        before = self.algorithm.snapshot() if self.ledger.unsaved else None
-        self.ledger.begin_update({"policy": partial(self.algorithm.save, snapshot=before)} if before else {})
+        self.ledger.begin_update(
+            {"policy": self.algorithm.before_step(), "env": self.env_state.snapshot()} if self.ledger.unsaved else {}
+        )
         metrics: Metrics = {"lr": self._set_lr(step)}
         metrics |= self.algorithm.step()
-        self._check_finite(step, metrics)
+        self._check(step, metrics)
         metrics |= self._account(perf_counter() - started)
+        health: dict[str, float] = {POLICY_VERSION: self.algorithm.version}
+        if self.stream:
+            health["env_steps"] = self.stream.env_steps
+            self.env_state.capture(self.stream.env)
 
         try:
             self.ledger.display.control_step(step, metrics, self._finished(step))
             if self._evaluates(step):
                 metrics |= self._evaluate(step)
         finally:  # The update stands, whatever became of the evaluation.
-            self.ledger.end_step(step, metrics, {"env_steps": self.stream.env_steps} if self.stream else {})
+            self.ledger.end_step(step, metrics, health)
         if self.ledger.is_due(step):
             self.ledger.save(may_return_early=True)
 
@@ -107,10 +116,10 @@ class Loop:
             optimizer.lr = lr
         return lr
 
-    def _check_finite(self, step: int, metrics: Metrics) -> None:
+    def _check(self, step: int, metrics: Metrics) -> None:
         # Even if the gradient is finite: normalisation clips an infinity, but its statistics keep it.
-        if name := self.stream and self.stream.not_finite():
-            raise RunStoppedError(f"In step {step}, the environment's {name} was NaN or infinite.")
+        if fault := self.stream and self.stream.fault():
+            raise RunStoppedError(f"In step {step}, {fault}")
         if not math.isfinite(metrics["grad_norm"] or 0.0):
             raise RunStoppedError(
                 f"In step {step}, the gradient was NaN or infinite. Lower optim.lr, or scale the rewards."

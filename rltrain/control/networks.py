@@ -11,10 +11,11 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from rlgym.control.checks import is_binary
 from rlgym.control.env import MASK
 from rlgym.trees import Tree
 from rltrain.config.control import ModelConfig
-from rltrain.control.normalization import Moments
+from rltrain.control.normalization import Moments, Range
 from rltrain.errors import InputError
 
 Path = tuple[str | int, ...]
@@ -86,12 +87,12 @@ class Encoder(nn.Module):
     def __init__(self, space: Space[Any], model: ModelConfig) -> None:
         super().__init__()
         self.vectors, self.pictures = nn.ModuleList(), nn.ModuleList()
-        leaves: list[_Numbers | _OneHot | _Picture] = []
+        leaves: list[_Numbers | _OneHot | Picture] = []
         for path, part in parts(space):
             if MASK in path:
                 continue
             if isinstance(part, spaces.Box) and _is_picture(part):
-                leaves.append(_Picture(path, part))
+                leaves.append(Picture(path, part))
             elif isinstance(part, spaces.Box | spaces.MultiBinary):
                 leaves.append(_Numbers(path, part, model.normalize_observations))
             elif isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
@@ -101,8 +102,8 @@ class Encoder(nn.Module):
                     f"env.id: {dotted(('observation', *path))} is a {type(part).__name__}, which no network reads. "
                     "Wrap the environment to drop it, or to make it a Box, Discrete, MultiDiscrete or MultiBinary."
                 )
-        self._vectors = [leaf for leaf in leaves if not isinstance(leaf, _Picture) and leaf.width]
-        self._pictures = [leaf for leaf in leaves if isinstance(leaf, _Picture)]
+        self._vectors = [leaf for leaf in leaves if not isinstance(leaf, Picture) and leaf.width]
+        self._pictures = [leaf for leaf in leaves if isinstance(leaf, Picture)]
         self.vectors.extend(self._vectors)
         self.pictures.extend(self._pictures)
         self.width = sum(leaf.width for leaf in leaves)
@@ -111,9 +112,15 @@ class Encoder(nn.Module):
 
     def observe(self, batch: Tree) -> None:
         """Updates the running statistics, if there are any."""
+        self.observe_pictures(batch)
         for leaf in self._vectors:
             if isinstance(leaf, _Numbers) and leaf.moments is not None:
                 leaf.moments.observe(at(batch, leaf.path).reshape(-1, leaf.width))
+
+    def observe_pictures(self, batch: Tree) -> None:
+        for leaf in self._pictures:
+            if isinstance(leaf.range, Range):
+                leaf.range.observe(at(batch, leaf.path))
 
     def forward(self, observation: Tree) -> Tensor:
         return self.embed(self.prepare(observation))
@@ -138,13 +145,7 @@ def check_mask_place(space: Space[Any]) -> None:
 
 def is_normalizable(space: Space[Any]) -> bool:
     boxes = (part for path, part in parts(space) if isinstance(part, spaces.Box) and MASK not in path)
-    return any(not _is_picture(box) and not _is_binary(box) for box in boxes)
-
-
-def _is_binary(space: spaces.Box | spaces.MultiBinary) -> bool:
-    return isinstance(space, spaces.MultiBinary) or bool(
-        not np.issubdtype(space.dtype, np.floating) and (space.low >= 0).all() and (space.high <= 1).all()
-    )
+    return any(not _is_picture(box) and not is_binary(box) for box in boxes)
 
 
 def side_by_side(columns: list[Tensor]) -> Tensor:
@@ -155,7 +156,7 @@ class _Numbers(nn.Module):
     def __init__(self, path: Path, space: spaces.Box | spaces.MultiBinary, normalize: bool) -> None:
         super().__init__()
         self.path, self.width = path, math.prod(space.shape)
-        self.moments = Moments(self.width) if normalize and not _is_binary(space) else None
+        self.moments = Moments(self.width) if normalize and not is_binary(space) else None
 
     def forward(self, values: Tensor) -> Tensor:
         if values.dim() != 2 or values.dtype != torch.float32:
@@ -190,7 +191,7 @@ def _is_picture(space: spaces.Box) -> bool:
     return side >= 5 if space.dtype == np.uint8 else side >= 32 and len(space.shape) > 2
 
 
-class _Picture(nn.Module):
+class Picture(nn.Module):
     """DQN's convolutions (Mnih et al., 2015), or finer ones where those do not fit. Stacked frames are channels."""
 
     def __init__(self, path: Path, space: spaces.Box) -> None:
@@ -198,7 +199,8 @@ class _Picture(nn.Module):
         self.path, (self.channels_last, height, width) = path, _layout(space.shape)
         channels = math.prod(space.shape) // (height * width)
         self.shape = (channels, height, width)
-        self.scale = 1 / float(space.high.max()) if 0 < space.high.max() < 2**16 else 1.0
+        self.upper_bound = float(space.high.max())
+        self.range: nn.Module = Range(max(self.upper_bound, 1.0) if space.dtype == np.uint8 else 1.0)
         if (side := min(height, width)) >= 36:
             self.width, plan = 512, [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
         else:
@@ -213,5 +215,5 @@ class _Picture(nn.Module):
     def forward(self, pictures: Tensor) -> Tensor:
         if self.channels_last:
             pictures = pictures.movedim(-1, -3)
-        features: Tensor = self.layers(pictures.reshape(-1, *self.shape).float() * self.scale)
+        features: Tensor = self.layers(self.range(pictures.reshape(-1, *self.shape).float()))
         return features

@@ -14,6 +14,7 @@ from rlgym.trees import Tree, map_leaves, named_leaves
 from rltrain.config.control import ControlConfig
 from rltrain.control.algorithm import Algorithm
 from rltrain.control.networks import Encoder
+from rltrain.control.normalization import Range
 from rltrain.control.replay import PrioritizedReplayBuffer, ReplayBuffer
 from rltrain.control.stream import Stream
 from rltrain.errors import InputError
@@ -39,6 +40,7 @@ class OffPolicy(Algorithm):
             )
         self.stream, self.config, self._steps = stream, config.algorithm, config.rollout.steps_per_env
         self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.rows_per_step = self._steps * env.num_envs
         parts = env.observation_space.spaces if isinstance(env.observation_space, spaces.Dict) else {}
         self.mask_space = parts.get(MASK)
         self.collected = 0
@@ -85,7 +87,7 @@ class OffPolicy(Algorithm):
 
     @torch.no_grad()
     def _collect(self) -> bool:
-        """False, with nothing stored, for a NaN or an infinity: a stopped run saves its buffer, and resumes with it."""
+        """False for a NaN or an infinity, to which the next action would answer with NaN."""
         observation, active = self.stream.current.observation, self.stream.current.active
         kept, action = self.explore(observation, self.collected < self.config.warmup_env_steps)
         step = self.stream.step(action)
@@ -97,7 +99,7 @@ class OffPolicy(Algorithm):
             "truncated": step.truncated,
             "next_observation": step.final_observation,
         }
-        if not _has_finite_sum((observation, step.reward, step.final_observation)) and self.stream.not_finite():
+        if not _has_finite_sum((observation, step.reward, step.final_observation)) and self.stream.fault():
             return False
         self.replay.extend(transitions, valid=active)
         count = int(active.sum())
@@ -120,11 +122,12 @@ def _has_finite_sum(tree: Tree) -> bool:
 
 
 class Target(nn.Module):
-    """A copy of a network that trails it."""
+    """A copy of a network that trails it. The two scale pictures alike."""
 
     def __init__(self, network: nn.Module, tau: float) -> None:
         super().__init__()
-        self.network, self._tau = deepcopy(network).requires_grad_(False), tau
+        shared = {id(module): module for module in network.modules() if isinstance(module, Range)}
+        self.network, self._tau = deepcopy(network, shared).requires_grad_(False), tau
         self._own: list[Tensor] = list(self.network.parameters())
         self._trained: list[Tensor] = list(network.parameters())
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rlgym.control.env import MASK
 from rlgym.trees import Tree, map_leaves
 from rltrain.config.control import HeadConfig, ModelConfig
-from rltrain.control.distributions import Categorical, Distribution, distribution_of
+from rltrain.control.distributions import Categorical, Distribution, Gaussian, distribution_of
 from rltrain.control.networks import (
     Encoder,
     Function,
@@ -161,6 +161,12 @@ class Policy(nn.Module):
 
     def from_env(self, action: Tree) -> ByHead:
         return {name: self._distributions[name].from_env(at(action, path)) for name, path in self._paths.items()}
+
+    def span(self, low: Tree, high: Tree) -> None:
+        """Takes the units of each Box from its least and largest action, instead of from its bounds."""
+        for name, path in self._paths.items():
+            if isinstance(distribution := self._distributions[name], Gaussian):
+                distribution.span(*(at(side, path).flatten().to(distribution.centre) for side in (low, high)))
 
     def _switches(self, choices: ByHead) -> ByHead:
         switches: ByHead = {}

@@ -56,6 +56,8 @@ class Ppo(Algorithm):
     def _collect(self) -> tuple[list[Step], list[list[ByHead]]]:
         """Only samples, and reads nothing back from a GPU. Values and log-probs come later, in batches."""
         stream, teams = self._stream, self._teams
+        for learner in self._learners:
+            learner.observe_pictures(stream.current)
         act, steps, choices = teams.sampler(self._steps, stream.env.num_envs), [stream.current], []
         for _ in range(self._steps):
             action, chosen = act(steps[-1].observation)
@@ -93,6 +95,13 @@ class Learner(nn.Module):
         self._return_so_far = torch.zeros(())
         self._waiting: Tree = None
         """The actions whose turns outlasted the last rollout, as one more step in front of the next."""
+
+    def observe_pictures(self, step: Step) -> None:
+        """Before a rollout, so that even the first has their range."""
+        for encoder in filter(None, [self.team.policy.encoder, self.central]):
+            if encoder.pictures:
+                rows = self.team.own(step.active[None]).flatten().nonzero().flatten()
+                encoder.observe_pictures(_rows(self._view([step.observation]), rows))
 
     @torch.no_grad()
     def estimate(self, steps: list[Step], chosen: list[ByHead]) -> Batch | None:

@@ -13,6 +13,7 @@ from torch.nn.functional import softplus
 from rlgym.control.env import MASK
 from rlgym.trees import Tree
 from rltrain.config.control import ControlConfig, ModelConfig
+from rltrain.control.distributions import is_bounded
 from rltrain.control.networks import Encoder, mlp
 from rltrain.control.off_policy import OffPolicy, Target
 from rltrain.control.optimizer import Optimizer
@@ -20,8 +21,6 @@ from rltrain.control.stream import Stream
 from rltrain.errors import InputError
 
 _LOG_STD_RANGE = -20.0, 2.0
-_WIDEST = 1e9
-"""Bounds that are further apart only stand for infinity."""
 
 
 class Actor(nn.Module):
@@ -139,7 +138,7 @@ def _checked(space: Space[Any], mask: Space[Any] | None) -> spaces.Box:
             f"algorithm.name=sac needs an action that is one Box of floats, but this environment's is {space!s:.80}. "
             f"Use algorithm.name={'dqn or ppo' if isinstance(space, spaces.Discrete) else 'ppo'}."
         )
-    if not (space.high.astype(np.float64) - space.low < _WIDEST).all():
+    if not is_bounded(space).all():
         raise InputError(
             "algorithm.name=sac keeps actions within their bounds, but this environment's are unbounded. "
             "Give its Box bounds, or use algorithm.name=ppo."

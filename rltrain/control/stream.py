@@ -7,105 +7,110 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
-from rlgym.control.env import BatchedEnv, Step
-from rlgym.trees import Tree, map_leaves, named_leaves
+from rlgym.control.env import BatchedEnv, ContractError, Score, Step
+from rlgym.control.usage import DEFAULT, Usage
+from rlgym.trees import Tree, map_leaves
+from rltrain.control.receiver import Receiver, not_finite
 from rltrain.errors import RunStoppedError
 from rltrain.extensions import locate
 
 
 class Ended(NamedTuple):
-    """One agent's episode."""
+    """One agent's episode, as the game itself counts it."""
 
     copy: int
     agent: int
     total_reward: float
     length: int
     """In the agent's own actions."""
+    wrapped_reward: float | None = None
+    """The total that the algorithm was given, where wrappers have changed a reward."""
 
 
 class Stream:
-    def __init__(self, env: BatchedEnv, device: torch.device) -> None:
-        self.env, self.device = env, device
+    def __init__(self, env: BatchedEnv, device: torch.device, usage: Usage = DEFAULT, unwrapped: bool = True) -> None:
+        """Without `unwrapped`, episodes are counted as the wrappers give them."""
+        self.env, self.device, self._unwrapped = env, device, unwrapped
+        self._receiver = Receiver(env, device, checks=not usage.is_original)
         self.env_steps = 0
         """Those in which somebody acted, up to the last `tally`."""
         self.seconds = 0.0
         """Spent inside the environment."""
         self._steps: list[Step] = []
+        self._scores: list[Score | None] = []
+        self._changes_rewards = False
 
     def reset(self, seed: int) -> None:
-        self.current = self._call(self.env.reset, seed % 2**31)
+        self.current = self._call(self.env.reset, seed % 2**31, self._receiver.first)
         """The last step, whose observation comes next."""
-        shape = (self.env.num_envs, len(self.env.agents) or 1)
-        self._returns, self._lengths = np.zeros(shape), np.zeros(shape, np.int64)
-        self._steps = [self.current]
+        self._totals = np.zeros((self.env.num_envs, len(self.env.agents) or 1, 3))
+        """Of each episode under way: the game's rewards, the actions, and the wrappers' rewards."""
+        self._steps, self._scores = [self.current], []
 
     def step(self, action: Tree) -> Step:
-        """`action` is in the action space, bounds and types included."""
+        """`action` is in the action space, bounds and types included. The environment gets a copy to keep."""
         where = self.env.device
-        action = map_leaves(lambda leaf: leaf.to(where) if where else leaf.numpy(force=True), action)
-        self.current = self._call(self.env.step, action)
+        action = map_leaves(lambda leaf: leaf.to(where, copy=True) if where else leaf.numpy(force=True).copy(), action)
+        self.current = self._call(self.env.step, action, self._receiver.next)
         self._steps.append(self.current)
+        score = self.env.score if self._unwrapped else None
+        self._scores.append(score if isinstance(score, Score) else None)
         return self.current
 
-    def _call(self, method: Callable[[Any], Step], argument: Any) -> Step:
+    def _call(self, method: Callable[[Any], Step], argument: Any, receive: Callable[[Step], Step]) -> Step:
         started = perf_counter()
         try:
             step = method(argument)
-        except Exception as error:
+            self.seconds += perf_counter() - started
+            return receive(step)
+        except ContractError as error:
+            raise RunStoppedError(f"The environment does not do what it declares. {error}") from error
+        except (Exception, SystemExit) as error:
             raise RunStoppedError(f"The environment's {method.__name__} failed. {locate(error)}.") from error
-        self.seconds += perf_counter() - started
-        observation = final = map_leaves(self._tensor, step.observation)
-        if step.final_observation is not step.observation:
-            final = map_leaves(self._tensor, step.final_observation)
-        reward, terminated, truncated = map(self._tensor, step[1:4])
-        return Step(observation, reward, terminated, truncated, final, self._tensor(step.active))
-
-    def _tensor(self, array: Any) -> Tensor:
-        tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else from_dlpack(array)
-        return tensor if tensor.device == self.device else tensor.to(self.device)
 
     def tally(self) -> list[Ended]:
-        """The episodes that have ended since the last call. Only this waits for a simulator's device."""
+        """The episodes that have ended since the last call. Only this and `fault` wait for a simulator's device."""
         steps, self._steps = self._steps, self._steps[-1:]
+        scores, self._scores = self._scores, []
         if len(steps) == 1:
             return []
+        shape = self._totals.shape[:2]
 
         def column(values: list[Tensor]) -> Any:
-            return torch.stack(values).reshape(-1, *self._returns.shape).numpy(force=True)
+            return torch.stack(values).reshape(-1, *shape).numpy(force=True)
 
-        rewards = column([step.reward for step in steps[1:]])
+        wrapped = column([step.reward for step in steps[1:]]).astype(np.float64)
         ends = column([step.terminated for step in steps[1:]]) | column([step.truncated for step in steps[1:]])
-        acted = column([step.active for step in steps[:-1]])
+        acted, rewards = column([step.active for step in steps[:-1]]), wrapped.copy()
+        for t, score in enumerate(scores):
+            if score is not None:
+                rewards[t], ends[t] = np.reshape(score.reward, shape), np.reshape(score.game_over, shape)
+        self._changes_rewards |= not np.array_equal(rewards.astype(np.float32), wrapped)
         self.env_steps += int(acted.any(2).sum())
-        returns = self._returns + rewards.cumsum(0, dtype=np.float64)
-        lengths = self._lengths + acted.cumsum(0)
-        counted_return, counted_length = np.zeros_like(self._returns), np.zeros_like(self._lengths)
-        ended = []
+        totals = self._totals + np.stack([rewards, acted, wrapped], -1).cumsum(0)
+        counted, ended = np.zeros_like(self._totals), []
         for t, copy, agent in np.argwhere(ends).tolist():
-            at = copy, agent
-            total, length = returns[t][at] - counted_return[at], lengths[t][at] - counted_length[at]
-            ended.append(Ended(copy, agent, float(total), int(length)))
-            counted_return[at], counted_length[at] = returns[t][at], lengths[t][at]
-        self._returns, self._lengths = returns[-1] - counted_return, lengths[-1] - counted_length
+            ended.append(self._ended(copy, agent, totals[t, copy, agent] - counted[copy, agent]))
+            counted[copy, agent] = totals[t, copy, agent]
+        self._totals = totals[-1] - counted
         return ended
 
     def unfinished(self) -> list[Ended]:
         """Every episode as it stood at the last `tally`."""
-        totals = np.ndenumerate(self._returns)
-        return [Ended(copy, agent, float(total), int(self._lengths[copy, agent])) for (copy, agent), total in totals]
+        places = np.ndindex(*self._totals.shape[:2])
+        return [self._ended(copy, agent, self._totals[copy, agent]) for copy, agent in places]
 
-    def not_finite(self) -> str | None:
-        """What the environment has returned since the last `tally` that is NaN or infinite, if anything."""
-        seen = [step.observation for step in self._steps]
-        seen += [step.final_observation for step in self._steps if step.final_observation is not step.observation]
-        finite = {
-            "reward": _all_finite(*(step.reward for step in self._steps)),
-            "observation": map_leaves(_all_finite, *seen),
-        }
-        return next((name for name, is_finite in named_leaves(finite) if not is_finite), None)
+    def _ended(self, copy: int, agent: int, totals: Any) -> Ended:
+        reward, length, wrapped = totals.tolist()
+        return Ended(copy, agent, reward, int(length), wrapped if self._changes_rewards else None)
 
-
-def _all_finite(*tensors: Tensor) -> bool:
-    return not tensors[0].is_floating_point() or bool(torch.cat(tensors).isfinite().all())
+    def fault(self) -> str | None:
+        """What is wrong with the values that came since the last `tally`, if anything."""
+        if name := not_finite(self._steps):
+            return f"the environment's {name} was NaN or infinite."
+        try:
+            self._receiver.check_choices(self._steps)
+        except ContractError as error:
+            return f"the environment did not do what it declares. {error}"
+        return None

@@ -85,7 +85,7 @@ def test_a_policy_runs_without_rltrain_on_any_batch_size_with_its_statistics():
     assert result.stdout.split() == [name for name in policies for _ in range(3)], result.stderr
 
     assert json.loads(Path("composite/policy.json").read_text()) == {
-        "rltrain_format_version": 1,
+        "rltrain_format_version": 2,
         "torch_version": torch.__version__,
         "observation_space": {
             "type": "Dict",
@@ -157,7 +157,7 @@ def edit(path, old, new):
         (lambda run: shutil.rmtree(run / "model"), ["run"], "has not finished"),
         (lambda run: edit(run / "config.yaml", "kind: control", "kind: language"), ["run"], "a language model"),
         (lambda run: edit(run / "config.yaml", "CartPole-v1", "Acrobot-v1"), ["run"], "observation_space of gymnasium"),
-        (lambda run: edit(run / "model/policy.json", 'version": 1', 'version": 2'), ["run"], "a newer rltrain"),
+        (lambda run: edit(run / "model/policy.json", 'version": 2', 'version": 99'), ["run"], "a newer rltrain"),
         (lambda run: (run / "model/policy.pt2").write_text("cut"), ["run"], "Cannot open the policy in"),
         (lambda run: (run / "model/policy.json").unlink(), ["run"], "Cannot open the policy in"),
     ],

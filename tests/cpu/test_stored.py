@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 import rltrain
 from rltrain import InputError, PrioritizedReplayBuffer, ReplayBuffer
+from rltrain.cli import main
 from rltrain.config.load import load_config
 from rltrain.config.rules import flatten
 from rltrain.control import export
@@ -154,6 +155,15 @@ def test_an_exported_policy_acts_as_it_did(stored, name):
     expected = torch.tensor(played["actions"])
     assert len(expected.unique()) > 1
     torch.testing.assert_close(policy(torch.tensor(played["observations"])), expected)
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
+def test_a_control_checkpoint_is_exported_as_its_run_exported_it(stored, name):
+    assert main(["export", str(stored / name / "checkpoints/step_2"), "--to", str(stored / "again")]) == 0
+    played = json.loads((stored / "actions.json").read_text())[name]
+    (policy, description), (_, then) = export.load(stored / "again"), export.load(stored / name / "model")
+    assert description["rltrain_format_version"] == then["rltrain_format_version"]
+    torch.testing.assert_close(policy(torch.tensor(played["observations"])), torch.tensor(played["actions"]))
 
 
 def test_replay_buffers_open_with_their_rows_order_and_priorities(stored):

@@ -1,6 +1,6 @@
 # The settings that SAC reads, of those that depend on the algorithm, and their defaults.
 env: {num_envs: 1}
-model: {hidden: [256, 256], activation: relu, normalize_observations: false}
+model: {hidden: [256, 256], activation: relu, normalize_observations: true}
 rollout: {steps_per_env: 1000}
 algorithm:
   gamma: 0.99

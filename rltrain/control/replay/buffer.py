@@ -1,5 +1,6 @@
 """The uniform buffer."""
 
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -136,6 +137,27 @@ class ReplayBuffer:
         if length is not None:
             return episodes.slices(self._storage, self._ring, torch.as_tensor(slots), length)
         return self._storage.read(slots, self._storage.layout.numbers)
+
+    def rewinder(self, rows: int) -> Callable[[], None]:
+        """A function that takes back the next `rows` rows or fewer. Rows after that start new episodes."""
+        if not self._is_allocated:
+            return lambda: setattr(self, "_is_allocated", False)
+        written, columns = int(self._ring.written), self._columns(len(self))
+        facts = {"written": written} | self._state()
+        serials = torch.arange(written, written + min(rows, self._capacity), device=self._storage.home)
+        slots = serials[serials >= self._capacity] % self._capacity
+        slots = slots[slots < len(self)]
+        # Any row's priority may change, but otherwise only the rows that are overwritten do.
+        places = {name: slice(None) if name == "priorities" else slots for name in columns}
+        kept = {name: column[places[name]].clone() for name, column in columns.items()}
+
+        def rewind() -> None:
+            for name, column in columns.items():
+                column[places[name]] = kept[name]
+            self._restored(facts)
+            columns["gaps"].copy_(self._ring.closed_gaps())
+
+        return rewind
 
     def save(self, folder: Folder) -> None:
         """Writes a copy that is complete or absent. It replaces an earlier save there, and nothing else."""
