@@ -79,7 +79,7 @@ class Job:
 
         # Before the engines, so that it outlasts the episodes that are still running when they end.
         agent = self._stack.enter_context(closing(Agent(self._inputs.script, config.agent)))
-        self._players = Players(config, self._prompts, agent, self._rewards)
+        self._players = Players(config, self._prompts, agent, self._rewards, steps)
         parts = self._deployment.start(folder.record, self._max_length, chat.decode)
         trained = {role: model for role, model in parts.models.items() if role != "reference"}
         if start:

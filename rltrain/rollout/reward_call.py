@@ -24,7 +24,7 @@ class RewardCall:
     step: int = 0
     """How many steps had been trained when the episode's last token was sampled."""
     total_steps: int = 0
-    """The run's planned length."""
+    """The run's planned length. 0 where nothing trains."""
 
     @property
     def conversation(self) -> list[Message]:

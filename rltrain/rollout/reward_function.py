@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from argparse import Namespace
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from rltrain.errors import InputError, suggest
 from rltrain.redaction import excerpt
 from rltrain.rollout.reward_call import RewardCall
-from rltrain.rollout.reward_peers import Logged, completion, sample
+from rltrain.rollout.reward_peers import Logged, TrainerState, completion, completion_messages, extra_info, sample
 
 Getters = dict[str, Callable[[RewardCall], Any]]
 
@@ -22,6 +23,7 @@ _OF_TASK: Getters = {
     "ground_truth": lambda call: call.task.answer,
     "data_source": lambda call: call.task.row.get("data_source"),
     "extra_info": lambda call: call.task.row.get("extra_info") or {},
+    "step": lambda call: call.task.row.get("step", call.step),
 }
 _OF_ANSWER: Getters = {
     "response": lambda call: call.response,
@@ -31,26 +33,34 @@ _OF_ANSWER: Getters = {
 _OF_GROUP: Getters = {"responses": _OF_ANSWER["response"], "transcripts": _OF_ANSWER["transcript"]}
 _OF_VERL_BATCH: Getters = {
     "solution_strs": _OF_ANSWER["response"],
-    **{f"{name}s": _OF_TASK[name] for name in ("ground_truth", "data_source", "extra_info")},
+    **{f"{name}s": _OF_TASK[name] for name in ("ground_truth", "data_source")},
+    "extra_infos": extra_info,
 }
 _OF_TRL: Getters = {
     "prompts": _OF_TASK["prompt"],
     "completions": completion,
     "completion_ids": lambda call: call.response_ids,
 }
-_TRL_LOGGERS = ("log_metric", "log_extra")
+_OF_TRL_CHAT: Getters = {**_OF_TRL, "prompts": lambda call: call.task.messages, "completions": completion_messages}
+_TRL_EXTRAS = ("log_metric", "log_extra", "trainer_state")
 
 
 class RewardFunction:
     """Arguments go by name: those above, the row's columns, and `args`. `**kwargs` receives them all."""
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
+        if _is_factory(function):
+            function, args = function(**args), {}
         self._function, self._args = function, args
         parameters = inspect.signature(function).parameters.values()
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         lists = () if self._named.keys() & {"response", "solution_str"} else (_OF_GROUP, _OF_TRL, _OF_VERL_BATCH)
         self._lists = next((names for names in lists if self._named.keys() & names.keys() - {"transcripts"}), {})
+        self._is_trl = self._lists is _OF_TRL
+        types = (str(self._named[name].annotation) for name in ("prompts", "completions") if name in self._named)
+        if self._is_trl and any(re.match(r"(?i)[\w.]+\[(?:typing\.)?list\b", kind) for kind in types):
+            self._lists = _OF_TRL_CHAT  # Declared as `list[list[dict]]`, so text would be of no use to it.
         self.per_group = bool(self._lists)
         self.is_async = _is_async(function)
 
@@ -59,7 +69,7 @@ class RewardFunction:
         for name in self._args:
             if name not in self._named and not self._takes_all:
                 raise InputError(f"{key}.args.{name}: the function has no such argument.{suggest(name, self._named)}")
-        offered = [*(self._lists or _OF_ANSWER), *(_TRL_LOGGERS if self._lists is _OF_TRL else _OF_TASK)]
+        offered = [*(self._lists or _OF_ANSWER), *(_TRL_EXTRAS if self._is_trl else _OF_TASK)]
         known = [*offered, *sorted(set(self._as_named(dict.fromkeys(columns))) - set(offered)), *self._args]
         for name in (name for name, parameter in self._named.items() if parameter.default is parameter.empty):
             if name not in known:
@@ -74,12 +84,16 @@ class RewardFunction:
     def __call__(self, calls: Sequence[RewardCall]) -> Any:
         first, lists = calls[0], {name: list(map(get, calls)) for name, get in self._lists.items()}
         row = self._as_named(first.task.row)
-        if self._lists is not _OF_TRL:
+        if not self._is_trl:
             single = _OF_TASK if self.per_group else _OF_TASK | _OF_ANSWER
+            if "solution_str" in self._named:
+                single = single | {"extra_info": extra_info}
             return self._call(row | {name: get(first) for name, get in single.items()} | lists)
         logged = Logged(len(calls))
         columns = {name: [value] * len(calls) for name, value in row.items() if name != "prompt"}
-        result = self._call(columns | lists | {name: getattr(logged, name) for name in _TRL_LOGGERS})
+        state = TrainerState(max(call.step for call in calls), first.total_steps or 1)
+        extras = dict(zip(_TRL_EXTRAS, (logged.log_metric, logged.log_extra, state), strict=True))
+        result = self._call(columns | lists | extras)
         return _then(result, lambda scores: logged.added_to(read_list(scores, len(calls))))
 
     def _as_named(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -113,6 +127,11 @@ class SlimeFunction:
 
     def _pick(self, result: Any) -> Any:
         return {**result, "score": result[self._args.reward_key]} if self._args.reward_key else result
+
+
+def _is_factory(function: Callable[..., Any]) -> bool:
+    """Whether it makes the reward from its arguments, as a class or TRL's `get_soft_overlong_punishment` does."""
+    return inspect.isclass(function) or "Callable" in str(inspect.signature(function).return_annotation)
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

@@ -1,10 +1,12 @@
-"""What reward functions written for TRL and slime are given. verl's only need other names for the same things."""
+"""What reward functions written for TRL, verl and slime are given."""
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from importlib.util import find_spec
+from itertools import dropwhile, groupby
 from types import ModuleType
 from typing import Any
 
@@ -14,9 +16,28 @@ from rltrain.rollout.reward_call import RewardCall
 
 def completion(call: RewardCall) -> str | list[Message]:
     """As in TRL: text for a prompt that is text, and otherwise the messages that follow the prompt."""
-    if isinstance(call.task.row.get("prompt"), str):
-        return call.response
-    return call.conversation[len(call.task.messages) :] or call.conversation[-1:]
+    return call.response if isinstance(call.task.row.get("prompt"), str) else completion_messages(call)
+
+
+def completion_messages(call: RewardCall) -> list[Message]:
+    """An agent may have put messages of its own before the prompt, so this begins at the policy's first."""
+    later = call.conversation[len(call.task.messages) :]
+    return list(dropwhile(lambda message: message["role"] != "assistant", later)) or call.conversation[-1:]
+
+
+def extra_info(call: RewardCall) -> Any:
+    """The row's, with the two keys that verl adds. The prompt counts as a turn, and so do a turn's tool results."""
+    info = call.task.row.get("extra_info") or {}
+    turns = 1 + len(list(groupby(message["role"] for message in completion_messages(call))))
+    return {"num_turns": turns, "rollout_reward_scores": {}, **info} if isinstance(info, Mapping) else info
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The fields of transformers' class by which a reward can follow a run's progress."""
+
+    global_step: int
+    max_steps: int
 
 
 class Logged:
@@ -33,9 +54,11 @@ class Logged:
             parts[column] = value
 
     def added_to(self, results: Sequence[Any]) -> list[Any]:
+        """To TRL, NaN is the same as None."""
+        scores = [None if isinstance(result, float) and math.isnan(result) else result for result in results]
         return [
-            parts | (dict(result) if isinstance(result, Mapping) else {"score": result})
-            for parts, result in zip(self._parts, results, strict=True)
+            parts | (dict(score) if isinstance(score, Mapping) else {"score": score})
+            for parts, score in zip(self._parts, scores, strict=True)
         ]
 
 

@@ -1,14 +1,18 @@
 """Each function is written as its library's documentation would have it, and checked against the saved rollouts."""
 
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 import tiny
+import trl.rewards
 from reward_code import make_rewards, play
 
 import rlgym
 from rltrain.errors import InputError
+from rltrain.rollout.reward_call import RewardCall
+from rltrain.rollout.reward_worker import FunctionSource
 
 TRL = """
 def text(prompts, completions, completion_ids, level, log_metric, log_extra, **kwargs):
@@ -21,7 +25,14 @@ def text(prompts, completions, completion_ids, level, log_metric, log_extra, **k
 async def chat(completions, solution, **kwargs):
     return [None if not c[0]["content"] else float(c[0]["content"] == s) for c, s in zip(completions, solution)]
 
-def curriculum(completions, trainer_state):
+def curriculum(completions, **kwargs):
+    state = kwargs["trainer_state"]
+    return [state.global_step / state.max_steps] * len(completions)
+
+def unsure(completions, **kwargs):
+    return [1.0, 0.0, float("nan")]
+
+def played(completions, environments):
     pass
 """
 SLIME = """
@@ -39,6 +50,9 @@ async def group(args, samples):
 VERL = """
 def batch(data_sources, solution_strs, ground_truths, extra_infos, scale):
     return [scale * (text == truth) + info["n"] for text, truth, info in zip(solution_strs, ground_truths, extra_infos)]
+
+def one(data_source, solution_str, ground_truth, extra_info=None):
+    return extra_info["num_turns"] + len(extra_info["rollout_reward_scores"]) + len(solution_str)
 """
 
 
@@ -71,8 +85,10 @@ def test_it_is_given_the_sampled_ids_and_the_rows_columns(train, tmp_path, code,
         (TRL, "chat", {}, [1, 0, None]),
         (SLIME, "group", {"reward_key": "acc"}, [2 / 3, 1 / 3, 0]),
         (VERL, "batch", {"scale": 5}, [6, 1, 1]),
+        (TRL, "unsure", {}, [1, 0, None]),
+        (VERL, "one", {}, [4, 3, 2]),
     ],
-    ids=["trl", "slime", "verl"],
+    ids=["trl", "slime", "verl", "trl with nan", "verl with turns"],
 )
 def test_a_function_of_many_answers_scores_each(monkeypatch, code, name, args, scores):
     chat = [{"role": "user", "content": "?"}]
@@ -83,5 +99,36 @@ def test_a_function_of_many_answers_scores_each(monkeypatch, code, name, args, s
 
 
 def test_an_argument_that_only_trl_has_is_refused_before_training():
-    with pytest.raises(InputError, match='nothing supplies its argument "trainer_state"'):
-        make_rewards(function=function(TRL, "curriculum"))
+    with pytest.raises(InputError, match='nothing supplies its argument "environments"'):
+        make_rewards(function=function(TRL, "played"))
+
+
+def test_a_reward_can_follow_the_runs_progress(train):
+    code = TRL + "\ndef own(response, step): return step"
+    terms = [{"name": name, "function": function(code, name)} for name in ("curriculum", "own")]
+    metrics = tiny.read_metrics(train(**{"reward.function": None, "reward.terms": terms, "trainer.steps": 2}))
+    assert [(row["reward/curriculum"], row["reward/own"]) for row in metrics] == [(0, 0), (0.5, 1)]
+
+
+TRLS_OWN = {
+    "accuracy_reward": {},
+    "reasoning_accuracy_reward": {"reasoning_delimiters": ["</think>"]},
+    "think_format_reward": {},
+    "get_cosine_scaled_reward": {"max_len": 8},
+    "get_repetition_penalty_reward": {"ngram_size": 1},
+    "get_soft_overlong_punishment": {"max_completion_len": 6, "soft_punish_cache": 4},
+}
+
+
+@pytest.mark.parametrize("name", TRLS_OWN)
+def test_trls_own_rewards_score_as_when_trl_calls_them(name):
+    args, texts = TRLS_OWN[name], ["<think>Hm.</think> \\boxed{4}", "\\boxed{4}", "\\boxed{5}"]
+    ids, own = [[1, 1, 2, 3, 4], [1, 2], [5, 5, 5]], getattr(trl.rewards, name)
+    as_in_trl = own(**args) if name.startswith("get_") else partial(own, **args)
+    completions = [[{"role": "assistant", "content": text}] for text in texts]
+    expected = as_in_trl(prompts=[None] * 3, completions=completions, completion_ids=ids, solution=["$4$"] * 3)
+
+    task = rlgym.Task([{"role": "user", "content": "2+2?"}], "$4$", {"prompt": "2+2?", "solution": "$4$"})
+    calls = [RewardCall(text, task, 0, token_ids=[9, *i], response_start=1) for text, i in zip(texts, ids, strict=True)]
+    reward = FunctionSource("reward", f"trl.rewards:{name}", args, frozenset(task.row), has_answers=True).load()
+    assert [result["score"] for result in reward(calls)] == expected and len(set(expected)) > 1
