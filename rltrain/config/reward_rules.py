@@ -1,8 +1,11 @@
 """Refuses settings of the reward that contradict each other or would have no effect."""
 
+import os
+import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
+from rltrain.config import secrets
 from rltrain.config.schema.judge import JudgeConfig
 from rltrain.config.schema.reward import LengthPenaltyConfig, RewardConfig, RewardTermConfig
 from rltrain.errors import InputError
@@ -48,16 +51,26 @@ def _term_problems(config: RewardConfig) -> Iterator[str]:
 def _judge_problems(key: str, judge: JudgeConfig) -> Iterator[str]:
     try:
         url = urlsplit(judge.base_url)
-        usable = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+        usable = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and not url.fragment
     except ValueError:
         usable = False
     if not usable or not judge.base_url.isprintable():
         yield f"{key}.base_url should be an address such as http://127.0.0.1:8000/v1."
     elif url.username or url.password:
         yield f"{key}.base_url holds a password, which would be saved with the run. Use api_key_env."
+    elif secrets.has_key_in_query(judge.base_url) or any(secrets.is_secret("", part) for part in url.path.split("/")):
+        yield f"{key}.base_url holds a key, which would be saved with the run. Use api_key_env."
+    if judge.api_key_env and not _names_a_variable(judge.api_key_env):
+        yield f"{key}.api_key_env should name an environment variable that holds the key, and not be the key."
     for name in ("model", "messages", "stream", "n"):
         if name in judge.args:
             yield f"{key}.args.{name} cannot be set: each request asks {key}.model for one whole reply."
+
+
+def _names_a_variable(text: str) -> bool:
+    """It need not be set, since a command that only reads a run asks no judge."""
+    looks_like_a_key = secrets.is_secret("key", text) and not (text.isupper() and "_" in text)
+    return text in os.environ or (bool(re.fullmatch(r"[A-Za-z_]\w*", text)) and not looks_like_a_key)
 
 
 def _penalty_problems(penalty: LengthPenaltyConfig, max_new_tokens: int) -> Iterator[str]:

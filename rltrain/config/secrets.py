@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 from rltrain import redaction
 from rltrain.errors import InputError
@@ -20,6 +21,8 @@ _SECRET_VALUE = re.compile(
     r"(sk-|sk_live_|hf_|ghp_|github_pat_|gsk_|xox[bp]-|AIza|tml-)(?=.*[\dA-Z])[\w-]{16,}|Bearer \S{8,}"
     r"|\w+://[^\s/@:]*:[^\s/@]+@\S+|\w+://\S*[?&](api[_-]?key|key|(access_)?token|sig)=[^\s&]{8,}\S*"
 )
+_SECRET_PARAMETER = re.compile(r"(key|token|secret|pass(word|wd)?|pwd|auth|sig|signature|^code)$")
+_UNBROKEN_KEY = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{20}")
 _PLACEHOLDERS = ("", "empty", "none", "dummy", "unused")
 """What clients are given for a server that asks for no key."""
 ARGUMENTS = ("args", "template_args", "vllm")
@@ -57,6 +60,14 @@ def is_secret(key: str, value: str) -> bool:
         return True
     # The shell has put it there.
     return len(value) >= 8 and any(value == os.environ[n] for n in os.environ if _names_a_key(n.lower()))
+
+
+def has_key_in_query(address: str) -> bool:
+    """A parameter of an address is seldom anything else, so its name or its form is enough."""
+    return any(
+        _SECRET_PARAMETER.search(_words(name)) or is_secret(name, value or name) or _UNBROKEN_KEY.search(value or name)
+        for name, value in parse_qsl(urlsplit(address).query, keep_blank_values=True)
+    )
 
 
 def _names_a_key(name: str) -> bool:

@@ -42,9 +42,11 @@ def _upgrade_version_1(settings: dict[str, Any]) -> None:
     if (lora := _section(_section(settings, "model"), "lora")).get("init"):
         lora["use_tokenizer"] = False
     for term in _section(settings, "reward").get("terms") or ():
-        # This was the default, and sent OpenAI's key to any address.
-        if isinstance(term, dict) and _section(term, "judge").get("api_key_env") == "OPENAI_API_KEY":
-            term["judge"]["api_key_env"] = None
+        judge = _section(term, "judge") if isinstance(term, dict) else {}
+        if judge.get("api_key_env") == "OPENAI_API_KEY":  # This was the default, and sent OpenAI's key to any address.
+            judge["api_key_env"] = None
+        if secrets.has_key_in_query(address := str(judge.get("base_url"))):
+            judge["base_url"] = address.partition("?")[0]
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:

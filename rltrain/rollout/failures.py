@@ -15,9 +15,14 @@ NETWORK_CLIENTS = frozenset(
 )
 """The top-level packages of clients that talk to a server."""
 _CONNECTION_WORDS = ("Connect", "NetworkError", "RemoteProtocolError")
-_BAD_REQUESTS = (400, 413, 422)
+BAD_REQUESTS = (400, 413, 422)
+"""The statuses by which a server that works refuses what it was sent."""
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EAGAIN, errno.EIO}
 _UNREACHABLE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL}
+
+
+class TooLongError(ValueError):
+    """A reward model cannot read the whole conversation."""
 
 
 def is_tool_outage(error: BaseException) -> bool:
@@ -38,7 +43,7 @@ def _is_clients(error: BaseException) -> bool:
     if isinstance(error, TimeoutError) and not _client_classes(error):
         modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
         return any(module.partition(".")[0] in {"socket", *NETWORK_CLIENTS} for module in modules)
-    return bool(_client_classes(error)) and _status(error) not in _BAD_REQUESTS
+    return bool(_client_classes(error)) and _status(error) not in BAD_REQUESTS
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -11,6 +11,7 @@ from rltrain.errors import InputError, describe
 from rltrain.models.chat_template import Template
 from rltrain.models.chat_text import Escaper
 from rltrain.models.downloads import loading
+from rltrain.rollout.failures import TooLongError
 from rltrain.rollout.reward_call import RewardCall
 
 _BATCH_TOKENS = 8192
@@ -80,7 +81,9 @@ class RewardModel:
             )
         if (length := len(encoded["input_ids"])) > self._limit:
             # Cutting it would reward an answer for a part that the model never read.
-            raise ValueError(f"the conversation has {length} tokens, and the reward model reads at most {self._limit}")
+            raise TooLongError(
+                f"the conversation has {length} tokens, and the reward model reads at most {self._limit}"
+            )
         return dict(encoded)
 
     @torch.inference_mode()

@@ -22,7 +22,7 @@ from rltrain.errors import InputError
 from rltrain.extensions import blame, locate
 from rltrain.rollout import processes
 from rltrain.rollout.env_instances import EnvInstances, EnvSpec, seed_generators
-from rltrain.rollout.failures import is_excused
+from rltrain.rollout.failures import TooLongError, is_excused
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_function import RewardFunction, SlimeFunction, read_list, read_score
 from rltrain.rollout.reward_peers import stand_in_for_slime
@@ -44,10 +44,13 @@ class Outcome:
     """A rollout function gave the score, so nothing but the length penalty is added to it."""
     excused: bool = False
     """The failure is not the response's fault, so the response is left out of training."""
+    refused: bool = False
+    """A judge or a reward model works, but does not take this response, such as for its length."""
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Outcome":
-        return cls(failure=Failure.ERROR, detail=locate(error), excused=is_excused(error))
+        refused = isinstance(error, TooLongError)
+        return cls(failure=Failure.ERROR, detail=locate(error), excused=is_excused(error), refused=refused)
 
 
 class Traits(NamedTuple):

@@ -42,7 +42,7 @@ class _Term:
 
     @property
     def is_model(self) -> bool:
-        """A judge or a reward model, whose failure is never the response's fault."""
+        """A judge or a reward model, whose failure is the response's fault only if it has refused the response."""
         return isinstance(self.scorer, Judge) or (self.scorer is not None and self.scorer.is_model)
 
     async def score_group(self, calls: Sequence[RewardCall]) -> list[Outcome]:
@@ -169,7 +169,8 @@ class Rewards:
 def _add(total: Outcome, term: _Term, outcome: Outcome) -> Outcome:
     if term.name is None:
         return outcome
-    detail, excused = f'the term "{term.name}": {outcome.detail}', outcome.excused or term.is_model
+    detail = f'the term "{term.name}": {outcome.detail}'
+    excused = outcome.excused or (term.is_model and not outcome.refused)
     if outcome.failure and not term.weight:  # It only logs.
         return replace(total, detail=total.detail or detail)
     # One term's outage does not excuse what the response did to another.

@@ -45,6 +45,7 @@ def test_one_copy_of_a_reward_model_scores_each_answer_and_fails_only_one_that_i
     assert len({round(score, 2) for score in expected}) == len(expected)
     assert [outcome.score for outcome in outcomes] == pytest.approx(expected, abs=1e-4)
     assert too_long.failure == "error" and "41 tokens, and the reward model reads at most 40" in too_long.detail
+    assert not too_long.excused
 
 
 @pytest.mark.parametrize("pad_id", [None, tiny.END])

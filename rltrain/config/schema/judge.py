@@ -16,8 +16,8 @@ class JudgeConfig(Section):
     """The question, or a file that holds it, with `{prompt}`, `{response}` and `{answer}`. Unset: is it correct?"""
     scale: PositiveFloat = 10.0
     """The judge's highest mark, which counts as 1."""
-    api_key_env: Text = "OPENAI_API_KEY"
-    """The environment variable that holds the key, if the server needs one."""
+    api_key_env: Text | None = None
+    """The environment variable that holds the key. Unset: none is sent, except `OPENAI_API_KEY` to OpenAI itself."""
     concurrency: PositiveInt = 32
     """The most requests in flight."""
     args: dict[str, Any] = {}
