@@ -11,7 +11,7 @@ from typing import Any
 
 from rlgym.scoring.reasoning import after_reasoning
 from rlgym.text.code_tests import Tests, read_tests
-from rlgym.text.env import Message, Task, TextEnv, with_instruction
+from rlgym.text.env import Message, OutageError, Task, TextEnv, with_instruction
 from rlgym.text.sandbox import Sandbox
 from rlgym.text.sandbox.script import as_script
 from rlgym.text.tools.python import Python
@@ -86,7 +86,7 @@ class Code(TextEnv):
             result = self.sandbox.run(code, stdin, allowed) if allowed > 0 else None
             if result is None or ("time" in result.limits and allowed < self.sandbox.timeout_s):
                 if passed == done:  # It may well be right.
-                    raise TimeoutError(
+                    raise OutageError(
                         f"total_s ({self.total_s:g}) ran out after {done} of {len(cases)} cases, all passed. "
                         "Raise it and reward.timeout_s, or keep fewer cases."
                     )

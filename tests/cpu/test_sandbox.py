@@ -358,7 +358,7 @@ def test_many_slow_cases_end_within_the_total_time():
     task, slow = Task([], [{"input": "", "output": "1"}] * 1000), "import time\ntime.sleep(0.1)\n"
     env = Code(partial_credit=True, timeout_s=2, total_s=2)
     assert env.score(fenced(slow), task) == {"score": 0, "passed": 0, "has_code": 1, "hit_limit": 1}
-    with pytest.raises(TimeoutError, match=r"total_s .* all passed"):
+    with pytest.raises(rlgym.OutageError, match=r"total_s .* all passed"):
         env.score(fenced(slow + "print(1)"), task)
 
 
