@@ -1,7 +1,7 @@
 """Held-out accuracy on a small task, by learning rate. The rate `default` leaves `optim.lr` unset.
 
-python benchmarks/default_rate.py --tasks extract classify add --seeds 0 1
-python benchmarks/default_rate.py --rates 1e-5 1e-4 default 1e-3 3e-3 rollout.max_new_tokens=8
+python benchmarks/default_rate.py --tasks extract classify count --seeds 0 1
+python benchmarks/default_rate.py --rates 1e-5 1e-4 default 1e-3 3e-3
 """
 
 import argparse
@@ -25,7 +25,7 @@ def measure(task: str, rate: str, seed: int, settings: list[str]) -> str:
         command = [sys.executable, "-m", "rltrain.main_ppo", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct"]
         command += [f"data.train={folder}/train.jsonl", f"data.test={folder}/test.jsonl"]
         command += [f"reward.function={REWARD}:score", "model.lora.rank=16", f"run.dir={folder}/run", f"seed={seed}"]
-        command += [] if rate == "default" else [f"optim.lr={rate}"]
+        command += ["rollout.max_new_tokens=16", *([] if rate == "default" else [f"optim.lr={rate}"])]
         started = time.monotonic()
         subprocess.run([*command, *settings], check=True, stdout=sys.stderr)
         seconds = time.monotonic() - started

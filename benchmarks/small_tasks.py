@@ -1,4 +1,4 @@
-"""Three tasks of 96 training rows and 48 held-out ones, on which a response counts only if it is exactly right.
+"""Tasks of 96 training rows and 48 held-out ones, on which a response counts only if it is exactly right.
 
 `python benchmarks/small_tasks.py extract examples/own_data` writes one of them.
 """
@@ -37,19 +37,27 @@ def classify(held_out: bool) -> Iterator[tuple[str, str]]:
             yield f"The {thing} was {adjective}. Is this review Positive or Negative? Answer in one word.", label
 
 
+def count(held_out: bool) -> Iterator[tuple[str, str]]:
+    for first in range(1, 151):
+        if (first % 3 == 0) == held_out:
+            yield f"Give only the next number: {first}, {first + 1}, {first + 2},", str(first + 3)
+
+
 def add(held_out: bool) -> Iterator[tuple[str, str]]:
     for first, second in product(range(1, 16), repeat=2):
         if ((first * second + first + second) % 7 in (0, 1)) == held_out:  # Either order is on the same side.
             yield f"What is {first} + {second}? Answer with the number only.", str(first + second)
 
 
-TASKS: dict[str, Callable[[bool], Iterator[tuple[str, str]]]] = {"extract": extract, "classify": classify, "add": add}
+TASKS: dict[str, Callable[[bool], Iterator[tuple[str, str]]]] = {
+    task.__name__: task for task in (extract, classify, count, add)
+}
 
 
 def write(task: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for split, count in [("train", TRAIN_ROWS), ("test", TEST_ROWS)]:
-        rows = random.Random(split).sample(list(TASKS[task](split == "test")), count)
+    for split, size in [("train", TRAIN_ROWS), ("test", TEST_ROWS)]:
+        rows = random.Random(split).sample(list(TASKS[task](split == "test")), size)
         lines = (json.dumps({"prompt": prompt, "answer": answer}) + "\n" for prompt, answer in rows)
         (folder / f"{split}.jsonl").write_text("".join(lines))
 
