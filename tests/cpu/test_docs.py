@@ -15,7 +15,7 @@ from rltrain.config.identity import MAY_CHANGE
 from rltrain.config.load import fields, load_config
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 TESTED_WITH_THEIR_FEATURE = {"agent", "control", "dapo", "pictures"}
 CONFIGS = [path for path in sorted(ROOT.glob("examples/*/*.yaml")) if path.parent.name not in TESTED_WITH_THEIR_FEATURE]
 CONFIGS.append(ROOT / "rltrain/config/quickstart.yaml")
