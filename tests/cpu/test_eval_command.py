@@ -122,7 +122,7 @@ def test_a_reward_that_always_fails_is_an_error_and_the_answers_are_kept(runs, c
         ("{run} --seed 1", "unrecognized arguments"),
         ("{run} optim.lr=1", "optim.lr has no effect on an evaluation."),
         ("{run} rollout.temperature=0.5", "Use eval.temperature."),
-        ("{run} data.train=a.jsonl", "eval.datasets="),
+        ("{run} data.train=a.jsonl", "data.test="),
         ("{run} eval.temprature=1", "Did you mean eval.temperature?"),
         ("{run} eval.datasets=3", "eval.datasets: should be a valid list"),
         ("{run} kind=control", "does not fit"),

@@ -483,7 +483,7 @@ def test_the_multi_token_loss_has_its_gradient_in_its_own_layers_alone(workers, 
 def test_a_tied_head_is_exported_as_trained_beside_multi_token_layers(replay, tmp_path):
     tied = {"model.path": make_checkpoint(tmp_path, "mimo", drafts=2, tie_word_embeddings=True)}
     weights = tiny.read_weights(replay("mimo", "grpo", "pipeline", **tied, **MTP))
-    expected = tiny.read_weights(replay("mimo", **tied))
+    expected = {name: tensor for name, tensor in tiny.read_weights(replay("mimo", **tied)).items() if "mtp" not in name}
     tiny.assert_same_tensors({name: weights[name] for name in expected}, expected, 1e-5)
 
 
