@@ -63,8 +63,6 @@ def write(saved: Saved, typed: Settings, folder: Path, merge: bool = False) -> s
     base = flatten(typed).get("model.path")
     model = {"path": base or base_of(saved.name)} if saved.form == "adapter" else saved.model_settings(base)
     stored = only(saved.settings, *_LANGUAGE, "chat.template_args")  # The end of a turn may depend on those.
-    if saved.form == "adapter" and Path(saved.name, "chat_template.jinja").is_file():
-        stored = without(stored, "chat.template")  # That file may have changed since the adapter was written.
     config = load_without_data(merge_settings(merge_settings(stored, typed), {"model": model}))
     assert config.kind == "language"
     if config.model.lora.init:

@@ -105,6 +105,8 @@ class Job:
         ranked_on = next((fingerprint(given.prompts) for given in self._prompts.evaluation.values()), None)
         with stopping_on_signals(stop), recorder.opened(kept, ranked_on), explaining_memory(_LESS_MEMORY):
             recorder.keep_tokenizer(chat.tokenizer)
+            if config.chat.template:
+                atomic.write_text(folder.chat_template, chat.tokenizer.chat_template)
             if self._prompts.model.vision:
                 atomic.write_text(folder.path / IMAGE_SETTINGS, json.dumps(image_settings))
             loop.run(start.manifest.step if start else 0, steps)

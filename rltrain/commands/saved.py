@@ -90,10 +90,21 @@ def _checkpoint(path: Path, config: Path | None = None) -> Saved:
         manifest = read_manifest(path)
     if not any(name.startswith("policy/") for name in manifest.files):
         raise InputError(f"{path} holds no weights: its run only sampled.")
-    return Saved(str(path), "checkpoint", read_stored(config or path / "config.yaml"), manifest.step)
+    settings, run = read_stored(config or path / "config.yaml"), RunFolder(path.parent.parent)
+    if run.record.exists():
+        settings = _with_template(settings, run.chat_template)
+    return Saved(str(path), "checkpoint", settings, manifest.step)
+
+
+def _with_template(settings: Settings, kept: Path) -> Settings:
+    """The file that `chat.template` names may have been edited or deleted since the run read it."""
+    if flatten(settings).get("chat.template") and kept.is_file():
+        return merge_settings(settings, {"chat.template": str(kept)})
+    return settings
 
 
 def _exported(path: Path, settings: Settings, step: int | None) -> Saved:
+    settings = _with_template(settings, path / "chat_template.jinja")
     if (path / "policy.json").exists():
         return Saved(str(path), "policy", settings or {"kind": "control"}, step)
     if (path / ADAPTER_CONFIG).exists():

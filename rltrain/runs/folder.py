@@ -44,6 +44,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.rollouts = path / "rollouts"
         self.tokenizer = path / "tokenizer.json"
+        self.chat_template = path / "chat_template.jinja"
         self.answers = path / "answers"
         self.samples = path / "samples"
         self.record = path / "run.json"

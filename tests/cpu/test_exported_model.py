@@ -14,7 +14,7 @@ from parity import EXACT, save_rollouts, stored
 from PIL import Image
 from reference_models import make_checkpoint
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 import rltrain
 from rltrain.cli import main
@@ -104,6 +104,14 @@ def test_transformers_ends_an_exported_model_s_turn_where_the_run_did(replay, mo
         assert model.generation_config.temperature == 0.6
         generated = model.generate(IDS, max_new_tokens=5, sequence_bias=[[[end], 100.0]])
         assert generated[0, IDS.shape[1] :].tolist() == [end]
+
+
+def test_an_export_has_the_template_that_trained_though_its_file_was_edited(replay, models):
+    (file := Path("own.jinja")).write_text(template := tiny.TEMPLATE + "#")
+    run = replay(models(), **{"chat.template": str(file), "model.lora.rank": 2})
+    file.write_text(tiny.TEMPLATE + "?")
+    for to, source in [("of_checkpoint", run / "checkpoints/step_2"), ("of_adapter", run / "model")]:
+        assert AutoTokenizer.from_pretrained(export(source, "--merge", to=to)).chat_template == template
 
 
 @pytest.mark.parametrize(
