@@ -132,6 +132,13 @@ def test_a_reward_sees_the_whole_turn_with_its_reasoning_tags(sample, name, said
     assert responses() == [whole]
 
 
+def test_reasoning_that_the_prompt_opened_and_the_model_never_closed_earns_nothing(sample):
+    tokenizer, rows = tokenizer_for(real_template("qwen3_thinking_2507")), [{"prompt": "Why?", "answer": "4"}]
+    for name, said, reward in [("open", "\\boxed{4}", 0), ("closed", "</think>\\boxed{4}", 1)]:
+        folder = sample(tokenizer, f"{said}<eos>", rows, name, **{"env.id": "gsm8k"})
+        assert tiny.read_metrics(folder)[0]["reward/mean"] == reward
+
+
 def test_a_template_that_reads_the_clock_sees_the_runs_date(sample):
     tokenizer = tokenizer_for(real_template("llama3_2"))
     [prompt] = saved_prompts(sample(tokenizer, "4<eos>", **{"chat.date": "2024-02-29"}))
