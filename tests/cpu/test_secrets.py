@@ -130,3 +130,14 @@ def test_the_policy_reads_no_part_of_a_key_that_a_tool_repeats(train, monkeypatc
     train(agent=agent, rollout=rollout, **{"reward.function": "cut.py:note", "trainer.steps": 1})
     results = Path("results").read_text().splitlines()
     assert len(results) == 4 and all("....env:SCORER" in result and KEY[:8] not in result for result in results)
+
+
+def test_a_key_that_the_reward_reads_by_itself_reaches_no_file(train, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", key := KEY.swapcase())
+    Path("reward.py").write_text(
+        "import os\n\ndef score(response):\n    if '7' in response:\n"
+        "        raise ValueError('refused: /search?k=' + os.environ['SEARCH_API_KEY'])\n    return len(response)\n"
+    )
+    folder = train(**{"reward.function": "reward.py:score"})
+    assert "/search?k=env:SEARCH_API_KEY" in (folder / "warnings.jsonl").read_text()
+    assert [path for path in folder.rglob("*") if path.is_file() and key.encode() in path.read_bytes()] == []
