@@ -85,7 +85,7 @@ def _imports(source: bytes) -> Iterator[tuple[int, str]]:
 
 def _files_of(module: str, search: Sequence[str]) -> Iterator[Path]:
     """Of the module and the packages above it, without importing any."""
-    libraries = [sysconfig.get_path("stdlib"), Path(__file__).parent, Path(__file__).parents[1] / "rltrain"]
+    libraries = [Path(sysconfig.get_path("stdlib")), Path(__file__).parent, Path(__file__).parents[1] / "rltrain"]
     for part in module.split("."):
         if not (spec := PathFinder.find_spec(part, search)):
             return

@@ -130,7 +130,7 @@ def _read(source: Source) -> Mapping[str, Any]:
     if source is None or isinstance(source, Mapping):
         return source or {}
     if isinstance(source, Section):
-        return _chosen_values(source)
+        return dict(_chosen_values(source))
     values = yaml_text.read(Path(source))
     if not isinstance(values, dict):
         raise InputError(f"{source} should hold settings, such as `model: {{path: ...}}`.")
