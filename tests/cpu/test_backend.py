@@ -62,6 +62,16 @@ def test_the_log_says_why_a_model_takes_the_plain_path(models, caplog, family, r
         tiny.make_backend(models(family), forward="tuned")
 
 
+def test_untrained_special_tokens_do_not_decide_the_path(models, tmp_path, caplog):
+    """On SmolLM2's, bfloat16's rounding changes the result by half. Here they give no result at all."""
+    model = tiny.load_oracle(models(vocab_size=256))
+    model.get_input_embeddings().weight.data[3:17] = torch.nan
+    model.save_pretrained(tmp_path)
+    with caplog.at_level("INFO", "rltrain"):
+        tiny.make_backend(str(tmp_path), dtype=torch.bfloat16)
+    assert "takes the tuned path" in caplog.text
+
+
 @pytest.mark.parametrize("role", ["policy", "critic"])
 @pytest.mark.parametrize("lora", [0, 4])
 @pytest.mark.parametrize(
