@@ -39,7 +39,7 @@ class WrapperState:
                 states[name] = wrapper.state_dict()
                 continue
             built, values = self._built[name], _attributes(wrapper)
-            if changed := {key: value for key, value in values if not np.array_equal(value, built.get(key))}:
+            if changed := {key: value for key, value in values if not np.array_equal(value, built.get(key, np.nan))}:
                 states[name] = changed
         return states
 

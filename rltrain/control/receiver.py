@@ -15,7 +15,8 @@ from rlgym.control.env import BatchedEnv, ContractError, Step
 from rlgym.control.spaces import leaf_spaces
 from rlgym.trees import Tree, map_leaves, named_leaves
 
-_REWARD, _FLAG = spaces.Box(-np.inf, np.inf, ()), spaces.Box(0, 1, (), np.bool_)
+_REWARD = spaces.Box(-np.inf, np.inf, ())
+_FLAG = spaces.Box(0, 1, (), np.bool_)  # type: ignore[arg-type]
 
 
 class Receiver:

@@ -19,7 +19,7 @@ from rltrain.cli import main
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
 
 SHORT = {"kind": "control", "env.num_envs": 2, "rollout.steps_per_env": 16, "trainer.total_env_steps": 64}
-SHORT |= {"model.hidden": [16], "eval.episodes": 4}
+SHORT |= {"model.hidden": [16], "eval.episodes": 4, "eval.max_steps": 20}
 LEARNS = {"env.num_envs": 8, "trainer.total_env_steps": 1024, "optim.lr": 0.01, "algorithm.update_epochs": 4}
 LEARNS |= {"eval.episodes": 16}
 DQN = {"algorithm.name": "dqn", "algorithm.warmup_env_steps": 8, "algorithm.minibatch_size": 8}

@@ -105,7 +105,7 @@ class GymnasiumVector(BatchedEnv):
         if last and self._mode is None:
             return AutoresetMode.SAME_STEP
         if last and self._mode is AutoresetMode.NEXT_STEP and self._checks:
-            given, returned = self._stack(list(last.values())), row(observation, list(last))
+            given, returned = self._stack(list(last.values())), self._stack([row(observation, i) for i in last])
             if not all(same for _, same in named_leaves(map_leaves(np.array_equal, given, returned))):
                 return AutoresetMode.SAME_STEP
         if self._mode is None:
