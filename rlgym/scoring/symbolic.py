@@ -145,7 +145,7 @@ def _same_function(a: Any, b: Any, digits: int | None) -> bool:
     a, b = a.xreplace(unknown), b.xreplace(unknown)
     if (a - b).has(sympy.factorial) and sympy.combsimp(a - b) == 0:
         return True
-    real, other = [], []
+    real, other = list[bool](), list[bool]()
     for point in _points(sorted(a.free_symbols | b.free_symbols, key=str)):
         x, y = a.evalf(_DIGITS, subs=point), b.evalf(_DIGITS, subs=point)
         if x.is_finite and y.is_finite:

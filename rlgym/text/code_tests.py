@@ -134,7 +134,7 @@ def _built_in_under_test(tree: ast.Module) -> list[str]:
     """Tests that use no name but Python's own, as `assert sum(10, 15) == 6` does, are about the one called first."""
     nodes = list(ast.walk(tree))
     bound = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
-    bound |= {getattr(node, key, None) for node in nodes for key in ("name", "asname", "arg")}
+    bound |= {getattr(node, key, "") for node in nodes for key in ("name", "asname", "arg")}
     imports_solution = any("solution" in (getattr(node, "module", ""), getattr(node, "name", "")) for node in nodes)
     if imports_solution or set(_loaded(tree)) - bound - set(vars(builtins)) - set(_modules(tree)):
         return []

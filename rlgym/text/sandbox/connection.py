@@ -160,7 +160,9 @@ def _importable(value: Any) -> tuple[str, str] | None:
         return None
     if module in ("__main__", "solution") or module not in sys.modules:
         return None
-    found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules[module])
+    found: object = sys.modules[module]
+    for part in name.split("."):
+        found = getattr(found, part, None)
     return (module, name) if not name or found is value else None
 
 

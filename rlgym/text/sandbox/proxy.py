@@ -68,6 +68,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 class Proxy:
     __slots__ = ("_ask", "_base", "_is_trusted")
+    _ask: Callable[..., Any]
+    _base: type | None
+    _is_trusted: bool
 
     def __init__(self, ask: Callable[..., Any], base: type | None, is_trusted: bool) -> None:
         for name, value in (("_ask", ask), ("_base", base), ("_is_trusted", is_trusted)):
