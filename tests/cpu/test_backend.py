@@ -5,13 +5,18 @@ from dataclasses import dataclass
 import peft
 import pytest
 import tiny
+import tiny_vision
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rltrain import InputError, RunStoppedError
 from rltrain.backends.fsdp import AdapterOff
+from rltrain.config.schema.model import ModelConfig
 from rltrain.models import head
+from rltrain.models.loading import load_network
+from rltrain.models.network import Network
+from rltrain.models.paths import choose_path
 from rltrain.trajectory import Segment, StopReason, Trajectory
 
 UNCLIPPED = {"max_grad_norm": None}
@@ -70,6 +75,16 @@ def test_untrained_special_tokens_do_not_decide_the_path(models, tmp_path, caplo
     with caplog.at_level("INFO", "rltrain"):
         tiny.make_backend(str(tmp_path), dtype=torch.bfloat16)
     assert "takes the tuned path" in caplog.text
+
+
+def test_a_tower_in_fp32_does_not_hold_a_bf16_model_to_fp32_s_rounding(tmp_path, monkeypatch):
+    """Sharded Gemma 3 has one. A tiny model's two paths round alike, so the tuned one is moved by a last bit."""
+    packed, config = Network.packed_hidden, ModelConfig()
+    monkeypatch.setattr(Network, "packed_hidden", lambda *args, **kwargs: packed(*args, **kwargs) * (1 + 2**-7))
+    network = load_network(tiny_vision.make_text_only(tmp_path, "gemma3"), config, torch.device("cpu"), torch.bfloat16)
+    network.model.model.vision_tower.float()
+    choose_path(network, config, "policy")
+    assert network.tuned
 
 
 @pytest.mark.parametrize("role", ["policy", "critic"])
