@@ -35,7 +35,7 @@ class Pool(GymnasiumVector):
         return np.array(info["reward"]) if "lives" in info and "reward" in info else None
 
     def _goes_on(self, info: dict[str, Any], terminated: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        return terminated & ~np.asarray(info.get("terminated", True), bool)
+        return np.asarray(terminated & ~np.asarray(info.get("terminated", True), bool), np.bool_)
 
 
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
