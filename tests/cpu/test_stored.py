@@ -27,10 +27,11 @@ from rltrain.runs.folder import RunFolder
 from rltrain.trajectory import Failure, Routing, Segment, StopReason, Trajectory
 
 STORED = Path(__file__).with_name("stored")
+VERSIONS = sorted(path.name for path in STORED.iterdir() if path.is_dir())
 RUNS = ["full", "lora", "ppo", "dqn", "sac"]
 
 
-@pytest.fixture(params=sorted(path.name for path in STORED.iterdir() if path.is_dir()))
+@pytest.fixture(params=VERSIONS)
 def stored(request, tmp_path):
     """A copy, as if it had been written here. Checkpoints stay as they are."""
     folder = shutil.copytree(STORED / request.param, tmp_path / "stored")
@@ -145,6 +146,21 @@ def test_a_control_run_goes_on_with_its_weights_optimizer_and_buffer(stored, nam
     torch.testing.assert_close([now[key] for key in weights], [saved[key] for key in weights])
     counts = [key for key in saved if key.endswith(".step")]
     assert weights and counts and all(now[key] > saved[key] > 0 for key in counts)
+
+
+@pytest.mark.parametrize("stored", VERSIONS[1:], indirect=True)
+def test_a_control_run_goes_on_with_its_wrappers_state(stored):
+    run = again(stored / "ppo", "trainer.total_env_steps=48")
+    copies = json.loads((run / "checkpoints/step_3/env/env.json").read_text())["state"]["copies"]
+    assert [copy["NormalizeReward"]["return_rms.count"] for copy in copies] == pytest.approx([24, 24], abs=0.01)
+
+
+@pytest.mark.parametrize("stored", VERSIONS[1:], indirect=True)
+def test_the_report_shows_the_stored_samples(stored):
+    shutil.rmtree(stored / "lora/rollouts")
+    assert main(["report", str(stored / "lora"), "--to", str(page := stored / "page.html")]) == 0
+    prompts = set(re.findall(r"ab \d\?", (stored / "lora/samples/step_2.json").read_text()))
+    assert prompts and all(prompt in page.read_text() for prompt in prompts)
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])

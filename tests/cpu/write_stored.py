@@ -50,7 +50,7 @@ OFF_POLICY = {**CONTROL, "algorithm.warmup_env_steps": 8, "buffer.capacity": 64}
 RUNS = {
     "full": {**LANGUAGE, "rollout.filter": "varied", "eval.datasets": [{"name": "all", "path": "prompts.jsonl"}]},
     "lora": {**LANGUAGE, "model.lora.rank": 2, "algorithm.advantage": "gae"},
-    "ppo": {**CONTROL, "env.id": "gymnasium:Pendulum-v1"},
+    "ppo": {**CONTROL, "env.id": "gymnasium:Pendulum-v1", "env.args.wrappers": ["NormalizeReward"]},
     "dqn": {**OFF_POLICY, "env.id": "gymnasium:CartPole-v1", "algorithm.name": "dqn", "buffer.prioritized": True},
     "sac": {**OFF_POLICY, "env.id": "gymnasium:Pendulum-v1", "algorithm.name": "sac"},
 }

@@ -1,0 +1,2 @@
+def score(response):
+    return sum(character.isdigit() for character in response) / 4
