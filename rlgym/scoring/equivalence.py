@@ -20,7 +20,8 @@ _IN_BASE = re.compile(r"\(?([\dA-Fa-f.]+)\)?(?:_\{?\(?(\d+|[a-z]{3,})\)?\}?| \(?
 _PREFIXED = re.compile(r"0([box])([\dA-Fa-f]+)")
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 _BASES = {"b": "2", "o": "8", "x": "16", "sixteen": "16"} | {word: str(n) for n, word in enumerate(_NUMBER_WORDS)}
-_LITERAL = re.compile(r"\d+(?:-\d+)+|\d+([/.])\d+\1\d+")
+_LITERAL = re.compile(r"\d+(?:-\d+)+|\d+([/.])\d+\1\d+|[A-Za-z\d]*[A-Z]\d[A-Za-z\d]*")
+"""Such as a date, or a formula or a code in which a digit follows a capital."""
 _CLOCK = re.compile(r"\d\d?:[0-5]\d")
 _VECTOR = re.compile(r"\\begin\{[pb]matrix\}([^&]*?)(?:\\cr ?)?\\end\{[pb]matrix\}")
 _REAL_SET = re.compile(r"[<>]|\\(?:le|ge|ne|cup|setminus|mathbb)(?![a-z])")
@@ -77,7 +78,7 @@ def _same_list(reference: str, given: str) -> bool:
         return True
     if len(expected) != len(items):
         # A pair may come with or without its brackets, in order.
-        expected, items = (_in_parentheses(side[0]) if len(side) == 1 else side for side in (expected, items))
+        expected, items = (_in_parentheses(side[0]) if len(side) == 1 else _by_axis(side) for side in (expected, items))
         return len(expected) == len(items) > 1 and all(map(_same_item, expected, items))
     for wanted in expected:
         match = next((item for item in items if _same_item(wanted, item)), None)
@@ -134,6 +135,11 @@ def _bracketed(text: str) -> tuple[str, list[str]]:
 def _in_parentheses(text: str) -> list[str]:
     brackets, entries = _bracketed(_sides(text)[-1])
     return entries if brackets == "()" else [text]
+
+
+def _by_axis(items: list[str]) -> list[str]:
+    """`y = 3, x = 2` is the point (2, 3)."""
+    return sorted(items) if all(re.match("[xyz] ?=", item) for item in items) else items
 
 
 def _sides(text: str) -> list[str]:
@@ -203,7 +209,7 @@ def _is_text(reference: str, given: str) -> bool:
 
 
 def _words(text: str) -> str:
-    return re.sub(r"^(?:the|an?) (?=\w\w)|[ ']|(?<!\d)[-.]", "", text.casefold())
+    return re.sub(r"^(?:the|an?) (?=\w\w)|[ '_{}]|(?<!\d)[-.]", "", text.casefold())
 
 
 def _same_measure(reference: str, given: str) -> bool:

@@ -5,9 +5,11 @@ import re
 _NAME = r"(?i:think|thinking|thought|reasoning|seed:think)"
 _OPENING = re.compile(
     rf"<{_NAME}>|\[THINK\]|<\|begin_of_thought\|>|<\|START_THINKING\|>|<\|channel\|>analysis|<\|channel>thought"
+    "|◁think▷"
 )
 _CLOSING = re.compile(
     rf"</{_NAME}>|\[/THINK\]|<\|end_of_thought\|>|<\|END_THINKING\|>|<\|channel\|>final<\|message\|>|<channel\|>"
+    "|◁/think▷"
 )
 
 
