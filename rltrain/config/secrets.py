@@ -23,6 +23,10 @@ _SECRET_VALUE = re.compile(
 )
 _SECRET_PARAMETER = re.compile(r"(key|token|secret|pass(word|wd)?|pwd|auth|sig|signature|^code)$")
 _UNBROKEN_KEY = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{20}")
+_STRING = re.compile(rb"""(?<=["'])(?:Bearer )?[^\s"'{\x80-\xff]{8,}(?=["'])""")
+_ASSIGNED_NAME = re.compile(rb"""([\w-]+)["'\]]*(?:: \w+)?\s*[:=,]\s*["']\Z""")
+"""As in `key = "`, `key: str = "`, `"key": "` and `getenv("KEY", "`."""
+_NAME_REACH = 80
 _PLACEHOLDERS = ("", "empty", "none", "dummy", "unused")
 """What clients are given for a server that asks for no key."""
 ARGUMENTS = ("args", "template_args", "vllm")
@@ -59,7 +63,20 @@ def is_secret(key: str, value: str) -> bool:
     if _MAYBE_SECRET_NAME.search(name) and _RANDOM_TEXT.fullmatch(value) and not os.path.exists(value):
         return True
     # The shell has put it there.
-    return len(value) >= 8 and any(value == os.environ[n] for n in os.environ if _names_a_key(n.lower()))
+    keys = [os.environ[name] for name in os.environ if _names_a_key(name.lower())] if len(value) >= 8 else []
+    return any(
+        value == key or (key in value and _RANDOM_TEXT.fullmatch(key) and not os.path.exists(key)) for key in keys
+    )
+
+
+def without_secrets(source: bytes) -> bytes:
+    """A source file with REDACTED in place of each string that would be refused as a setting."""
+
+    def replace(found: re.Match[bytes]) -> bytes:
+        name = _ASSIGNED_NAME.search(source, max(found.start() - _NAME_REACH, 0), found.start())
+        return b"REDACTED" if is_secret(name[1].decode() if name else "", found[0].decode()) else found[0]
+
+    return _STRING.sub(replace, source)
 
 
 def has_key_in_query(address: str) -> bool:

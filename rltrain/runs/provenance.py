@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rltrain.config.secrets import without_secrets
 from rltrain.runs import atomic
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class Provenance:
         with atomic.staged(target) as partial:
             for path, content in self.code.items():
                 (copy := partial / os.path.relpath(path, root)).parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(content)
+                copy.write_bytes(without_secrets(content))
 
 
 def _cached_revision(name: str) -> str | None:

@@ -42,6 +42,21 @@ def test_a_secret_in_a_setting_is_refused_without_repeating_it(base, capsys, set
     assert "write env:" in said and KEY not in said and not Path("run").exists()
 
 
+def test_a_key_that_the_shell_has_put_into_a_longer_argument_is_refused(train, monkeypatch):
+    monkeypatch.setenv("SCORER_TOKEN", KEY)
+    with pytest.raises(InputError, match="holds a secret"):
+        train(**{"reward.args.url": f"http://localhost/hooks/{KEY}/score"})
+
+
+def test_the_copy_of_the_code_in_a_runs_folder_lacks_the_keys_that_are_written_in_it(train):
+    kept = "def score(response, answer_key='solution_column'):\n    return len(response)  # caf\xe9\n"
+    keys = f"API_KEY: str = '{KEY}'\nHEADERS = {{'X-Api-Key': \"{KEY}\"}}\nCLIENT = dict(a=['sk-{KEY}'])\n"
+    Path("reward.py").write_text(keys + kept, encoding="utf-8")
+    folder = train(**{"reward.function": "reward.py:score", "trainer.steps": 1})
+    copy = (folder / "code/step_0/reward.py").read_text(encoding="utf-8")
+    assert not holding_the_key(folder) and copy == keys.replace("sk-", "").replace(KEY, "REDACTED") + kept
+
+
 def test_arguments_that_only_sound_like_secrets_are_kept(train):
     Path("reward.py").write_text("def score(response, answer_key, stop_token, secret, api_key):\n    return secret\n")
     given = {"answer_key": "solution", "stop_token": "<end>", "secret": 7, "api_key": "EMPTY"}
