@@ -3,10 +3,12 @@
 import errno
 import os
 import socket
+import sys
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 
-from rlgym import OutageError, ToolError
+from rlgym import OutageError, ToolError, names
 from rlgym.text.sandbox import SandboxError
 
 NETWORK_CLIENTS = frozenset(
@@ -35,7 +37,9 @@ def is_tool_outage(error: BaseException) -> bool:
 
 def is_excused(error: BaseException) -> bool:
     """Whether it says nothing about the response: an outage, a client's error, or a name that the code lacks."""
-    return any(_is_outage(cause) or _is_clients(cause) or _is_missing_name(cause) for cause in _chain(error))
+    # Code that catches an ImportError has another way, and what goes wrong on that is judged by itself.
+    lacks_name = any(map(_is_missing_name, _chain(error, caught=False)))
+    return lacks_name or any(_is_outage(cause) or _is_clients(cause) for cause in _chain(error))
 
 
 def _is_clients(error: BaseException) -> bool:
@@ -46,14 +50,14 @@ def _is_clients(error: BaseException) -> bool:
     return bool(_client_classes(error)) and _status(error) not in BAD_REQUESTS
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    """The error and those behind it, since libraries wrap each other's."""
+def _chain(error: BaseException, caught: bool = True) -> Iterator[BaseException]:
+    """The error and those behind it, since libraries wrap each other's. Without `caught`, only what it came `from`."""
     waiting, seen = [error], set()
     while waiting:
         if id(error := waiting.pop()) not in seen:
             seen.add(id(error))
             yield error
-            behind = error.__cause__ if error.__suppress_context__ else error.__context__
+            behind = error.__cause__ if error.__suppress_context__ or not caught else error.__context__
             waiting += [] if behind is None else [behind]
             waiting += error.exceptions if isinstance(error, BaseExceptionGroup) else []
 
@@ -80,9 +84,17 @@ def _status(error: BaseException) -> int:
 
 
 def _is_missing_name(error: BaseException) -> bool:
-    """A typo or a missing package in a source file. In text that `eval` runs, it is the response's."""
+    """A typo or a missing package in a source file. In a response's own code, it is the response's."""
     if not isinstance(error, NameError | ImportError) or isinstance(error, UnboundLocalError):
         return False
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    runs_text = any(f.f_code.co_name == "<module>" and not os.path.isfile(f.f_code.co_filename) for f in frames)
-    return not runs_text and not any(frame.f_code.co_filename == "<string>" for frame in frames)
+    return not any(_runs_text(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _runs_text(frame: FrameType) -> bool:
+    """Whether its code is of no module of the user's or a library's, as a response's is under `exec` or `runpy`."""
+    file = frame.f_code.co_filename
+    if file == "<string>" or (frame.f_code.co_name == "<module>" and not os.path.isfile(file)):
+        return True
+    # A module whose import has failed is not among those that are loaded.
+    is_source = os.path.realpath(file) in names.pinned() or "site-packages" in file
+    return not is_source and frame.f_globals.get("__name__") not in sys.modules

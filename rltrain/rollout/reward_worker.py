@@ -174,7 +174,7 @@ class _Server:
             try:
                 result = _begin(self.scorer, calls)
                 outcomes = _read(self.scorer, loop.run(result) if inspect.iscoroutine(result) else result, len(calls))
-            except (Exception, SystemExit) as error:
+            except BaseException as error:  # No signal raises one here.
                 outcomes = [Outcome.of_error(error)] * len(calls)
             faulthandler.cancel_dump_traceback_later()
             self.reply(outcomes)
@@ -215,7 +215,7 @@ class _Server:
         async def attempt() -> list[Outcome]:
             try:
                 return _read(self.scorer, await _begin(self.scorer, calls), len(calls))
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
+            except BaseException as error:
                 return [Outcome.of_error(error)] * len(calls)
 
         task = asyncio.create_task(attempt())

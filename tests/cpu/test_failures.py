@@ -102,6 +102,44 @@ def test_an_outage_is_left_out_and_counted_whatever_an_error_earns(run, closed_p
     assert evaluated["reward"] == pytest.approx((12 - 8) / 20)
 
 
+RESPONSES_FAULTS = """
+    import importlib.util, pathlib
+
+    WRITTEN = "def solve(): return unknown"
+
+    def compiled():
+        exec(compile(WRITTEN, "<solution>", "exec"), names := {})
+        return names["solve"]()
+
+    def imported():
+        pathlib.Path("solution.py").write_text(WRITTEN)
+        spec = importlib.util.spec_from_file_location("solution", "solution.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.solve()
+
+    def without_an_optional_package():
+        try:
+            import no_such_parser
+        except ImportError:
+            return int("one")
+
+    def with_a_broken_helper():
+        import broken_helper
+
+    def score(n):
+        ways = [compiled, imported, without_an_optional_package, lambda: exec("raise KeyboardInterrupt")]
+        ways += [with_a_broken_helper]
+        return ways[n]() if n < len(ways) else 1
+"""
+
+
+def test_an_error_in_a_responses_code_is_no_outage_however_the_reward_runs_it(run, tmp_path):
+    (tmp_path / "broken_helper.py").write_text("import no_such_package")
+    settings = {"rollout.prompts_per_step": 6, "rollout.group_size": 2, "reward.on_error": -1, "reward.workers": 1}
+    _, step, rows = run(RESPONSES_FAULTS, **settings)
+    assert [row["reward"] for row in rows[::2]] == [-1] * 4 + [None, 1] and step["reward/dropped"] == 2
+
+
 def test_a_term_that_only_logs_costs_an_answer_nothing_when_it_fails(run, capsys):
     terms = [{"name": "task", "function": "reward.py:score"}, {"name": "log", "function": "reward.py:odd", "weight": 0}]
     source = "def score(n): return 1\ndef odd(n): return 1 / (n % 2)"
