@@ -20,10 +20,6 @@ from rltrain.rollout.interruptible import INTERRUPT_SIGNAL
 
 _GRACE_S = 2.0
 """How long a worker has to answer a request to stop a call."""
-_CODE = (
-    "from rltrain.rollout.processes import supervise; supervise(); "
-    "from rltrain.rollout.episode_worker import main; main()"
-)
 
 
 @dataclass
@@ -54,7 +50,7 @@ class EpisodeProcess:
         # A proxy would be sent the policy's conversations, and could not reach the endpoint.
         bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         bypassed = bypassed if bypassed == "*" else ",".join(filter(None, [bypassed, "127.0.0.1"]))
-        self._process = processes.start(_CODE, {"no_proxy": bypassed, "NO_PROXY": bypassed})
+        self._process = processes.start("rltrain.rollout.episode_worker", {"no_proxy": bypassed, "NO_PROXY": bypassed})
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._outbox.put(first_message)
         self._calls: dict[int, RemoteCall] = {}

@@ -22,7 +22,9 @@ from rltrain.runs.signals import STOP_SIGNALS
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def start(code: str, environment: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+def start(module: str, environment: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+    """Runs the module's `main` under a supervisor."""
+    code = f"from {__name__} import supervise; supervise(); from {module} import main; main()"
     # Not multiprocessing: a fork copies torch's threads' locks, and a spawn runs the user's script again.
     return subprocess.Popen(
         [sys.executable, "-c", code],
@@ -75,7 +77,9 @@ def kill(worker: subprocess.Popen[bytes]) -> None:
 
 
 def end_self() -> None:
-    kill_each(descendants(os.getpid()))
+    """With its supervisor, which leads its process group, and the orphans that this has adopted."""
+    leader = os.getpid() if sys.platform == "win32" else os.getpgrp()
+    kill_each(process for process in descendants(leader) if process.pid != os.getpid())
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)
     os._exit(1)

@@ -15,6 +15,9 @@ from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.reward_worker import OVERLAP, Outcome, Traits, failed
 from rltrain.trajectory import Failure
 
+_STATUS_S = 2.0
+"""How long a supervisor has to pass its worker's exit status on."""
+
 
 class _NoReplyError(Exception):
     def __init__(self, failure: Failure, detail: str) -> None:
@@ -30,7 +33,7 @@ class Worker:
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> Traits:
-        self.process = processes.start("from rltrain.rollout.reward_worker import main; main()")
+        self.process = processes.start("rltrain.rollout.reward_worker")
         try:
             reply = self._exchange(self._source, self._start_timeout_s)
         except _NoReplyError as error:
@@ -73,6 +76,8 @@ class Worker:
             timer.join()
         if replied and not expired.is_set():
             return reply
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STATUS_S)
         self.reap()
         if expired.is_set():
             raise _NoReplyError(Failure.TIMEOUT, f"it was killed after {timeout_s:g} s")

@@ -13,6 +13,7 @@ import rlgym
 from rlgym import registry
 from rltrain import InputError, RunStoppedError
 from rltrain.config.schema.reward import RewardConfig
+from rltrain.rollout import processes
 from rltrain.rollout.reward_call import RewardCall
 from rltrain.rollout.rewards import EnvSpec, RewardPlan, Rewards
 
@@ -95,6 +96,25 @@ def test_a_timeout_also_ends_what_the_reward_started(tmp_path):
     assert not running(int((tmp_path / "pid").read_text()))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
+def test_a_timeout_also_ends_a_daemon_that_the_reward_started(tmp_path):
+    score("obeys", "os.system('(setsid sleep 60 & echo $! > pid)') or forever()", timeout_s=1)
+    time.sleep(0.2)
+    assert not running(int((tmp_path / "pid").read_text()))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
+def test_a_worker_that_has_lost_its_run_ends_its_daemons_too(tmp_path):
+    (tmp_path / "orphaned.py").write_text(
+        "import os\nfrom rltrain.rollout.processes import end_self as main\n"
+        "os.system('(setsid sleep 60 >/dev/null & echo $! > pid); sleep 0.3')"
+    )
+    with processes.start("orphaned"):
+        pass
+    time.sleep(0.2)
+    assert not running(int((tmp_path / "pid").read_text()))
+
+
 @pytest.mark.posix
 def test_a_reward_can_end_its_own_subprocesses():
     assert score("uses_a_pool", "", timeout_s=5)[0].score == 1
@@ -117,7 +137,7 @@ def test_a_killed_run_leaves_no_reward_process_behind(base, tmp_path):
     deadline = time.monotonic() + 20
     while any(map(running, children)) and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert len(children) == 2 and not any(map(running, children))
+    assert len(children) == 2 + (sys.platform == "linux") and not any(map(running, children))
 
 
 def test_waiting_for_a_worker_does_not_count_against_the_deadline():
