@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, overload
 
 from rlgym import names
+from rlgym.arguments import copy_args
 from rlgym.control.libraries import library_of
 from rlgym.text.env import Task, TextEnv
 
@@ -61,7 +62,7 @@ def find(env_id: str) -> Factory | str:
 
 
 def build(factory: Factory | str, args: dict[str, Any]) -> TextEnv:
-    env = (names.load(factory) if isinstance(factory, str) else factory)(**args)
+    env = (names.load(factory) if isinstance(factory, str) else factory)(**copy_args(args))
     if not isinstance(env, TextEnv):
         hint = " For a control environment, set kind=control." if hasattr(env, "action_space") else ""
         raise TypeError(f"{_name(factory)} gives a {type(env).__name__}, not an rlgym.TextEnv.{hint}")

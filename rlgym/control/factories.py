@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from rlgym.arguments import copy_args
 from rlgym.control import normalizers
 from rlgym.control.adapters import naming_arguments, parameters_of
 from rlgym.control.adapters.gymnasium import GymnasiumInstance, require_pictures
@@ -39,7 +40,7 @@ def make(
     if render and ("render_mode" in parameters or (takes_any and "render" not in parameters)):
         args = args | {"render_mode": "rgb_array"}
     with naming_arguments(env_id, args, lambda: parameters_of(factory)):
-        return batch(env_id, lambda: factory(**given | args), num_envs, render, usage)
+        return batch(env_id, lambda: factory(**given | copy_args(args)), num_envs, render, usage)
 
 
 def batch(

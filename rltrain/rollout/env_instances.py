@@ -47,9 +47,11 @@ class EnvInstances:
         for _ in range(_TRIAL_BUILDS):
             began = monotonic()
             self.example = self._build()
-            if monotonic() - began < _CHEAP_S:
+            is_cheap = monotonic() - began < _CHEAP_S
+            # A factory may give one object each time, as it does under `functools.cache`.
+            if is_cheap and registry.build(spec.factory, spec.args) is not self.example:
                 return
-            if monotonic() - self._since > _TRIAL_S:
+            if is_cheap or monotonic() - self._since > _TRIAL_S:
                 break
         with suppress(Exception):  # Building it each time is slow, but right.
             copier = Copier(self.example)
@@ -61,6 +63,11 @@ class EnvInstances:
         seed_generators(seed)
         copier = self._copier
         env = copier.copy(seed) if copier else self._build()
+        if env is self.example:
+            raise TypeError(
+                f"{type(env).__name__} is the same object each time, and cannot be copied for each episode. Let its "
+                "factory build a new one."
+            )
         # What `prompt` wrote into the task when it was rendered is what the policy has read, and must stay.
         env.prompt(copy.deepcopy(replace(task, transcript=[])))
         return Instance(env, bool(copier and copier.shares_state))

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from rlgym import Task, TextEnv
+from rlgym.arguments import copy_args
 from rlgym.text.tools.tool import tools_of
 from rltrain.config.schema.episodes import AgentConfig
 from rltrain.config.schema.reward import RewardConfig
@@ -47,7 +48,7 @@ class RolloutFunction:
             raise InputError('rollout.function should be async to use "policy" or "tools". A plain one takes base_url.')
 
     def bind(self, offered: Mapping[str, Any]) -> Callable[[], Any]:
-        return partial(self._function, **{**{k: v for k, v in offered.items() if self.takes(k)}, **self.args})
+        return partial(self._function, **{k: v for k, v in offered.items() if self.takes(k)} | copy_args(self.args))
 
 
 @dataclass(frozen=True)

@@ -268,3 +268,37 @@ def one_request(base_url, messages):
     with client_for(base_url, max_retries=0) as client:
         client.chat.completions.create(model="m", messages=messages)
     return 1
+
+
+class GivenBoard(TextEnv):
+    """Its moves go onto the board that the settings give."""
+
+    def __init__(self, board):
+        self.moves = board["moves"]
+
+    def reply(self, transcript, task):
+        self.moves.append("move")
+
+    def score(self, response, task):
+        return len(self.moves)
+
+
+_THE_BOARD = GivenBoard({"moves": []})
+
+
+def the_board():
+    return _THE_BOARD
+
+
+class Notebook:
+    def __init__(self, pages):
+        self.pages = pages
+
+    def act(self) -> int:
+        self.pages.append("page")
+        return len(self.pages)
+
+
+async def note_taker(policy, messages, tools, history):
+    history.append((await policy.chat(messages)).message)
+    return 10 * len(history) + int((await tools.call(ToolCall("act", {})))["content"])

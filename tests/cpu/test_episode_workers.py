@@ -55,6 +55,19 @@ def test_an_episode_is_scored_on_its_own_state_and_a_costly_environment_is_not_b
     assert len(notes("builds")) < 18
 
 
+def test_episodes_share_neither_a_list_from_the_settings_nor_the_one_object_that_a_factory_gives(play):
+    named = {"given": {"id": f"{CODE}:GivenBoard", "args": {"board": {"moves": []}}}, "one": f"{CODE}:the_board"}
+    settings = {"env.named": named, "data.env_key": "kind", "reward.workers": 1}
+    trajectories, _ = play([{"kind": kind} for kind in named], **settings)
+    assert [t.reward for t in trajectories] == [1] * 4
+
+
+def test_a_tool_and_a_rollout_function_get_their_arguments_anew_in_each_episode(play):
+    settings = {"rollout.function": f"{CODE}:note_taker", "rollout.args": {"history": []}}
+    trajectories, _ = play([{}], **settings, **{"agent.tools": [{"id": f"{CODE}:Notebook", "args": {"pages": []}}]})
+    assert [t.reward for t in trajectories] == [11] * 2
+
+
 @pytest.mark.parametrize("name", ["Riddle", "RiddleOnABoard"])
 def test_a_prompt_that_draws_the_episodes_state_at_random_is_refused(play, name):
     with pytest.raises(InputError, match="prompt keeps something in the environment"):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlgym import names
+from rlgym.arguments import copy_args
 
 _BUILT_IN = {
     "calculator": "rlgym.text.tools.calculator:calculator",
@@ -30,5 +31,6 @@ def find(id: str, args: dict[str, Any]) -> Callable[[], Any]:
         (signature.bind if is_class else signature.bind_partial)(**args)
     except TypeError as error:
         raise TypeError(f"the args of {id}: {error}. It takes {', '.join(signature.parameters) or 'none'}.") from None
-    bound = functools.partial(found, **args)
-    return bound if is_class else lambda: bound if args else found
+    if is_class:
+        return lambda: found(**copy_args(args))
+    return lambda: functools.partial(found, **copy_args(args)) if args else found
