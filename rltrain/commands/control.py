@@ -1,8 +1,9 @@
 """Builds the parts of a control run and hands them to its loop."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -29,7 +30,7 @@ from rltrain.control.loop import POLICY_VERSION, Evaluate, Loop, is_finished, pl
 from rltrain.control.networks import check_mask_place, is_normalizable
 from rltrain.control.stream import Stream
 from rltrain.data.order import derive_seed
-from rltrain.errors import InputError, RunStoppedError, check_version
+from rltrain.errors import AbandonedError, InputError, RunStoppedError, check_version
 from rltrain.extensions import blame
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, read_manifest
@@ -74,9 +75,10 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float) -> Non
             _resume(config, algorithm, start, folder)
             env_state.load(start.path / "env")
 
-        evaluate = None
+        evaluate, streams = None, [stream] if stream else []
         if stream and config.eval.episodes:
-            evaluate = _evaluator(config, algorithm, _evaluation_stream(config, stream, usage, stack), env_state)
+            streams.append(_evaluation_stream(config, stream, usage, stack))
+            evaluate = _evaluator(config, algorithm, streams[-1], env_state)
         best = "eval/return" if config.eval.every else "episode/return"
         saved: dict[str, Saveable] = {"policy": algorithm, "env": env_state}
         ledger = Ledger(folder, config, planned_steps(config), start, saved, algorithm.data, best)
@@ -84,7 +86,10 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float) -> Non
         loop = Loop(config, algorithm, None if config.data.train else stream, env_state, evaluate, ledger, stop)
         _check_room(config, algorithm, ledger)
 
-        with stopping_on_signals(stop), ledger.opened():
+        def call_began_at() -> float:
+            return min((one.call_began_at for one in streams), default=math.inf)
+
+        with stopping_on_signals(stop, call_began_at), ledger.opened():
             if loop.stream:
                 # An episode under way cannot be saved, so a resumed run starts new ones.
                 env_state.give(loop.stream.env)
@@ -120,7 +125,8 @@ def _open_stream(config: EnvConfig, copies: int, device: torch.device, usage: Us
 
 def _first_reset(stream: Stream, seed: int) -> None:
     try:
-        stream.reset(seed)
+        with suppress(AbandonedError):  # The loop then stops before its first step.
+            stream.reset(seed)
     except RunStoppedError as error:
         if isinstance(error.__cause__, ContractError):
             raise InputError(f"env.id: {error.__cause__}") from None

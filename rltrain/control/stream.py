@@ -1,7 +1,8 @@
 """A batched environment as an algorithm sees it: in tensors on one device, with its episodes counted."""
 
+import math
 from collections.abc import Callable
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,9 @@ from rlgym.control.env import BatchedEnv, ContractError, Score, Step
 from rlgym.control.usage import DEFAULT, Usage
 from rlgym.trees import Tree, map_leaves
 from rltrain.control.receiver import Receiver, not_finite
-from rltrain.errors import RunStoppedError
+from rltrain.errors import AbandonedError, RunStoppedError
 from rltrain.extensions import locate
+from rltrain.runs.deadlines import Interrupt
 
 
 class Ended(NamedTuple):
@@ -37,6 +39,8 @@ class Stream:
         """Those in which somebody acted, up to the last `tally`."""
         self.seconds = 0.0
         """Spent inside the environment."""
+        self.call_began_at = math.inf
+        """By `time.monotonic`, while the environment is being called."""
         self._steps: list[Step] = []
         self._scores: list[Score | None] = []
         self._changes_rewards = False
@@ -61,13 +65,18 @@ class Stream:
     def _call(self, method: Callable[[Any], Step], argument: Any, receive: Callable[[Step], Step]) -> Step:
         started = perf_counter()
         try:
+            self.call_began_at = monotonic()
             step = method(argument)
             self.seconds += perf_counter() - started
             return receive(step)
+        except Interrupt:
+            raise AbandonedError from None
         except ContractError as error:
             raise RunStoppedError(f"The environment does not do what it declares. {error}") from error
         except (Exception, SystemExit) as error:
             raise RunStoppedError(f"The environment's {method.__name__} failed. {locate(error)}.") from error
+        finally:
+            self.call_began_at = math.inf
 
     def tally(self) -> list[Ended]:
         """The episodes that have ended since the last call. Only this and `fault` wait for a simulator's device."""

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from time import monotonic
 from types import FrameType
@@ -28,7 +28,7 @@ class OverdueError(Exception):
     """A call passed its deadline."""
 
 
-class _Interrupt(BaseException):
+class Interrupt(BaseException):
     """Raised inside the call, where no `except Exception` catches it."""
 
 
@@ -57,19 +57,31 @@ def call(work: Callable[[], T], timeout_s: float) -> T:
                 if child.pid not in older:
                     with suppress(psutil.Error):
                         child.kill()
-            raise _Interrupt
+            raise Interrupt
 
     try:
         if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
-            return _under_alarm(work, check)
+            with _alarm(check):
+                return work()
         return _in_thread(work, check)
-    except _Interrupt as interrupt:
+    except Interrupt as interrupt:
         error = OverdueError(f"it took longer than {timeout_s:g} s")
         cause = error if monotonic() - started > timeout_s else AbandonedError()
         raise cause.with_traceback(interrupt.__traceback__) from None
 
 
-def _under_alarm(work: Callable[[], T], check: Callable[[], None]) -> T:
+def interrupting_slow_call(began_at: Callable[[], float]) -> AbstractContextManager[None]:
+    """For the main thread of a run that is stopping. `began_at` is infinite between calls."""
+
+    def check() -> None:
+        if monotonic() - began_at() > _GRACE_S:
+            raise Interrupt
+
+    return nullcontext() if sys.platform == "win32" else _alarm(check)
+
+
+@contextmanager
+def _alarm(check: Callable[[], None]) -> Iterator[None]:
     """Only a signal interrupts a regular expression, which keeps every other thread from running."""
     assert sys.platform != "win32"
     armed = True
@@ -81,7 +93,7 @@ def _under_alarm(work: Callable[[], T], check: Callable[[], None]) -> T:
     handler = signal.signal(signal.SIGALRM, handle)
     timer = signal.setitimer(signal.ITIMER_REAL, _TICK_S, _TICK_S)
     try:
-        return work()
+        yield
     finally:
         armed = False
         signal.setitimer(signal.ITIMER_REAL, *timer)
@@ -101,8 +113,8 @@ def _in_thread(work: Callable[[], T], check: Callable[[], None]) -> T:
     try:
         while not wait([outcome], _TICK_S).done:
             check()
-    except _Interrupt:
+    except Interrupt:
         # A loop that was left to spin would slow the last save down.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Interrupt))
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Interrupt))
         raise
     return outcome.result()

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from types import FrameType
 
@@ -67,7 +67,8 @@ class StopRequest:
 
 
 @contextmanager
-def stopping_on_signals(request: StopRequest) -> Iterator[None]:
+def stopping_on_signals(request: StopRequest, call_began_at: Callable[[], float] | None = None) -> Iterator[None]:
+    """`call_began_at` is of the user's calls that have no deadline. After a signal, one that lasts is interrupted."""
     first_at = math.inf
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -78,11 +79,13 @@ def stopping_on_signals(request: StopRequest) -> Iterator[None]:
         if request.signal_number is not None:
             return
         request.signal_number, first_at = number, monotonic()
+        if call_began_at:
+            stack.enter_context(deadlines.interrupting_slow_call(call_began_at))
         atexit.register(_drop_unwritable_output)
         with suppress(OSError):  # Not through the log: the signal may have arrived in the middle of a write to it.
             os.write(2, b"\nSaving before stopping. Press Ctrl-C to stop at once.\n")
 
-    with _handling(STOP_SIGNALS, handle), deadlines.abandoning_when(request):
+    with ExitStack() as stack, _handling(STOP_SIGNALS, handle), deadlines.abandoning_when(request):
         yield
 
 

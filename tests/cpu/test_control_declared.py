@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import rlgym
 import rltrain
 from rlgym import registry
-from rltrain import InputError, PrioritizedReplayBuffer, RunStoppedError
+from rltrain import InputError, PrioritizedReplayBuffer, RunInterruptedError, RunStoppedError
 from rltrain.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
@@ -231,3 +231,15 @@ def test_a_gradient_that_is_not_finite_leaves_the_step_before_with_its_buffer(ch
     assert "buffer.capacity" not in changes or len(PrioritizedReplayBuffer.load(ours / "replay")) == 64
     for file in theirs.glob("replay/*"):
         assert (ours / "replay" / file.name).read_bytes() == file.read_bytes(), file.name
+
+
+def test_copies_do_not_share_a_list_from_the_settings():
+    row = last(train("OnABoard", {"marks": []}))
+    assert (row["episode/return"], row["eval/return"]) == (1, 1)
+
+
+@pytest.mark.posix
+def test_a_stop_does_not_wait_for_an_environment_that_hangs_and_saves_the_step_before():
+    with pytest.raises(RunInterruptedError, match="Stopped after step 2"):
+        train("Hangs", **{"trainer.total_env_steps": 320})
+    assert Path("run/checkpoints/step_2").is_dir() and not Path("waited").exists()

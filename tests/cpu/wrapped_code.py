@@ -1,5 +1,10 @@
 """Environments that hide something behind a wrapper or a method, or that do not do what they declare."""
 
+import os
+import signal
+import time
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces, wrappers
@@ -241,3 +246,32 @@ class Steep(Once):
 for kind in Doors, Game, Offset:
     if f"{kind.__name__}-v0" not in gymnasium.registry:
         gymnasium.register(f"{kind.__name__}-v0", kind, disable_env_checker=True)
+
+
+class OnABoard(Once):
+    """Pays for each mark on the board that the settings give, and wipes it when an episode begins."""
+
+    def __init__(self, marks):
+        self.marks = marks
+
+    def reset(self, *, seed=None, options=None):
+        self.marks.clear()
+        return super().reset(seed=seed)
+
+    def pay(self, action):
+        self.marks.append(action)
+        return len(self.marks)
+
+
+class Hangs(Once):
+    """Its 40th move hangs, and a scheduler then asks the run to stop."""
+
+    moves = 0
+
+    def pay(self, action):
+        self.moves += 1
+        if self.moves == 40:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(10)
+            Path("waited").touch()
+        return super().pay(action)
