@@ -45,6 +45,11 @@ def _name(factory: Factory | str) -> str:
     return f"{factory.__module__}:{getattr(factory, '__qualname__', factory)}"
 
 
+def reference(env_id: str) -> str:
+    """The `module:name` or `file.py:name` that an id was registered for. Any other id stays as it is."""
+    return _name(_REGISTRY.get(env_id, env_id))
+
+
 def find(env_id: str) -> Factory | str:
     """The factory behind an id, or its `module:name` where it need not be imported yet."""
     if ":" in env_id:

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from time import monotonic
 
-from rlgym import names, pinning
+from rlgym import names, pinning, registry
 from rltrain.commands.inputs import Inputs, read_inputs
 from rltrain.config.load import AnyConfig, Source, load_config, require_secrets
 from rltrain.config.paths import code_places, model_places, named_in, text_places
@@ -77,7 +77,7 @@ def run(config: AnyConfig, kept: bool = True) -> Path:
 def pinned_code(config: AnyConfig) -> Iterator[dict[str, bytes]]:
     """The user's source files as they are now. Every process of the run loads these, however late it starts."""
     try:
-        sources = pinning.read_sources(named_in(code_places(config)))
+        sources = pinning.read_sources(map(registry.reference, named_in(code_places(config))))
     except OSError as error:
         raise InputError(describe_file_error(error, "read")) from None
     names.pin(sources)

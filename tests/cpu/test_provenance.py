@@ -10,6 +10,7 @@ import pytest
 import tiny
 import yaml
 
+from rlgym import registry
 from rltrain import InputError
 
 REWARD = "import {helper}\n\ndef score(response):\n    return {helper}.BONUS + sum(map(str.isdigit, response)) / 100\n"
@@ -37,6 +38,18 @@ def test_edited_code_is_named_recorded_and_used_on_a_resume_and_the_folder_keeps
     copies = {path.parent.name: path.read_text() for path in folder.glob("code/*/bonus_of_resume.py")}
     assert copies == {"step_0": "BONUS = 1\n", "step_1": "BONUS = 2\n"}
     assert (folder / "code/step_0/reward.py").read_text() == Path("reward.py").read_text()
+
+
+def test_the_module_of_a_registered_environment_is_kept_and_its_change_recorded(train, tmp_path, monkeypatch):
+    source = "import rlgym\nclass Env(rlgym.TextEnv):\n    def score(self, response, task): return {}\n"
+    (module := tmp_path / "registered_env.py").write_text(source.format(1))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(registry, "_REGISTRY", dict(registry._REGISTRY))
+    registry.register("mine", "registered_env:Env")
+    train(**{"env.id": "mine", "reward.function": None, "trainer.steps": 1})
+    module.write_text(source.format(20))
+    folder = train(**{"env.id": "mine", "reward.function": None, "trainer.steps": 2})
+    assert str(module) in changed(folder) and (folder / "code/step_0/registered_env.py").read_text() == source.format(1)
 
 
 def test_an_edited_column_is_refused_and_the_same_rows_saved_another_way_are_not(base, train, tmp_path):
