@@ -56,7 +56,7 @@ class Game(TextEnv):
 class CostlyGame(Game):
     def __init__(self):
         super().__init__()
-        note("builds", type(self).__name__)
+        note("builds", os.getpid())
         time.sleep(0.05)
         self.index, self.lock, self.rng = {n: str(n) for n in range(200_000)}, threading.Lock(), random.Random()
         self.read = lambda: self.count

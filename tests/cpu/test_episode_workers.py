@@ -52,7 +52,7 @@ def test_an_episode_is_scored_on_its_own_state_and_a_costly_environment_is_not_b
     assert (metrics["reward/own"], metrics["reward/errors"]) == (1, 0)
     draws, workers, indexes = zip(*notes("draws"), strict=True)
     assert len(set(draws)) == 18 and len(set(zip(workers, indexes, strict=True))) == len(set(workers))
-    assert len(notes("builds")) < 18
+    assert max(Counter(notes("builds")).values()) <= 3  # A worker times that many.
 
 
 def test_episodes_share_neither_a_list_from_the_settings_nor_the_one_object_that_a_factory_gives(play):

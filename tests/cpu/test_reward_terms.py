@@ -209,7 +209,8 @@ def test_settings_that_conflict_or_do_nothing_are_refused(settings, message):
 
 
 def test_the_sum_in_the_docs_is_allowed():
-    block = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/rewards.md").read_text(encoding="utf-8"), re.S)[1]
+    page = (ROOT / "docs/rewards.md").read_text(encoding="utf-8")
+    block = re.search(r"## Weighted sums\n\n```yaml\n(.*?)```", page, re.S)[1]
     config = RewardConfig(**yaml.safe_load(block)["reward"])
     check_reward(config, max_new_tokens=20)
     assert len(config.terms) == 4
