@@ -1,12 +1,12 @@
 """The real mlagents_envs, with a stand-in for the game."""
 
+import ipaddress
 import shutil
 import struct
 import sys
 from contextlib import closing
 
 import fake_unity
-import grpc._server
 import numpy as np
 import psutil
 import pytest
@@ -16,6 +16,7 @@ from gymnasium import spaces
 from mlagents_envs.environment import UnityEnvironment
 from short_run import check_ppo_runs
 
+from rlgym.control.adapters.unity import LocalEnvironment
 from rlgym.control.registry import make
 
 pytestmark = pytest.mark.library("unity")
@@ -43,7 +44,8 @@ def scene(monkeypatch):
             games.append(Game(agents()))
             return games[-1]
 
-        monkeypatch.setattr(UnityEnvironment, "_get_communicator", start)
+        for environment in (UnityEnvironment, LocalEnvironment):
+            monkeypatch.setattr(environment, "_get_communicator", start)
         return games
 
     return fill
@@ -108,16 +110,14 @@ def test_time_scale_reaches_the_game(scene):
     assert struct.pack("<if", 2, 3.5) in games[0].side_channel
 
 
-def test_an_executable_is_started_played_over_grpc_and_ended(tmp_path, monkeypatch):
-    listen = grpc._server._Server.add_insecure_port  # mlagents_envs would listen on every interface.
-    monkeypatch.setattr(
-        grpc._server._Server, "add_insecure_port", lambda server, at: listen(server, at.replace("[::]", "127.0.0.1"))
-    )
+def test_an_executable_is_started_played_over_loopback_and_ended(tmp_path):
     (game := tmp_path / "Game.x86_64").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{fake_unity.__file__}" "$@"\n')
     game.chmod(0o755)
     before = psutil.Process().children()
     with closing(make("unity:Game", 2)) as env:
         played, actions = play(env, 3, seed=4)
+        listening = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
+    assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
     assert played[0].observation["sensor_0"][:, 1] == pytest.approx([np.random.default_rng(s).random() for s in (4, 5)])
     assert played[3].terminated.all() and played[3].reward == pytest.approx(actions[2].sum(1) + 0.5, abs=1e-6)
     assert psutil.Process().children() == before

@@ -4,13 +4,17 @@ Nothing here imports `mlagents_envs.envs`, which fetches a list of games from th
 """
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import grpc
 import numpy as np
 from gymnasium import Space, spaces
 from mlagents_envs.base_env import ActionTuple
+from mlagents_envs.communicator_objects.unity_to_external_pb2_grpc import add_UnityToExternalProtoServicer_to_server
 from mlagents_envs.env_utils import validate_environment_path
 from mlagents_envs.environment import UnityEnvironment
+from mlagents_envs.rpc_communicator import RpcCommunicator, UnityToExternalServicerImplementation
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 
 from rlgym.control.adapters import unknown
@@ -23,6 +27,22 @@ from rlgym.trees import Tree
 _ARGUMENTS = "agents", "time_scale", "no_graphics", "timeout_wait", "additional_args", "log_folder", "num_areas"
 _PATIENCE = 10_000
 """Unity's steps to wait for an agent to ask for a decision."""
+
+
+class _LoopbackCommunicator(RpcCommunicator):  # type: ignore[misc]
+    """The library's own listens on every interface, without authentication."""
+
+    def create_server(self) -> None:
+        self.check_port(self.port)
+        self.server, self.unity_to_external = grpc.server(ThreadPoolExecutor()), UnityToExternalServicerImplementation()
+        add_UnityToExternalProtoServicer_to_server(self.unity_to_external, self.server)
+        self.server.add_insecure_port(f"localhost:{self.port}")
+        self.server.start()
+        self.is_open = True
+
+
+class LocalEnvironment(UnityEnvironment):  # type: ignore[misc]
+    _get_communicator = _LoopbackCommunicator
 
 
 class Scene(Instance):
@@ -51,7 +71,7 @@ class Scene(Instance):
         engine.set_configuration_parameters(time_scale=self._time_scale, target_frame_rate=-1, capture_frame_rate=60)
         with socket.create_server(("localhost", 0)) as free:
             port = free.getsockname()[1]
-        self._env = UnityEnvironment(self._path, base_port=port, seed=seed, side_channels=[engine], **self._launch)
+        self._env = LocalEnvironment(self._path, base_port=port, seed=seed, side_channels=[engine], **self._launch)
         self._is_open = True
 
     def _find_agents(self, counts: dict[str, int]) -> list[str]:
