@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import comb, sqrt
-from statistics import NormalDist, fmean, stdev
+from statistics import NormalDist, fmean, pvariance
 
 _Z = NormalDist().inv_cdf(0.975)
 _T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
@@ -13,24 +13,27 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - comb(samples - passed, k) / comb(samples, k)
 
 
-def share_interval(values: Sequence[float]) -> tuple[float, float]:
+def share_interval(values: Sequence[float], effective: float | None = None) -> tuple[float, float]:
     """For the mean of values in [0, 1], after two values are added at each end of the range (Agresti and Coull).
 
     It keeps a width where all values are equal, and it narrows where they vary less than zeros and ones would.
     Student's quantile replaces the normal one, with which three values cover the truth as seldom as 86% of the time.
+    `effective` is the effective sample size, where the values are not all independent.
     """
-    added, count = 2, len(values) + 4
-    centre = (sum(values) + added) / count
-    squares = sum((value - centre) ** 2 for value in values) + added * (centre**2 + (1 - centre) ** 2)
-    half = _student(count - 1) * sqrt(squares) / count
+    weight = effective / len(values) if effective else 1
+    added, count = 2, (effective or len(values)) + 4
+    centre = (weight * sum(values) + added) / count
+    squares = weight * sum((value - centre) ** 2 for value in values) + added * (centre**2 + (1 - centre) ** 2)
+    half = _student(round(count) - 1) * sqrt(squares) / count
     return max(centre - half, 0.0), min(centre + half, 1.0)
 
 
-def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
+def mean_interval(values: Sequence[float], effective: float | None = None) -> tuple[float, float] | None:
     """Student's, for values of unknown range. None where they do not vary, since nothing then tells their scale."""
     if len(set(values)) < 2:
         return None
-    centre, half = fmean(values), _student(len(values) - 1) * stdev(values) / sqrt(len(values))
+    degrees = (effective or len(values)) - 1
+    centre, half = fmean(values), _student(max(round(degrees), 1)) * sqrt(pvariance(values) / degrees)
     return centre - half, centre + half
 
 

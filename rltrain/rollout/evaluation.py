@@ -1,11 +1,11 @@
 """Scores the policy on the evaluation sets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from rltrain.data.order import derive_seed
-from rltrain.data.prompts import Prompt
+from rltrain.data.prompts import Prompt, fingerprint
 from rltrain.engines.protocol import Sampling
 from rltrain.rollout.episodes import Player, Tick
 from rltrain.rollout.estimates import mean_interval, pass_at_k, share_interval
@@ -64,13 +64,32 @@ def _measure(given: EvalSet, trajectories: Sequence[Trajectory]) -> Metrics:
     are_shares = means and all(0 <= reward <= 1 for rewards in scores for reward in rewards)
     metrics = parts(trajectories, missed) | faults(trajectories) | cut_offs(trajectories) | shape(trajectories)
     metrics["tokens"] = mean(trajectory.sampled_count for trajectory in trajectories)
-    metrics |= _estimate("reward", means, share_interval(means) if are_shares else mean_interval(means))
+    repeats = _repeats(given.prompts)
+    metrics |= _estimate("reward", means, repeats, share_interval if are_shares else mean_interval)
     for k in sorted(given.pass_at or ((1, given.samples) if given.samples > 1 else ())):
         chances = [pass_at_k(given.samples, passed, k) for passed in passes]
-        metrics |= _estimate(f"pass@{k}", chances, share_interval(chances))
+        metrics |= _estimate(f"pass@{k}", chances, repeats, share_interval)
     return metrics
 
 
-def _estimate(name: str, values: Sequence[float], interval: tuple[float, float] | None) -> Metrics:
-    low, high = interval or (None, None)
+def _repeats(prompts: Sequence[Prompt]) -> list[list[int]]:
+    """The places of each distinct problem. Rows without an answer may differ in what only the environment knows."""
+    places: dict[object, list[int]] = {}
+    for place, prompt in enumerate(prompts):
+        key = place if prompt.task.answer is None else (prompt.env, fingerprint([prompt]))
+        places.setdefault(key, []).append(place)
+    return list(places.values())
+
+
+def _estimate(
+    name: str,
+    values: Sequence[float],
+    repeats: Sequence[Sequence[int]],
+    interval: Callable[[Sequence[float], float], tuple[float, float] | None],
+) -> Metrics:
+    """A problem's repeats share their mean, and count by Kish's effective sample size."""
+    low = high = None
+    if values:
+        pooled = [value for same in repeats for value in [fmean(values[place] for place in same)] * len(same)]
+        low, high = interval(pooled, len(values) ** 2 / sum(len(same) ** 2 for same in repeats)) or (None, None)
     return {name: mean(values), f"{name}_low": low, f"{name}_high": high}

@@ -1,6 +1,7 @@
 """pass@k and confidence intervals, against enumeration and simulation."""
 
 import json
+from dataclasses import replace
 from itertools import combinations, product
 from math import comb, prod, sqrt
 from pathlib import Path
@@ -19,11 +20,11 @@ from rltrain.runs import display
 from rltrain.trajectory import Failure
 
 
-def evaluate(table, **settings):
+def evaluate(table, prompts=None, **settings):
     """`table` has a list of rewards for each prompt."""
     player = Scripted(lambda row, sample: table[row][sample])
     player.chat = SimpleNamespace(decode=str)
-    given = EvalSet(player, make_prompts(len(table)), Sampling(4, 1.0, (), ()), len(table[0]), **settings)
+    given = EvalSet(player, prompts or make_prompts(len(table)), Sampling(4, 1.0, (), ()), len(table[0]), **settings)
     metrics, answers = Evaluator({"e": given}, seed=0).evaluate(lambda: None)
     return {key.removeprefix("eval/e/"): value for key, value in metrics.items()}, metrics, answers
 
@@ -82,6 +83,18 @@ def test_repeating_a_prompts_answer_does_not_narrow_the_interval():
     once, often = (evaluate([[row % 2] * samples for row in range(10)])[0] for samples in (1, 16))
     assert once["reward_low"] == often["reward_low"] == often["pass@1_low"] == often["pass@16_low"] < 0.25
     assert not any(key.startswith("pass@") for key in once)
+
+
+@pytest.mark.parametrize("scale", [1, 10])
+def test_listing_a_prompt_again_does_not_narrow_the_interval(scale):
+    def listed(problems):
+        prompts = [replace(make_prompts(10)[problem], row=row) for row, problem in enumerate(problems)]
+        return evaluate([[problem % 2 * scale] * 2 for problem in problems], prompts)[0]
+
+    once, often, uneven = listed(range(10)), listed([*range(10)] * 8), listed([*range(10), *[1] * 10])
+    assert often == pytest.approx(once)
+    assert uneven["reward_low"] < uneven["reward"] == 0.75 * scale < uneven["reward_high"]
+    assert uneven["reward_high"] - uneven["reward_low"] > once["reward_high"] - once["reward_low"]
 
 
 def test_an_unscored_answer_is_a_miss_and_the_console_says_so(caplog):
