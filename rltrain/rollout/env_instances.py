@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
-from rlgym import Task, TextEnv, registry
+from rlgym import OutageError, Task, TextEnv, registry
 from rltrain.rollout.env_copies import Copier
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,10 @@ class Instance:
 
 
 class EnvInstances:
-    """An environment that is cheap to build is built for each episode. Any other is built once, and copied."""
+    """An environment that is cheap to build is built for each episode. Any other is built once, and copied.
+
+    So is one whose factory gives the same object each time.
+    """
 
     def __init__(self, spec: EnvSpec) -> None:
         self._spec, self._copier = spec, None
@@ -64,9 +67,9 @@ class EnvInstances:
         copier = self._copier
         env = copier.copy(seed) if copier else self._build()
         if env is self.example:
-            raise TypeError(
-                f"{type(env).__name__} is the same object each time, and cannot be copied for each episode. Let its "
-                "factory build a new one."
+            raise OutageError(
+                f"the factory of {type(env).__name__} gives the same object each time, and that cannot be copied for "
+                "each episode. Let it build a new one"
             )
         # What `prompt` wrote into the task when it was rendered is what the policy has read, and must stay.
         env.prompt(copy.deepcopy(replace(task, transcript=[])))

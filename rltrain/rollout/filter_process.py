@@ -3,15 +3,14 @@
 That run filters in threads. There, nothing could end a call that holds the interpreter, as a regular expression does.
 """
 
-from collections.abc import Mapping
+import io
+import pickle
 from concurrent.futures import wait
 from functools import partial
 
-import cloudpickle
-
-from rlgym import names
 from rltrain.engines.link import ProcessLink
 from rltrain.errors import AbandonedError, LostError, RunStoppedError
+from rltrain.rollout import processes
 from rltrain.rollout.filters import Group, load_filter
 from rltrain.runs import deadlines
 
@@ -22,7 +21,7 @@ class FilterProcess:
     """It takes one call at a time, and keeps their deadline itself."""
 
     def __init__(self, name: str, timeout_s: float) -> None:
-        self._link = ProcessLink(cloudpickle.dumps(partial(_Server, name, timeout_s, names.pinned())), {})
+        self._link = ProcessLink(pickle.dumps(partial(_Server, processes.first_message((name, timeout_s)))), {})
 
     def __call__(self, group: Group) -> bool:
         verdict = self._link.call("keeps", group)
@@ -40,9 +39,8 @@ class FilterProcess:
 
 
 class _Server:
-    def __init__(self, name: str, timeout_s: float, sources: Mapping[str, bytes]) -> None:
-        names.pin(sources)
-        self._filter = load_filter(name, timeout_s)
+    def __init__(self, first_message: bytes) -> None:
+        self._filter = load_filter(*processes.read_first_message(io.BytesIO(first_message)))
 
     async def keeps(self, group: Group) -> bool:
         return self._filter(group)

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,7 +42,6 @@ class UserCode:
     """What all of a worker's episodes have in common. Making it raises `InputError` for code that does not load."""
 
     def __init__(self, plan: EpisodePlan) -> None:
-        vars(sys.modules["__main__"]).update(plan.main)
         with blame("env.id"):
             self.envs = {key: EnvInstances(spec) for key, spec in plan.envs.items()}
         with blame("agent.tools"):

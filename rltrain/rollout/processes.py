@@ -12,11 +12,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-import cloudpickle
 import psutil
 
 from rlgym import names
 from rltrain.errors import InputError, describe
+from rltrain.rollout import main_module
 from rltrain.runs.signals import STOP_SIGNALS
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -38,8 +38,7 @@ def start(module: str, environment: Mapping[str, str] | None = None) -> subproce
 def first_message(value: object) -> bytes:
     """`value`, after the user's source files as the run began with them. `read_first_message` reads both."""
     try:
-        # cloudpickle, so that a class from a script or a notebook travels too.
-        return pickle.dumps((names.pinned(), cloudpickle.dumps(value)))
+        return pickle.dumps((names.pinned(), main_module.dumps(value)))
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise InputError(
             "An environment, a tool or a function of your script uses something that cannot be sent to its worker "
@@ -50,7 +49,7 @@ def first_message(value: object) -> bytes:
 def read_first_message(requests: BinaryIO) -> Any:
     sources, value = pickle.load(requests)
     names.pin(sources)
-    return pickle.loads(value)
+    return main_module.loads(value)
 
 
 def descendants(pid: int) -> list[psutil.Process]:

@@ -1,7 +1,6 @@
 """What a run's episodes follow: its environments, its tools and the user's rollout function. Loads no torch."""
 
 import inspect
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -60,8 +59,6 @@ class EpisodePlan:
     call_format: str
     function: str | None
     args: dict[str, Any]
-    main: dict[str, Any]
-    """What the settings name in `__main__`, which another process cannot import."""
     workers: int
 
 
@@ -138,14 +135,10 @@ class Script:
         if not (envs or self.function or self.tools or self.has_own_parser):
             return None
         tools = [(tool.id, tool.args) for tool in self.agent.tools]
-        named = [self.function_name, self.agent.call_format, *(name for name, _ in tools)]
-        named += [spec.factory for spec in envs.values() if isinstance(spec.factory, str)]
-        in_main = [name.partition(":")[2] for name in named if name and name.startswith("__main__:")]
-        main = {name: getattr(sys.modules["__main__"], name) for name in in_main}
         # Plain scores run one at a time in a process. Async code may rely on sharing one event loop.
         workers = self.reward.workers if any(map(self.scores_in_episode, envs)) and not self._has_async(envs) else 1
         args = self.function.args if self.function else {}
-        return EpisodePlan(envs, tools, self.agent.call_format, self.function_name, args, main, workers)
+        return EpisodePlan(envs, tools, self.agent.call_format, self.function_name, args, workers)
 
     def _has_async(self, envs: Collection[str]) -> bool:
         methods = [method for key in envs for method in (self.envs[key].reply, self.envs[key].score)]

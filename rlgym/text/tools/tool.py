@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -92,6 +93,8 @@ class _Parameter:
 def _parameters(tool: str, function: Callable[..., Any]) -> tuple[_Parameter, ...]:
     bound = function.keywords if isinstance(function, functools.partial) else {}
     scope = getattr(inspect.unwrap(_inner(function)), "__globals__", {})
+    # In a worker, a function of the calling script has its own globals, and finds its types in `__main__`.
+    module = getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", {})
     found = []
     for name, parameter in inspect.signature(function).parameters.items():
         if name in bound or (bound and parameter.kind is parameter.VAR_KEYWORD):
@@ -103,7 +106,7 @@ def _parameters(tool: str, function: Callable[..., Any]) -> tuple[_Parameter, ..
         try:
             # One at a time: the types of the result and of bound arguments need not be importable.
             holder = SimpleNamespace(__annotations__={name: parameter.annotation})
-            hint = get_type_hints(holder, scope, include_extras=True)[name]
+            hint = get_type_hints(holder, module, scope, include_extras=True)[name]
         except NameError as error:
             raise TypeError(f'The tool {tool} has an unknown type for "{name}": {error}.') from None
         default = ... if parameter.default is parameter.empty else parameter.default
