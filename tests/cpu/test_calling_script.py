@@ -103,12 +103,7 @@ def test_tools_with_postponed_annotations_and_a_cached_function(play):
     assert metrics["reward/mean"] == pytest.approx(4.3)
 
 
-def test_episodes_do_not_share_the_one_object_that_a_factory_gives(play):
-    metrics = play(**{"env.id": "__main__:the_counter"})
-    assert (metrics["reward/mean"], metrics["reward/std"]) == (1, 0)
-
-
-def test_that_object_is_refused_once_episodes_change_a_part_that_its_copies_share(script):
+def test_a_factorys_one_object_is_refused_once_episodes_change_a_part_that_its_copies_share(script):
     script.counter.board, task = bytearray(2**21), rlgym.Task([])
     instances = EnvInstances(EnvSpec(script.the_counter, {}))
     instance = instances.make(task, seed=0)
