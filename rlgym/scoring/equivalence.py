@@ -22,6 +22,7 @@ _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven tw
 _BASES = {"b": "2", "o": "8", "x": "16", "sixteen": "16"} | {word: str(n) for n, word in enumerate(_NUMBER_WORDS)}
 _LITERAL = re.compile(r"\d+(?:-\d+)+|\d+([/.])\d+\1\d+|[A-Za-z\d]*[A-Z]\d[A-Za-z\d]*")
 """Such as a date, or a formula or a code in which a digit follows a capital."""
+_TWO_LETTER_WORD = re.compile(r"\$?(?:\\(?:text\w*|mathrm|mbox)\{ ?[a-z]{2} ?\}|iv|vi|ix|xi|no|on)\$?")
 _CLOCK = re.compile(r"\d\d?:[0-5]\d")
 _VECTOR = re.compile(r"\\begin\{[pb]matrix\}([^&]*?)(?:\\cr ?)?\\end\{[pb]matrix\}")
 _REAL_SET = re.compile(r"[<>]|\\(?:le|ge|ne|cup|setminus|mathbb)(?![a-z])")
@@ -33,6 +34,8 @@ def equivalent(reference: Sequence[str], given: Sequence[str]) -> bool:
     if not given or sum(map(len, given)) > _LONGEST_ANSWER + sum(map(len, reference)):
         return False
     expected, parts = ", ".join(dict.fromkeys(map(plain, reference))), list(map(plain, given))
+    if all(map(_TWO_LETTER_WORD.fullmatch, reference)):
+        expected = expected.upper()  # So that it is not read as a product.
     # Parts may each be the whole answer again, as in "1/2 or 0.5".
     return all(_same_answer(expected, part) for part in parts) or (
         len(parts) > 1 and _same_answer(expected, ", ".join(parts))
@@ -205,7 +208,7 @@ def _is_text(reference: str, given: str) -> bool:
     letters = [re.sub(r"[ '.]|(?<=\w\w)-(?=\w\w)", "", text) for text in (reference, given)]
     if not all(text.isalpha() for text in letters):
         return bool(_LITERAL.fullmatch(reference))
-    return any(len(text) > 2 or (len(text) == 2 and (not text.islower() or text == "no")) for text in letters)
+    return any(len(text) > 2 or (len(text) == 2 and not text.islower()) for text in letters)
 
 
 def _words(text: str) -> str:

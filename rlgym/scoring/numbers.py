@@ -29,6 +29,8 @@ class Quantity:
 
     def matches(self, other: "Quantity") -> bool:
         digits = min(filter(None, (self.digits, other.digits)), default=None)
+        if self.digits and other.digits and max(self.digits, other.digits) <= _UNROUNDED_DIGITS:
+            digits = _UNROUNDED_DIGITS  # Both are short enough to be meant as written, as 1234.5 and 1234.56 are.
         pairs = [(self.value, other.value)]
         if self.unit == PERCENT and not other.unit:
             pairs.append((self.value / 100, other.value))
