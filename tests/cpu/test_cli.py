@@ -35,7 +35,7 @@ def arguments(settings):
         ("rollout.top_k=2", "cut distribution"),
         ("rollout.top_p=0.9", "cut distribution"),
         ("rollout.stop=[a", "rollout.stop: cannot read"),
-        ("reward.on_error=skip", "reward.on_error: should be 'drop', or should be a valid number"),
+        ("reward.on_error=skip", "reward.on_error: should be 'worst' or 'drop', or should be a valid number"),
         ("algorithm.advantage=grop", "Did you mean grpo?"),
         ("algorithm.loss=missing.py:f", "algorithm.loss: missing.py does not exist"),
         ("algorithm.minibatch_size=4", "a step has only 3"),

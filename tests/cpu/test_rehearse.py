@@ -156,7 +156,7 @@ def test_a_resume_is_checked_against_the_real_folder_and_its_rollouts_can_be_reh
     assert rehearse(config, f"rollout.load={real / 'rollouts'}", "trainer.steps=null")[0] == 0
     tiny.write_jsonl(tmp_path / "mine.jsonl", rows[::-1])
     status, said = rehearse(config, f"run.dir={real}", "trainer.steps=9")
-    assert status == 2 and "The training prompts have changed" in said
+    assert status == 2 and "The training rows or" in said
     assert {path: path.stat().st_mtime_ns for path in real.rglob("*")} == before
 
 

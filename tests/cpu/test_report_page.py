@@ -23,7 +23,7 @@ from rltrain.runs import answers
 
 pytestmark = [
     pytest.mark.posix,
-    pytest.mark.skipif(not CHROMIUM and sys.platform != "linux", reason="needs chromium on PATH"),
+    pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"),
 ]
 AGENTS = Path(__file__).with_name("agent_code.py")
 REWARD_CHART = '[data-metric="reward/mean"]'
