@@ -5,7 +5,6 @@ import random
 import re
 import shlex
 import string
-import sys
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
