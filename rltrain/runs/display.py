@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import groupby
@@ -76,10 +76,23 @@ class Display:
         self._return: float | None = None
         console = Console()
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-        self.bar = Progress(
+        self._bar = Progress(
             *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
         )
-        self._task = self.bar.add_task("starting", total=steps, completed=done)
+        self._task = self._bar.add_task("starting", total=steps, completed=done)
+
+    @contextmanager
+    def showing_bar(self) -> Iterator[None]:
+        self._draw(self._bar.start)
+        try:
+            yield
+        finally:
+            self._draw(self._bar.stop)
+
+    def _draw(self, draw: Callable[[], None]) -> None:
+        if not self._bar.disable:
+            with suppress(OSError):  # A terminal may close at any moment, and that is no failure of the run.
+                draw()
 
     def language_step(self, step: int, metrics: Metrics, sample: str) -> None:
         reward = f"reward {_number(metrics['reward/mean'])}"
@@ -104,7 +117,8 @@ class Display:
         self._times.append(metrics["time/step"] or 0.0)
         left = f"{timedelta(seconds=round(fmean(self._times) * (self._steps - step)))} left"
         log.info(f"step {step:>{len(str(self._steps))}}/{self._steps}  {headline}  {details}  {left}{sample}")
-        self.bar.update(self._task, total=self._steps, completed=step, description=f"{headline}, {left}", refresh=True)
+        self._bar.update(self._task, total=self._steps, completed=step, description=f"{headline}, {left}")
+        self._draw(self._bar.refresh)
         self._shown_at = monotonic()
 
 

@@ -71,17 +71,11 @@ class Ledger:
             self._is_in_doubt = False
             stack.enter_context(warning_file.recording(folder.path, lambda: self.step))
             self._trackers = stack.enter_context(closing(Trackers(config.log, folder.path, folder.id, first, settings)))
-            if not self.display.bar.disable:
-                self.display.bar.start()
-                stack.callback(self._remove_bar)
+            stack.enter_context(self.display.showing_bar())
             self._writer = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="checkpoint"))
             with self._saving_on_failure():
                 yield
                 self._prune()
-
-    def _remove_bar(self) -> None:
-        with suppress(OSError):  # After SIGHUP, the terminal is gone.
-            self.display.bar.stop()
 
     def check_room(self, checkpoint_bytes: int, other_bytes: int, growth: int = 0) -> None:
         """Says if the run's checkpoints will not fit the disk. The arguments are those of `disk.Sizes`."""

@@ -1,5 +1,7 @@
 """Whatever ends a run that can still act, the last good step is saved. The oracle is a run that nothing disturbed."""
 
+import errno
+import io
 import json
 import os
 import pickle
@@ -165,6 +167,19 @@ def test_a_run_whose_terminal_closes_saves_and_exits_with_129(tmp_path):
     assert process.returncode == 129
     step, message = recorded_stop(tmp_path / "run")
     assert "SIGHUP" in message and os.listdir(tmp_path / "run/checkpoints") == [f"step_{step}"]
+
+
+def test_a_terminal_that_fails_every_write_does_not_fail_the_run(settings, tmp_path, monkeypatch):
+    class Closed(io.StringIO):
+        def isatty(self):
+            return True
+
+        def write(self, text):
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", Closed())
+    assert (rltrain.train(settings("one update", tmp_path)) / "model").is_dir()
 
 
 def test_a_run_leaves_the_programs_own_random_numbers_alone(settings, tmp_path):
