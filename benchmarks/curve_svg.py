@@ -13,8 +13,8 @@ from html import escape
 from pathlib import Path
 
 from rltrain.errors import InputError
-from rltrain.report.curves import curves
-from rltrain.report.run import Run
+from rltrain.tools.report.curves import curves
+from rltrain.tools.report.run import Run
 
 WIDTH, HEIGHT = 640, 270
 LEFT, RIGHT, TOP, BOTTOM = 44, WIDTH - 16, 52, HEIGHT - 42

@@ -28,16 +28,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that a bare c
 from rltrain.backends.fsdp import Compute, FsdpBackend
 from rltrain.config.load import load_config
 from rltrain.config.schema import Config
-from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
-from rltrain.rehearsal.anatomy import Anatomy
-from rltrain.rehearsal.catalogue import MODELS, write_outline
-from rltrain.rehearsal.memory import estimate
-from rltrain.rehearsal.models import make_model
-from rltrain.trajectory import Trajectory
+from rltrain.tools.rehearsal.catalogue import MODELS, write_outline
+from rltrain.tools.rehearsal.memory import estimate
+from rltrain.tools.rehearsal.model_shape import Anatomy
+from rltrain.tools.rehearsal.models import make_model
+from rltrain.types import Request, Sampling, Trajectory
 
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first entry whose words are all in a device's name counts.
 PEAKS = {

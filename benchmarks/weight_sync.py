@@ -21,11 +21,11 @@ from rltrain.backends.fsdp import Compute, FsdpBackend
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.launch import make_server
-from rltrain.engines.link import ProcessLink
 from rltrain.engines.pool import EnginePool, Updates
-from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.server import ServerSpec
 from rltrain.models.loading import choose_device, choose_dtype
+from rltrain.rpc.client import ProcessLink
+from rltrain.types import Request, Sampling
 
 REPEATS = 7
 

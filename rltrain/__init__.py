@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from rltrain.errors import InputError, RunInterruptedError, RunStoppedError
 
 if TYPE_CHECKING:
-    from rltrain.commands.train import train
     from rltrain.config.control import ControlConfig
     from rltrain.config.schema import Config
     from rltrain.control.replay import PrioritizedReplayBuffer, ReplayBuffer
+    from rltrain.launch.train import train
     from rltrain.rollout.remote_policy import LimitError, Policy
 
     __version__: str
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 _LAZY = {
-    "train": "rltrain.commands.train",
+    "train": "rltrain.launch.train",
     "Config": "rltrain.config.schema",
     "ControlConfig": "rltrain.config.control",
     "ReplayBuffer": "rltrain.control.replay",

@@ -6,13 +6,13 @@ from time import perf_counter
 
 from rltrain.data.order import derive_seed
 from rltrain.errors import AbandonedError
-from rltrain.rollout.evaluation import Evaluator
-from rltrain.rollout.publisher import Publisher
+from rltrain.evaluation.evaluator import Evaluator
 from rltrain.rollout.sources import Source
 from rltrain.runs.health import Health
 from rltrain.runs.recorder import Recorder
 from rltrain.runs.seeding import seeded
 from rltrain.runs.signals import StopRequest
+from rltrain.weight_sync.sync import Publisher
 
 
 @dataclass

@@ -6,18 +6,18 @@ from time import perf_counter
 
 from rltrain.data.order import derive_seed
 from rltrain.errors import AbandonedError
+from rltrain.evaluation.evaluator import Evaluator
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
 from rltrain.learning.rollback import Rollback
-from rltrain.rollout.evaluation import Evaluator
-from rltrain.rollout.publisher import Publisher
 from rltrain.rollout.sources import Source
 from rltrain.rollout.summary import staleness
 from rltrain.runs.health import Health
 from rltrain.runs.recorder import Recorder
 from rltrain.runs.seeding import seeded
 from rltrain.runs.signals import StopRequest
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
+from rltrain.weight_sync.sync import Publisher
 
 
 @dataclass

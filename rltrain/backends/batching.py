@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from rltrain.backends.protocol import Compute
-from rltrain.trajectory import Segment, Trajectory
+from rltrain.types import Segment, Trajectory
 
 Cost = Callable[[Sequence[Segment]], int]
 

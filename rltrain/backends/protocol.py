@@ -12,8 +12,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rltrain.models.transfer import Receipt, WeightSender
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
+from rltrain.weight_sync.buckets import Receipt, WeightSender
 
 CHECKPOINT_BYTES = 12
 """For each trained parameter: its weight and AdamW's two moments, in fp32."""

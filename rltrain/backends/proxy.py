@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rltrain.backends.protocol import Loss, StepResult
 from rltrain.errors import RltrainError
-from rltrain.models.transfer import Receipt, WeightSender
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
+from rltrain.weight_sync.buckets import Receipt, WeightSender
 
 _NEED_NO_ROOM = ("halt", "trained_parameters", "rest", "publish")
 """An engine that asks for the last two has made room already."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rltrain.backends.protocol import Loss, Outputs
 from rltrain.errors import RunStoppedError
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 # Every worker takes part in every round's collectives. One that has no share computes this, and drops the result.
 FILLER = Trajectory([Segment.from_turn([3], [4], [0.0], [0])], 0.0, StopReason.STOP, group=0, row=0)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rlgym.control.usage import VERSION
 from rltrain.control.optimizer import Optimizer
 from rltrain.control.replay import ReplayBuffer
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
 
 _TENSORS, _REPLAY = "state.safetensors", "replay"
 

@@ -14,7 +14,7 @@ from rltrain.control.optimizer import Optimizer
 from rltrain.control.policy import Policy
 from rltrain.control.stream import Stream
 from rltrain.errors import InputError
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from rltrain.control.off_policy import OffPolicy, Target
 from rltrain.control.optimizer import Optimizer
 from rltrain.control.stream import Stream
 from rltrain.errors import InputError, RunStoppedError
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
 
 
 class Values(nn.Module):

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlgym.control.env import BatchedEnv
 from rltrain.errors import InputError, RunStoppedError, check_version, describe
-from rltrain.extensions import blame, locate
+from rltrain.user_code.errors import blame, locate
 
 FORMAT_VERSION = 1
 FILE = "env.json"

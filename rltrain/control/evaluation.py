@@ -12,7 +12,7 @@ from rlgym.control.env import MASK
 from rlgym.trees import Tree
 from rltrain.control.stream import Ended, Stream
 from rltrain.errors import RunStoppedError
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
 
 
 def play(policy: Callable[[Tree], Tree], stream: Stream, episodes: int, max_steps: int, seed: int) -> list[Ended]:

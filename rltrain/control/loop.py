@@ -17,9 +17,9 @@ from rltrain.control.evaluation import summarize
 from rltrain.control.stream import Stream
 from rltrain.data.order import derive_seed
 from rltrain.errors import AbandonedError, RunStoppedError
-from rltrain.runs.ledger import Ledger
+from rltrain.runs.run_log import Ledger
 from rltrain.runs.signals import StopRequest
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
 
 log = logging.getLogger(__name__)
 

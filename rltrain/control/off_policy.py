@@ -18,7 +18,7 @@ from rltrain.control.normalization import Range
 from rltrain.control.replay import PrioritizedReplayBuffer, ReplayBuffer
 from rltrain.control.stream import Stream
 from rltrain.errors import InputError
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
 
 _LEAST_PRIORITY = 1e-6
 """A transition that is predicted exactly can still be drawn."""

@@ -21,7 +21,7 @@ from rltrain.control.policy import ByHead, check_head_names
 from rltrain.control.stream import Stream
 from rltrain.control.teams import Team, Teams
 from rltrain.errors import InputError, RunStoppedError
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
 
 _METRICS = ("loss/policy", "loss/value", "grad_norm", "entropy", "clip_fraction", "approx_kl")
 

@@ -14,8 +14,8 @@ from rlgym.control.usage import DEFAULT, Usage
 from rlgym.trees import Tree, map_leaves
 from rltrain.control.receiver import Receiver, not_finite
 from rltrain.errors import AbandonedError, RunStoppedError
-from rltrain.extensions import locate
-from rltrain.runs.deadlines import Interrupt
+from rltrain.user_code.deadlines import Interrupt
+from rltrain.user_code.errors import locate
 
 
 class Ended(NamedTuple):

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rltrain.data.order import derive_seed
-from rltrain.engines.link import Link
-from rltrain.engines.protocol import Completion, Request
 from rltrain.engines.replica import Replica
-from rltrain.engines.transport import BucketSender, Receiver
 from rltrain.errors import LostError, RltrainError, RunStoppedError
-from rltrain.models.transfer import Receipt, WeightSender
+from rltrain.rpc.client import Link
+from rltrain.types import Completion, Request
+from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.transport import BucketSender, Receiver
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rltrain.engines.protocol import Request
 from rltrain.models.head import chunked_logprobs
 from rltrain.models.network import Network
-from rltrain.trajectory import Segment
+from rltrain.types import Request, Segment
 
 
 def score_prompts(network: Network, requests: Sequence[Request]) -> tuple[list[Tensor], Tensor | None]:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rltrain.engines.link import Link
-from rltrain.engines.protocol import Completion, Request
 from rltrain.errors import LostError, RltrainError
+from rltrain.rpc.client import Link
+from rltrain.types import Completion, Request
 
 # Requests that arrive this close together travel together, so that the server can batch them from the start.
 _GATHER_S = 0.003

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from rltrain.config.schema.model import ModelConfig
-from rltrain.engines.protocol import Completion, Request
-from rltrain.models.transfer import Parcel
+from rltrain.types import Completion, Request
+from rltrain.weight_sync.buckets import Parcel
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rltrain.engines.protocol import Completion, Request
-from rltrain.engines.wave import Job, Wave
+from rltrain.engines.decode_batch import Job, Wave
 from rltrain.errors import RunStoppedError
 from rltrain.models.cpu_tuning import tile_linear_layers
 from rltrain.models.network import Network
 from rltrain.models.paths import choose_decoder
-from rltrain.models.transfer import Receipt, WeightSender
+from rltrain.types import Completion, Request
+from rltrain.weight_sync.buckets import Receipt, WeightSender
 
 _CPU_CACHE_BYTES = 2**31
 # A wave reads its prompts in one forward pass, whose activations dwarf their cache.

@@ -6,18 +6,18 @@ from functools import partial
 
 import torch
 
-from rltrain.engines.protocol import Completion, Request
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
+from rltrain.models.cpu_offload import Parking
 from rltrain.models.cpu_tuning import keep_freed_memory
 from rltrain.models.experts import place_of
 from rltrain.models.loading import inspect_model, load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.on_policy import deterministic_kernels, use_fp32_head
-from rltrain.models.parking import Parking
 from rltrain.models.paths import choose_path, watch_routers
-from rltrain.models.transfer import Parcel, checksum, place
+from rltrain.types import Completion, Request
+from rltrain.weight_sync.buckets import Parcel, checksum, place
 
 
 class TorchServer:

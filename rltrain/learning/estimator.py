@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from rltrain.algorithms import advantages, losses
+from rltrain.algorithms.batch import Batch, Targets, padded
+from rltrain.algorithms.custom import TensorFunction
 from rltrain.backends.protocol import Scorer
 from rltrain.config.schema.algorithm import AlgorithmConfig, DistillConfig
 from rltrain.errors import RunStoppedError
-from rltrain.extensions import blame
-from rltrain.learning.batch import Batch, Targets, padded
-from rltrain.learning.custom import TensorFunction
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
+from rltrain.user_code.errors import blame
 
 
 class Estimator:

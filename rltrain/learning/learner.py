@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from rltrain.algorithms import losses
+from rltrain.algorithms.batch import Batch, padded
+from rltrain.algorithms.custom import TensorFunction
 from rltrain.algorithms.losses import Aggregation
+from rltrain.algorithms.objectives import PolicyLoss, ValueLoss
 from rltrain.algorithms.schedules import lr_factor
 from rltrain.backends.protocol import Backend
 from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, OptimConfig
 from rltrain.data.order import derive_seed, permutation
-from rltrain.learning.batch import Batch, padded
-from rltrain.learning.custom import TensorFunction
-from rltrain.learning.objectives import PolicyLoss, ValueLoss
-from rltrain.trajectory import Metrics, Trajectory
+from rltrain.types import Metrics, Trajectory
 
 # How many trajectories are scored just for the sampler check, when the update scores none.
 _CHECKED_ROWS = 4

@@ -15,11 +15,11 @@ from rltrain.config.schema.data import ChatConfig
 from rltrain.data.messages import MARK
 from rltrain.data.tool_use import standard_message, standard_schema
 from rltrain.errors import InputError, describe
-from rltrain.extensions import blame
 from rltrain.models.chat_template import ASKED, REASONING_TAG, Schemas, Template, shared_start
 from rltrain.models.chat_text import Escaper, unescape
 from rltrain.models.chat_tools import ToolDisplay
-from rltrain.trajectory import Images
+from rltrain.types import Images
+from rltrain.user_code.errors import blame
 
 if TYPE_CHECKING:
     from rltrain.models.vision import Vision

@@ -11,9 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rltrain.models.attention import TreeLayout, additive_mask
 from rltrain.models.network import Network
-from rltrain.models.sight import Scene
 from rltrain.models.tree import Ints, Tree, build_tree
-from rltrain.trajectory import Images
+from rltrain.models.vision_encoder import Scene
+from rltrain.types import Images
 
 
 class Decoder(Protocol):

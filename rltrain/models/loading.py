@@ -23,9 +23,9 @@ from rltrain.models.quantization import (
     finish_dequantizing,
     stored_quantization,
 )
-from rltrain.models.sight import Sight
 from rltrain.models.tokenizer import load_tokenizer, load_vision, read_generation_config, tokenizer_folder
 from rltrain.models.vision import Vision
+from rltrain.models.vision_encoder import Sight
 
 register_mimo()
 

@@ -16,10 +16,10 @@ from rltrain.models.attention import Layout, TreeLayout
 from rltrain.models.flash import FlashLayout
 from rltrain.models.head import chunked_logprobs, entropy_of, log_distribution
 from rltrain.models.routing import Routers
-from rltrain.models.sight import Scene, Sight
 from rltrain.models.tree import Ints, build_tree, routed_keys, tree_size
 from rltrain.models.ulysses import SplitLayout
-from rltrain.trajectory import Images, Segment
+from rltrain.models.vision_encoder import Scene, Sight
+from rltrain.types import Images, Segment
 
 
 @dataclass(frozen=True)

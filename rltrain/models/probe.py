@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rltrain.models.decoding import Decoder
 from rltrain.models.network import Network
-from rltrain.trajectory import Segment
+from rltrain.types import Segment
 
 
 class Probe:

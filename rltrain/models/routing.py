@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rltrain.errors import InputError
 from rltrain.models.vision import sees
-from rltrain.trajectory import Experts, Routing, Segment
+from rltrain.types import Experts, Routing, Segment
 
 _TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rltrain.trajectory import Experts
+from rltrain.types import Experts
 
 Ints = NDArray[np.int64]
 

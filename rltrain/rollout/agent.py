@@ -9,9 +9,11 @@ from rltrain.config.schema.episodes import AgentConfig
 from rltrain.data.order import derive_seed
 from rltrain.data.prompts import Prompt
 from rltrain.errors import InputError
-from rltrain.extensions import locate
+from rltrain.rewards.call import RewardCall
+from rltrain.rewards.worker import Outcome
 from rltrain.rollout.endpoint import Endpoint, most_agents
 from rltrain.rollout.episode_pool import RECOVERY_WORKERS, EpisodePool
+from rltrain.rollout.episode_spec import Script
 from rltrain.rollout.function_requests import FunctionRequests
 from rltrain.rollout.policy import Policy
 from rltrain.rollout.remote_episode import (
@@ -23,12 +25,10 @@ from rltrain.rollout.remote_episode import (
     WorkerLostError,
 )
 from rltrain.rollout.remote_policy import LimitError
-from rltrain.rollout.reward_call import RewardCall
-from rltrain.rollout.reward_worker import Outcome
-from rltrain.rollout.script import Script
 from rltrain.rollout.slots import Slots
 from rltrain.rollout.toolbox import names_of, with_row_tools
-from rltrain.trajectory import Failure, StopReason
+from rltrain.types import Failure, StopReason
+from rltrain.user_code.errors import locate
 
 _SHARED_ATTEMPTS, _ATTEMPTS = 8, 40
 _SILENCE_MARGIN_S = 10.0

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlgym.text.env import Message
-from rltrain.engines.protocol import Completion
 from rltrain.models.chat import Chat, Rendered, Schemas
 from rltrain.models.chat_text import unescape
-from rltrain.trajectory import Segment
+from rltrain.types import Completion, Segment
 
 
 @dataclass(frozen=True)

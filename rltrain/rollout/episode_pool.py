@@ -5,10 +5,10 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from rltrain.rollout import processes
 from rltrain.rollout.episode_process import EpisodeProcess
-from rltrain.rollout.script import EpisodePlan
+from rltrain.rollout.episode_spec import EpisodePlan
 from rltrain.rollout.slots import Slots
+from rltrain.rpc import processes
 
 RECOVERY_WORKERS = min(max(os.cpu_count() or 1, 4), 8)
 """How many take over the episodes of a worker that was lost, and how many episodes may each have one alone."""

@@ -14,9 +14,9 @@ from typing import Any
 
 import psutil
 
-from rltrain.rollout import processes
 from rltrain.rollout.episode_worker import Event
 from rltrain.rollout.interruptible import INTERRUPT_SIGNAL
+from rltrain.rpc import processes
 
 _GRACE_S = 2.0
 """How long a worker has to answer a request to stop a call."""

@@ -19,12 +19,12 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from rltrain.errors import InputError
-from rltrain.extensions import blame, locate
-from rltrain.rollout import processes
-from rltrain.rollout.failures import is_excused
 from rltrain.rollout.hosted_episode import HostedEpisode, UserCode
 from rltrain.rollout.interruptible import Call, Interrupted, MainThread, track_children
 from rltrain.rollout.remote_policy import LimitError
+from rltrain.rpc import processes
+from rltrain.user_code.errors import blame, locate
+from rltrain.user_code.failures import is_excused
 
 BEAT_S = 0.25
 _START_TIMEOUT_S = 3600.0

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.data.order import derive_seed
 from rltrain.data.prompts import Prompt
-from rltrain.engines.protocol import Engine, Request, Sampling
+from rltrain.engines.protocol import Engine
 from rltrain.models.chat import Chat
+from rltrain.rewards.call import RewardCall
+from rltrain.rewards.scoring import Rewards
+from rltrain.rewards.worker import Outcome
 from rltrain.rollout.agent import Agent, Ending
 from rltrain.rollout.policy import Limits, Policy
-from rltrain.rollout.reward_call import RewardCall
-from rltrain.rollout.reward_worker import Outcome
-from rltrain.rollout.rewards import Rewards
-from rltrain.trajectory import Failure, StopReason, Trajectory
+from rltrain.types import Failure, Request, Sampling, StopReason, Trajectory
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import pickle
 from concurrent.futures import wait
 from functools import partial
 
-from rltrain.engines.link import ProcessLink
 from rltrain.errors import AbandonedError, LostError, RunStoppedError
-from rltrain.rollout import processes
 from rltrain.rollout.filters import Group, load_filter
-from rltrain.runs import deadlines
+from rltrain.rpc import processes
+from rltrain.rpc.client import ProcessLink
+from rltrain.user_code import deadlines
 
 _TICK_S = 0.1
 

@@ -12,8 +12,8 @@ from rlgym import Task
 from rltrain.algorithms.ties import is_tie
 from rltrain.errors import InputError, RunStoppedError, suggest
 from rltrain.redaction import excerpt
-from rltrain.runs.user_function import RaisedError, UserFunction
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
+from rltrain.user_code.function import RaisedError, UserFunction
 
 
 @dataclass(frozen=True)

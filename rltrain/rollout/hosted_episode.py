@@ -11,15 +11,15 @@ from rlgym import Task, TextEnv, names
 from rlgym.text import tools
 from rlgym.text.env import Message
 from rlgym.text.tools.calls import ToolCall, choose_format
-from rltrain.extensions import blame
-from rltrain.rollout.env_instances import EnvInstances, Instance, seed_generators
-from rltrain.rollout.failures import is_tool_outage
+from rltrain.rewards.function import read_score
+from rltrain.rewards.worker import Outcome
+from rltrain.rollout.episode_spec import EpisodePlan, RolloutFunction, tool_sources
 from rltrain.rollout.remote_policy import Ask, Policy, Tools
-from rltrain.rollout.reward_function import read_score
-from rltrain.rollout.reward_worker import Outcome
-from rltrain.rollout.script import EpisodePlan, RolloutFunction, tool_sources
 from rltrain.rollout.toolbox import Toolbox, show_error, show_result, with_row_tools
-from rltrain.trajectory import Failure
+from rltrain.types import Failure
+from rltrain.user_code.env_instances import EnvInstances, Instance, seed_generators
+from rltrain.user_code.errors import blame
+from rltrain.user_code.failures import is_tool_outage
 
 
 class Run(Protocol):

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from rltrain.rollout import processes
+from rltrain.rpc import processes
 
 INTERRUPT_SIGNAL: int | None = getattr(signal, "SIGVTALRM", None)
 """Ends the call on the main thread. Only a signal interrupts a regular expression, and only on that thread."""

@@ -10,11 +10,11 @@ from typing import Any
 from rlgym.text.env import Message
 from rlgym.text.tools.calls import ToolCall
 from rltrain.data.order import derive_seed
-from rltrain.engines.protocol import Completion, Engine, Request, Sampling
+from rltrain.engines.protocol import Engine
 from rltrain.models.chat import Chat
 from rltrain.rollout.context import Context, Turn
 from rltrain.rollout.remote_policy import LimitError, Reply
-from rltrain.trajectory import StopReason
+from rltrain.types import Completion, Request, Sampling, StopReason
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlgym.text.env import Message
 from rlgym.text.tools.calls import ToolCall
-from rltrain.trajectory import StopReason
+from rltrain.types import StopReason
 
 Ask = Callable[[str, tuple[Any, ...]], Awaitable[Any]]
 """Has the driver do something for the episode."""

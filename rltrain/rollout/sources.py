@@ -13,13 +13,13 @@ from typing import Protocol
 from rltrain.data.large import LazyPrompts
 from rltrain.data.order import Order, derive_seed
 from rltrain.data.prompts import Prompt
-from rltrain.engines.protocol import Sampling
 from rltrain.errors import AbandonedError, InputError
 from rltrain.rollout.episodes import TICK_S, Episode, Player, Tick
 from rltrain.rollout.filters import Filter, Group
 from rltrain.rollout.summary import summarize
-from rltrain.runs import deadlines, rollout_files
-from rltrain.trajectory import Metrics, Routing, Trajectory
+from rltrain.runs import rollout_files
+from rltrain.types import Metrics, Routing, Sampling, Trajectory
+from rltrain.user_code import deadlines
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
 from rltrain.config.reward_rules import LENGTH_PENALTY
-from rltrain.trajectory import Failure, Metrics, StopReason, Trajectory
+from rltrain.types import Failure, Metrics, StopReason, Trajectory
 
 _TAKEN = {"mean", "std", "tied_groups", "unscored", "timeouts", "errors", "truncated", "reward", "tokens"}
 _TAKEN |= {"reward_low", "reward_high", "dropped"}

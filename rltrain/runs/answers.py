@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rltrain.redaction import redact
 from rltrain.runs import atomic, turns
 from rltrain.runs.turns import Decode, Turn
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
 
 
 class Answer(NamedTuple):

@@ -25,7 +25,7 @@ from rltrain.runs import outcome, warning_file
 from rltrain.runs.answers import Answer
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.health import limits_hit
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
 
 log = logging.getLogger(__name__)
 

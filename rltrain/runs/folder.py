@@ -20,9 +20,9 @@ from rltrain.config.rules import within
 from rltrain.errors import InputError, check_version, describe_file_error
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest
-from rltrain.runs.lease import Lease
 from rltrain.runs.metrics import MetricsFile
 from rltrain.runs.provenance import Provenance
+from rltrain.runs.run_lock import Lease
 from rltrain.runs.stored_run import StoredRun, continue_order
 
 FORMAT_VERSION = 2

@@ -5,7 +5,7 @@ import logging
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.config.schema.run import CheckConfig
 from rltrain.errors import RunStoppedError
-from rltrain.trajectory import Metrics
+from rltrain.types import Metrics
 
 log = logging.getLogger(__name__)
 

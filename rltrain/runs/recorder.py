@@ -11,8 +11,8 @@ from rltrain.config.schema import Config
 from rltrain.runs import answers, atomic, display, rollout_files, samples
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.ledger import Ledger, Saveable
-from rltrain.trajectory import Metrics, Trajectory
+from rltrain.runs.run_log import Ledger, Saveable
+from rltrain.types import Metrics, Trajectory
 
 log = logging.getLogger(__name__)
 

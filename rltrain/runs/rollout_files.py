@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from rltrain.errors import InputError, check_version, describe
 from rltrain.runs import atomic
-from rltrain.trajectory import Experts, Failure, Metrics, Routing, Segment, StopReason, Trajectory
+from rltrain.types import Experts, Failure, Metrics, Routing, Segment, StopReason, Trajectory
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from rltrain.runs import atomic, turns
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
 
 MAX_EPISODES, MAX_BYTES = 24, 100_000
 """Of one step. The episodes with its lowest and its highest reward are saved even if they alone take more."""

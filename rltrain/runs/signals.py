@@ -12,7 +12,7 @@ from time import monotonic
 from types import FrameType
 
 from rltrain.errors import RltrainError, RunInterruptedError, RunStoppedError
-from rltrain.runs import deadlines
+from rltrain.user_code import deadlines
 
 
 def _signals(*names: str) -> list[int]:

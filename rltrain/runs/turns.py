@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from rltrain.redaction import redact
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
 
 Turn = dict[str, str]
 """`role` and `text`, with its special tokens.

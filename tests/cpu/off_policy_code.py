@@ -8,12 +8,12 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from rltrain.commands.control import open_env
 from rltrain.config.load import load_config
 from rltrain.control.bc import Bc
 from rltrain.control.dqn import Dqn
 from rltrain.control.sac import Sac
 from rltrain.control.stream import Stream
+from rltrain.launch.control import open_env
 
 CPU = torch.device("cpu")
 NUMBERS = spaces.Box(-np.inf, np.inf, (1,), np.float32)

@@ -11,7 +11,7 @@ import rltrain
 from rltrain.cli import main
 from rltrain.config.load import dump_config, load_config
 from rltrain.runs import rollout_files
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 MARKUP = '</script><script>window.ran = 1</script><!--<script><img src=x onerror="window.ran = 1"> &amp; $data'
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": "<b>2</b>"}}\n</tool_call>'

@@ -19,14 +19,14 @@ def named(function):
 
 def make_rewards(envs=None, has_answers=True, **settings):
     from rltrain.config.schema.reward import RewardConfig
-    from rltrain.rollout.rewards import RewardPlan, Rewards
+    from rltrain.rewards.scoring import RewardPlan, Rewards
 
     plan = RewardPlan(envs or {}, frozenset(TASK.row), has_answers)
     return closing(Rewards(plan, RewardConfig(**settings), max_new_tokens=20))
 
 
 def play(rewards, *responses, task=TASK, env=None, tokens=None):
-    from rltrain.rollout.reward_call import RewardCall
+    from rltrain.rewards.call import RewardCall
 
     calls = [RewardCall(response, task, 0, env, tokens) for response in responses]
 

@@ -12,7 +12,7 @@ import rltrain
 from rltrain.config.load import load_config
 from rltrain.errors import InputError
 from rltrain.runs import rollout_files
-from rltrain.trajectory import StopReason
+from rltrain.types import StopReason
 
 ROOT = Path(__file__).parents[2]
 CODE = Path(__file__).with_name("agent_code.py")

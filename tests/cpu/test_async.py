@@ -112,7 +112,7 @@ def test_a_frozen_group_answers_with_its_own_model_and_never_changes(base, train
     groups = [{"name": "main"}, {"name": "other", "model": models("qwen3"), "frozen": True}]
     settings = {"eval": {"datasets": [sets[0], {**sets[1], "engine_group": "other"}], "every": 1}, "optim.lr": 0.05}
     folder = train(**settings, **{"rollout.engine_groups": groups})
-    monkeypatch.setattr("rltrain.cluster.session.named_address", lambda _: None)
+    monkeypatch.setattr("rltrain.distributed.ray_runtime.named_address", lambda _: None)
     alone = train("alone", **{"model.path": models("qwen3"), "eval.datasets": sets[1:], "rollout.only": True})
     answers = [(folder / f"answers/step_{step}.jsonl").read_text().splitlines() for step in range(4)]
     assert all(lines[12:] == (alone / "answers/step_0.jsonl").read_text().splitlines() for lines in answers)

@@ -17,7 +17,7 @@ from rltrain.models import head
 from rltrain.models.loading import load_network
 from rltrain.models.network import Network
 from rltrain.models.paths import choose_path
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 UNCLIPPED = {"max_grad_norm": None}
 

@@ -9,10 +9,10 @@ import pytest
 import tiny
 
 import rlgym
-from rltrain.rollout.env_instances import EnvInstances, EnvSpec
 from rltrain.rollout.filter_process import FilterProcess
 from rltrain.rollout.filters import Group
-from rltrain.trajectory import StopReason, Trajectory
+from rltrain.types import StopReason, Trajectory
+from rltrain.user_code.env_instances import EnvInstances, EnvSpec
 
 SCRIPT = """
 from __future__ import annotations

@@ -87,7 +87,7 @@ def arguments(settings):
     ],
 )
 def test_bad_input_is_refused_before_weights_load_and_leaves_nothing(base, capsys, monkeypatch, given, message):
-    monkeypatch.setattr("rltrain.commands.deployment.Deployment.start", None)
+    monkeypatch.setattr("rltrain.distributed.deployment.Deployment.start", None)
     Path("broken.py").write_text("def f(:")
     assert cli.main(["train", *arguments(base), *re.split(r" (?=[\w.]+=)", given)]) == 2
     error = capsys.readouterr().err
@@ -121,7 +121,7 @@ def test_overrides_beat_the_file_which_beats_the_preset():
 
 def test_no_arguments_means_the_quick_start(monkeypatch):
     given = []
-    monkeypatch.setattr("rltrain.commands.train.run", given.append)
+    monkeypatch.setattr("rltrain.launch.train.run", given.append)
     assert cli.main(["train"]) == 0
     assert given == [load_config({"preset": "quickstart"})]
 

@@ -16,10 +16,10 @@ import pytest
 import tiny
 
 from rltrain import InputError
-from rltrain.cluster import session
-from rltrain.cluster.layout import Layout, seat
 from rltrain.config.rules import flatten
 from rltrain.config.schema.rollout import EngineGroupConfig
+from rltrain.distributed import ray_runtime
+from rltrain.distributed.layout import Layout, seat
 from rltrain.runs import rollout_files
 
 pytestmark = [pytest.mark.ray, pytest.mark.vllm]
@@ -119,7 +119,7 @@ def test_lora_learns_with_vllm_and_two_workers_on_a_private_ray_that_keeps_to_lo
 @pytest.fixture
 def two_nodes():
     with (
-        session._imported(on_loopback=True) as ray,
+        ray_runtime._imported(on_loopback=True) as ray,
         patch("ray._private.node.Node.start_api_server"),
         patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
     ):
@@ -146,7 +146,7 @@ def test_all_weights_learn_across_two_nodes_with_two_engine_groups(command, task
 
 def test_each_process_is_shown_its_own_gpus(tmp_path, monkeypatch):
     """Ray hands out GPU numbers without touching a GPU, so this much runs anywhere."""
-    from rltrain.cluster.placement import Placement, free_devices
+    from rltrain.distributed.placement import Placement, free_devices
 
     class Reporter:
         async def gpus(self):
@@ -154,7 +154,7 @@ def test_each_process_is_shown_its_own_gpus(tmp_path, monkeypatch):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     engines = {"a/0": EngineGroupConfig(name="a", tp=2), "b/0": EngineGroupConfig(name="b", frozen=True)}
-    with session.private(cpus=1, gpus=3):
+    with ray_runtime.private(cpus=1, gpus=3):
         seating = seat(Layout(2, engines, shares=True), free_devices("GPU", 3), "GPU", "here")
         with pytest.raises(InputError, match=r"run\.dir: node 127\.0\.0\.1 cannot see"):
             Placement(seating, "GPU", tmp_path / "elsewhere", 60)
@@ -184,7 +184,7 @@ def test_killing_an_engine_a_worker_or_the_driver_loses_no_prompt_and_trains_non
 
     first = command(**settings, **{"trainer.workers": 2})
     first.until(lambda: (first.folder / "checkpoints/step_2").exists())
-    first.find("rltrain.engines.host")[0].kill()
+    first.find("rltrain.rpc.server")[0].kill()
     first.until(lambda: "Restarting it" in first.log.read_text())
     release(2)
     first.until(lambda: "step 5/8" in first.log.read_text())

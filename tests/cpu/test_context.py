@@ -12,13 +12,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rltrain.config.schema.data import ChatConfig
-from rltrain.engines.protocol import Completion, Sampling
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
 from rltrain.models.chat import Chat
 from rltrain.rollout.policy import LimitError, Limits, Policy
 from rltrain.runs import rollout_files
-from rltrain.trajectory import StopReason
+from rltrain.types import Completion, Sampling, StopReason
 
 CODE = Path(__file__).with_name("agent_code.py")
 ENDS = {"qwen3": "<|im_end|>", "qwen2_5": "<|im_end|>", "llama3_1": "<|eot_id|>", "smollm2": "<|im_end|>"}

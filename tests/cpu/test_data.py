@@ -10,12 +10,12 @@ import pytest
 import tiny
 
 from rltrain import InputError
-from rltrain.commands.inputs import read_inputs
 from rltrain.config.load import load_config
 from rltrain.config.schema.data import ChatConfig
 from rltrain.data.order import Order
 from rltrain.data.rows import read_rows
 from rltrain.data.tasks import to_tasks
+from rltrain.launch.inputs import read_inputs
 from rltrain.models.chat import Chat
 
 ROWS = [{"question": 'a, "b"\nc?', "answer": "007"}, {"question": "[é]", "answer": "NA"}]

@@ -16,15 +16,15 @@ from transformers import AutoTokenizer
 
 import rltrain
 from rltrain import InputError
-from rltrain.backends.fsdp.team import Team
+from rltrain.backends.fsdp.shard_group import Team
+from rltrain.backends.model_specs import Roster
 from rltrain.backends.protocol import Compute
-from rltrain.backends.roster import Roster
-from rltrain.commands.deployment import Deployment
 from rltrain.config.load import load_config
+from rltrain.distributed.deployment import Deployment
+from rltrain.distributed.teacher import ServedTeacher
 from rltrain.learning.estimator import Estimator
-from rltrain.learning.teacher import ServedTeacher
 from rltrain.runs import rollout_files
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 # Another family, depth and width than the policy's, and with padded embeddings.
 LARGER = {"num_hidden_layers": 4, "hidden_size": 48, "vocab_size": len(tiny.TOKENS) + 6, "initializer_range": 0.15}

@@ -9,10 +9,10 @@ import yaml
 import rltrain
 from rltrain.backends.megatron.arguments import OF_BUFFERS, OF_MODEL
 from rltrain.backends.megatron.family import families
-from rltrain.commands.settings import render, render_control
 from rltrain.config.control import ControlConfig
 from rltrain.config.identity import MAY_CHANGE
 from rltrain.config.load import fields, load_config
+from rltrain.tools.settings import render, render_control
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from rltrain.cli import main
-from rltrain.commands import doctor
-from rltrain.commands.doctor import libraries, machine, packages, probe
+from rltrain.tools import doctor
+from rltrain.tools.doctor import libraries, machine, packages, probe
 
 GB = 2**30
 

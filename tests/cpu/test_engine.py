@@ -8,11 +8,10 @@ import tiny
 import torch
 
 from rltrain import RunStoppedError
-from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.torch import TorchEngine
 from rltrain.models.loading import inspect_model
 from rltrain.models.paths import watch_routers
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Request, Sampling, Segment, StopReason, Trajectory
 
 PROMPTS = [[0, 2, 7, 8, 9, 1, 3], [0, 2, 7, 1, 3], [0, 2, 16, 17, 18, 19, 20, 21, 1, 3]]
 

@@ -13,11 +13,11 @@ from test_vllm import LORA, Inline, Sabotage, generate, host, spec_for, start, s
 from tiny_vision import FAMILIES, Oracle, picture
 
 from rltrain.config.schema.model import LoraConfig
-from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.models.loading import inspect_model
-from rltrain.models.transfer import checksum
+from rltrain.types import Request, Sampling
+from rltrain.weight_sync.buckets import checksum
 
 TEXT = "abcdefgh" * 4  # So that an image's tokens fill blocks of vLLM's prefix cache.
 SCENES = [

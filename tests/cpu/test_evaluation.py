@@ -13,11 +13,10 @@ import pytest
 import tiny
 from test_filters import ROOT, Scripted, make_prompts, quoted_code, run_example
 
-from rltrain.engines.protocol import Sampling
-from rltrain.rollout.estimates import mean_interval, pass_at_k, share_interval
-from rltrain.rollout.evaluation import EvalSet, Evaluator
+from rltrain.evaluation.estimates import mean_interval, pass_at_k, share_interval
+from rltrain.evaluation.evaluator import EvalSet, Evaluator
 from rltrain.runs import display
-from rltrain.trajectory import Failure
+from rltrain.types import Failure, Sampling
 
 
 def evaluate(table, prompts=None, **settings):

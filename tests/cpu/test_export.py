@@ -16,10 +16,10 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 
 import rltrain
 from rltrain.cli import main
-from rltrain.commands import export_language
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.cpu_tuning import keep_freed_memory
 from rltrain.models.export import export_model
+from rltrain.tools import export_language
 
 IDS = torch.tensor([[0, 2, 7, 17, 9, 1, 3, 8]])
 TEMPLATE = "{% for m in messages %}{{ m.content }}#{% endfor %}"

@@ -24,7 +24,7 @@ from rltrain import InputError, RunStoppedError
 from rltrain.backends.fsdp import FsdpBackend
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoints, DamagedError, Manifest, open_checkpoint
-from rltrain.runs.ledger import Ledger
+from rltrain.runs.run_log import Ledger
 
 needs_bubblewrap = pytest.mark.skipif(sys.platform != "linux", reason="a disk of its own needs Linux")
 

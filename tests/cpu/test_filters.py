@@ -24,7 +24,6 @@ from rltrain.config.schema.reward import RewardConfig
 from rltrain.config.schema.run import CheckConfig
 from rltrain.data.order import Order, derive_seed
 from rltrain.data.prompts import Prompt
-from rltrain.engines.protocol import Sampling
 from rltrain.rollout.episodes import Episode
 from rltrain.rollout.filters import load_filter, varied
 from rltrain.rollout.sources import AheadSource, LiveSource
@@ -32,7 +31,7 @@ from rltrain.rollout.summary import summarize
 from rltrain.runs import rollout_files
 from rltrain.runs.display import Display
 from rltrain.runs.health import Health
-from rltrain.trajectory import Failure, Segment, StopReason, Trajectory
+from rltrain.types import Failure, Sampling, Segment, StopReason, Trajectory
 
 ROOT = Path(__file__).parents[2]
 

@@ -18,7 +18,7 @@ from rltrain import InputError
 from rltrain.data.rows import Row, read_rows
 from rltrain.data.tasks import env_of_source, to_tasks
 from rltrain.runs import rollout_files
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 
 def file_of(image, kind="PNG", **options):

@@ -13,12 +13,12 @@ import pytest
 import tiny
 
 from rltrain import InputError, RunStoppedError
-from rltrain.commands.inputs import read_inputs
-from rltrain.commands.prompts import Prompts
 from rltrain.config.load import load_config
 from rltrain.data import large, store
 from rltrain.data.order import LARGE, Order
 from rltrain.data.rows import read_rows
+from rltrain.launch.inputs import read_inputs
+from rltrain.launch.prompts import Prompts
 
 COUNT = LARGE + 1
 

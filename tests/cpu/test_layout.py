@@ -7,8 +7,8 @@ import tiny
 
 from rltrain import InputError
 from rltrain.backends.batching import balanced_rounds
-from rltrain.cluster.layout import Layout, seat
 from rltrain.config.load import load_config
+from rltrain.distributed.layout import Layout, seat
 from rltrain.models.network import Network
 
 

@@ -21,14 +21,14 @@ from user_code import Total
 import rltrain
 from rltrain import InputError, RunStoppedError
 from rltrain.backends.megatron import kernels
+from rltrain.backends.model_specs import Roster
 from rltrain.backends.protocol import Compute
-from rltrain.backends.roster import Roster
 from rltrain.cli import main
-from rltrain.cluster.site import Site
 from rltrain.config.load import load_config
+from rltrain.distributed.cluster import Site
 from rltrain.models.routing import inspect_routing
 from rltrain.runs import rollout_files
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 pytestmark = [pytest.mark.ray, pytest.mark.megatron]
 
@@ -99,7 +99,7 @@ def replay(checkpoints, tmp_path_factory):
             settings["run"] = {"dir": tmp_path_factory.mktemp("run"), "save_every": 1}
             with pytest.MonkeyPatch.context() as patch:
                 if layout is None:
-                    patch.setattr("rltrain.cluster.session.named_address", lambda _: None)
+                    patch.setattr("rltrain.distributed.ray_runtime.named_address", lambda _: None)
                 finished[key] = rltrain.train({**EXACT, **settings, **RECIPES[recipe], **changes})
         return finished[key]
 

@@ -15,18 +15,17 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 from user_code import Total
 
-from rltrain.backends.fsdp.team import Team
+from rltrain.backends.fsdp.shard_group import Team
+from rltrain.backends.model_specs import Roster
 from rltrain.backends.protocol import Compute
-from rltrain.backends.roster import Roster
 from rltrain.config.load import load_config
-from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.torch import TorchEngine
 from rltrain.models import head
 from rltrain.models.decoding import TreeDecoder
-from rltrain.rehearsal.catalogue import write_outline
-from rltrain.rehearsal.memory import estimate
-from rltrain.rehearsal.worker_memory import Workers
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.tools.rehearsal.catalogue import write_outline
+from rltrain.tools.rehearsal.memory import estimate
+from rltrain.tools.rehearsal.worker_memory import Workers
+from rltrain.types import Request, Sampling, Segment, StopReason, Trajectory
 
 PROMPT, ANSWER, ANSWERS = 1, 15, 16
 RUN = {

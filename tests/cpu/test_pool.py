@@ -20,15 +20,14 @@ from test_routing import biased, own_experts
 from rltrain import InputError, RunStoppedError
 from rltrain.backends.proxy import taking_turns
 from rltrain.config.schema.model import ModelConfig
-from rltrain.engines.host import Host
-from rltrain.engines.link import Link, pending
 from rltrain.engines.pool import EnginePool, Updates
-from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import LostError, RltrainError
-from rltrain.rollout.publisher import Publisher
-from rltrain.trajectory import Trajectory
+from rltrain.rpc.client import Link, pending
+from rltrain.rpc.server import Host
+from rltrain.types import Request, Sampling, Trajectory
+from rltrain.weight_sync.sync import Publisher
 
 PROBE = Request([6 + i % 20 for i in range(40)], Sampling(8), -1, 0)
 LONG = Sampling(150)
@@ -271,7 +270,7 @@ def test_on_a_shared_device_each_side_makes_room_before_the_other_works(rig):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_parked_backend_holds_no_memory_and_then_trains_on_as_before(models, monkeypatch, dtype):
-    monkeypatch.setattr("rltrain.models.parking._SLAB_BYTES", 5000)
+    monkeypatch.setattr("rltrain.models.cpu_offload._SLAB_BYTES", 5000)
     parked, other = (tiny.make_backend(models(), "critic", dtype=dtype) for _ in range(2))
     for seed in range(3):
         first, second = (backend.step(tiny.make_trajectories(seed), Weighted(), 0.01) for backend in (parked, other))

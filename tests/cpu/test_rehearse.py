@@ -16,13 +16,13 @@ from transformers import AutoConfig
 from rltrain import cli
 from rltrain.config.load import load_config
 from rltrain.models.loading import skeleton
-from rltrain.rehearsal.catalogue import LISTED, write_outline
-from rltrain.rehearsal.draft import Draft
-from rltrain.rehearsal.full_size import check_layout
-from rltrain.rehearsal.memory import estimate
-from rltrain.rehearsal.models import make_model
-from rltrain.rehearsal.shrink import shrink
-from rltrain.rehearsal.stand_ins import stand_in_for_data, stand_in_for_models
+from rltrain.tools.rehearsal.catalogue import LISTED, write_outline
+from rltrain.tools.rehearsal.draft import Draft
+from rltrain.tools.rehearsal.full_size import check_layout
+from rltrain.tools.rehearsal.memory import estimate
+from rltrain.tools.rehearsal.models import make_model
+from rltrain.tools.rehearsal.shrink import shrink
+from rltrain.tools.rehearsal.stand_ins import stand_in_for_data, stand_in_for_models
 
 ROOT = Path(__file__).parents[2]
 LARGE = str(ROOT / "examples/qwen3_30b_a3b.yaml")

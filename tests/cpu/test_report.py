@@ -20,9 +20,9 @@ from reports import CALL, control_run, episode, long_rows, report, shown, stored
 import rltrain
 from rltrain.cli import main
 from rltrain.errors import RunStoppedError
-from rltrain.report import page
 from rltrain.runs import answers, rollout_files, warning_file
 from rltrain.runs.warning_file import Entry
+from rltrain.tools.report import page
 
 ROOT = Path(__file__).parents[2]
 

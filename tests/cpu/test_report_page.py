@@ -17,8 +17,8 @@ from reports import CALL, MARKUP, control_run, episode, long_rows, report, store
 import rltrain
 from rltrain.cli import main
 from rltrain.errors import RunInterruptedError
-from rltrain.report import page
 from rltrain.runs import answers
+from rltrain.tools.report import page
 
 pytestmark = [
     pytest.mark.posix,

@@ -14,7 +14,7 @@ import torch
 
 import rltrain
 from rltrain import InputError, RunInterruptedError, cli
-from rltrain.engines.wave import Wave
+from rltrain.engines.decode_batch import Wave
 from rltrain.learning.learner import Learner
 
 NOISY = {"reward.function": f"{tiny.REWARDS}:noisy", "run.save_every": 1}
@@ -61,7 +61,7 @@ def test_a_run_killed_at_any_moment_ends_as_if_it_was_left_alone(base, train, tm
     settings = {**NOISY, **RECIPES[recipe], **evaluation, "rollout.save": True}
     alone = train("alone", **settings)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rltrain.commands.job", "peft", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(["rltrain.launch.language", "peft", "transformers.models.llama.modeling_llama"])
     left_mid_save = 0
     for moment in itertools.count(0, stride):
         folder = tmp_path / str(moment)

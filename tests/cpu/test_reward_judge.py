@@ -10,7 +10,7 @@ from reward_code import TASK, make_rewards, play
 
 from rltrain import InputError
 from rltrain.config.load import dump_config, load_config
-from rltrain.rollout import judge_client
+from rltrain.rewards import judge_client
 
 KEY = "sk-not-a-real-key"
 

@@ -8,8 +8,8 @@ from reward_code import TASK, make_rewards, play
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rltrain import InputError
-from rltrain.rollout.reward_call import RewardCall
-from rltrain.rollout.reward_model import RewardModel
+from rltrain.rewards.call import RewardCall
+from rltrain.rewards.model import RewardModel
 
 RESPONSES = ["1", "abc 123", "", "hhhh"]
 CALLS = [RewardCall(response, TASK, seed=0) for response in RESPONSES]

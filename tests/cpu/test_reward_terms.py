@@ -21,9 +21,9 @@ from rltrain import InputError
 from rltrain.config.load import load_config
 from rltrain.config.reward_rules import check_reward
 from rltrain.config.schema.reward import RewardConfig
-from rltrain.rollout.reward_call import RewardCall
-from rltrain.rollout.reward_worker import Outcome
-from rltrain.rollout.rewards import EnvSpec
+from rltrain.rewards.call import RewardCall
+from rltrain.rewards.scoring import EnvSpec
+from rltrain.rewards.worker import Outcome
 
 ROOT = Path(__file__).parents[2]
 

@@ -17,12 +17,11 @@ from rltrain import InputError
 from rltrain.backends.fsdp import AdapterOff, Compute, FsdpBackend, FsdpScorer
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
-from rltrain.engines.protocol import Sampling
 from rltrain.engines.torch import TorchEngine
 from rltrain.models.decoding import CachedDecoder, TreeDecoder, UncachedDecoder
 from rltrain.models.routing import inspect_routing
 from rltrain.runs import rollout_files
-from rltrain.trajectory import Routing, Trajectory
+from rltrain.types import Routing, Sampling, Trajectory
 
 REPLAY = Compute(torch.device("cpu"), torch.float32, micro_batch_tokens=60, routing_replay=True)
 ON = {"rollout.routing_replay": True}

@@ -11,7 +11,7 @@ import tiny
 
 from rltrain import InputError, RunInterruptedError, RunStoppedError
 from rltrain.learning.learner import Learner
-from rltrain.runs import lease, signals
+from rltrain.runs import run_lock, signals
 
 SETTINGS = {"reward.function": f"{tiny.REWARDS}:noisy", "trainer.steps": 6}
 
@@ -27,8 +27,8 @@ def during_update(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def quick_lease(monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_S", 0.05)
-    monkeypatch.setattr(lease, "EXPIRY_S", 1.0)
+    monkeypatch.setattr(run_lock, "BEAT_S", 0.05)
+    monkeypatch.setattr(run_lock, "EXPIRY_S", 1.0)
 
 
 @pytest.mark.posix
@@ -112,7 +112,7 @@ def test_a_folder_that_a_live_host_holds_is_refused_even_where_locks_are_not_sha
     folder = train()
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: "live-host")
-        other = lease.Lease(folder)
+        other = run_lock.Lease(folder)
         other.acquire()
     other._lock.release()
     with pytest.raises(InputError, match="a process on live-host is training"):

@@ -12,16 +12,16 @@ from reference_models import make_checkpoint
 from transformers import AutoConfig
 
 from rltrain import InputError
+from rltrain.algorithms.batch import Targets, padded
 from rltrain.algorithms.losses import Aggregation
+from rltrain.algorithms.objectives import PolicyLoss
+from rltrain.backends.model_specs import Roster
 from rltrain.backends.protocol import Compute
-from rltrain.backends.roster import Roster
-from rltrain.cluster.site import Site
 from rltrain.config.load import load_config
 from rltrain.config.schema.algorithm import AlgorithmConfig
-from rltrain.learning.batch import Targets, padded
+from rltrain.distributed.cluster import Site
 from rltrain.learning.estimator import Estimator
-from rltrain.learning.objectives import PolicyLoss
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 
 def segment(*parts):

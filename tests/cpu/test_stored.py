@@ -24,7 +24,7 @@ from rltrain.control import export
 from rltrain.runs import answers, rollout_files, warning_file
 from rltrain.runs.checkpoints import open_checkpoint
 from rltrain.runs.folder import RunFolder
-from rltrain.trajectory import Failure, Routing, Segment, StopReason, Trajectory
+from rltrain.types import Failure, Routing, Segment, StopReason, Trajectory
 
 STORED = Path(__file__).with_name("stored")
 VERSIONS = sorted(path.name for path in STORED.iterdir() if path.is_dir())

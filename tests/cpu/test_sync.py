@@ -10,8 +10,8 @@ import torch
 import warm
 
 from rltrain import InputError, RunStoppedError
-from rltrain.rollout.publisher import Publisher
 from rltrain.runs import rollout_files
+from rltrain.weight_sync.sync import Publisher
 
 pytestmark = pytest.mark.vllm
 

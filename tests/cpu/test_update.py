@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from rltrain.backends.fsdp import FsdpBackend
 from rltrain.runs import rollout_files
-from rltrain.trajectory import Segment
+from rltrain.types import Segment
 
 LENGTH, LR, EPS = 6, 0.02, 1e-2
 

@@ -12,17 +12,17 @@ import torch
 import yaml
 
 from rltrain import cli
+from rltrain.algorithms.batch import padded
 from rltrain.algorithms.losses import Aggregation
+from rltrain.algorithms.objectives import PolicyLoss, ValueLoss
 from rltrain.backends.protocol import Outputs
+from rltrain.compat.verl import Machine, is_verl, translate
+from rltrain.compat.verl.hydra import parse_value
 from rltrain.config.load import load_config
 from rltrain.config.rules import flatten
-from rltrain.config.verl import Machine, is_verl, translate
-from rltrain.config.verl.hydra import parse_value
 from rltrain.errors import InputError
-from rltrain.learning.batch import padded
 from rltrain.learning.estimator import Estimator
-from rltrain.learning.objectives import PolicyLoss, ValueLoss
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 # What the functions of verl/trainer/ppo/core_algos.py returned, at verl's commit b178a3c, for these inputs.
 RECORDED = json.loads(Path(__file__).with_name("verl_results.json").read_text())

@@ -26,7 +26,7 @@ from rltrain.models.decoding import CachedDecoder, TreeDecoder, UncachedDecoder
 from rltrain.models.loading import inspect_model
 from rltrain.models.paths import choose_decoder
 from rltrain.runs import rollout_files
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 ROOT = Path(__file__).parents[2]
 ONE, ANOTHER, WIDE, TALL = picture(1), picture(2), picture(3, 40, 20), picture(4, 9, 33)
@@ -297,6 +297,6 @@ class TestWorkers:
             return rltrain.train({**EXACT, "model.path": paths[family], "rollout.load": tmp_path, **changes, **own})
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("rltrain.cluster.session.named_address", lambda _: None)
+            patch.setattr("rltrain.distributed.ray_runtime.named_address", lambda _: None)
             alone = run("alone")
         assert_same_training(run("two", workers=2, parallel={"cp": cp}), alone)

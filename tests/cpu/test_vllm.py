@@ -27,12 +27,11 @@ from safetensors.torch import load_file, save_file
 from test_routing import biased, own_experts
 
 from rltrain.config.schema.model import LoraConfig, ModelConfig
-from rltrain.engines.protocol import Request, Sampling
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.vllm.arguments import environment
 from rltrain.errors import InputError, RunStoppedError
-from rltrain.models.transfer import checksum
-from rltrain.trajectory import StopReason
+from rltrain.types import Request, Sampling, StopReason
+from rltrain.weight_sync.buckets import checksum
 
 pytestmark = pytest.mark.vllm
 

@@ -64,7 +64,7 @@ def replay(models, tmp_path_factory):
             settings["run"] = {"dir": tmp_path_factory.mktemp("run"), "save_every": 1}
             with pytest.MonkeyPatch.context() as patch:
                 if layout is None:
-                    patch.setattr("rltrain.cluster.session.named_address", lambda _: None)
+                    patch.setattr("rltrain.distributed.ray_runtime.named_address", lambda _: None)
                 finished[key] = rltrain.train({**EXACT, **settings, **changes})
         return finished[key]
 
@@ -155,7 +155,7 @@ def test_sharded_gemma_3_takes_the_tuned_path_in_bf16(replay, tmp_path):
 
 
 def test_shards_that_are_parked_between_calls_train_the_same(replay, monkeypatch):
-    from rltrain.cluster.workers import Workers
+    from rltrain.distributed.workers import Workers
 
     def park(actor):
         for model in actor._worker._models.values():

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from rltrain.backends.fsdp import Compute, FsdpBackend
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
-from rltrain.trajectory import Segment, StopReason, Trajectory
+from rltrain.types import Segment, StopReason, Trajectory
 
 REWARDS = Path(__file__).with_name("user_code.py")
 TOKENS = ["<s>", "<end>", "<user>", "<assistant>", "<system>", "<unk>", *string.digits, *"abcdefgh ?#.\n"]

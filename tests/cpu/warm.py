@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from rltrain.engines.link import Link, ProcessLink
+from rltrain.rpc.client import Link, ProcessLink
 
 
 class Switchable:
@@ -60,7 +60,7 @@ def local_engine():
     """For runs without Ray."""
     engines = Engines(lambda make_server: ProcessLink(make_server, {}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rltrain.cluster.site.ProcessLink", lambda make_server, _: engines.start("", make_server))
+        patch.setattr("rltrain.distributed.cluster.ProcessLink", lambda make_server, _: engines.start("", make_server))
         yield engines
     for link in engines.links.values():
         link.close()
@@ -89,9 +89,9 @@ def cluster():
     """A private Ray, which runs in this process then join."""
     import ray
 
-    from rltrain.cluster import session
-    from rltrain.cluster.actors import ActorLink, EngineActor, WorkerActor
-    from rltrain.cluster.placement import Placement
+    from rltrain.distributed import ray_runtime
+    from rltrain.distributed.actors import ActorLink, EngineActor, WorkerActor
+    from rltrain.distributed.placement import Placement
 
     settings, workers = ({"OMP_NUM_THREADS": "1"}, {"GLOO_SOCKET_IFNAME": "lo"}, sys.path), {}
     engines = Engines(lambda make_server: ActorLink(ray.remote(num_cpus=0)(EngineActor).remote(make_server, *settings)))
@@ -102,7 +102,7 @@ def cluster():
         workers[rank].__ray_call__.remote(leave_group)
         return ActorLink(workers[rank])
 
-    with session.private(cpus=4, gpus=0), pytest.MonkeyPatch.context() as patch:
+    with ray_runtime.private(cpus=4, gpus=0), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Placement, "start_worker", start_worker)
         patch.setattr(Placement, "start_engine", lambda self, name, server, threads: engines.start(name, server))
         yield engines

@@ -24,7 +24,7 @@ from rltrain.backends.tensor_files import Piece, write_shard
 from rltrain.control import export
 from rltrain.runs import rollout_files
 from rltrain.runs.checkpoints import Checkpoints, read_manifest
-from rltrain.trajectory import Failure, Segment, StopReason, Trajectory
+from rltrain.types import Failure, Segment, StopReason, Trajectory
 
 PLACE = "/stored"
 """Stands for the folder in every path that is stored."""

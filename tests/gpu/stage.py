@@ -16,15 +16,15 @@ from checks import assert_sound
 from results import Run
 from scenarios import HERE, ROOT
 
-from rltrain.cluster.layout import Layout
 from rltrain.config.load import load_config
-from rltrain.rehearsal.draft import Draft
-from rltrain.rehearsal.full_size import check_layout
-from rltrain.rehearsal.models import make_model
-from rltrain.rehearsal.problems import DATA
-from rltrain.rehearsal.reward_stand_ins import stand_in_for_rewards
-from rltrain.rehearsal.shrink import shrink
-from rltrain.rehearsal.stand_ins import reading, stand_in_for_data, stand_in_for_models
+from rltrain.distributed.layout import Layout
+from rltrain.tools.rehearsal.draft import Draft
+from rltrain.tools.rehearsal.full_size import check_layout
+from rltrain.tools.rehearsal.models import make_model
+from rltrain.tools.rehearsal.problems import DATA
+from rltrain.tools.rehearsal.reward_stand_ins import stand_in_for_rewards
+from rltrain.tools.rehearsal.shrink import shrink
+from rltrain.tools.rehearsal.stand_ins import reading, stand_in_for_data, stand_in_for_models
 
 REWARDS = HERE / "rewards.py"
 BRIEF = {"trainer.steps": 4, "rollout.save": True, "reward.noise": 0.1, "optim.warmup_steps": 0}

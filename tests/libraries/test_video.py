@@ -13,7 +13,7 @@ from PIL import Image, ImageSequence
 
 import rltrain
 from rltrain.cli import main
-from rltrain.commands import video
+from rltrain.tools import video
 
 pytestmark = pytest.mark.library("gymnasium")
 

@@ -13,7 +13,7 @@ from typing import IO
 
 from rlgym.text.sandbox import seccomp
 
-WARDEN = str(Path(__file__).with_name("warden.py"))
+WARDEN = str(Path(__file__).with_name("supervisor.py"))
 ENVIRONMENT = {
     "PYTHONUTF8": "1",
     "PYTHONHASHSEED": "0",
@@ -73,7 +73,7 @@ def start(files_mb: int, stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes])
             command += ["--info-fd", str(write_info.fileno()), "--userns-block-fd", str(gate.fileno())]
             passed += [write_info, gate, info]  # With both ends, bubblewrap gets no SIGPIPE if the caller dies now.
         process = subprocess.Popen(
-            [*command, python, "-I", "-S", "/warden.py"],
+            [*command, python, "-I", "-S", "/supervisor.py"],
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
@@ -98,7 +98,7 @@ def _mounts(python: str, files_mb: int) -> list[str]:
     if sys.prefix != sys.base_prefix:  # A virtual environment's packages appear as the user's site-packages.
         packages = sysconfig.get_path("purelib", "posix_user", {"userbase": "/packages"})
         shown[packages] = sysconfig.get_path("purelib")
-    shown["/warden.py"] = WARDEN
+    shown["/supervisor.py"] = WARDEN
     # First, in case the interpreter is under /tmp.
     mounts = ["--perms", "1777", "--size", str(files_mb * 2**20), "--tmpfs", "/tmp"]
     for inside, outside in shown.items():

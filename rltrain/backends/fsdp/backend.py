@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rltrain.backends.fsdp.optimizer import Optimizer, local, whole
 from rltrain.backends.fsdp.scorer import FsdpScorer, load_for
-from rltrain.backends.fsdp.team import ShardedTeam, Team
+from rltrain.backends.fsdp.shard_group import ShardedTeam, Team
 from rltrain.backends.protocol import Compute, Loss, StepResult
 from rltrain.backends.results import Tally, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
@@ -23,8 +23,8 @@ from rltrain.models.export import export_model, load_value_head
 from rltrain.models.loading import checkpoint_layers
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
-from rltrain.models.transfer import Receipt, WeightSender
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
+from rltrain.weight_sync.buckets import Receipt, WeightSender
 
 
 class FsdpBackend(FsdpScorer):

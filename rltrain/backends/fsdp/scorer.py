@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from rltrain.backends.batching import balanced_rounds, token_budget
 from rltrain.backends.fsdp.optimizer import local
-from rltrain.backends.fsdp.team import Root, ShardedTeam, Team
+from rltrain.backends.fsdp.shard_group import Root, ShardedTeam, Team
 from rltrain.backends.protocol import Compute, Outputs
 from rltrain.backends.results import FILLER, Tally, members_of, outputs_of
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
+from rltrain.models.cpu_offload import Parking
 from rltrain.models.loading import load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.on_policy import use_fp32_head
-from rltrain.models.parking import Parking
 from rltrain.models.paths import choose_path, watch_routers
-from rltrain.trajectory import Segment, Trajectory
+from rltrain.types import Segment, Trajectory
 
 
 class FsdpScorer:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rltrain.backends.megatron.configs import buffer_config
 from rltrain.backends.megatron.export import export_adapter, export_whole
-from rltrain.backends.megatron.grid import Grid
 from rltrain.backends.megatron.optimizer import MOMENTS, Optimizer
+from rltrain.backends.megatron.parallel_dims import Grid
 from rltrain.backends.megatron.publishing import whole_tensors
 from rltrain.backends.megatron.scorer import MegatronScorer
 from rltrain.backends.protocol import Compute, Loss, Outputs, StepResult
@@ -22,8 +22,8 @@ from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, w
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.adapters import InitialAdapter
-from rltrain.models.transfer import Receipt, WeightSender
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
+from rltrain.weight_sync.buckets import Receipt, WeightSender
 
 
 class MegatronBackend(MegatronScorer):

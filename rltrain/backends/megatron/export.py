@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from rltrain.backends.megatron.files import HEAD, ModelFiles
-from rltrain.backends.megatron.grid import Grid
 from rltrain.backends.megatron.lora import peft_layers
+from rltrain.backends.megatron.parallel_dims import Grid
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.tensor_files import Piece
 from rltrain.models.experts import apart

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rltrain.models.attention import TreeLayout
 from rltrain.models.tree import Ints, build_tree, routed_keys, tree_size
-from rltrain.trajectory import Segment
+from rltrain.types import Segment
 
 
 @dataclass

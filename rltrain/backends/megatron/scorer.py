@@ -15,10 +15,10 @@ from rltrain.backends.batching import balanced_rounds, token_budget
 from rltrain.backends.megatron.arguments import without_recomputation
 from rltrain.backends.megatron.configs import model_config
 from rltrain.backends.megatron.files import ModelFiles
-from rltrain.backends.megatron.grid import Grid
 from rltrain.backends.megatron.kernels import choose_kernels
 from rltrain.backends.megatron.lora import Adapters
 from rltrain.backends.megatron.packing import Packer
+from rltrain.backends.megatron.parallel_dims import Grid
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.megatron.stage import Stage
 from rltrain.backends.megatron.weights import Reader, Weight, find_weights
@@ -27,11 +27,11 @@ from rltrain.backends.results import Tally, members_of, outputs_of
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.architecture import kept_in_fp32
+from rltrain.models.cpu_offload import Parking
 from rltrain.models.export import load_value_head
 from rltrain.models.loading import skeleton
 from rltrain.models.lora import add_lora
-from rltrain.models.parking import Parking
-from rltrain.trajectory import Trajectory
+from rltrain.types import Trajectory
 
 log = logging.getLogger(__name__)
 

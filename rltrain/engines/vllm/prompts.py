@@ -6,9 +6,9 @@ from typing import Any
 
 from vllm.inputs import tokens_input
 
-from rltrain.engines.protocol import Request
 from rltrain.errors import InputError, RunStoppedError, describe
 from rltrain.models.vision import Vision, fingerprint
+from rltrain.types import Request
 
 
 class Prompts:

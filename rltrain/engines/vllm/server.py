@@ -19,15 +19,14 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
-from rltrain.engines.protocol import Completion, Request
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.vllm.arguments import engine_config
 from rltrain.engines.vllm.prompts import Prompts
 from rltrain.engines.vllm.updates import AdapterFile, adapter_request
 from rltrain.errors import InputError, LostError, RunStoppedError
 from rltrain.models.loading import inspect_model
-from rltrain.models.transfer import Parcel, checksum
-from rltrain.trajectory import Experts, StopReason
+from rltrain.types import Completion, Experts, Request, StopReason
+from rltrain.weight_sync.buckets import Parcel, checksum
 
 T = TypeVar("T")
 _CORE_DIED = "vLLM's engine core died"

@@ -19,7 +19,7 @@ from rltrain.errors import describe
 from rltrain.models.adapters import PREFIX, read_tensors
 from rltrain.models.architecture import drops_towers
 from rltrain.models.experts import apart
-from rltrain.models.transfer import checksum
+from rltrain.weight_sync.buckets import checksum
 
 _MIXTRAL_NAMES = {"experts.gate_up_proj": "experts.w13", "experts.down_proj": "experts.w2"}
 

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.utils.nccl import unpinned_nccl_env
 
 from rltrain.engines.vllm.updates import AdapterUpdate, FullUpdate, Parts, Report
-from rltrain.models.transfer import checksum, place
+from rltrain.weight_sync.buckets import checksum, place
 
 # vLLM 0.35 sets this off on every rank, and the user can do nothing about it.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)

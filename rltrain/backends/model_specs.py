@@ -1,0 +1,78 @@
+"""The models of a run, built the same way in the driver and in each worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rltrain.backends import megatron
+from rltrain.backends.fsdp import AdapterOff, FsdpBackend, FsdpScorer
+from rltrain.backends.fsdp.shard_group import Team
+from rltrain.backends.protocol import Compute
+from rltrain.config.adapter import model_at
+from rltrain.config.schema import Config
+from rltrain.config.schema.algorithm import OptimConfig
+from rltrain.config.schema.model import ModelConfig
+from rltrain.config.schema.trainer import TrainerConfig
+from rltrain.models.adapters import saved_embeddings
+from rltrain.models.cpu_tuning import keep_freed_memory
+
+Maker = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Roster:
+    model: ModelConfig
+    optim: OptimConfig
+    compute: Compute
+    seed: int
+    critic_path: str | None = None
+    has_reference: bool = False
+    teacher_path: str | None = None
+
+    @classmethod
+    def of(cls, config: Config, compute: Compute) -> "Roster":
+        critic = (config.critic.path or config.model.path) if config.algorithm.advantage == "gae" else None
+        has_reference = config.algorithm.kl.coef > 0
+        return cls(config.model, config.optim, compute, config.seed, critic, has_reference, config.distill.teacher)
+
+    def build(self, team: Team) -> dict[str, Any]:
+        """By role: a `Backend` as the policy and the critic, and a `Scorer` as the reference and the teacher."""
+        return self._build(partial(FsdpBackend, team=team), partial(FsdpScorer.frozen, team=team), AdapterOff)
+
+    def build_on_megatron(self, trainer: TrainerConfig, timeout_s: float) -> dict[str, Any]:
+        """The same, on all workers of the default process group."""
+        megatron.prepare(self.compute.device, self.compute.dtype)
+        from rltrain.backends.megatron import scorer
+        from rltrain.backends.megatron.backend import MegatronBackend
+        from rltrain.backends.megatron.parallel_dims import Grid
+
+        grid = Grid(trainer, timeout_s)
+        frozen = partial(scorer.MegatronScorer.frozen, grid=grid)
+        return self._build(partial(MegatronBackend, grid=grid), frozen, scorer.AdapterOff)
+
+    def _build(self, trained: Maker, frozen: Maker, adapter_off: Maker) -> dict[str, Any]:
+        model, compute = self.model, self.compute
+        built = {"policy": trained("policy", model.path, model, self.optim, compute, self.seed)}
+        if self.critic_path:
+            critic = critic_model(model, self.critic_path)
+            built["critic"] = trained("critic", critic.path, critic, self.optim, compute, self.seed)
+        if self.has_reference and model.lora.rank and not model.lora.init:
+            built["reference"] = adapter_off(built["policy"])
+        elif self.has_reference:
+            built["reference"] = frozen("reference", model.path, model, compute)
+        if self.teacher_path:
+            teacher = model_at(model, self.teacher_path)
+            built["teacher"] = frozen("teacher", teacher.path, teacher, compute)
+        if compute.device.type == "cpu":
+            keep_freed_memory()
+        return built
+
+
+def critic_model(model: ModelConfig, path: str) -> ModelConfig:
+    """It trains a new adapter of the policy's shape, unless `path` is an adapter or it needs the policy's tokens."""
+    if (named := model_at(model, path)).lora.init:
+        return named
+    has_new_tokens = path == model.path and model.lora.init and saved_embeddings(model.lora.init)
+    lora = model.lora if has_new_tokens else model.lora.model_copy(update={"init": None})
+    return model.model_copy(update={"path": path, "lora": lora})

@@ -1,0 +1,103 @@
+"""What runs inside Ray, and the link to it. An engine's actor only relays, so it loads no torch."""
+
+import asyncio
+import os
+import pickle
+import re
+import sys
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+from rltrain.errors import LostError, describe
+from rltrain.rpc.client import Link, ProcessLink, in_background
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One of the run's devices, as its own node sees it."""
+
+    host: str
+    interface: str | None
+    gpu: str | None
+    sees_folder: bool
+
+
+def inspect_seat(marker: str) -> Seat:
+    host = ray.util.get_node_ip_address()
+    names = [name for name, found in psutil.net_if_addrs().items() if any(entry.address == host for entry in found)]
+    return Seat(host, min(names, default=None), next(map(str, ray.get_gpu_ids()), None), Path(marker).exists())
+
+
+def _adopt(environment: Mapping[str, str], defaults: Mapping[str, str], import_path: list[str]) -> None:
+    os.environ.update({**defaults, **os.environ, **environment})
+    sys.path += [entry for entry in import_path if entry not in sys.path]
+
+
+class EngineActor:
+    """The server is a child process: vLLM would treat a Ray actor differently, and could not be ended as a whole."""
+
+    def __init__(self, make_server: bytes, *settings: Any) -> None:
+        _adopt(*settings)
+        self._link = ProcessLink(make_server, {})
+
+    async def exchange(self, message: bytes) -> bytes:
+        try:
+            return await asyncio.wrap_future(self._link.exchange(message))
+        except LostError as error:
+            return pickle.dumps((error, None))
+
+
+class WorkerActor:
+    def __init__(self, *settings: Any) -> None:
+        _adopt(*settings)
+        from rltrain.distributed.worker import Worker  # Loads torch, which reads those variables.
+
+        self._worker = Worker()
+
+    def exchange(self, message: bytes) -> bytes:
+        return self._worker.answer(message)
+
+    @ray.method(concurrency_group="aside")
+    def exchange_aside(self, message: bytes) -> bytes:
+        """In another thread, beside whatever `exchange` is doing."""
+        return self._worker.answer(message)
+
+
+class DiedError(LostError):
+    """The actor's process is gone. What its peers report after that is only a consequence."""
+
+
+@dataclass(frozen=True)
+class ActorLink(Link):
+    """Picklable, so that a worker can reach an engine."""
+
+    actor: Any
+    entry: str = "exchange"
+
+    def exchange(self, message: Any) -> Future[bytes]:
+        def call() -> bytes:
+            try:
+                reply: bytes = getattr(self.actor, self.entry).remote(message).future().result()
+            except ray.exceptions.RayError as error:
+                raise DiedError(_cause(error)) from None
+            return reply
+
+        return in_background(call)  # Even handing Ray a message can block, if this node's own Ray is stuck.
+
+    def close(self) -> None:
+        wait([in_background(lambda: ray.kill(self.actor))], timeout=5)
+
+
+def _cause(error: BaseException) -> str:
+    text = str(error)
+    if "connection error" in text or isinstance(error, ray.exceptions.ActorUnavailableError):
+        return "its process died. It or its node crashed or was killed, perhaps for lack of memory"
+    if detail := re.search(r"(?:exit detail:|The actor died because|The actor is dead because) ([^\n]{1,200})", text):
+        return f"its process died: {detail[1].rstrip('. ')}"
+    return describe(error)

@@ -1,0 +1,109 @@
+"""Where a run's processes live: in and beside the driver, on a private Ray, or on a cluster that it joins."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from rltrain.backends.fsdp.shard_group import Team
+from rltrain.backends.megatron.plan import check_run
+from rltrain.backends.model_specs import Roster
+from rltrain.config.schema import Config
+from rltrain.distributed import ray_runtime
+from rltrain.distributed.layout import Layout, seat
+from rltrain.models.loading import choose_device, choose_dtype
+from rltrain.rpc.client import Link, ProcessLink
+
+if TYPE_CHECKING:
+    from rltrain.distributed.placement import Placement
+
+
+class Site:
+    """Making one refuses a layout that does not fit, and starts nothing. Whatever it starts later, `stack` ends."""
+
+    def __init__(self, config: Config, stack: ExitStack) -> None:
+        self._trainer, self._timeout_s, self._stack = config.trainer, config.cluster.timeout_s, stack
+        self._address = ray_runtime.named_address(config.cluster.address)
+        self._placement: Placement | None = None
+        if self._address:
+            stack.enter_context(ray_runtime.joined(self._address))
+            from rltrain.distributed.placement import free_devices, has_gpus
+
+            on_gpus = config.trainer.device == "cuda" or (config.trainer.device == "auto" and has_gpus())
+        else:
+            on_gpus = choose_device(config.trainer.device).type == "cuda"
+        self.device: Literal["cpu", "cuda"] = "cuda" if on_gpus else "cpu"
+        self._unit = "GPU" if on_gpus else "CPU"
+        self.layout = layout = Layout.of(config, on_gpus)
+        on_megatron = config.trainer.backend == "megatron" and layout.workers > 0
+        if on_megatron:
+            check_run(config, on_gpus)
+        # Those two need a process group, and Megatron a process of its own.
+        alone = (
+            layout.devices == 1 and len(layout.engines) <= 1 and not (config.trainer.fsdp.cpu_offload or on_megatron)
+        )
+        self.uses_ray = bool(self._address) or not alone
+        if self._address:
+            free = free_devices(self._unit, layout.devices)
+            self._seating = seat(layout, free, self._unit, f"the cluster at {self._address}")
+        elif on_gpus:
+            seat(layout, {"here": torch.cuda.device_count()}, self._unit, "this machine")
+
+    def reserve(self, marker: Path) -> None:
+        """`marker` is a file in the run's folder."""
+        if not self.uses_ray:
+            return
+        devices = self.layout.devices
+        if not self._address:  # On a CPU, a layout may have more processes than the machine has cores.
+            self._stack.enter_context(ray_runtime.private(cpus=devices, gpus=devices if self.device == "cuda" else 0))
+        from rltrain.distributed.placement import Placement, free_devices
+
+        if not self._address:
+            self._seating = seat(self.layout, free_devices(self._unit, devices), self._unit, "this machine")
+        self._placement = Placement(self._seating, self._unit, marker, self._timeout_s)
+        self._stack.callback(self._placement.close)
+
+    def dtype(self, setting: str) -> torch.dtype:
+        if self._placement and self._address and self.device == "cuda":  # The driver may have no GPU to ask.
+            return self._placement.on_seats(range(1), choose_dtype, setting, torch.device("cuda"))[0]
+        return choose_dtype(setting, torch.device(self.device))
+
+    def describe(self) -> str:
+        if not self.uses_ray:
+            return "without Ray"
+        if not self._address:
+            return "on a private Ray"
+        nodes = len(set(self._seating.nodes))
+        return f"on {nodes} node{'s' * (nodes > 1)} of the Ray cluster at {self._address}"
+
+    def build_models(self, roster: Roster, loss: str) -> dict[str, Any]:
+        count = self.layout.workers
+        if not count or self._placement is None:
+            return roster.build(Team()) if count else {}
+        from rltrain.distributed.workers import Workers
+
+        links = [self._placement.start_worker(rank, self._threads(count)) for rank in range(count)]
+        hosts = [self._placement.seats[index].host for index in self._seating.workers]
+        return Workers(links, hosts, self.device == "cuda", self._timeout_s).build(roster, self._trainer, loss)
+
+    def launcher(self, engine: str, make_server: bytes) -> Callable[[], Link]:
+        if self._placement is None:
+            return partial(ProcessLink, make_server, {})
+        threads = self._threads(sum(group.tp for group in self.layout.engines.values()))
+        return partial(self._placement.start_engine, engine, make_server, threads)
+
+    @property
+    def sender_host(self) -> str:
+        return self._placement.sender_host if self._placement else "127.0.0.1"
+
+    def _threads(self, running_at_once: int) -> int | None:
+        """Each process's share of this machine's cores. None on a cluster, where the node decides."""
+        if self._address:
+            return None
+        if given := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
+            return int(given)
+        return max(1, torch.get_num_threads() // (running_at_once if self.layout.shares else self.layout.devices))

@@ -1,0 +1,230 @@
+"""Starts a run's models and engines at its site, and connects them."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import cloudpickle
+import torch
+
+from rltrain.backends.fsdp import FsdpScorer
+from rltrain.backends.model_specs import Roster
+from rltrain.backends.protocol import Compute, Scorer
+from rltrain.backends.proxy import taking_turns
+from rltrain.config.adapter import is_adapter, merge_advice, model_at, read_options
+from rltrain.config.rules import dtype_setting
+from rltrain.config.schema import Config
+from rltrain.config.schema.model import LoraConfig, ModelConfig
+from rltrain.config.schema.rollout import EngineGroupConfig
+from rltrain.distributed.cluster import Site
+from rltrain.distributed.teacher import ServedTeacher
+from rltrain.engines.launch import make_server
+from rltrain.engines.pool import EnginePool, Updates
+from rltrain.engines.protocol import Engine
+from rltrain.engines.server import ServerSpec
+from rltrain.engines.torch import TorchEngine
+from rltrain.engines.vllm import TEMPERATURES
+from rltrain.engines.vllm.arguments import check_updates
+from rltrain.errors import InputError
+from rltrain.models.adapters import check_base, is_other_base
+from rltrain.models.flash import flash_obstacle
+from rltrain.models.loading import inspect_model
+from rltrain.models.on_policy import deterministic_kernels
+from rltrain.weight_sync.buckets import Receipt, WeightSender
+
+log = logging.getLogger(__name__)
+
+MaxLength = Callable[[str | None], int]
+"""The longest prompt with its answer, for a frozen group or, given None, for the policy."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    compute: Compute
+    models: dict[str, Any]
+    """As `Roster.build` returns them, less the teacher. Empty in a run that only samples."""
+    engine: Engine | None
+    """None in a run that samples nothing."""
+    frozen: Mapping[str, Engine]
+    send: Callable[[WeightSender, int], Receipt] | None
+    """Gives `engine` its weights, if it needs any."""
+    teacher: Scorer | None = None
+    """Whether the workers hold it or a frozen group serves it."""
+
+
+class Deployment:
+    """Making one refuses what cannot run here, and starts nothing. Whatever it starts later, `stack` ends."""
+
+    def __init__(self, config: Config, stack: ExitStack) -> None:
+        self._config, self._stack, self._site = config, stack, Site(config, stack)
+        self._layout, engine = self._site.layout, config.rollout.engine
+        wants_vllm = engine == "vllm" or (engine == "auto" and self._site.device == "cuda")
+        self._kind: Literal["torch", "vllm"] = "vllm" if wants_vllm and find_spec("vllm") else "torch"
+        groups = self._layout.engines.values()
+        self.samples_ahead = config.rollout.max_staleness > 0 and not config.rollout.load
+        apart = self._site.uses_ray or self.samples_ahead or any(group.model for group in groups)
+        self._shares_tensors = self._kind == "torch" and not apart
+        self.samples_in_fp8 = any(self._fp8(group) for group in groups if not group.frozen)
+        self._check_settings()
+        self._check_teacher()
+        self._check_base()
+        self._check_engines()
+
+    def _check_settings(self) -> None:
+        config, rollout, groups = self._config, self._config.rollout, self._layout.engines.values()
+        needing_vllm = {
+            "rollout.tp": any(group.tp > 1 for group in groups),
+            "rollout.fp8": any(self._fp8(group) for group in groups),
+            "rollout.vllm": any(group.vllm or rollout.vllm for group in groups),
+        }
+        for key, given in needing_vllm.items():
+            if given and self._kind != "vllm":
+                raise InputError(f"{key} has no effect on the torch engine. Set rollout.engine=vllm.")
+        if needing_vllm["rollout.fp8"] and self._site.device == "cpu":
+            raise InputError("rollout.fp8 needs a GPU with compute capability 8.9 or later.")
+        temperatures = {
+            "rollout.temperature": rollout.temperature,
+            "eval.temperature": config.eval.temperature,
+            **{f"eval.datasets: the temperature of {s.name}": s.temperature for s in config.eval.datasets},
+        }
+        for key, value in temperatures.items():
+            if self._kind == "vllm" and groups and value and not TEMPERATURES[0] <= value <= TEMPERATURES[1]:
+                raise InputError(f"{key}: vLLM samples at {TEMPERATURES[0]} to {TEMPERATURES[1]}, not {value:g}.")
+        if config.model.flash_attn is True and self._site.device == "cpu":
+            obstacle = flash_obstacle(torch.device("cpu"), torch.bfloat16)
+            raise InputError(f"model.flash_attn=true, but this run cannot use flash-attn: {obstacle}.")
+        if rollout.transport != "auto" and self._shares_tensors:
+            raise InputError("rollout.transport has no effect: this run samples from the trainer's own tensors.")
+
+    def _check_teacher(self) -> None:
+        """Models with one tokenizer may pad their embeddings differently. The policy can sample its padding too."""
+        model, distill = self._config.model, self._config.distill
+        served = (group.model for group in self._layout.engines.values() if group.name == distill.engine_group)
+        if not (self._layout.workers and model.path and (path := distill.teacher or next(served, None))):
+            return
+        trust = model.trust_remote_code
+        policy, teacher = inspect_model(model.path, trust, model.lora), inspect_model(path, trust)
+        if teacher.vocabulary < policy.vocabulary:
+            raise InputError(
+                f"distill.{'teacher' if distill.teacher else 'engine_group'}: {path} has {teacher.vocabulary} "
+                f"embeddings, so it cannot score all {policy.vocabulary} ids that the policy may sample. Choose a "
+                "teacher with the policy's tokenizer and at least as many embeddings."
+            )
+
+    def _check_base(self) -> None:
+        """Another base may be meant where the user named it, but not where the adapter's own has been overwritten."""
+        base, adapter = str(self._config.model.path), self._config.model.lora.init
+        if adapter and read_options(adapter).get("base_model_name_or_path") == base:
+            check_base(adapter, base)
+        elif adapter and is_other_base(adapter, base):
+            log.warning(f"{adapter} was trained on other weights than those of {base}, and is now put on these.")
+
+    def _check_engines(self) -> None:
+        for group in self._layout.engines.values():
+            if group.model and not group.frozen and is_adapter(group.model):
+                advice = merge_advice(group.model)
+                raise InputError(f"rollout.engine_groups: only a frozen group can serve {group.model}. {advice}")
+            if self._kind == "vllm":
+                model = self._served(group)
+                info = inspect_model(str(model.path), model.trust_remote_code, model.lora)
+                check_updates(model.lora, info.has_experts, info.quantization if self._is_updated(group) else None)
+
+    def _is_updated(self, group: EngineGroupConfig) -> bool:
+        return bool(self._layout.workers) and not group.frozen
+
+    def _served(self, group: EngineGroupConfig) -> ModelConfig:
+        model = self._config.model
+        if group.frozen and group.model:
+            return model_at(model, group.model)
+        lora = model.lora if model.lora.init or self._is_updated(group) else LoraConfig()
+        return model.model_copy(update={"path": group.model or model.path, "lora": lora})
+
+    def _fp8(self, group: EngineGroupConfig) -> bool:
+        return self._config.rollout.fp8 if group.fp8 is None else group.fp8
+
+    def start(self, marker: Path, max_length: MaxLength, decode: Callable[[list[int]], str]) -> Parts:
+        """`marker` is a file in the run's folder."""
+        config, rollout, site = self._config, self._config.rollout, self._site
+        site.reserve(marker)
+        dtype = site.dtype(dtype_setting(config, self._kind == "vllm"))
+        device, tokens = torch.device(site.device), config.trainer.micro_batch_tokens
+        compute = Compute(device, dtype, rollout.temperature, tokens, rollout.on_policy, rollout.routing_replay)
+        log.info(f"Running on {device} in {str(dtype).removeprefix('torch.')}, {site.describe()}: {self._describe()}.")
+        if rollout.on_policy and not site.uses_ray:
+            self._stack.enter_context(deterministic_kernels())
+        if not self._shares_tensors:
+            return self._start_apart(compute, max_length)
+        models = site.build_models(Roster.of(config, compute), config.algorithm.loss)
+        assert config.model.path
+        policy = models.get("policy") or FsdpScorer.frozen("policy", config.model.path, config.model, compute)
+        engine = TorchEngine(policy.network, decode, rollout.cache_tokens) if self._layout.engines else None
+        teacher = models.pop("teacher", None)
+        return Parts(compute, models, engine, {}, models["policy"].publish if models else None, teacher)
+
+    def _start_apart(self, compute: Compute, max_length: MaxLength) -> Parts:
+        config, layout, site = self._config, self._layout, self._site
+        built: dict[str, Any] = {}
+        fixed: list[EnginePool] = []
+
+        def rest_trainer() -> None:
+            for model in built.values():
+                model.rest()
+
+        def pool(frozen_group: str | None, updates: Updates | None) -> EnginePool:
+            launchers = {
+                name: site.launcher(name, self._recipe(group, compute, max_length(frozen_group)))
+                for name, group in layout.engines.items()
+                if (group.name if group.frozen else None) == frozen_group
+            }
+            made = EnginePool(launchers, updates, config.cluster.timeout_s, config.cluster.max_restarts)
+            self._stack.callback(made.close)
+            # They load while the trainer does. On its GPUs, they have to wait until it has made room.
+            if not (updates and layout.shares and site.device == "cuda"):
+                made.launch()
+            if not updates:
+                fixed.append(made)
+            return made
+
+        updates = Updates(site.sender_host, config.rollout.transport == "cpu", rest_trainer if layout.shares else None)
+        engine = pool(None, updates if layout.workers else None) if layout.samples else None
+        frozen = {name: pool(name, None) for name in {g.name for g in layout.engines.values() if g.frozen}}
+        built |= site.build_models(Roster.of(config, compute), config.algorithm.loss)
+        for each in fixed:  # No publish waits for these, and their loading must not count towards an episode's time.
+            each.await_launch()
+        send = built["policy"].publish if built else None
+        models = {role: taking_turns(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
+        served = config.distill.engine_group
+        teacher = ServedTeacher(frozen[served]) if served and layout.workers else models.pop("teacher", None)
+        return Parts(compute, models, engine, frozen, send, teacher)
+
+    def _recipe(self, group: EngineGroupConfig, compute: Compute, max_length: int) -> bytes:
+        rollout = self._config.rollout
+        spec = ServerSpec(
+            kind=self._kind,
+            model=self._served(group),
+            device=self._site.device,
+            dtype="float32" if compute.dtype == torch.float32 else "bfloat16",
+            max_length=max_length,
+            tp=group.tp,
+            cache_tokens=rollout.cache_tokens,
+            fp8=self._fp8(group),
+            on_policy=rollout.on_policy,
+            routing_replay=rollout.routing_replay and not group.frozen,
+            shares_device=self._layout.shares and not group.frozen,
+            arguments=rollout.vllm | group.vllm,
+        )
+        return bytes(cloudpickle.dumps(partial(make_server, spec)))
+
+    def _describe(self) -> str:
+        layout = self._layout
+        parts = [f"{layout.workers} worker{'s' * (layout.workers > 1)}"] if layout.workers else []
+        if layout.engines:
+            names = "" if self._shares_tensors else f" ({', '.join(layout.engines)})"
+            turns = ", taking turns" if layout.shares and layout.samples and not self._shares_tensors else ""
+            parts.append(f"the {self._kind} engine{names}{turns}")
+        return " and ".join(parts)

@@ -1,0 +1,120 @@
+"""A training worker: its share of each of the run's models. `workers.py` is the driver's end."""
+
+import logging
+import os
+import pickle
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from datetime import timedelta
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+
+from rlgym import names
+from rltrain.backends.fsdp.shard_group import ShardedTeam, Team
+from rltrain.backends.model_specs import Roster
+from rltrain.backends.spare_groups import SpareGroups
+from rltrain.config.schema.trainer import TrainerConfig
+from rltrain.errors import AbandonedError, LostError, RltrainError, describe, is_out_of_memory
+from rltrain.models.on_policy import deterministic_kernels
+from rltrain.rpc.rendezvous import Address, Meeting
+from rltrain.runs.seeding import seeded
+from rltrain.user_code import deadlines
+from rltrain.user_code.errors import blame
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._models: dict[str, Any] = {}
+        self._snapshots: dict[int, Callable[[Path], None]] = {}
+        self._stopping = False
+        self._spare_groups: SpareGroups | None = None
+        self._settings = ExitStack()
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+    def answer(self, message: bytes) -> bytes:
+        try:
+            method, args = pickle.loads(message)
+            return pickle.dumps((None, getattr(self, method)(*args)))
+        except (RltrainError, AbandonedError, OSError) as error:
+            return pickle.dumps((error, None))
+        except SafetensorError as error:
+            return pickle.dumps((OSError(str(error)), None))
+        except Exception as error:
+            if is_out_of_memory(error):
+                return pickle.dumps((MemoryError(describe(error)), None))
+            traceback.print_exc()
+            return pickle.dumps((LostError(describe(error)), None))
+
+    def ping(self) -> None:
+        pass
+
+    def note_stop(self) -> None:
+        self._stopping = True
+
+    def listen(self, host: str) -> Address:
+        self._meeting = Meeting(host)
+        return self._meeting.address
+
+    def join(self, rank: int, size: int, address: Address, on_gpu: bool, timeout_s: float) -> None:
+        self._address, self._timeout_s, timeout = address, timeout_s, timedelta(seconds=timeout_s)
+        self._on_gpu, self._stopping, self._spare_groups = on_gpu, False, None
+        if on_gpu:
+            torch.cuda.set_device(0)  # Ray shows each worker its own GPU alone.
+        store = address.connect(timeout_s)
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+    def build(
+        self, roster: Roster, config: TrainerConfig, loss: str, sources: Mapping[str, bytes]
+    ) -> tuple[list[str], list[tuple[int, str]]]:
+        """Returns the models' roles, and what building them logged. `sources` are the user's files."""
+        names.pin(sources)
+        if ":" in loss:  # A pickled loss only names the user's function, so that must be loaded here too.
+            with blame("algorithm.loss"):
+                names.load(loss)
+        if roster.compute.on_policy:
+            self._settings.enter_context(deterministic_kernels())
+        logger, kept = logging.getLogger("rltrain"), BufferingHandler(capacity=10_000)
+        logger.setLevel(logging.INFO)
+        logger.handlers, logger.propagate = [kept], False
+        if config.backend == "megatron":
+            self._models = roster.build_on_megatron(config, self._timeout_s)
+        elif dist.get_world_size() > 1 or config.fsdp.cpu_offload:
+            self._models = roster.build(ShardedTeam(config.fsdp, roster.compute, config.parallel.cp))
+        else:
+            self._models = roster.build(Team())
+        return list(self._models), [(record.levelno, record.getMessage()) for record in kept.buffer]
+
+    def run(self, role: str, method: str, args: tuple[Any, ...], seed: int) -> Any:
+        """All workers have the same result, so only the first returns it."""
+        with seeded(seed), deadlines.abandoning_when(lambda: self._stopping):
+            result = getattr(self._models[role], method)(*args)
+        return result if dist.get_rank() == 0 else None
+
+    def snapshot(self, role: str, number: int) -> None:
+        self._snapshots[number] = self._models[role].snapshot()
+
+    def write_snapshot(self, number: int, folder: Path) -> None:
+        self._snapshots[number](folder)
+
+    def drop_snapshots(self, numbers: list[int]) -> None:
+        for number in numbers:
+            del self._snapshots[number]
+
+    def halt(self, role: str) -> int:
+        count: int = self._models[role].halt()
+        return count
+
+    def rescue(self, role: str, folder: Path) -> None:
+        """Saves after a failure, beside whatever collective this worker may still be waiting in."""
+        self._spare_groups = self._spare_groups or SpareGroups(self._address.connect(self._timeout_s))
+        # On a GPU, the default stream waits for that collective too.
+        streams: Any = torch.cuda
+        with self._spare_groups.in_use(), streams.stream(streams.Stream()) if self._on_gpu else nullcontext():
+            self._models[role].save(folder)

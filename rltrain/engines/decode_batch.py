@@ -1,0 +1,133 @@
+"""Decodes one batch of requests to the end, a token at a time."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rltrain.engines.prompt_scores import score_prompts
+from rltrain.errors import RunStoppedError
+from rltrain.models.decoding import Decoder
+from rltrain.models.head import log_distribution
+from rltrain.models.network import Network
+from rltrain.types import Experts, Images, Request, StopReason
+
+
+@dataclass(eq=False)
+class Job:
+    """A request and what has been sampled for it so far."""
+
+    request: Request
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    experts: list[Experts] = field(default_factory=list)
+    prompt_logprobs: list[float] | None = None
+    stop_reason: StopReason | None = None
+    aborted: bool = False
+
+    def __post_init__(self) -> None:
+        # A stream of its own makes a request's draws independent of what it is batched with.
+        self.random = random.Random(self.request.seed)
+        self.answer = self.request.token_ids[len(self.request.token_ids) - self.request.begun :]
+
+    @property
+    def context(self) -> list[int]:
+        return self.request.token_ids + self.token_ids
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.sampling.max_new_tokens - len(self.token_ids)
+
+
+class Wave:
+    """Jobs whose sampling differs only in its limit. Those with the same tokens and images share a decoder's row."""
+
+    def __init__(
+        self, jobs: Sequence[Job], network: Network, decoder: Decoder, decode: Callable[[list[int]], str]
+    ) -> None:
+        self._network = network
+        self._decoder, self._decode, self._sampling = decoder, decode, jobs[0].request.sampling
+        by_prompt: dict[tuple[tuple[int, ...], Images], list[Job]] = {}
+        for job in jobs:
+            by_prompt.setdefault((tuple(job.context), job.request.images), []).append(job)
+        self.rows = list(by_prompt.values())
+        self._most_tokens = max(job.tokens_left for job in jobs)
+        self._parents: list[int] | None = None
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that go on."""
+        return [job for row in self.rows for job in row if not job.aborted]
+
+    @torch.no_grad()
+    def step(self) -> list[Job]:
+        """Samples one more token for every job, and returns those that it finished."""
+        logits = self._score() if self._sampling.score_prompt and self._parents is None else None
+        if logits is None:
+            logits = self._read_and_record() if self._sampling.record_experts else self._read()
+        finished = []
+        branches: dict[tuple[int, int], list[Job]] = {}
+        for parent, (row, tokens, logprobs) in enumerate(zip(self.rows, *self._sample(logits), strict=True)):
+            for job, token, logprob in zip(row, tokens, logprobs, strict=False):
+                job.token_ids.append(token)
+                job.logprobs.append(logprob)
+                job.answer.append(token)
+                job.stop_reason = job.request.sampling.stop_reason(job.answer, self._decode)
+                if job.stop_reason:
+                    finished.append(job)
+                elif not job.aborted:
+                    branches.setdefault((parent, token), []).append(job)
+        order = _keep_in_place(list(branches))
+        self.rows, self._parents = [branches[key] for key in order], [parent for parent, _ in order]
+        return finished
+
+    def _score(self) -> Tensor | None:
+        """Returns the next token's logits, if they spare the decoder from reading the prompts again."""
+        scores, logits = score_prompts(self._network, [row[0].request for row in self.rows])
+        for row, own in zip(self.rows, scores, strict=True):
+            for job in row:
+                job.prompt_logprobs = [0.0, *own.tolist()]
+        return None if self._sampling.record_experts or self._most_tokens > 1 else logits
+
+    def _read(self) -> Tensor:
+        if self._parents is None:
+            prompts = [row[0].context for row in self.rows]
+            images = [row[0].request.images for row in self.rows]
+            return self._decoder.start(prompts, sum(map(len, self.rows)), self._most_tokens, images)
+        return self._decoder.advance(self._parents, [row[0].token_ids[-1] for row in self.rows])
+
+    def _read_and_record(self) -> Tensor:
+        assert self._network.routers
+        with self._network.routers.recording() as chosen:
+            logits = self._read()
+        experts = chosen()
+        for row, places in zip(self.rows, self._decoder.places(), strict=True):
+            own = experts[places if self._parents is None else places[-1:]]
+            for job in row:
+                job.experts.append(own[-1:] if job.experts else own[job.request.recorded :])
+        return logits
+
+    def _sample(self, logits: Tensor) -> tuple[list[list[int]], list[list[float]]]:
+        """Tokens and log-probs as [rows, the most jobs in a row]."""
+        temperature, width = self._sampling.temperature, max(map(len, self.rows))
+        distribution = log_distribution(logits, temperature or 1.0)
+        if distribution[:, 0].isnan().any():
+            raise RunStoppedError("The model's logits are not finite. Its weights are damaged or have diverged.")
+        if temperature == 0:
+            tokens = distribution.argmax(-1, keepdim=True).expand(-1, width)
+        else:
+            # In fp32, a running total near 1 would round the rarest tokens' shares away.
+            cumulative = distribution.exp().cumsum(-1, dtype=torch.float64)
+            draws = [[job.random.random() for job in row] + [0.0] * (width - len(row)) for row in self.rows]
+            points = cumulative.new_tensor(draws) * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
+        return tokens.tolist(), distribution.gather(1, tokens).tolist()
+
+
+def _keep_in_place(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Orders (parent row, token) pairs so that as many as possible keep their parent's row and need no copy."""
+    staying = {branch[0]: branch for branch in branches}
+    moving = (branch for branch in branches if branch[0] >= len(branches) or staying[branch[0]] != branch)
+    return [staying[row] if row in staying else next(moving) for row in range(len(branches))]

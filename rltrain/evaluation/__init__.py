@@ -1,0 +1,1 @@
+"""Scores a policy on evaluation sets, with pass@k and confidence intervals."""

@@ -1,0 +1,94 @@
+"""Scores the policy on the evaluation sets."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from rltrain.data.order import derive_seed
+from rltrain.data.prompts import Prompt, fingerprint
+from rltrain.evaluation.estimates import mean_interval, pass_at_k, share_interval
+from rltrain.rollout.episodes import Player, Tick
+from rltrain.rollout.summary import cut_offs, faults, mean, parts, shape
+from rltrain.runs.answers import Answer, of_episode
+from rltrain.types import Metrics, Sampling, Trajectory
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    player: Player
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    samples: int = 1
+    pass_at: tuple[int, ...] = ()
+    """Empty: 1 and `samples`, where that is more than 1."""
+    pass_score: float = 1.0
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    sets: Mapping[str, EvalSet]
+    seed: int
+
+    def evaluate(self, tick: Tick) -> tuple[Metrics, list[Answer]]:
+        metrics: Metrics = {}
+        answers = []
+        for name, given in self.sets.items():
+            player, prompts = given.player, given.prompts
+            episodes = player.play(prompts, given.samples, given.sampling, derive_seed(self.seed, "eval", name), tick)
+            values = _measure(given, [episode.trajectory for episode in episodes])
+            metrics |= {f"eval/{name}/{key}": value for key, value in values.items()}
+            for episode in episodes:
+                prompt = prompts[episode.trajectory.group]
+                question = prompt.task.messages[-1]["content"]
+                said = name, prompt.row, question, episode.response
+                answers.append(of_episode(*said, episode.trajectory, len(prompt.messages), player.chat.decode))
+        return metrics, answers
+
+
+def _measure(given: EvalSet, trajectories: Sequence[Trajectory]) -> Metrics:
+    """Answers to one prompt are not independent, so each prompt gives one value to each estimate.
+
+    Every answer counts. One without a score counts as the set's lowest, and at most 0, so that no failure is a gain.
+    """
+    earned = [trajectory.reward for trajectory in trajectories if trajectory.reward is not None]
+    worst = min([0.0, *earned])
+    scores: list[list[float]] = [[] for _ in given.prompts]
+    passes = [0] * len(given.prompts)
+    for trajectory in trajectories:
+        reward = trajectory.reward
+        scores[trajectory.group].append(worst if reward is None else reward)
+        passes[trajectory.group] += reward is not None and not trajectory.failure and reward >= given.pass_score
+    means = [fmean(rewards) for rewards in scores] if earned else []  # Else nothing tells the reward's scale.
+    missed = [t for t in trajectories if t.reward is None or t.failure or t.stop_reason.cut_off]
+    are_shares = means and all(0 <= reward <= 1 for rewards in scores for reward in rewards)
+    metrics = parts(trajectories, missed) | faults(trajectories) | cut_offs(trajectories) | shape(trajectories)
+    metrics["tokens"] = mean(trajectory.sampled_count for trajectory in trajectories)
+    repeats = _repeats(given.prompts)
+    metrics |= _estimate("reward", means, repeats, share_interval if are_shares else mean_interval)
+    for k in sorted(given.pass_at or ((1, given.samples) if given.samples > 1 else ())):
+        chances = [pass_at_k(given.samples, passed, k) for passed in passes]
+        metrics |= _estimate(f"pass@{k}", chances, repeats, share_interval)
+    return metrics
+
+
+def _repeats(prompts: Sequence[Prompt]) -> list[list[int]]:
+    """The places of each distinct problem. Rows without an answer may differ in what only the environment knows."""
+    places: dict[object, list[int]] = {}
+    for place, prompt in enumerate(prompts):
+        key = place if prompt.task.answer is None else (prompt.env, fingerprint([prompt]))
+        places.setdefault(key, []).append(place)
+    return list(places.values())
+
+
+def _estimate(
+    name: str,
+    values: Sequence[float],
+    repeats: Sequence[Sequence[int]],
+    interval: Callable[[Sequence[float], float], tuple[float, float] | None],
+) -> Metrics:
+    """A problem's repeats share their mean, and count by Kish's effective sample size."""
+    low = high = None
+    if values:
+        pooled = [value for same in repeats for value in [fmean(values[place] for place in same)] * len(same)]
+        low, high = interval(pooled, len(values) ** 2 / sum(len(same) ** 2 for same in repeats)) or (None, None)
+    return {name: mean(values), f"{name}_low": low, f"{name}_high": high}

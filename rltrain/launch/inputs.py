@@ -1,0 +1,202 @@
+"""Reads and checks a run's data, environments and functions. Loads no torch, so bad input is refused in a moment."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rlgym import Task, names
+from rlgym.text import tools
+from rlgym.text.tools.calls import choose_format
+from rlgym.text.tools.tool import tools_of
+from rltrain.algorithms.custom import TensorFunction, load_advantage, load_loss
+from rltrain.config.rules import refuse_idle
+from rltrain.config.schema import Config
+from rltrain.config.schema.evaluation import EvalSetConfig
+from rltrain.data.columns import Keys
+from rltrain.data.large import LargeData, is_large, rows_to_check
+from rltrain.data.prompts import Posed, pose
+from rltrain.data.rows import Row, Rows, read_rows
+from rltrain.data.tasks import Layout
+from rltrain.errors import InputError
+from rltrain.launch.environments import Environments
+from rltrain.rewards.scoring import RewardPlan
+from rltrain.rollout.episode_spec import RolloutFunction, Script
+from rltrain.rollout.filters import Filter, load_filter
+from rltrain.runs import rollout_files
+from rltrain.user_code import deadlines
+from rltrain.user_code.errors import blame
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: list[Posed]
+    """The rows that have been checked: all, unless `large` is set. Empty when training from saved rollouts."""
+    evaluation: dict[str, list[Posed]]
+    reward: RewardPlan | None
+    """None if nothing is sampled."""
+    script: Script
+    filter: Filter | None
+    saved_steps: range | None
+    custom_advantage: TensorFunction | None
+    custom_loss: TensorFunction | None
+    large: LargeData | None = None
+
+    def has_turns(self, posed: Sequence[Posed]) -> bool:
+        """Whether an episode on one of these may have more than one."""
+        script = self.script
+        return bool(script.function) or any(script.runs_tools(item.env) or script.replies(item.env) for item in posed)
+
+
+def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
+    """Without a `run_dir` nothing trains, so only the evaluation sets are read."""
+    load = config.rollout.load
+    saved_steps, samples = None, run_dir is not None and not load
+    if load and run_dir:
+        if Path(load).resolve().is_relative_to(run_dir.resolve()):
+            raise InputError(
+                "rollout.load is inside run.dir, where this run would write over it. Choose another run.dir."
+            )
+        saved_steps = rollout_files.check_folder(Path(load), config.trainer.steps, config.rollout.temperature)
+        log.info(f"Training from {load}. It decides the prompts, the groups and the rewards, whatever else is set.")
+    sources = _read(config, None) if samples else []
+    sets = {dataset.name: _read(config, dataset) for dataset in config.eval.datasets}
+    checked = rows_to_check(sources)
+
+    envs = Environments(config)
+    envs.check_column([row for rows in checked for row in rows])
+    reader = _Reader(config, envs, _script(config, envs))
+    posed, posers = reader.pose(checked) if samples else ([], [])
+    evaluation = {s.name: reader.pose([rows[: s.limit] for rows in sets[s.name]], s)[0] for s in config.eval.datasets}
+    envs.closed = True
+    everything = [item for items in (posed, *evaluation.values()) for item in items]
+    for key in filter(reader.script.may_keep_prompts_state, envs.built):
+        envs.check_prompt(key, everything)
+    reward = _plan_reward(config, envs, reader.script, everything) if everything else None
+    script = replace(reader.script, mixed=len({item.env for item in posed}) > 1)
+    if script.function and reward:
+        script.function.check(reward.columns)
+
+    algorithm = config.algorithm
+    custom = load_advantage(algorithm), load_loss(algorithm)
+    chosen = load_filter(config.rollout.filter, algorithm.timeout_s) if config.rollout.filter else None
+    large = LargeData(sources, posers) if is_large(sources) else None
+    inputs = Inputs(posed, evaluation, reward, script, chosen, saved_steps, *custom, large)
+    if posed:
+        _refuse_idle_settings(config, inputs, everything)
+    return inputs
+
+
+def _keys(config: Config, dataset: EvalSetConfig | None) -> Keys:
+    data, own = config.data, dataset or config.data
+    return Keys(own.prompt_key or data.prompt_key, own.answer_key or data.answer_key, data.env_key)
+
+
+def _read(config: Config, dataset: EvalSetConfig | None) -> list[Rows]:
+    """The sources of the training data or of an evaluation set. They stay apart, since they may differ in layout."""
+    section, sources = (dataset, dataset.path) if dataset else (config.data, config.data.train)
+    return [read_rows(source, section.split, section.subset, _keys(config, dataset)) for source in sources]
+
+
+def _script(config: Config, envs: Environments) -> Script:
+    with blame("agent.call_format"):
+        choose_format(config.agent.call_format, None)
+    with blame("agent.tools"):
+        makers = [tools.find(tool.id, tool.args) for tool in config.agent.tools]
+        tools_of([make() for make in makers])
+    name = config.rollout.function
+    function = RolloutFunction(_function("rollout.function", name), config.rollout.args) if name else None
+    return Script(envs.built, envs.specs, envs.scores, config.agent, config.reward, makers, function, name)
+
+
+def _plan_reward(config: Config, envs: Environments, script: Script, posed: Sequence[Posed]) -> RewardPlan:
+    # An evaluation set's own environment is all that sees its rows.
+    tasks = [item.task for item in posed if not (item.env and envs.specs[item.env].alone)] or [posed[0].task]
+    has_answers = all(task.answer is not None for task in tasks)
+    if not has_answers and config.reward.function:
+        log.info("No column of answers was found, so the reward gets None for one. data.answer_key names it.")
+    if config.reward.function and any(type(task.answer) in (int, float) for task in tasks):
+        log.info("The data has numbers as answers, and the reward gets them as numbers: 4 is not equal to the text 4.")
+    columns = frozenset(tasks[0].row).intersection(*(task.row for task in tasks))
+    return RewardPlan(envs.specs, columns, has_answers, frozenset(filter(script.scores_in_episode, envs.specs)))
+
+
+def _refuse_idle_settings(config: Config, inputs: Inputs, posed: Sequence[Posed]) -> None:
+    function = inputs.script.function
+    if function and not function.takes("tools"):
+        refuse_idle(config, ["agent.tools"], 'unless rollout.function takes the argument "tools"')
+    if not (function and function.takes("base_url")):
+        refuse_idle(config, ["agent.policy_names"], 'unless rollout.function takes the argument "base_url"')
+    has_turns = inputs.has_turns(posed)
+    if not any(inputs.script.runs_tools(item.env) for item in posed):
+        own = ["agent.tool_concurrency", "agent.max_observation_chars"]
+        own += [] if has_turns else ["agent.tool_timeout_s"]  # It also sets agent.idle_timeout_s.
+        own += [] if function or any(item.tools for item in posed) else ["agent.call_format"]
+        refuse_idle(config, own, "without tools")
+    if not has_turns:
+        keys = ["agent.max_turns", "agent.max_tokens", "agent.idle_timeout_s"]
+        refuse_idle(config, keys, "where every episode has one turn")
+    if not any(message.get("images") for item in posed for message in item.messages):
+        refuse_idle(config, ["data.max_image_side"], "on data without pictures")
+    for name in config.env.named.keys() - {item.env for item in posed}:
+        log.warning(f'env.named.{name} is not used: no row has "{name}" in column "{config.data.env_key}".')
+
+
+@dataclass(frozen=True)
+class _Reader:
+    config: Config
+    envs: Environments
+    script: Script
+
+    def pose(
+        self, sources: Sequence[list[Row]], dataset: EvalSetConfig | None = None
+    ) -> tuple[list[Posed], list[Callable[[Row], Posed]]]:
+        """The training data or an evaluation set, and for each source a way to pose more of its rows."""
+        data, keys, limit = self.config.data, _keys(self.config, dataset), dataset.limit if dataset else None
+        own = f"eval/{dataset.name}" if dataset and dataset.env else None
+        posed: list[Posed] = []
+        posers: list[Callable[[Row], Posed]] = []
+        for rows in sources or [self._own_rows(own or self.envs.default, dataset)[:limit]]:
+            layout = Layout.of(rows, keys.prompt, keys.answer, data.image_key)
+            encoded: dict[object, bytes] = {}
+            tasks = [layout.task(row, data.max_image_side, encoded) for row in rows]
+            posed += [self._pose(row, task, own) for row, task in zip(rows, tasks, strict=True)]
+            posers.append(partial(self._pose_later, layout))
+        return posed[:limit], posers
+
+    def _pose_later(self, layout: Layout, row: Row) -> Posed:
+        """While the run trains, so that an environment that hangs on a row must not hold it up."""
+        task = layout.task(row, self.config.data.max_image_side, {})
+        try:
+            return deadlines.call(partial(self._pose, row, task, None), self.config.agent.idle_limit_s)
+        except deadlines.OverdueError as error:
+            raise InputError(f"{row.place}: the environment could not pose it: {error}.") from None
+
+    def _pose(self, row: Row, task: Task, own: str | None) -> Posed:
+        key = own or self.envs.key_of(row)
+        env = self.envs.built[key] if key else None
+        [item] = pose([row], [task], env, bool(key and self.envs.scores(key)))
+        with blame(f"{row.place}: its tools"):
+            return replace(item, env=key, tools=self.script.schemas(key, task))
+
+    def _own_rows(self, key: str | None, dataset: EvalSetConfig | None) -> list[Row]:
+        split = (dataset or self.config.data).split
+        with blame("env.id"):
+            values = self.envs.own_rows(key, split) if key else []
+        rows = [Row(f"{split} task {number}", row) for number, row in enumerate(values, 1)]
+        if not rows:
+            setting = f"eval.datasets: the path of {dataset.name}" if dataset else "data.train"
+            raise InputError(f'{setting} is not set, and the environment has no "{split}" tasks of its own.')
+        return rows
+
+
+def _function(key: str, name: str) -> Callable[..., Any]:
+    with blame(key):
+        function: Callable[..., Any] = names.load(name)
+    if not callable(function):
+        raise InputError(f"{key}: {name} is not a function.")
+    return function

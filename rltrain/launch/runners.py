@@ -1,0 +1,55 @@
+"""Builds what samples from the policy, the same way for a run and for `rltrain eval`."""
+
+from functools import partial
+
+import torch
+
+from rltrain.config.schema import Config
+from rltrain.distributed.deployment import Parts
+from rltrain.engines.protocol import Engine
+from rltrain.evaluation.evaluator import EvalSet, Evaluator
+from rltrain.launch.prompts import Prompts, PromptSet
+from rltrain.rewards.scoring import Rewards
+from rltrain.rollout.agent import Agent
+from rltrain.rollout.episodes import Player
+from rltrain.rollout.policy import Limits
+from rltrain.types import Sampling
+from rltrain.weight_sync.sync import PROBE_TOKENS, Publisher, make_probe
+
+
+class Players:
+    def __init__(self, config: Config, prompts: Prompts, agent: Agent, rewards: Rewards | None, steps: int = 0) -> None:
+        self._steps = steps
+        self._config, self._prompts, self._agent, self._rewards = config, prompts, agent, rewards
+        self._probe_tokens = min(PROBE_TOKENS, prompts.model.context_length or PROBE_TOKENS)
+
+    def max_length(self, frozen_group: str | None) -> int:
+        """The longest context that a frozen group's engines get or, for None, the policy's."""
+        longest = self._prompts.max_length(frozen_group)
+        return longest if frozen_group else max(longest, self._probe_tokens)
+
+    def publisher(self, parts: Parts) -> Publisher:
+        rollout, full_precision = self._config.rollout, parts.compute.dtype == torch.float32
+        encode = partial(self._prompts.chat.tokenizer.encode, add_special_tokens=False)
+        probe = make_probe(encode, self._probe_tokens, rollout.temperature, full_precision, rollout.routing_replay)
+        return Publisher(parts.send, parts.engine, probe, bool(self._config.model.lora.rank), full_precision)
+
+    def player(self, engine: Engine, given: PromptSet, evaluating: bool = False, env_alone: bool = False) -> Player:
+        assert self._rewards
+        limits = Limits(self._config.agent.max_turns, given.max_length)
+        scoring = self._rewards, self._config.reward, evaluating, env_alone
+        return Player(engine, given.chat, self._agent, limits, *scoring, total_steps=self._steps)
+
+    def evaluator(self, parts: Parts) -> Evaluator | None:
+        config, rollout, sets = self._config, self._config.rollout, {}
+        for dataset in config.eval.datasets:
+            given = self._prompts.evaluation[dataset.name]
+            engine = parts.frozen[dataset.engine_group] if dataset.engine_group else parts.engine
+            assert engine
+            temperature = config.eval.temperature if dataset.temperature is None else dataset.temperature
+            sampling = Sampling(given.max_new_tokens, temperature, given.chat.stop_ids, tuple(rollout.stop))
+            player = self.player(engine, given, evaluating=True, env_alone=dataset.env is not None)
+            sets[dataset.name] = EvalSet(
+                player, given.prompts, sampling, dataset.samples, tuple(dataset.pass_at), dataset.pass_score
+            )
+        return Evaluator(sets, config.seed) if sets else None

@@ -1,0 +1,98 @@
+"""`rltrain train`: checks the input, cheapest first, and then runs the job."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+from time import monotonic
+
+from rlgym import names, pinning, registry
+from rltrain.config.load import AnyConfig, Source, load_config, require_secrets
+from rltrain.config.paths import code_places, model_places, named_in, text_places
+from rltrain.config.rules import left_to_another_run
+from rltrain.config.schema import Config
+from rltrain.data import hub
+from rltrain.data.fingerprint import of_rows
+from rltrain.errors import InputError, describe_file_error
+from rltrain.launch.inputs import Inputs, read_inputs
+from rltrain.rewards.scoring import Rewards
+from rltrain.runs.display import logging_to_console
+from rltrain.runs.folder import RunFolder
+from rltrain.runs.provenance import Provenance
+from rltrain.runs.signals import failing_on_early_warning
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Source) -> Path:
+    """Trains a model, or continues to, and returns the run's folder.
+
+    `config` is a `Config` or a `ControlConfig`, a dict of the same shape, or the path of a YAML file. Raises
+    `InputError` for bad input, `RunStoppedError` when a check stops the run, and `RunInterruptedError` after saving on
+    a signal or for lack of time.
+    """
+    return run(load_config(config))
+
+
+def run(config: AnyConfig, kept: bool = True) -> Path:
+    started = monotonic()
+    with logging_to_console(), failing_on_early_warning(), ExitStack() as stack:
+        config = config.model_copy(deep=True)  # The run fills in what was left unset.
+        require_secrets(config)
+        folder = RunFolder.choose(config)
+        folder.adopt(config)
+        folder.provenance.add_code(stack.enter_context(pinned_code(config)))
+        if config.kind == "control":
+            from rltrain.launch.control import run_control  # Loads torch.
+
+            run_control(config, folder, started)
+            return folder.path
+        if config.chat.date is None:
+            config.chat.fill("date", datetime.now().isoformat(timespec="seconds"))
+        inputs = read_inputs(config, folder.path)
+        rewards = None
+        if inputs.reward:
+            rewards = stack.enter_context(closing(Rewards(inputs.reward, config.reward, config.rollout.max_new_tokens)))
+        if unused := left_to_another_run(config):
+            mode = "rollout.only" if config.rollout.only else "rollout.load"
+            log.warning(f"With {mode}, these have no effect: {', '.join(unused)}.")
+        if config.algorithm.kl.coef and (config.algorithm.kl.where, config.algorithm.kl.estimator) == ("loss", "k1"):
+            log.warning("k1 in the loss has no gradient in expectation. Use k2 or k3, or algorithm.kl.in=reward.")
+        if any("\\n" in stop for stop in config.rollout.stop):
+            log.warning("""rollout.stop holds a backslash and an n. For a line break, write 'rollout.stop=["\\n"]'.""")
+
+        from rltrain.launch.language import Job  # Loads torch.
+
+        with ExitStack() as processes:
+            job = Job(config, inputs, rewards, processes)
+            _note_sources(folder.provenance, config, inputs)
+            stack.enter_context(folder.claim(config))  # Held until those processes have ended.
+            job.run(folder, started, kept)
+    return folder.path
+
+
+@contextmanager
+def pinned_code(config: AnyConfig) -> Iterator[dict[str, bytes]]:
+    """The user's source files as they are now. Every process of the run loads these, however late it starts."""
+    try:
+        sources = pinning.read_sources(map(registry.reference, named_in(code_places(config))))
+    except OSError as error:
+        raise InputError(describe_file_error(error, "read")) from None
+    names.pin(sources)
+    try:
+        yield sources
+    finally:
+        names.pin({})
+
+
+def _note_sources(provenance: Provenance, config: Config, inputs: Inputs) -> None:
+    provenance.add_code(
+        {path: Path(path).read_bytes() for path in named_in(text_places(config)) if os.path.isfile(path)}
+    )
+    for name in named_in(model_places(config)):
+        provenance.add_model(name)
+    provenance.versions |= hub.revisions([*config.data.train, *(p for one in config.eval.datasets for p in one.path)])
+    for name, posed in inputs.evaluation.items():
+        provenance.versions[f"The evaluation set {name}"] = of_rows(item.task.row for item in posed)

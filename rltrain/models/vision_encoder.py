@@ -1,0 +1,119 @@
+"""Puts pictures among the tokens that a vision-language model's language model reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.errors import InputError
+from rltrain.models.attention import varied_shapes
+from rltrain.models.tree import Ints
+from rltrain.models.vision import Vision, fingerprint
+from rltrain.types import Images
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Where the pictures are among the tokens of one forward pass, however those are packed or padded."""
+
+    images: list[bytes]
+    """Each picture once."""
+    sources: Ints
+    """For each token, its row among all the pictures' features, or -1."""
+    shifts: Ints
+    """[3, tokens]: how far M-RoPE's time, row and column are from a token's index in its sequence."""
+    lags: list[int]
+    """For each sequence, the shift of text that follows it."""
+
+    def part(self, own: Ints) -> "Scene":
+        return replace(self, sources=self.sources[own], shifts=self.shifts[:, own])
+
+
+class Sight:
+    """Runs the vision tower and the language model apart, so that a picture is encoded once for all its uses."""
+
+    def __init__(self, model: Any, vision: Vision) -> None:
+        self.vision, self._model = vision, model
+        self.language = model.base_model.text_model if vision.tiled else model.base_model.language_model
+        self.always_looks = False
+        """Sharded workers gather the tower's weights together, so each must run it, with or without a picture."""
+
+    def keys(self, tokens: list[int], images: Images) -> list[int]:
+        """Equal only where the model's input is: placeholders of different pictures cannot share a prefix."""
+        keys = list(tokens)
+        for image, places in self._placeholders(tokens, images):
+            keys[places[0]] = -1 - fingerprint(image)
+        return keys
+
+    def scene(
+        self, sequences: Sequence[list[int]], images: Sequence[Images], places: Sequence[Ints], size: int
+    ) -> Scene:
+        """Sequence i's tokens are at `places[i]` among `size`."""
+        sources, shifts = np.full(size, -1, np.int64), np.zeros((3, size), np.int64)
+        starts: dict[bytes, int] = {}
+        lags, total = [], 0
+        for tokens, shown, place in zip(sequences, images, places, strict=True):
+            lag = 0
+            for image, own in self._placeholders(tokens, shown):
+                if image not in starts:
+                    starts[image], total = total, total + len(own)
+                count = np.arange(len(own))
+                sources[place[own]] = starts[image] + count
+                if not self.vision.tiled:
+                    # A picture takes as many positions as its longer side has tokens.
+                    rows, columns = self.vision.grid(image)
+                    shifts[:, place[own]] = lag + np.stack([0 * count, count // columns, count % columns]) - count
+                    lag += max(rows, columns) - len(own)
+                    shifts[:, place[own[-1] + 1 :]] = lag
+            lags.append(lag)
+        return Scene(list(starts), sources, shifts, lags)
+
+    def read(self, tokens: Tensor, positions: Tensor, scene: Scene, **arguments: Any) -> Any:
+        """The language model's output for `tokens` at `positions`, both [rows, columns]."""
+        embeddings = self.language.get_input_embeddings()(tokens)
+        if scene.images or self.always_looks:
+            sources = torch.from_numpy(scene.sources).to(tokens.device).view(tokens.shape)
+            mask = sources >= 0
+            # Even an empty selection ties the tower into the graph, so every worker has gradients for it to reduce.
+            first, *deeper = (
+                x.index_select(0, sources[mask]) for x in self._features(scene.images or [_blank()], tokens)
+            )
+            embeddings = embeddings.index_put((mask,), first.to(embeddings.dtype))
+            if deeper:
+                arguments |= {"visual_pos_masks": mask, "deepstack_visual_embeds": deeper}
+        if not self.vision.tiled:
+            positions = positions + torch.from_numpy(scene.shifts).to(tokens.device).view(3, *tokens.shape)
+        return self.language(inputs_embeds=embeddings, position_ids=positions, **arguments)
+
+    def _features(self, images: Sequence[bytes], like: Tensor) -> list[Tensor]:
+        """[placeholders, width]: for the input, and then for each layer to which deepstack adds."""
+        pixels = {name: value.to(like.device) for name, value in self.vision.pixels(images).items()}
+        with varied_shapes(like):
+            output = self._model.base_model.get_image_features(**pixels, return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return [level.flatten(0, -2) if isinstance(level, Tensor) else torch.cat(level) for level in levels]
+
+    def _placeholders(self, tokens: list[int], images: Images) -> list[tuple[bytes, Ints]]:
+        """Pictures that come after the end of `tokens` are left out."""
+        places = np.flatnonzero(np.array(tokens) == self.vision.placeholder_id)
+        bounds = np.cumsum([0, *map(self.vision.length, images)]).tolist()
+        if len(places) not in bounds:
+            raise InputError(
+                f"A sequence has {len(places)} {self.vision.placeholder} tokens, and its {len(images)} image(s) fill "
+                f"{bounds[-1]}. Its tokens must come from this model's processor, for these images."
+            )
+        return [(images[i], places[bounds[i] : bounds[i + 1]]) for i in range(bounds.index(len(places)))]
+
+
+@cache
+def _blank() -> bytes:
+    from PIL import Image
+
+    file = BytesIO()
+    Image.new("RGB", (8, 8)).save(file, "PNG")
+    return file.getvalue()

@@ -1,0 +1,1 @@
+"""Reward functions, judges and reward models, and the processes that run them."""

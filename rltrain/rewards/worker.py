@@ -1,0 +1,247 @@
+"""A process that scores responses, so that a reward that hangs or crashes can be ended alone.
+
+It reads pickles from standard input and answers on standard output: first a `Source`, with its `Traits` or a problem,
+then lists of `RewardCall`s, each with a list of `Outcome`s. After `OVERLAP`, lists come and go with a number.
+"""
+
+import asyncio
+import faulthandler
+import inspect
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, NamedTuple, Protocol
+
+from rlgym import names
+from rltrain.compat.rewards import stand_in_for_slime
+from rltrain.errors import InputError
+from rltrain.rewards.call import RewardCall
+from rltrain.rewards.function import RewardFunction, SlimeFunction, read_list, read_score
+from rltrain.rpc import processes
+from rltrain.types import Failure
+from rltrain.user_code.env_instances import EnvInstances, EnvSpec, seed_generators
+from rltrain.user_code.errors import blame, locate
+from rltrain.user_code.failures import TooLongError, is_excused
+
+OVERLAP = "overlap"
+_BEAT_S = 0.1
+_GRACE_S = 2.0
+_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Outcome:
+    score: float | None = None
+    parts: dict[str, float] = field(default_factory=dict)
+    failure: Failure | None = None
+    detail: str = ""
+    final: bool = False
+    """A rollout function gave the score, so nothing but the length penalty is added to it."""
+    excused: bool = False
+    """The failure is not the response's fault, so the response is left out of training."""
+    refused: bool = False
+    """A judge or a reward model works, but does not take this response, such as for its length."""
+
+    @classmethod
+    def of_error(cls, error: BaseException) -> "Outcome":
+        refused = isinstance(error, TooLongError)
+        return cls(failure=Failure.ERROR, detail=locate(error), excused=is_excused(error), refused=refused)
+
+
+class Traits(NamedTuple):
+    per_group: bool
+    is_async: bool
+
+
+class Scorer(Protocol):
+    per_group: bool
+    """Whether it takes a whole group and returns a list. Otherwise it is given one response at a time."""
+    is_async: bool
+
+    def __call__(self, calls: Sequence[RewardCall]) -> Any: ...
+
+
+@dataclass(frozen=True)
+class FunctionSource:
+    key: str
+    """The section that names it, for messages."""
+    function: str
+    args: dict[str, Any]
+    columns: frozenset[str]
+    has_answers: bool
+
+    def load(self) -> Scorer:
+        stand_in_for_slime()
+        with blame(f"{self.key}.function"):
+            if SlimeFunction.fits(loaded := names.load(self.function)):
+                return SlimeFunction(loaded, self.args)
+            function = RewardFunction(loaded, self.args)
+        function.check(self.key, self.columns, self.has_answers)
+        return function
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    spec: EnvSpec
+
+    def load(self) -> Scorer:
+        with blame("env.id"):
+            return _EnvScorer(EnvInstances(self.spec))
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    key: str
+    path: str
+    device: str
+
+    def load(self) -> Scorer:
+        with blame(f"{self.key}.model"):
+            # By name, so that only this worker loads torch.
+            model: Scorer = names.load("rltrain.rewards.model:RewardModel")(self.key, self.path, self.device)
+        return model
+
+
+Source = FunctionSource | EnvSource | ModelSource
+
+
+class _EnvScorer:
+    """For episodes that have not called their environment yet, so that it can be made here."""
+
+    def __init__(self, instances: EnvInstances) -> None:
+        self._instances, self.per_group = instances, False
+        self.is_async = inspect.iscoroutinefunction(instances.example.score)
+
+    def __call__(self, calls: Sequence[RewardCall]) -> Any:
+        [call] = calls
+        instance = self._instances.make(call.task, call.seed)
+        result = instance.env.score(call.response, call.task)
+
+        async def later() -> Any:
+            score = await result  # type: ignore[misc]
+            return await self(calls) if self._instances.was_disturbed(instance) else score
+
+        if inspect.iscoroutine(result):
+            return later()
+        return self(calls) if self._instances.was_disturbed(instance) else result
+
+
+def failed(calls: Sequence[RewardCall], failure: Failure, detail: str, excused: bool = False) -> list[Outcome]:
+    return [Outcome(failure=failure, detail=detail, excused=excused) for _ in calls]
+
+
+def _begin(scorer: Scorer, calls: Sequence[RewardCall]) -> Any:
+    seed_generators(calls[0].seed)
+    return scorer(calls)
+
+
+def _read(scorer: Scorer, result: Any, count: int) -> list[Outcome]:
+    def read_one(item: Any) -> Outcome:
+        if isinstance(item, Exception):
+            return Outcome.of_error(item)
+        try:
+            return Outcome(*read_score(item))
+        except ValueError as error:
+            return read_one(error)
+
+    return list(map(read_one, read_list(result, count) if scorer.per_group else [result]))
+
+
+@dataclass
+class _Server:
+    scorer: Scorer
+    requests: BinaryIO
+    reply: Callable[[object], None]
+    nowhere: int
+    blocked_s: float = 0.0
+    """How long calls have kept the event loop from running, in all."""
+
+    def serve(self) -> None:
+        loop = asyncio.Runner()  # One for all calls: an HTTP client or a semaphore binds to the first it meets.
+        while True:
+            calls, timeout_s = pickle.load(self.requests)
+            if calls == OVERLAP:
+                try:
+                    loop.run(self._overlap(timeout_s))
+                finally:
+                    processes.end_self()  # After a SystemExit, the interpreter would wait for other calls' threads.
+            self._exit_after(timeout_s)
+            try:
+                result = _begin(self.scorer, calls)
+                outcomes = _read(self.scorer, loop.run(result) if inspect.iscoroutine(result) else result, len(calls))
+            except BaseException as error:  # No signal raises one here.
+                outcomes = [Outcome.of_error(error)] * len(calls)
+            faulthandler.cancel_dump_traceback_later()
+            self.reply(outcomes)
+
+    def _exit_after(self, timeout_s: float) -> None:
+        """Acts even if the reward holds the GIL, where no thread of ours can."""
+        faulthandler.dump_traceback_later(timeout_s + _GRACE_S, exit=True, file=self.nowhere)
+
+    async def _overlap(self, timeout_s: float) -> None:
+        loop = asyncio.get_running_loop()
+        # The default has a few threads, for which calls of asyncio.to_thread would wait against their deadlines.
+        loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+        running: set[asyncio.Task[None]] = set()
+
+        def start(number: int, calls: list[RewardCall]) -> None:
+            running.add(task := loop.create_task(self._answer(number, calls, timeout_s)))
+            task.add_done_callback(running.discard)
+
+        def listen() -> None:
+            try:
+                while True:
+                    loop.call_soon_threadsafe(start, *pickle.load(self.requests))
+            finally:
+                processes.end_self()
+
+        threading.Thread(target=listen, daemon=True).start()
+        while True:
+            self._exit_after(timeout_s)
+            due = time.monotonic() + _BEAT_S
+            await asyncio.sleep(_BEAT_S)
+            if (late := time.monotonic() - due) > _BEAT_S / 10:
+                self.blocked_s += late
+
+    async def _answer(self, number: int, calls: list[RewardCall], timeout_s: float) -> None:
+        """Replies None where other calls may have used up this one's time, so that it is run again alone."""
+        began, blocked_s = time.monotonic(), self.blocked_s
+
+        async def attempt() -> list[Outcome]:
+            try:
+                return _read(self.scorer, await _begin(self.scorer, calls), len(calls))
+            except BaseException as error:
+                return [Outcome.of_error(error)] * len(calls)
+
+        task = asyncio.create_task(attempt())
+        await asyncio.wait([task], timeout=timeout_s)  # Unlike wait_for, this ends even if the call will not.
+        if task.done():
+            return self.reply((number, task.result() if time.monotonic() - began <= timeout_s else None))
+        task.cancel()
+        await asyncio.sleep(_BEAT_S)  # For the next beat to count a block that has only just ended.
+        crowded = self.blocked_s - blocked_s > timeout_s / 4
+        self.reply((number, None if crowded else failed(calls, Failure.TIMEOUT, f"it was ended after {timeout_s:g} s")))
+
+
+def main() -> None:
+    requests, replies, nowhere = processes.take_pipes()
+
+    def reply(message: object) -> None:
+        sys.stdout.flush()
+        replies.write(pickle.dumps(message))
+        replies.flush()
+
+    try:
+        with blame("env.id"):
+            source: Source = processes.read_first_message(requests)
+        scorer = source.load()
+    except InputError as error:
+        return reply(str(error))
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        reply(Traits(scorer.per_group, scorer.is_async))
+        _Server(scorer, requests, reply, nowhere).serve()

@@ -1,0 +1,1 @@
+"""Calls to an object in another process."""

@@ -1,0 +1,1 @@
+"""What rltrain does besides training: eval, export, rehearse, report, doctor, prepare and video."""

@@ -1,0 +1,82 @@
+"""`rltrain export`: writes a checkpoint as a model, an adapter, a merged model or a control policy."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from rltrain.config.adapter import base_of
+from rltrain.config.load import given_settings, load_config, merge_settings
+from rltrain.config.rules import flatten
+from rltrain.errors import InputError
+from rltrain.runs.display import logging_to_console
+from rltrain.runs.signals import unwinding_on_sigterm
+from rltrain.tools.arguments import Output, Parser, import_from_here
+from rltrain.tools.saved import Saved, Settings, find, load_without_data, only, without
+
+_LANGUAGE = ("model.path", "model.trust_remote_code", "chat.template")
+_CONTROL = ("env.id", "env.args", "data.train")
+"""What may be given, since it may have moved."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("rltrain export SOURCE --to DIR [--merge] [key=value ...]")
+    parser.add_argument("source", metavar="SOURCE")
+    parser.add_argument("settings", nargs="*", default=[])
+    parser.add_argument("--to", required=True)
+    parser.add_argument("--merge", action="store_true")
+    given = parser.parse_intermixed_args(arguments)
+    saved, typed, output = find(given.source), given_settings(None, given.settings), Output(given.to)
+    _check(saved, typed, given.merge)
+    import_from_here()
+    with logging_to_console(), unwinding_on_sigterm(), output.writing() as folder:
+        form = write(saved, typed, folder, given.merge)
+    print(f"The {form}{f' of step {saved.step}' if saved.step else ''} is in {output.path}")
+
+
+def _check(saved: Saved, typed: Settings, merge: bool) -> None:
+    is_copied = saved.form in ("model", "policy")
+    if is_copied and saved.step is None:
+        raise InputError(f"{saved.name} is not a run, a checkpoint or an adapter, so there is nothing to export.")
+    allowed = () if is_copied else _CONTROL if saved.is_control else _LANGUAGE
+    for key in flatten(without(typed, *allowed)):
+        takes = f"It takes {', '.join(allowed)}." if allowed else f"It copies {saved.name}."
+        raise InputError(f"{key} has no effect on this export. {takes}")
+    if merge and not (saved.form == "adapter" or saved.setting("model.lora.rank")):
+        raise InputError(f"--merge has no effect: {saved.name} has no adapter.")
+
+
+def write(saved: Saved, typed: Settings, folder: Path, merge: bool = False) -> str:
+    """Makes `folder`, and says what it holds. `typed` replaces stored settings."""
+    if saved.form in ("model", "policy"):
+        _copy(Path(saved.name), folder)
+        return saved.form
+    if saved.form == "checkpoint":
+        saved.verify()
+    if saved.is_control:
+        config = load_config(merge_settings(without(saved.settings, "run", "log", "eval"), typed))
+        assert config.kind == "control"
+        from rltrain.tools.control_policy import export_checkpoint  # Loads torch.
+
+        export_checkpoint(config, Path(saved.name), folder)
+        return "policy"
+    # An adapter is left out of the settings, whose rules admit only those that can be trained further.
+    base = flatten(typed).get("model.path")
+    model = {"path": base or base_of(saved.name)} if saved.form == "adapter" else saved.model_settings(base)
+    stored = only(saved.settings, *_LANGUAGE, "chat.template_args")  # The end of a turn may depend on those.
+    config = load_without_data(merge_settings(merge_settings(stored, typed), {"model": model}))
+    assert config.kind == "language"
+    if config.model.lora.init:
+        raise InputError(
+            f"model.path should name the base of {saved.name}, and {config.model.lora.init} is an adapter."
+        )
+    from rltrain.tools.export_language import export_language  # Loads torch.
+
+    export_language(saved, config.model, config.chat, folder, merge)
+    return "merged model" if merge else "adapter" if saved.form == "adapter" or config.model.lora.rank else "model"
+
+
+def _copy(source: Path, folder: Path) -> None:
+    """shutil.copytree would go on after a failure, and lose its cause."""
+    folder.mkdir()
+    for path in source.iterdir():
+        (_copy if path.is_dir() else shutil.copyfile)(path, folder / path.name)

@@ -1,0 +1,74 @@
+"""Refuses what would stop a recipe on GPUs, but not once it is shrunk. Reads only the models' configs."""
+
+from importlib.util import find_spec
+
+from rltrain.backends.megatron.arguments import ENGINE, OF_MODEL
+from rltrain.backends.megatron.kernels import FP8_RECIPES
+from rltrain.backends.megatron.plan import check_run
+from rltrain.config.rules import dtype_setting
+from rltrain.config.schema import Config
+from rltrain.config.schema.model import LoraConfig
+from rltrain.config.schema.rollout import EngineGroupConfig
+from rltrain.distributed.layout import Layout
+from rltrain.engines.vllm.arguments import check_arguments, check_updates
+from rltrain.errors import InputError
+from rltrain.models.quantization import stored_quantization
+from rltrain.tools.rehearsal.models import read_config
+
+
+def samples_with_vllm(config: Config) -> bool:
+    """On a cluster that has it."""
+    return config.rollout.engine == "vllm" or (config.rollout.engine == "auto" and config.trainer.device != "cpu")
+
+
+def check_layout(config: Config) -> None:
+    layout, args = Layout.of(config, on_gpus=True), config.trainer.megatron.args
+    if config.trainer.backend == "megatron" and layout.workers:
+        check_run(config, on_gpus=True)
+        if "fp8_recipe" in args and str(args["fp8_recipe"]) not in FP8_RECIPES:
+            raise InputError(f"trainer.megatron.args.fp8_recipe should be one of {', '.join(FP8_RECIPES)}.")
+    for group in {group.name: group for group in layout.engines.values()}.values():
+        _check_engine(config, group)
+    needing_bf16 = {
+        "model.flash_attn=true": config.model.flash_attn is True,
+        "trainer.megatron.fp8": config.trainer.megatron.fp8,
+        "trainer.megatron.deepep": config.trainer.megatron.deepep,
+        **{f"trainer.megatron.args.{name}": ENGINE in OF_MODEL.get(name, ()) for name in args},
+        "rollout.fp8": any(config.rollout.fp8 if g.fp8 is None else g.fp8 for g in layout.engines.values()),
+        "LoRA in vLLM": layout.engines and config.model.lora.rank and samples_with_vllm(config),
+    }
+    for what, given in needing_bf16.items():
+        if given and dtype_setting(config, samples_with_vllm(config)) == "float32":
+            raise InputError(f"On a GPU, {what} needs model.dtype=bfloat16, and this run would be in float32.")
+
+
+def _check_engine(config: Config, group: EngineGroupConfig) -> None:
+    rollout, path, tp = config.rollout, group.model or config.model.path, group.tp
+    arguments = rollout.vllm | group.vllm
+    if not samples_with_vllm(config):
+        for key, given in {"tp": tp > 1, "fp8": rollout.fp8 or group.fp8, "vllm": arguments}.items():
+            if given:
+                raise InputError(f"rollout.{key} has no effect on the torch engine. Set rollout.engine=vllm.")
+        return
+    assert path
+    whole = read_config(path, config.model.trust_remote_code)
+    model = whole.get_text_config()
+    stored_as = None if group.frozen or rollout.only else stored_quantization(whole).get("quant_method")
+    lora = LoraConfig() if group.frozen or (rollout.only and not config.model.lora.init) else config.model.lora
+    check_updates(lora, bool(getattr(model, "num_experts_per_tok", 0)), stored_as)
+    model = model.per_layer_config[0] if getattr(model, "is_heterogeneous", False) else model
+    key_heads = getattr(model, "num_key_value_heads", None) or 1
+    counts = {
+        "attention heads": getattr(model, "num_attention_heads", 0),
+        "key-value heads": 0 if tp % key_heads == 0 or key_heads == 1 else key_heads,  # vLLM repeats too few.
+        "MLP features": getattr(model, "intermediate_size", 0),
+        "features of an expert": getattr(model, "moe_intermediate_size", 0),
+    }
+    key = f"rollout.engine_groups: {group.name}'s tp" if rollout.engine_groups else "rollout.tp"
+    for what, count in counts.items():
+        if isinstance(count, int) and count % tp:
+            raise InputError(f"{key}={tp} should divide the model's {count} {what}.")
+    if arguments and find_spec("vllm"):
+        check_arguments(arguments)
+    if isinstance(share := arguments.get("gpu_memory_utilization"), int | float) and not 0 < share <= 1:
+        raise InputError(f"rollout.vllm.gpu_memory_utilization is a share, above 0 and at most 1, not {share}.")

@@ -1,0 +1,156 @@
+"""What a model's memory depends on: its tensors and widths, found from its config without making any weights."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from rltrain.config.schema.model import ModelConfig
+from rltrain.models.architecture import model_class
+from rltrain.models.downloads import loading
+from rltrain.models.lora import add_lora
+from rltrain.models.network import Network
+from rltrain.models.vision import sees
+from rltrain.tools.rehearsal.models import read_config
+
+Kind = Literal["vocabulary", "attention", "mlp", "experts", "adapter", "other"]
+# Megatron keeps these matrices whole on every worker: routers, and latent attention's first projections.
+_UNDIVIDED = ("mlp.gate.weight", "q_a_proj", "kv_a_proj")
+# With one of these, a model computes something that the tuned path does not.
+_PLAIN_ONLY = ("final_logit_softcapping", "attn_logit_softcapping", "logits_scaling", "logit_scale")
+
+
+@dataclass(frozen=True)
+class Block:
+    """One tensor of parameters."""
+
+    name: str
+    shape: tuple[int, ...]
+    kind: Kind
+    trained: bool
+
+    @property
+    def size(self) -> int:
+        return torch.Size(self.shape).numel()
+
+
+def count(blocks: Iterable[Block], *kinds: Kind) -> int:
+    """The parameters of those kinds, or of all."""
+    return sum(block.size for block in blocks if not kinds or block.kind in kinds)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    config: Any
+    """transformers', of the text model. Where the layers each have their own, the first's."""
+    layers: list[list[Block]]
+    embedding: Block
+    head: Block
+    """The embedding itself where they are tied."""
+    rest: list[Block]
+    tuned: bool
+    """Whether it is likely to take the tuned path. Only a probe of the real weights decides that."""
+
+    @classmethod
+    def of(cls, path: str, settings: ModelConfig, critic: bool = False) -> "Anatomy":
+        trust = settings.trust_remote_code
+        with loading(path), torch.device("meta"):
+            config = read_config(path, trust)
+            model = model_class(config).from_config(config, trust_remote_code=trust)
+            embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+            if settings.lora.rank:
+                add_lora(Network(model), settings.lora, seed=0)
+        if critic and head is not embedding:
+            head.requires_grad_(False)
+        if settings.freeze_embeddings:
+            embedding.requires_grad = head.requires_grad = False
+        blocks = {p: Block(name, (*p.shape,), _kind(name, p), p.requires_grad) for name, p in model.named_parameters()}
+        ends = [replace(blocks[parameter], kind="vocabulary") for parameter in (embedding, head)]
+        language = model.get_decoder() if sees(config) else model  # A vision tower counts among the rest.
+        stacks = [module for module in language.modules() if isinstance(module, nn.ModuleList)]
+        stack = max(stacks, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[model])
+        blocks = {p: block for p, block in blocks.items() if p is not embedding and p is not head}
+        layers = [[blocks.pop(p) for p in layer.parameters() if p in blocks] for layer in stack]
+        text = config.get_text_config()
+        text = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
+        tuned = (
+            model.is_backend_compatible()
+            and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+            and all(getattr(text, name, None) in (None, 1) for name in _PLAIN_ONLY)
+        )
+        return cls(text, layers, ends[0], ends[1], [*blocks.values()], tuned and settings.forward != "plain")
+
+    @property
+    def outside(self) -> list[Block]:
+        """All that is in no layer."""
+        return [*dict.fromkeys([self.embedding, self.head]), *self.rest]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [*self.outside, *(block for layer in self.layers for block in layer)]
+
+    @property
+    def hidden(self) -> int:
+        return self._first("hidden_size") or self.head.shape[1]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.head.shape[0]
+
+    @property
+    def heads(self) -> int:
+        """0 in a model without attention."""
+        return self._first("num_attention_heads")
+
+    @property
+    def key_heads(self) -> int:
+        return self._first("num_key_value_heads") or self.heads
+
+    @property
+    def head_widths(self) -> tuple[int, int]:
+        """Of a query or a key, and of a value."""
+        key = self._first("qk_head_dim", "head_dim") or self.hidden // max(1, self.heads)
+        return key, self._first("v_head_dim") or key
+
+    @property
+    def latent_width(self) -> int:
+        """What latent attention can cache in place of a token's keys and values. 0 for any other kind."""
+        return self._first("kv_lora_rank") + self._first("qk_rope_head_dim") if self._first("kv_lora_rank") else 0
+
+    @property
+    def experts(self) -> tuple[int, int]:
+        """How many of a layer's experts a token goes to, and how many there are."""
+        total = self._first("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts") or 1
+        return self._first("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1, total
+
+    def mlp_width(self, layer: list[Block]) -> float:
+        """The inner width of a gated MLP with as many parameters as a token meets in the layer's MLP and experts."""
+        chosen, total = self.experts
+        return (count(layer, "mlp") + count(layer, "experts") * chosen / total) / (3 * self.hidden)
+
+    def norm_widths(self, layer: list[Block]) -> tuple[int, int]:
+        """How many values of a token pass through the layer's norms: whole, and a head at a time."""
+        norms = [b for b in layer if b.kind == "other" and len(b.shape) == 1 and "bias" not in b.name]
+        by_head = [norm for norm in norms if norm.size == self.head_widths[0] != self.hidden]
+        return count(norms) - count(by_head), count(by_head) * (self.heads + self.key_heads) // 2
+
+    def _first(self, *names: str) -> int:
+        """A config may give a value per layer, and then the largest counts."""
+        values = (getattr(self.config, name, None) for name in names)
+        return next((max(value) if isinstance(value, list | tuple) else int(value) for value in values if value), 0)
+
+
+def _kind(name: str, parameter: nn.Parameter) -> Kind:
+    if ".lora_" in name:
+        return "adapter"
+    if ".experts." in name:
+        return "experts"
+    is_norm = parameter.ndim == 1 and ("norm" in name or ".ln_" in name)
+    if is_norm or any(part in name.replace(".base_layer", "") for part in _UNDIVIDED):
+        return "other"
+    if re.search(r"attn|attention|\.[qkvo]_proj", name):
+        return "attention"
+    return "mlp" if parameter.ndim > 1 else "other"

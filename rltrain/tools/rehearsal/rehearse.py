@@ -1,0 +1,163 @@
+"""`rltrain rehearse`: checks a recipe at its full size, and then trains a shrunk copy of it on the CPU."""
+
+import logging
+import os
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from time import monotonic
+from unittest.mock import patch
+
+from rltrain.config.load import load_config
+from rltrain.config.reward_rules import term_key
+from rltrain.config.schema import Config
+from rltrain.errors import InputError, RltrainError, RunStoppedError
+from rltrain.launch.inputs import Inputs, read_inputs
+from rltrain.launch.step_plan import Course
+from rltrain.launch.train import run
+from rltrain.rewards.judge import Judge
+from rltrain.rewards.scoring import Rewards
+from rltrain.runs.display import logging_to_console
+from rltrain.runs.folder import RunFolder
+from rltrain.runs.signals import unwinding_on_sigterm
+from rltrain.tools.rehearsal.draft import Draft
+from rltrain.tools.rehearsal.reward_stand_ins import stand_in_for_rewards
+from rltrain.tools.rehearsal.reward_trial import try_reward, unhandled_failures
+from rltrain.tools.rehearsal.stand_ins import stand_in_for_data, stand_in_for_models
+from rltrain.types import Failure
+
+log = logging.getLogger(__name__)
+
+_STEPS = 3
+_IMAGE_SIDE = 512
+_ON_THIS_CPU = {"CUDA_VISIBLE_DEVICES": "", "RAY_ADDRESS": ""}
+
+
+def rehearse(config: Config) -> None:
+    """The run that it makes is in a temporary folder."""
+    started, draft = monotonic(), Draft.of(config)
+    with (
+        unwinding_on_sigterm(),
+        patch.dict(os.environ, _ON_THIS_CPU),
+        tempfile.TemporaryDirectory(prefix="rehearsal-") as folder,
+    ):
+        try:
+            with logging_to_console():
+                small = _prepare(draft, Path(folder))
+            _check_run(_train(draft, small), small, draft)
+        except RltrainError as error:
+            error.args = (draft.in_the_users_words(str(error)),)
+            raise
+    with logging_to_console():
+        log.info("\nNot exercised:\n" + "\n".join(f"- {gap}." for gap in draft.gaps))
+        log.info(f"\nThe rehearsal passed in {monotonic() - started:.0f} s.")
+
+
+def _prepare(draft: Draft, folder: Path) -> Config:
+    """Checks the recipe, cheapest first, and returns its shrunk form."""
+    config, real_folder = draft.config, RunFolder.choose(draft.config)
+    real_folder.check(config)
+    stand_in_for_data(draft, folder, offline=False)
+    inputs, real_data = read_inputs(config, real_folder.path), not draft.gaps
+    if inputs.reward:
+        for term in config.reward.terms:
+            if term.judge:  # This checks its question and its key, and sends nothing.
+                Judge(f"{term_key(term)}.judge", term.judge, config.reward.timeout_s, inputs.reward.has_answers).close()
+        stand_in_for_rewards(draft, folder, offline=False)
+        config.reward.workers = 1
+        with closing(Rewards(inputs.reward, config.reward, config.rollout.max_new_tokens)) as rewards:
+            log.info(try_reward(rewards, config.reward, [inputs.train, *inputs.evaluation.values()]))
+    named = config.model.path
+    stand_in_for_models(draft, folder, offline=False)
+
+    from rltrain.launch.prompts import Prompts  # Loads torch.
+    from rltrain.tools.rehearsal.full_size import check_layout
+    from rltrain.tools.rehearsal.memory import estimate
+    from rltrain.tools.rehearsal.shrink import shrink
+
+    check_layout(config)
+    prompts, cache = Prompts(config, inputs), config.rollout.cache_tokens
+    longest, course = prompts.longest(None), Course(config, prompts.train, inputs.saved_steps)
+    if cache and cache < (length := prompts.max_length(None)):
+        raise InputError(f"rollout.cache_tokens={cache} is less than a prompt and its answer, {length}.")
+    start = real_folder.likely_starting_point(config.run.resume)
+    # With a stand-in, the prompts are not the real ones.
+    if real_data and config.model.path == named and real_folder.finished_at != course.steps:
+        course.check_start(real_folder, start)
+    if start:
+        draft.leave_out(f"Loading {start.path}, which the run would start from")
+    context = (
+        max(prompts.training.likely_length, longest + 1) if inputs.train and inputs.has_turns(inputs.train) else None
+    )
+    log.info(f"\n{estimate(config, longest, context).render()}\n")
+
+    shrink(draft, folder)
+    _shrink_pictures(draft, inputs)
+    for dataset in config.eval.datasets:  # A limit counts the rows that are too long as well.
+        dataset.limit = prompts.evaluation[dataset.name].prompts[: dataset.limit][-1].row + 1
+    _shorten(draft, course.steps, folder / "run")
+    sizes = [f"{kind} {size}" for kind, size in config.trainer.parallel if size > 1]
+    layout = f", with {', '.join(sizes)} on {config.trainer.backend}" if sizes else ""
+    log.info(f"Rehearsing with a tiny model of the same architecture and noise on the rewards{layout}.")
+    checked = load_config(config)
+    assert isinstance(checked, Config)
+    return checked
+
+
+def _shrink_pictures(draft: Draft, inputs: Inputs) -> None:
+    data, sets = draft.config.data, [inputs.train, *inputs.evaluation.values()]
+    pictured = any(message.get("images") for posed in sets for item in posed for message in item.task.messages)
+    if pictured and (data.max_image_side is None or data.max_image_side > _IMAGE_SIDE):
+        draft.leave_out(f"Pictures of more than {_IMAGE_SIDE} pixels a side: any were scaled down")
+        data.max_image_side = _IMAGE_SIDE
+
+
+def _shorten(draft: Draft, steps: int, folder: Path) -> None:
+    config = draft.config
+    if config.rollout.load:
+        draft.leave_out("The sampler check and routing replay: the real model sampled the saved rollouts")
+        config.rollout.on_policy = config.rollout.routing_replay = False
+        config.check.on_breach = "warn"
+    if config.run.time_limit_s:
+        draft.leave_out("run.time_limit_s")
+    config.trainer.steps, config.data.epochs = min(steps, _STEPS) if config.rollout.load else _STEPS, None
+    config.run.dir, config.run.resume, config.run.time_limit_s = str(folder), "auto", None
+    if not config.rollout.only:
+        config.run.save_every, config.eval.every = min(config.run.save_every, 2), min(config.eval.every, 2)
+
+
+def _train(draft: Draft, config: Config) -> Path:
+    """A filter that keeps none of a random model's answers has been tried, but the update has not."""
+    folder = Path(str(config.run.dir))
+    try:
+        run(config, kept=False)
+    except RunStoppedError:
+        if not _kept_nothing(folder):
+            raise
+    if not _kept_nothing(folder):
+        return folder
+    draft.leave_out("Training on what rollout.filter keeps: it kept nothing, so a second run went without it")
+    unfiltered = ["rollout.filter=null", "rollout.max_oversampling=null"]
+    config.run.dir = f"{folder}-unfiltered"
+    return run(load_config(config, unfiltered), kept=False)
+
+
+def _kept_nothing(folder: Path) -> bool:
+    return {row.get("filter/groups") for row in RunFolder(folder).metrics.read() if row["step"]} == {0}
+
+
+def _check_run(folder: Path, config: Config, draft: Draft) -> None:
+    """The run's own checks have passed. These are for what it would only warn of."""
+    rows, counts = RunFolder(folder).metrics.read(), {Failure.ERROR: "errors", Failure.TIMEOUT: "timeouts"}
+    sections = ["reward", *(f"eval/{dataset.name}" for dataset in config.eval.datasets)]
+    if {row["tools/calls"] for row in rows if "tools/calls" in row} == {0}:
+        draft.leave_out("Calling the tools, and the turns after that: the random model wrote no call")
+    failing = "reward or the rollout function" if config.rollout.function else "reward"
+    for failure, setting in unhandled_failures(config.reward).items():
+        if failed := sum(row.get(f"{section}/{counts[failure]}") or 0 for row in rows for section in sections):
+            raise InputError(
+                f"The {failing} failed on {failed} of the tiny model's random answers, as the warnings above say. "
+                f"A run would give such answers no credit. Mend it or, if that is expected, set {setting} to a score."
+            )
+    if not config.rollout.only and not any(row.get("grad_norm") or row.get("critic/grad_norm") for row in rows):
+        raise RunStoppedError("No step had a gradient, so the update was not rehearsed. No answer had an advantage.")
