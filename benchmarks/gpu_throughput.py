@@ -34,7 +34,7 @@ from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
 from rltrain.tools.rehearsal.catalogue import MODELS, write_outline
 from rltrain.tools.rehearsal.memory import estimate
-from rltrain.tools.rehearsal.model_shape import Anatomy
+from rltrain.tools.rehearsal.model_shape import ModelShape
 from rltrain.tools.rehearsal.models import make_model
 from rltrain.types import Request, Sampling, Trajectory
 
@@ -82,7 +82,7 @@ class Step:
         path, algorithm, rollout = str(config.model.path), config.algorithm, config.rollout
         compute = Compute(device, getattr(torch, config.model.dtype), 1.0, config.trainer.micro_batch_tokens)
         policy = FsdpBackend("policy", path, config.model, config.optim, compute, seed=0)
-        self.network, self._anatomy = policy.network, Anatomy.of(path, config.model)
+        self.network, self._anatomy = policy.network, ModelShape.of(path, config.model)
         self._engine = TorchEngine(policy.network, str, rollout.cache_tokens)
         self._estimator = Estimator(algorithm, policy, None, None, None)
         self._learner = Learner(policy, None, algorithm, config.critic, config.optim, 1, 0, rollout.max_new_tokens)

@@ -24,7 +24,7 @@ from rltrain.engines.launch import make_server
 from rltrain.engines.pool import EnginePool, Updates
 from rltrain.engines.server import ServerSpec
 from rltrain.models.loading import choose_device, choose_dtype
-from rltrain.rpc.client import ProcessLink
+from rltrain.rpc.client import ProcessClient
 from rltrain.types import Request, Sampling
 
 REPEATS = 7
@@ -42,7 +42,7 @@ def median_s(work: Callable[[], object]) -> float:
 
 
 def sync_s(backend: FsdpBackend, spec: ServerSpec, through_cpu: bool) -> float:
-    launch = partial(ProcessLink, cloudpickle.dumps(partial(make_server, spec)), {"OMP_NUM_THREADS": "1"})
+    launch = partial(ProcessClient, cloudpickle.dumps(partial(make_server, spec)), {"OMP_NUM_THREADS": "1"})
     probe = Request([3], Sampling(1), group=0, seed=0)
     with closing(EnginePool({"main/0": launch}, Updates(through_cpu=through_cpu), 600, 0)) as pool:
         whole = median_s(lambda: pool.accept(backend.publish(pool.sender(), 0), probe))

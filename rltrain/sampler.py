@@ -12,13 +12,13 @@ from rltrain.runs.health import Health
 from rltrain.runs.recorder import Recorder
 from rltrain.runs.seeding import seeded
 from rltrain.runs.signals import StopRequest
-from rltrain.weight_sync.sync import Publisher
+from rltrain.weight_sync.sync import WeightSync
 
 
 @dataclass
 class Sampler:
     source: Source
-    publisher: Publisher
+    publisher: WeightSync
     evaluator: Evaluator | None
     recorder: Recorder
     health: Health

@@ -17,7 +17,7 @@ from rltrain.runs.recorder import Recorder
 from rltrain.runs.seeding import seeded
 from rltrain.runs.signals import StopRequest
 from rltrain.types import Metrics
-from rltrain.weight_sync.sync import Publisher
+from rltrain.weight_sync.sync import WeightSync
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Trainer:
     estimator: Estimator
     learner: Learner
     rollback: Rollback
-    publisher: Publisher
+    publisher: WeightSync
     evaluator: Evaluator | None
     recorder: Recorder
     health: Health

@@ -13,7 +13,7 @@ from rltrain.algorithms.shapes import check_tokens
 from rltrain.backends.protocol import Outputs
 from rltrain.config.schema.algorithm import AlgorithmConfig
 from rltrain.redaction import excerpt
-from rltrain.user_code.errors import blame
+from rltrain.user_code.errors import user_code_errors
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class PolicyLoss:
         config = self.config
         if self.custom is not None:
             per_token = self.custom.compute(logprobs=logprobs, old_logprobs=old, advantages=advantages, mask=mask)
-            with blame("algorithm.loss"):
+            with user_code_errors("algorithm.loss"):
                 if not isinstance(per_token, Tensor):
                     raise ValueError(f"it should return a tensor, not {excerpt(per_token)}")
                 check_tokens(mask, result=per_token)

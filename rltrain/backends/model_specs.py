@@ -7,7 +7,7 @@ from typing import Any
 
 from rltrain.backends import megatron
 from rltrain.backends.fsdp import AdapterOff, FsdpBackend, FsdpScorer
-from rltrain.backends.fsdp.shard_group import Team
+from rltrain.backends.fsdp.shard_group import ShardGroup
 from rltrain.backends.protocol import Compute
 from rltrain.config.adapter import model_at
 from rltrain.config.schema import Config
@@ -21,7 +21,7 @@ Maker = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Roster:
+class ModelSpecs:
     model: ModelConfig
     optim: OptimConfig
     compute: Compute
@@ -31,12 +31,12 @@ class Roster:
     teacher_path: str | None = None
 
     @classmethod
-    def of(cls, config: Config, compute: Compute) -> "Roster":
+    def of(cls, config: Config, compute: Compute) -> "ModelSpecs":
         critic = (config.critic.path or config.model.path) if config.algorithm.advantage == "gae" else None
         has_reference = config.algorithm.kl.coef > 0
         return cls(config.model, config.optim, compute, config.seed, critic, has_reference, config.distill.teacher)
 
-    def build(self, team: Team) -> dict[str, Any]:
+    def build(self, team: ShardGroup) -> dict[str, Any]:
         """By role: a `Backend` as the policy and the critic, and a `Scorer` as the reference and the teacher."""
         return self._build(partial(FsdpBackend, team=team), partial(FsdpScorer.frozen, team=team), AdapterOff)
 
@@ -45,9 +45,9 @@ class Roster:
         megatron.prepare(self.compute.device, self.compute.dtype)
         from rltrain.backends.megatron import scorer
         from rltrain.backends.megatron.backend import MegatronBackend
-        from rltrain.backends.megatron.parallel_dims import Grid
+        from rltrain.backends.megatron.parallel_dims import ParallelDims
 
-        grid = Grid(trainer, timeout_s)
+        grid = ParallelDims(trainer, timeout_s)
         frozen = partial(scorer.MegatronScorer.frozen, grid=grid)
         return self._build(partial(MegatronBackend, grid=grid), frozen, scorer.AdapterOff)
 

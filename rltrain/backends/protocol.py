@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rltrain.types import Trajectory
-from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 CHECKPOINT_BYTES = 12
 """For each trained parameter: its weight and AdamW's two moments, in fp32."""
@@ -82,7 +82,7 @@ class Backend(Scorer, Protocol):
     def trained_parameters(self) -> int:
         """How many numbers train, over all workers."""
 
-    def publish(self, sender: WeightSender, version: int) -> Receipt:
+    def publish(self, sender: WeightSender, version: int) -> SyncManifest:
         """Calls `sender` on the trained tensors, under their Hugging Face names and as it computes with them."""
 
     def save(self, folder: Path) -> None:

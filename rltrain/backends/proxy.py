@@ -11,7 +11,7 @@ from torch import Tensor
 from rltrain.backends.protocol import Loss, StepResult
 from rltrain.errors import RltrainError
 from rltrain.types import Trajectory
-from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 _NEED_NO_ROOM = ("halt", "trained_parameters", "rest", "publish")
 """An engine that asks for the last two has made room already."""
@@ -37,8 +37,8 @@ class Proxy:
     def trained_parameters(self) -> int:
         return cast(int, self.call("trained_parameters"))
 
-    def publish(self, sender: WeightSender, version: int) -> Receipt:
-        return cast(Receipt, self.call("publish", sender, version))
+    def publish(self, sender: WeightSender, version: int) -> SyncManifest:
+        return cast(SyncManifest, self.call("publish", sender, version))
 
     def save(self, folder: Path) -> None:
         self.call("save", folder)
@@ -53,7 +53,7 @@ class Proxy:
         self.call("export", folder)
 
 
-def taking_turns(backend: Any, clear_device: Callable[[], None]) -> Proxy:
+def colocated(backend: Any, clear_device: Callable[[], None]) -> Proxy:
     def call(method: str, *args: Any) -> Any:
         if method == "save":
             with suppress(RltrainError):  # The engine's failure may be why the run is saving.

@@ -29,7 +29,7 @@ def outputs_of(indices: list[int], members: Sequence[Trajectory], scores: Tensor
 
 
 @dataclass
-class Tally:
+class WorkerResult:
     """One worker's share of a call's results. Of the workers that divide a micro-batch, only one `reports` it."""
 
     scores: Tensor
@@ -38,7 +38,7 @@ class Tally:
     metrics: Counter[str] = field(default_factory=Counter)
 
     @classmethod
-    def of(cls, trajectories: Sequence[Trajectory], reports: bool) -> "Tally":
+    def of(cls, trajectories: Sequence[Trajectory], reports: bool) -> "WorkerResult":
         return cls(torch.zeros(len(trajectories), max((t.sampled_count for t in trajectories), default=0)), reports)
 
     def place(self, outputs: Outputs) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlgym.control.env import BatchedEnv
 from rltrain.errors import InputError, RunStoppedError, check_version, describe
-from rltrain.user_code.errors import blame, locate
+from rltrain.user_code.errors import locate, user_code_errors
 
 FORMAT_VERSION = 1
 FILE = "env.json"
@@ -33,7 +33,7 @@ class EnvState:
 
     def give(self, env: BatchedEnv) -> None:
         if self._state:
-            with blame("env.id"):
+            with user_code_errors("env.id"):
                 env.load_state_dict(deepcopy(self._state))
 
     def snapshot(self) -> Callable[[Path], None]:

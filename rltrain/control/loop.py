@@ -17,7 +17,7 @@ from rltrain.control.evaluation import summarize
 from rltrain.control.stream import Stream
 from rltrain.data.order import derive_seed
 from rltrain.errors import AbandonedError, RunStoppedError
-from rltrain.runs.run_log import Ledger
+from rltrain.runs.run_log import RunLog
 from rltrain.runs.signals import StopRequest
 from rltrain.types import Metrics
 
@@ -49,7 +49,7 @@ class Loop:
     """None for an algorithm that learns from recorded episodes."""
     env_state: EnvState
     evaluate: Evaluate | None
-    ledger: Ledger
+    ledger: RunLog
     stop: StopRequest
 
     def run(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import overload
 
 from rltrain.data.order import LARGE, derive_seed
-from rltrain.data.prompts import Posed, Prompt, fingerprint
+from rltrain.data.prompts import Prompt, TokenizedPrompt, fingerprint
 from rltrain.data.rows import Row, Rows
 from rltrain.errors import InputError, RunStoppedError
 
@@ -40,13 +40,13 @@ def rows_to_check(sources: Sequence[Rows]) -> list[list[Row]]:
 @dataclass(frozen=True)
 class LargeData:
     sources: Sequence[Rows]
-    posers: Sequence[Callable[[Row], Posed]]
+    posers: Sequence[Callable[[Row], Prompt]]
     """One for each source."""
 
     def __len__(self) -> int:
         return sum(map(len, self.sources))
 
-    def pose(self, index: int) -> Posed:
+    def pose(self, index: int) -> Prompt:
         """Raises InputError."""
         for rows, poser in zip(self.sources, self.posers, strict=True):
             if index < len(rows):
@@ -55,7 +55,7 @@ class LargeData:
         raise IndexError(index)
 
 
-class LazyPrompts(Sequence[Prompt]):
+class LazyPrompts(Sequence[TokenizedPrompt]):
     """Item i is row i's prompt or, where that row cannot be trained, that of another row, which depends on i alone.
 
     So batches stay full, and a resumed run gets the same ones. `admit` raises InputError for a row to warn of, and
@@ -63,7 +63,10 @@ class LazyPrompts(Sequence[Prompt]):
     """
 
     def __init__(
-        self, data: LargeData, checked: Sequence[Prompt], admit: Callable[[int, Posed], Prompt | None]
+        self,
+        data: LargeData,
+        checked: Sequence[TokenizedPrompt],
+        admit: Callable[[int, Prompt], TokenizedPrompt | None],
     ) -> None:
         self._data, self._checked, self._admit = data, checked, admit
         self._lock = threading.Lock()  # An environment's `prompt` and `check` never run twice at once.
@@ -72,14 +75,14 @@ class LazyPrompts(Sequence[Prompt]):
         return len(self._data)
 
     @overload
-    def __getitem__(self, index: int) -> Prompt: ...
+    def __getitem__(self, index: int) -> TokenizedPrompt: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Prompt]: ...
-    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
+    def __getitem__(self, index: slice) -> list[TokenizedPrompt]: ...
+    def __getitem__(self, index: int | slice) -> TokenizedPrompt | list[TokenizedPrompt]:
         chosen = range(len(self))[index]
         return self._usable(chosen) if isinstance(chosen, int) else list(map(self._usable, chosen))
 
-    def _usable(self, index: int) -> Prompt:
+    def _usable(self, index: int) -> TokenizedPrompt:
         cause = "It is over data.max_prompt_tokens."
         for draw in range(_DRAWS):
             row = derive_seed("stand-in", index, draw) % len(self) if draw else index

@@ -22,7 +22,7 @@ MAX_PROMPT_CHARACTERS = 2**23
 
 
 @dataclass(frozen=True)
-class Posed:
+class Prompt:
     """A task as the environment poses it."""
 
     place: str
@@ -35,7 +35,7 @@ class Posed:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class TokenizedPrompt:
     row: int
     """The index among all rows, those left out included."""
     task: Task
@@ -46,13 +46,13 @@ class Prompt:
     """The schemas that it shows."""
 
 
-def pose(rows: Sequence[Row], tasks: Sequence[Task], env: TextEnv | None, env_scores: bool) -> list[Posed]:
+def pose(rows: Sequence[Row], tasks: Sequence[Task], env: TextEnv | None, env_scores: bool) -> list[Prompt]:
     posed = []
     for row, task in zip(rows, tasks, strict=True):
         try:
             if env and env_scores:
                 env.check(task)
-            posed.append(Posed(row.place, task, env.prompt(task) if env else task.messages))
+            posed.append(Prompt(row.place, task, env.prompt(task) if env else task.messages))
         except Exception as error:
             cause = str(error) if isinstance(error, ValueError) else describe(error)
             hint = " No column of answers was found: set data.answer_key." if task.answer is None else ""
@@ -60,17 +60,19 @@ def pose(rows: Sequence[Row], tasks: Sequence[Task], env: TextEnv | None, env_sc
     return posed
 
 
-def to_prompt(row: int, item: Posed, encode: Callable[..., list[int]]) -> Prompt:
+def to_prompt(row: int, item: Prompt, encode: Callable[..., list[int]]) -> TokenizedPrompt:
     try:
         if (size := sum(len(message.get("content") or "") for message in item.messages)) > MAX_PROMPT_CHARACTERS:
             raise ValueError(f"its {size:,} characters are over the limit of {MAX_PROMPT_CHARACTERS:,}")
         ids = np.array(encode(item.messages, item.tools), dtype=np.int32)
     except Exception as error:
         raise InputError(f"{item.place}: the prompt cannot be rendered: {describe(error)}") from None
-    return Prompt(row, item.task, ids, item.messages, item.env, item.tools)
+    return TokenizedPrompt(row, item.task, ids, item.messages, item.env, item.tools)
 
 
-def tokenize(name: str, posed: Sequence[Posed], encode: Callable[..., list[int]], limit: int | None) -> list[Prompt]:
+def tokenize(
+    name: str, posed: Sequence[Prompt], encode: Callable[..., list[int]], limit: int | None
+) -> list[TokenizedPrompt]:
     """Leaves out, and reports, the rows whose rendered prompt is over `limit`."""
     prompts = [to_prompt(row, item, encode) for row, item in enumerate(posed)]
     kept = [prompt for prompt in prompts if limit is None or len(prompt.token_ids) <= limit]
@@ -84,7 +86,7 @@ def tokenize(name: str, posed: Sequence[Posed], encode: Callable[..., list[int]]
     return kept
 
 
-def fingerprint(prompts: Sequence[Prompt]) -> str:
+def fingerprint(prompts: Sequence[TokenizedPrompt]) -> str:
     """Changes when a prompt, an image, an answer or their order does."""
     digest = hashlib.sha256()
     for prompt in prompts:

@@ -15,11 +15,11 @@ import psutil
 import ray
 
 from rltrain.errors import LostError, describe
-from rltrain.rpc.client import Link, ProcessLink, in_background
+from rltrain.rpc.client import ProcessClient, RpcClient, in_background
 
 
 @dataclass(frozen=True)
-class Seat:
+class DeviceSlot:
     """One of the run's devices, as its own node sees it."""
 
     host: str
@@ -28,10 +28,10 @@ class Seat:
     sees_folder: bool
 
 
-def inspect_seat(marker: str) -> Seat:
+def inspect_seat(marker: str) -> DeviceSlot:
     host = ray.util.get_node_ip_address()
     names = [name for name, found in psutil.net_if_addrs().items() if any(entry.address == host for entry in found)]
-    return Seat(host, min(names, default=None), next(map(str, ray.get_gpu_ids()), None), Path(marker).exists())
+    return DeviceSlot(host, min(names, default=None), next(map(str, ray.get_gpu_ids()), None), Path(marker).exists())
 
 
 def _adopt(environment: Mapping[str, str], defaults: Mapping[str, str], import_path: list[str]) -> None:
@@ -44,7 +44,7 @@ class EngineActor:
 
     def __init__(self, make_server: bytes, *settings: Any) -> None:
         _adopt(*settings)
-        self._link = ProcessLink(make_server, {})
+        self._link = ProcessClient(make_server, {})
 
     async def exchange(self, message: bytes) -> bytes:
         try:
@@ -74,7 +74,7 @@ class DiedError(LostError):
 
 
 @dataclass(frozen=True)
-class ActorLink(Link):
+class ActorClient(RpcClient):
     """Picklable, so that a worker can reach an engine."""
 
     actor: Any

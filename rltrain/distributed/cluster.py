@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from rltrain.backends.fsdp.shard_group import Team
+from rltrain.backends.fsdp.shard_group import ShardGroup
 from rltrain.backends.megatron.plan import check_run
-from rltrain.backends.model_specs import Roster
+from rltrain.backends.model_specs import ModelSpecs
 from rltrain.config.schema import Config
 from rltrain.distributed import ray_runtime
-from rltrain.distributed.layout import Layout, seat
+from rltrain.distributed.layout import Layout, assign_devices
 from rltrain.models.loading import choose_device, choose_dtype
-from rltrain.rpc.client import Link, ProcessLink
+from rltrain.rpc.client import ProcessClient, RpcClient
 
 if TYPE_CHECKING:
     from rltrain.distributed.placement import Placement
 
 
-class Site:
+class Cluster:
     """Making one refuses a layout that does not fit, and starts nothing. Whatever it starts later, `stack` ends."""
 
     def __init__(self, config: Config, stack: ExitStack) -> None:
@@ -49,9 +49,9 @@ class Site:
         self.uses_ray = bool(self._address) or not alone
         if self._address:
             free = free_devices(self._unit, layout.devices)
-            self._seating = seat(layout, free, self._unit, f"the cluster at {self._address}")
+            self._seating = assign_devices(layout, free, self._unit, f"the cluster at {self._address}")
         elif on_gpus:
-            seat(layout, {"here": torch.cuda.device_count()}, self._unit, "this machine")
+            assign_devices(layout, {"here": torch.cuda.device_count()}, self._unit, "this machine")
 
     def reserve(self, marker: Path) -> None:
         """`marker` is a file in the run's folder."""
@@ -63,7 +63,7 @@ class Site:
         from rltrain.distributed.placement import Placement, free_devices
 
         if not self._address:
-            self._seating = seat(self.layout, free_devices(self._unit, devices), self._unit, "this machine")
+            self._seating = assign_devices(self.layout, free_devices(self._unit, devices), self._unit, "this machine")
         self._placement = Placement(self._seating, self._unit, marker, self._timeout_s)
         self._stack.callback(self._placement.close)
 
@@ -80,19 +80,19 @@ class Site:
         nodes = len(set(self._seating.nodes))
         return f"on {nodes} node{'s' * (nodes > 1)} of the Ray cluster at {self._address}"
 
-    def build_models(self, roster: Roster, loss: str) -> dict[str, Any]:
+    def build_models(self, roster: ModelSpecs, loss: str) -> dict[str, Any]:
         count = self.layout.workers
         if not count or self._placement is None:
-            return roster.build(Team()) if count else {}
+            return roster.build(ShardGroup()) if count else {}
         from rltrain.distributed.workers import Workers
 
         links = [self._placement.start_worker(rank, self._threads(count)) for rank in range(count)]
         hosts = [self._placement.seats[index].host for index in self._seating.workers]
         return Workers(links, hosts, self.device == "cuda", self._timeout_s).build(roster, self._trainer, loss)
 
-    def launcher(self, engine: str, make_server: bytes) -> Callable[[], Link]:
+    def launcher(self, engine: str, make_server: bytes) -> Callable[[], RpcClient]:
         if self._placement is None:
-            return partial(ProcessLink, make_server, {})
+            return partial(ProcessClient, make_server, {})
         threads = self._threads(sum(group.tp for group in self.layout.engines.values()))
         return partial(self._placement.start_engine, engine, make_server, threads)
 

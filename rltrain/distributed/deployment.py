@@ -13,15 +13,15 @@ import cloudpickle
 import torch
 
 from rltrain.backends.fsdp import FsdpScorer
-from rltrain.backends.model_specs import Roster
+from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute, Scorer
-from rltrain.backends.proxy import taking_turns
+from rltrain.backends.proxy import colocated
 from rltrain.config.adapter import is_adapter, merge_advice, model_at, read_options
 from rltrain.config.rules import dtype_setting
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig, ModelConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
-from rltrain.distributed.cluster import Site
+from rltrain.distributed.cluster import Cluster
 from rltrain.distributed.teacher import ServedTeacher
 from rltrain.engines.launch import make_server
 from rltrain.engines.pool import EnginePool, Updates
@@ -35,7 +35,7 @@ from rltrain.models.adapters import check_base, is_other_base
 from rltrain.models.flash import flash_obstacle
 from rltrain.models.loading import inspect_model
 from rltrain.models.on_policy import deterministic_kernels
-from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +47,11 @@ MaxLength = Callable[[str | None], int]
 class Parts:
     compute: Compute
     models: dict[str, Any]
-    """As `Roster.build` returns them, less the teacher. Empty in a run that only samples."""
+    """As `ModelSpecs.build` returns them, less the teacher. Empty in a run that only samples."""
     engine: Engine | None
     """None in a run that samples nothing."""
     frozen: Mapping[str, Engine]
-    send: Callable[[WeightSender, int], Receipt] | None
+    send: Callable[[WeightSender, int], SyncManifest] | None
     """Gives `engine` its weights, if it needs any."""
     teacher: Scorer | None = None
     """Whether the workers hold it or a frozen group serves it."""
@@ -61,7 +61,7 @@ class Deployment:
     """Making one refuses what cannot run here, and starts nothing. Whatever it starts later, `stack` ends."""
 
     def __init__(self, config: Config, stack: ExitStack) -> None:
-        self._config, self._stack, self._site = config, stack, Site(config, stack)
+        self._config, self._stack, self._site = config, stack, Cluster(config, stack)
         self._layout, engine = self._site.layout, config.rollout.engine
         wants_vllm = engine == "vllm" or (engine == "auto" and self._site.device == "cuda")
         self._kind: Literal["torch", "vllm"] = "vllm" if wants_vllm and find_spec("vllm") else "torch"
@@ -159,7 +159,7 @@ class Deployment:
             self._stack.enter_context(deterministic_kernels())
         if not self._shares_tensors:
             return self._start_apart(compute, max_length)
-        models = site.build_models(Roster.of(config, compute), config.algorithm.loss)
+        models = site.build_models(ModelSpecs.of(config, compute), config.algorithm.loss)
         assert config.model.path
         policy = models.get("policy") or FsdpScorer.frozen("policy", config.model.path, config.model, compute)
         engine = TorchEngine(policy.network, decode, rollout.cache_tokens) if self._layout.engines else None
@@ -193,11 +193,11 @@ class Deployment:
         updates = Updates(site.sender_host, config.rollout.transport == "cpu", rest_trainer if layout.shares else None)
         engine = pool(None, updates if layout.workers else None) if layout.samples else None
         frozen = {name: pool(name, None) for name in {g.name for g in layout.engines.values() if g.frozen}}
-        built |= site.build_models(Roster.of(config, compute), config.algorithm.loss)
+        built |= site.build_models(ModelSpecs.of(config, compute), config.algorithm.loss)
         for each in fixed:  # No publish waits for these, and their loading must not count towards an episode's time.
             each.await_launch()
         send = built["policy"].publish if built else None
-        models = {role: taking_turns(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
+        models = {role: colocated(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
         served = config.distill.engine_group
         teacher = ServedTeacher(frozen[served]) if served and layout.workers else models.pop("teacher", None)
         return Parts(compute, models, engine, frozen, send, teacher)

@@ -42,14 +42,14 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Seating:
+class DevicePlan:
     nodes: list[str]
     """The node of each device that the run takes. The lists below are indices into this one."""
     workers: list[int]
     engines: dict[str, list[int]]
 
 
-def seat(layout: Layout, free: Mapping[str, int], unit: str, where: str) -> Seating:
+def assign_devices(layout: Layout, free: Mapping[str, int], unit: str, where: str) -> DevicePlan:
     """Given each node's free devices. An engine stays within a node, and so do neighbouring workers where they can."""
     if (total := sum(free.values())) < layout.devices:
         raise InputError(
@@ -81,7 +81,7 @@ def seat(layout: Layout, free: Mapping[str, int], unit: str, where: str) -> Seat
     while len(workers) < layout.workers:
         workers += take(1, list(left)) or []
     workers.sort(key=lambda index: list(left).index(nodes[index]))
-    return Seating(nodes, workers, {name: engines[name] for name in layout.engines})
+    return DevicePlan(nodes, workers, {name: engines[name] for name in layout.engines})
 
 
 def _count(number: int, noun: str) -> str:

@@ -13,8 +13,8 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rltrain.distributed.actors import ActorLink, EngineActor, Seat, WorkerActor, inspect_seat
-from rltrain.distributed.layout import Seating
+from rltrain.distributed.actors import ActorClient, DeviceSlot, EngineActor, WorkerActor, inspect_seat
+from rltrain.distributed.layout import DevicePlan
 from rltrain.errors import InputError, describe
 from rltrain.rpc.client import in_background
 
@@ -38,7 +38,7 @@ def has_gpus() -> bool:
 
 
 class Placement:
-    def __init__(self, seating: Seating, unit: str, marker: Path, timeout_s: float) -> None:
+    def __init__(self, seating: DevicePlan, unit: str, marker: Path, timeout_s: float) -> None:
         """`marker` is a file of the run's folder, which every worker must be able to see."""
         self._seating, self._unit, self._timeout_s = seating, unit, timeout_s
         selectors = [{"ray.io/node-id": node} for node in seating.nodes]
@@ -46,7 +46,7 @@ class Placement:
         try:
             if not self._group.wait(_RESERVE_S):
                 raise InputError(f"Another job took some of the cluster's free {unit}s before this run could.")
-            self.seats: list[Seat] = self.on_seats(range(len(selectors)), inspect_seat, str(marker))
+            self.seats: list[DeviceSlot] = self.on_seats(range(len(selectors)), inspect_seat, str(marker))
             if blind := [self.seats[i].host for i in seating.workers if not self.seats[i].sees_folder]:
                 raise InputError(f"run.dir: node {blind[0]} cannot see {marker.parent}. Use a shared file system.")
         except BaseException:
@@ -68,18 +68,18 @@ class Placement:
             cause = describe(getattr(error, "cause", None) or error)
             raise InputError(f"A node cannot run rltrain. Install the same version on each. {cause}") from None
 
-    def start_worker(self, rank: int, threads: int | None) -> ActorLink:
+    def start_worker(self, rank: int, threads: int | None) -> ActorClient:
         index = self._seating.workers[rank]
         actor: Any = ray.remote(**_WORKER_THREADS)(WorkerActor)
-        return ActorLink(actor.options(**self._on(index)).remote(*self._settings(index, threads, {})))
+        return ActorClient(actor.options(**self._on(index)).remote(*self._settings(index, threads, {})))
 
-    def start_engine(self, name: str, make_server: bytes, threads: int | None) -> ActorLink:
+    def start_engine(self, name: str, make_server: bytes, threads: int | None) -> ActorClient:
         """It asks Ray for no device: a worker may hold the same one, and an engine's may lie in several bundles."""
         indices = self._seating.engines[name]
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(self.seats[index].gpu or "" for index in indices).strip(",")}
         actor: Any = ray.remote(EngineActor)
         options = self._on(indices[0]) | {"num_cpus": 0, "num_gpus": 0}
-        return ActorLink(actor.options(**options).remote(make_server, *self._settings(indices[0], threads, gpus)))
+        return ActorClient(actor.options(**options).remote(make_server, *self._settings(indices[0], threads, gpus)))
 
     def close(self) -> None:
         """Ends its actors too."""

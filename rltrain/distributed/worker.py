@@ -16,16 +16,16 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 
 from rlgym import names
-from rltrain.backends.fsdp.shard_group import ShardedTeam, Team
-from rltrain.backends.model_specs import Roster
+from rltrain.backends.fsdp.shard_group import FsdpShardGroup, ShardGroup
+from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.spare_groups import SpareGroups
 from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.errors import AbandonedError, LostError, RltrainError, describe, is_out_of_memory
 from rltrain.models.on_policy import deterministic_kernels
-from rltrain.rpc.rendezvous import Address, Meeting
+from rltrain.rpc.rendezvous import Address, Rendezvous
 from rltrain.runs.seeding import seeded
 from rltrain.user_code import deadlines
-from rltrain.user_code.errors import blame
+from rltrain.user_code.errors import user_code_errors
 
 
 class Worker:
@@ -58,7 +58,7 @@ class Worker:
         self._stopping = True
 
     def listen(self, host: str) -> Address:
-        self._meeting = Meeting(host)
+        self._meeting = Rendezvous(host)
         return self._meeting.address
 
     def join(self, rank: int, size: int, address: Address, on_gpu: bool, timeout_s: float) -> None:
@@ -71,12 +71,12 @@ class Worker:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
     def build(
-        self, roster: Roster, config: TrainerConfig, loss: str, sources: Mapping[str, bytes]
+        self, roster: ModelSpecs, config: TrainerConfig, loss: str, sources: Mapping[str, bytes]
     ) -> tuple[list[str], list[tuple[int, str]]]:
         """Returns the models' roles, and what building them logged. `sources` are the user's files."""
         names.pin(sources)
         if ":" in loss:  # A pickled loss only names the user's function, so that must be loaded here too.
-            with blame("algorithm.loss"):
+            with user_code_errors("algorithm.loss"):
                 names.load(loss)
         if roster.compute.on_policy:
             self._settings.enter_context(deterministic_kernels())
@@ -86,9 +86,9 @@ class Worker:
         if config.backend == "megatron":
             self._models = roster.build_on_megatron(config, self._timeout_s)
         elif dist.get_world_size() > 1 or config.fsdp.cpu_offload:
-            self._models = roster.build(ShardedTeam(config.fsdp, roster.compute, config.parallel.cp))
+            self._models = roster.build(FsdpShardGroup(config.fsdp, roster.compute, config.parallel.cp))
         else:
-            self._models = roster.build(Team())
+            self._models = roster.build(ShardGroup())
         return list(self._models), [(record.levelno, record.getMessage()) for record in kept.buffer]
 
     def run(self, role: str, method: str, args: tuple[Any, ...], seed: int) -> Any:

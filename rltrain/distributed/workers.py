@@ -16,10 +16,10 @@ import ray
 import torch
 
 from rlgym import names
-from rltrain.backends.model_specs import Roster
+from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.proxy import Proxy
 from rltrain.config.schema.trainer import TrainerConfig
-from rltrain.distributed.actors import ActorLink, DiedError
+from rltrain.distributed.actors import ActorClient, DiedError
 from rltrain.errors import LostError, RunStoppedError, describe
 from rltrain.rpc.client import in_background, opened
 from rltrain.user_code import deadlines
@@ -33,7 +33,7 @@ _TICK_S = 0.5
 
 
 class Workers:
-    def __init__(self, links: Sequence[ActorLink], hosts: Sequence[str], on_gpus: bool, timeout_s: float) -> None:
+    def __init__(self, links: Sequence[ActorClient], hosts: Sequence[str], on_gpus: bool, timeout_s: float) -> None:
         self._links, self._hosts, self._timeout_s = links, hosts, timeout_s
         self._broken = False
         self._numbers, self._unwanted = count(), list[int]()
@@ -42,7 +42,7 @@ class Workers:
         meeting = len(links), address, on_gpus, timeout_s + 60  # The driver's deadline comes first, and says more.
         self._wait([link.call("join", rank, *meeting) for rank, link in enumerate(links)], "starting")
 
-    def build(self, roster: Roster, config: TrainerConfig, loss: str) -> dict[str, Proxy]:
+    def build(self, roster: ModelSpecs, config: TrainerConfig, loss: str) -> dict[str, Proxy]:
         roles, lines = self._all("loading", "build", roster, config, loss, names.pinned())
         for level, line in lines:
             log.log(level, line)

@@ -41,7 +41,7 @@ class Job:
         return self.request.sampling.max_new_tokens - len(self.token_ids)
 
 
-class Wave:
+class DecodeBatch:
     """Jobs whose sampling differs only in its limit. Those with the same tokens and images share a decoder's row."""
 
     def __init__(

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from rltrain.data.order import derive_seed
 from rltrain.engines.replica import Replica
 from rltrain.errors import LostError, RltrainError, RunStoppedError
-from rltrain.rpc.client import Link
+from rltrain.rpc.client import RpcClient
 from rltrain.types import Completion, Request
-from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 from rltrain.weight_sync.transport import BucketSender, Receiver
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,11 @@ class EnginePool:
     """
 
     def __init__(
-        self, launchers: Mapping[str, Callable[[], Link]], updates: Updates | None, timeout_s: float, max_restarts: int
+        self,
+        launchers: Mapping[str, Callable[[], RpcClient]],
+        updates: Updates | None,
+        timeout_s: float,
+        max_restarts: int,
     ) -> None:
         self._launchers, self._updates = launchers, updates
         self._timeout_s, self._max_restarts = timeout_s, max_restarts
@@ -69,7 +73,7 @@ class EnginePool:
     def sender(self) -> WeightSender:
         return self._run(self._begin_update())
 
-    def accept(self, receipt: Receipt, probe: Request) -> Mapping[str, Completion]:
+    def accept(self, receipt: SyncManifest, probe: Request) -> Mapping[str, Completion]:
         return self._run(self._finish_update(receipt, probe))
 
     @property
@@ -205,7 +209,7 @@ class EnginePool:
             self._sender = BucketSender(receivers, self._updates.host, self._timeout_s, self._updates.through_cpu)
         return self._sender
 
-    async def _finish_update(self, receipt: Receipt, probe: Request) -> dict[str, Completion]:
+    async def _finish_update(self, receipt: SyncManifest, probe: Request) -> dict[str, Completion]:
         for name, cause in receipt.failures.items():
             self._replicas[name].lose(LostError(cause))
         checked = await self._each(lambda replica: replica.call("commit", receipt.version, receipt.checksums))
@@ -230,7 +234,7 @@ class EnginePool:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _name_the_fault(engine: str, wrong: list[str], sent: Receipt, before: Mapping[str, int]) -> str:
+def _name_the_fault(engine: str, wrong: list[str], sent: SyncManifest, before: Mapping[str, int]) -> str:
     changed = {name for name, value in sent.checksums.items() if before.get(name) != value}
     if len(wrong) == 1 or not changed or not changed <= set(wrong):
         others = f" and {len(wrong) - 1} more" if len(wrong) > 1 else ""

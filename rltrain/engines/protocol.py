@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from rltrain.types import Completion, Request
-from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 
 class Engine(Protocol):
@@ -14,7 +14,7 @@ class Engine(Protocol):
     def sender(self) -> WeightSender:
         """Makes ready for new weights. Nothing more is sampled until `accept`."""
 
-    def accept(self, receipt: Receipt, probe: Request) -> Mapping[str, Completion]:
+    def accept(self, receipt: SyncManifest, probe: Request) -> Mapping[str, Completion]:
         """Starts serving the version that was sent. Raises `RunStoppedError` unless it holds exactly those weights.
 
         Returns the answer to `probe` from each server that has a copy of the weights, by the server's name.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rltrain.errors import LostError, RltrainError
-from rltrain.rpc.client import Link
+from rltrain.rpc.client import RpcClient
 from rltrain.types import Completion, Request
 
 # Requests that arrive this close together travel together, so that the server can batch them from the start.
@@ -17,7 +17,7 @@ _GATHER_S = 0.003
 class Replica:
     """Lives on the pool's event loop, from the launch of a server's process until that process is lost."""
 
-    def __init__(self, name: str, link: Link, timeout_s: float, on_loss: Callable[["Replica"], None]) -> None:
+    def __init__(self, name: str, link: RpcClient, timeout_s: float, on_loss: Callable[["Replica"], None]) -> None:
         self.name, self.link, self._timeout_s, self._on_loss = name, link, timeout_s, on_loss
         self.places: list[str] = []
         self.serving = False

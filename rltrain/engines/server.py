@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 from rltrain.config.schema.model import ModelConfig
 from rltrain.types import Completion, Request
-from rltrain.weight_sync.buckets import Parcel
+from rltrain.weight_sync.buckets import WeightBucket
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Server(Protocol):
     async def begin_update(self) -> None:
         """Also brings the weights back from `sleep`, but not the cache: the trainer still needs that memory."""
 
-    async def receive(self, parcel: Parcel) -> None:
+    async def receive(self, parcel: WeightBucket) -> None:
         """Opens the parcel on every rank at once, and is done with its memory on return."""
 
     async def commit(self, version: int, checksums: Mapping[str, int]) -> list[str]:

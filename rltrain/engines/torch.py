@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rltrain.engines.decode_batch import Job, Wave
+from rltrain.engines.decode_batch import DecodeBatch, Job
 from rltrain.errors import RunStoppedError
 from rltrain.models.cpu_tuning import tile_linear_layers
 from rltrain.models.network import Network
 from rltrain.models.paths import choose_decoder
 from rltrain.types import Completion, Request
-from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 _CPU_CACHE_BYTES = 2**31
 # A wave reads its prompts in one forward pass, whose activations dwarf their cache.
@@ -60,7 +60,7 @@ class TorchEngine:
     def sender(self) -> WeightSender:
         return _Shared({parameter.data_ptr() for parameter in self._network.model.parameters()})
 
-    def accept(self, receipt: Receipt, probe: Request) -> Mapping[str, Completion]:
+    def accept(self, receipt: SyncManifest, probe: Request) -> Mapping[str, Completion]:
         self.version = receipt.version
         return {}
 
@@ -128,7 +128,7 @@ class TorchEngine:
     async def _run(self, jobs: list[Job]) -> None:
         if not (jobs := [job for job in jobs if not job.aborted]):
             return
-        wave = Wave(jobs, self._network, self._decoder(self._network), self._decode)
+        wave = DecodeBatch(jobs, self._network, self._decoder(self._network), self._decode)
         waited = 0
         while jobs := wave.jobs:
             if waited > sum(len(row[0].request.token_ids) + len(row[0].token_ids) for row in wave.rows):
@@ -155,11 +155,11 @@ class _Shared:
     def __init__(self, addresses: set[int]) -> None:
         self._addresses = addresses
 
-    def __call__(self, weights: Iterable[tuple[str, torch.Tensor]], version: int) -> Receipt:
+    def __call__(self, weights: Iterable[tuple[str, torch.Tensor]], version: int) -> SyncManifest:
         for name, tensor in weights:
             if tensor.data_ptr() not in self._addresses:
                 raise RunStoppedError(f"The sampler check failed: the sampler does not hold the trainer's {name}.")
-        return Receipt(version)
+        return SyncManifest(version)
 
 
 async def _let_episodes_run() -> None:

@@ -9,7 +9,7 @@ import torch
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
-from rltrain.models.cpu_offload import Parking
+from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.cpu_tuning import keep_freed_memory
 from rltrain.models.experts import place_of
 from rltrain.models.loading import inspect_model, load_network
@@ -17,13 +17,13 @@ from rltrain.models.lora import add_lora
 from rltrain.models.on_policy import deterministic_kernels, use_fp32_head
 from rltrain.models.paths import choose_path, watch_routers
 from rltrain.types import Completion, Request
-from rltrain.weight_sync.buckets import Parcel, checksum, place
+from rltrain.weight_sync.buckets import WeightBucket, checksum, place
 
 
 class TorchServer:
     def __init__(self, spec: ServerSpec) -> None:
         self._spec, self._device, self._dtype = spec, torch.device(spec.device), getattr(torch, spec.dtype)
-        self._parking, self._settings = Parking(), ExitStack()
+        self._parking, self._settings = CpuOffload(), ExitStack()
         self._sent_as: dict[str, torch.dtype] = {}
 
     async def start(self) -> list[str]:
@@ -56,7 +56,7 @@ class TorchServer:
     async def begin_update(self) -> None:
         self._parking.restore()
 
-    async def receive(self, parcel: Parcel) -> None:
+    async def receive(self, parcel: WeightBucket) -> None:
         for name, tensor in parcel.open(0, self._device):
             if (within := place_of(name)) and within.fused in self._parameters:
                 self._parameters[name] = self._parameters[within.fused][within.expert].chunk(within.parts)[within.part]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rltrain.data.order import derive_seed
-from rltrain.data.prompts import Prompt, fingerprint
+from rltrain.data.prompts import TokenizedPrompt, fingerprint
 from rltrain.evaluation.estimates import mean_interval, pass_at_k, share_interval
-from rltrain.rollout.episodes import Player, Tick
+from rltrain.rollout.episodes import EpisodeRunner, Tick
 from rltrain.rollout.summary import cut_offs, faults, mean, parts, shape
 from rltrain.runs.answers import Answer, of_episode
 from rltrain.types import Metrics, Sampling, Trajectory
@@ -15,8 +15,8 @@ from rltrain.types import Metrics, Sampling, Trajectory
 
 @dataclass(frozen=True)
 class EvalSet:
-    player: Player
-    prompts: Sequence[Prompt]
+    player: EpisodeRunner
+    prompts: Sequence[TokenizedPrompt]
     sampling: Sampling
     samples: int = 1
     pass_at: tuple[int, ...] = ()
@@ -71,7 +71,7 @@ def _measure(given: EvalSet, trajectories: Sequence[Trajectory]) -> Metrics:
     return metrics
 
 
-def _repeats(prompts: Sequence[Prompt]) -> list[list[int]]:
+def _repeats(prompts: Sequence[TokenizedPrompt]) -> list[list[int]]:
     """The places of each distinct problem. Rows without an answer may differ in what only the environment knows."""
     places: dict[object, list[int]] = {}
     for place, prompt in enumerate(prompts):

@@ -35,10 +35,10 @@ from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, read_manifest
 from rltrain.runs.display import show_outcome
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.run_log import Ledger, Saveable
+from rltrain.runs.run_log import RunLog, Saveable
 from rltrain.runs.signals import StopRequest, stopping_on_signals
 from rltrain.types import Metrics
-from rltrain.user_code.errors import blame
+from rltrain.user_code.errors import user_code_errors
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float) -> Non
             evaluate = _evaluator(config, algorithm, streams[-1], env_state)
         best = "eval/return" if config.eval.every else "episode/return"
         saved: dict[str, Saveable] = {"policy": algorithm, "env": env_state}
-        ledger = Ledger(folder, config, planned_steps(config), start, saved, algorithm.data, best)
+        ledger = RunLog(folder, config, planned_steps(config), start, saved, algorithm.data, best)
         stop = StopRequest(started, config.run.time_limit_s, lambda: ledger.longest_save_s)
         loop = Loop(config, algorithm, None if config.data.train else stream, env_state, evaluate, ledger, stop)
         _check_room(config, algorithm, ledger)
@@ -113,7 +113,7 @@ def open_env(
     config: EnvConfig, copies: int, device: torch.device, render: bool = False, usage: Usage = DEFAULT
 ) -> BatchedEnv:
     assert config.id
-    with blame("env.id"):
+    with user_code_errors("env.id"):
         return make(config.id, copies, device=str(device), render=render, args=config.args, usage=usage)
 
 
@@ -174,7 +174,7 @@ def _has_nothing_left(config: ControlConfig, folder: RunFolder, start: Checkpoin
     return False
 
 
-def _check_room(config: ControlConfig, algorithm: Algorithm, ledger: Ledger) -> None:
+def _check_room(config: ControlConfig, algorithm: Algorithm, ledger: RunLog) -> None:
     weights = sum(tensor.nbytes for tensor in algorithm.networks.state_dict().values())
     moments = sum(tensor.nbytes for optimizer in algorithm.optimizers.values() for tensor in optimizer.state.values())
     stored = final = 0

@@ -9,13 +9,13 @@ from typing import Any
 from rlgym import TextEnv, registry
 from rltrain.config.schema import Config
 from rltrain.data.columns import spelling
-from rltrain.data.prompts import Posed
+from rltrain.data.prompts import Prompt
 from rltrain.data.rows import Row
 from rltrain.data.tasks import env_of_source, name_in
 from rltrain.errors import InputError, suggest
 from rltrain.user_code.env_copies import state_of
 from rltrain.user_code.env_instances import EnvSpec
-from rltrain.user_code.errors import blame
+from rltrain.user_code.errors import user_code_errors
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Environments:
     def _add(self, key: str, setting: str, env_id: str, args: dict[str, Any], alone: bool = False) -> None:
         if self.closed:
             raise InputError(f"{setting}: {env_id} was not started, since no row that was checked at first names it.")
-        with blame(setting):
+        with user_code_errors(setting):
             factory = registry.find(env_id)
             self.built[key], self.specs[key] = registry.build(factory, args), EnvSpec(factory, args, alone)
 
@@ -54,12 +54,12 @@ class Environments:
             self.specs[key] = replace(spec, splits=(*spec.splits, split))
         return rows
 
-    def check_prompt(self, key: str, posed: Sequence[Posed]) -> None:
+    def check_prompt(self, key: str, posed: Sequence[Prompt]) -> None:
         """Each episode calls `prompt` again. Refuses one that would then keep another draw than the policy has read."""
         env, own = self.built[key], [item for item in posed if item.env == key]
 
-        def again(item: Posed) -> object:
-            with blame(f"{item.place}: prompt, which each episode calls again"):
+        def again(item: Prompt) -> object:
+            with user_code_errors(f"{item.place}: prompt, which each episode calls again"):
                 return copy.deepcopy(env.prompt(copy.deepcopy(item.task)))
 
         for item in own[:: len(own) // _TRIED_ROWS + 1]:

@@ -17,36 +17,36 @@ from rltrain.config.schema import Config
 from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.data.columns import Keys
 from rltrain.data.large import LargeData, is_large, rows_to_check
-from rltrain.data.prompts import Posed, pose
+from rltrain.data.prompts import Prompt, pose
 from rltrain.data.rows import Row, Rows, read_rows
 from rltrain.data.tasks import Layout
 from rltrain.errors import InputError
 from rltrain.launch.environments import Environments
 from rltrain.rewards.scoring import RewardPlan
-from rltrain.rollout.episode_spec import RolloutFunction, Script
+from rltrain.rollout.episode_spec import EpisodeSpec, RolloutFunction
 from rltrain.rollout.filters import Filter, load_filter
 from rltrain.runs import rollout_files
 from rltrain.user_code import deadlines
-from rltrain.user_code.errors import blame
+from rltrain.user_code.errors import user_code_errors
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    train: list[Posed]
+    train: list[Prompt]
     """The rows that have been checked: all, unless `large` is set. Empty when training from saved rollouts."""
-    evaluation: dict[str, list[Posed]]
+    evaluation: dict[str, list[Prompt]]
     reward: RewardPlan | None
     """None if nothing is sampled."""
-    script: Script
+    script: EpisodeSpec
     filter: Filter | None
     saved_steps: range | None
     custom_advantage: TensorFunction | None
     custom_loss: TensorFunction | None
     large: LargeData | None = None
 
-    def has_turns(self, posed: Sequence[Posed]) -> bool:
+    def has_turns(self, posed: Sequence[Prompt]) -> bool:
         """Whether an episode on one of these may have more than one."""
         script = self.script
         return bool(script.function) or any(script.runs_tools(item.env) or script.replies(item.env) for item in posed)
@@ -102,18 +102,18 @@ def _read(config: Config, dataset: EvalSetConfig | None) -> list[Rows]:
     return [read_rows(source, section.split, section.subset, _keys(config, dataset)) for source in sources]
 
 
-def _script(config: Config, envs: Environments) -> Script:
-    with blame("agent.call_format"):
+def _script(config: Config, envs: Environments) -> EpisodeSpec:
+    with user_code_errors("agent.call_format"):
         choose_format(config.agent.call_format, None)
-    with blame("agent.tools"):
+    with user_code_errors("agent.tools"):
         makers = [tools.find(tool.id, tool.args) for tool in config.agent.tools]
         tools_of([make() for make in makers])
     name = config.rollout.function
     function = RolloutFunction(_function("rollout.function", name), config.rollout.args) if name else None
-    return Script(envs.built, envs.specs, envs.scores, config.agent, config.reward, makers, function, name)
+    return EpisodeSpec(envs.built, envs.specs, envs.scores, config.agent, config.reward, makers, function, name)
 
 
-def _plan_reward(config: Config, envs: Environments, script: Script, posed: Sequence[Posed]) -> RewardPlan:
+def _plan_reward(config: Config, envs: Environments, script: EpisodeSpec, posed: Sequence[Prompt]) -> RewardPlan:
     # An evaluation set's own environment is all that sees its rows.
     tasks = [item.task for item in posed if not (item.env and envs.specs[item.env].alone)] or [posed[0].task]
     has_answers = all(task.answer is not None for task in tasks)
@@ -125,7 +125,7 @@ def _plan_reward(config: Config, envs: Environments, script: Script, posed: Sequ
     return RewardPlan(envs.specs, columns, has_answers, frozenset(filter(script.scores_in_episode, envs.specs)))
 
 
-def _refuse_idle_settings(config: Config, inputs: Inputs, posed: Sequence[Posed]) -> None:
+def _refuse_idle_settings(config: Config, inputs: Inputs, posed: Sequence[Prompt]) -> None:
     function = inputs.script.function
     if function and not function.takes("tools"):
         refuse_idle(config, ["agent.tools"], 'unless rollout.function takes the argument "tools"')
@@ -150,16 +150,16 @@ def _refuse_idle_settings(config: Config, inputs: Inputs, posed: Sequence[Posed]
 class _Reader:
     config: Config
     envs: Environments
-    script: Script
+    script: EpisodeSpec
 
     def pose(
         self, sources: Sequence[list[Row]], dataset: EvalSetConfig | None = None
-    ) -> tuple[list[Posed], list[Callable[[Row], Posed]]]:
+    ) -> tuple[list[Prompt], list[Callable[[Row], Prompt]]]:
         """The training data or an evaluation set, and for each source a way to pose more of its rows."""
         data, keys, limit = self.config.data, _keys(self.config, dataset), dataset.limit if dataset else None
         own = f"eval/{dataset.name}" if dataset and dataset.env else None
-        posed: list[Posed] = []
-        posers: list[Callable[[Row], Posed]] = []
+        posed: list[Prompt] = []
+        posers: list[Callable[[Row], Prompt]] = []
         for rows in sources or [self._own_rows(own or self.envs.default, dataset)[:limit]]:
             layout = Layout.of(rows, keys.prompt, keys.answer, data.image_key)
             encoded: dict[object, bytes] = {}
@@ -168,7 +168,7 @@ class _Reader:
             posers.append(partial(self._pose_later, layout))
         return posed[:limit], posers
 
-    def _pose_later(self, layout: Layout, row: Row) -> Posed:
+    def _pose_later(self, layout: Layout, row: Row) -> Prompt:
         """While the run trains, so that an environment that hangs on a row must not hold it up."""
         task = layout.task(row, self.config.data.max_image_side, {})
         try:
@@ -176,16 +176,16 @@ class _Reader:
         except deadlines.OverdueError as error:
             raise InputError(f"{row.place}: the environment could not pose it: {error}.") from None
 
-    def _pose(self, row: Row, task: Task, own: str | None) -> Posed:
+    def _pose(self, row: Row, task: Task, own: str | None) -> Prompt:
         key = own or self.envs.key_of(row)
         env = self.envs.built[key] if key else None
         [item] = pose([row], [task], env, bool(key and self.envs.scores(key)))
-        with blame(f"{row.place}: its tools"):
+        with user_code_errors(f"{row.place}: its tools"):
             return replace(item, env=key, tools=self.script.schemas(key, task))
 
     def _own_rows(self, key: str | None, dataset: EvalSetConfig | None) -> list[Row]:
         split = (dataset or self.config.data).split
-        with blame("env.id"):
+        with user_code_errors("env.id"):
             values = self.envs.own_rows(key, split) if key else []
         rows = [Row(f"{split} task {number}", row) for number, row in enumerate(values, 1)]
         if not rows:
@@ -195,7 +195,7 @@ class _Reader:
 
 
 def _function(key: str, name: str) -> Callable[..., Any]:
-    with blame(key):
+    with user_code_errors(key):
         function: Callable[..., Any] = names.load(name)
     if not callable(function):
         raise InputError(f"{key}: {name} is not a function.")

@@ -17,8 +17,8 @@ from rltrain.distributed.deployment import Deployment, Parts
 from rltrain.errors import InputError
 from rltrain.launch.inputs import Inputs
 from rltrain.launch.prompts import Prompts
-from rltrain.launch.runners import Players
-from rltrain.launch.step_plan import Course
+from rltrain.launch.runners import EpisodeRunners
+from rltrain.launch.step_plan import StepPlan
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
 from rltrain.learning.rollback import Rollback
@@ -62,7 +62,7 @@ class Job:
         self._config, self._inputs, self._rewards, self._stack = config, inputs, rewards, stack
         self._deployment = Deployment(config, stack)
         self._prompts = Prompts(config, inputs)
-        self._course = Course(config, self._prompts.train, inputs.saved_steps)
+        self._course = StepPlan(config, self._prompts.train, inputs.saved_steps)
         self._steps = self._course.steps
         self._routing = _check_routing(config, inputs) if config.rollout.routing_replay else None
 
@@ -78,7 +78,7 @@ class Job:
 
         # Before the engines, so that it outlasts the episodes that are still running when they end.
         agent = self._stack.enter_context(closing(Agent(self._inputs.script, config.agent)))
-        self._players = Players(config, self._prompts, agent, self._rewards, steps)
+        self._players = EpisodeRunners(config, self._prompts, agent, self._rewards, steps)
         parts = self._deployment.start(folder.record, self._max_length, chat.decode)
         trained = {role: model for role, model in parts.models.items() if role != "reference"}
         if start:

@@ -11,7 +11,7 @@ import torch
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.data.large import FEWEST_USABLE, LazyPrompts
-from rltrain.data.prompts import MAX_PROMPT_CHARACTERS, Posed, Prompt, to_prompt, tokenize
+from rltrain.data.prompts import MAX_PROMPT_CHARACTERS, Prompt, TokenizedPrompt, to_prompt, tokenize
 from rltrain.distributed.ray_runtime import named_address
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.launch.inputs import Inputs
@@ -29,7 +29,7 @@ _VLLM_ROOM = 2**14
 
 @dataclass(frozen=True)
 class PromptSet:
-    prompts: list[Prompt]
+    prompts: list[TokenizedPrompt]
     """Of large data, those that were checked."""
     chat: Chat
     max_new_tokens: int
@@ -58,7 +58,7 @@ class Prompts:
 
         name, new = "The checked rows of data.train" if inputs.large else "data.train", config.rollout.max_new_tokens
         self.training = self._read(name, inputs.train, new, chat, self.model, path, is_sample=bool(inputs.large))
-        self.train: Sequence[Prompt] = self.training.prompts
+        self.train: Sequence[TokenizedPrompt] = self.training.prompts
         if inputs.large:
             self.train = LazyPrompts(inputs.large, self.training.prompts, self._admit)
             log.info(
@@ -125,7 +125,7 @@ class Prompts:
     def _read(
         self,
         name: str,
-        posed: Sequence[Posed],
+        posed: Sequence[Prompt],
         new: int,
         chat: Chat,
         model: ModelInfo,
@@ -179,7 +179,7 @@ class Prompts:
         limits = [self._trainable(longest, new), limit or reserved, cache and cache - new]
         return max(longest, min(filter(None, limits)))
 
-    def _admit(self, row: int, item: Posed) -> Prompt | None:
+    def _admit(self, row: int, item: Prompt) -> TokenizedPrompt | None:
         """Puts a row of large data through the checks that the sample passed."""
         prompt, room = to_prompt(row, item, self.chat.encode), self.training.longest
         _check_nothing_appended(item, self.chat)
@@ -231,7 +231,7 @@ class Prompts:
             raise InputError(f"A prompt has the token id {highest}, but {path} has only {model.vocabulary} embeddings.")
 
 
-def _check_nothing_appended(item: Posed, chat: Chat) -> None:
+def _check_nothing_appended(item: Prompt, chat: Chat) -> None:
     if item.messages != item.task.messages and chat.takes_as_it_is(item.task.messages):
         given, posed = item.task.messages[-1]["content"], item.messages[-1]["content"]
         if posed.startswith(given) and (added := posed.removeprefix(given).strip()):

@@ -11,13 +11,13 @@ from rltrain.evaluation.evaluator import EvalSet, Evaluator
 from rltrain.launch.prompts import Prompts, PromptSet
 from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent
-from rltrain.rollout.episodes import Player
+from rltrain.rollout.episodes import EpisodeRunner
 from rltrain.rollout.policy import Limits
 from rltrain.types import Sampling
-from rltrain.weight_sync.sync import PROBE_TOKENS, Publisher, make_probe
+from rltrain.weight_sync.sync import PROBE_TOKENS, WeightSync, make_probe
 
 
-class Players:
+class EpisodeRunners:
     def __init__(self, config: Config, prompts: Prompts, agent: Agent, rewards: Rewards | None, steps: int = 0) -> None:
         self._steps = steps
         self._config, self._prompts, self._agent, self._rewards = config, prompts, agent, rewards
@@ -28,17 +28,19 @@ class Players:
         longest = self._prompts.max_length(frozen_group)
         return longest if frozen_group else max(longest, self._probe_tokens)
 
-    def publisher(self, parts: Parts) -> Publisher:
+    def publisher(self, parts: Parts) -> WeightSync:
         rollout, full_precision = self._config.rollout, parts.compute.dtype == torch.float32
         encode = partial(self._prompts.chat.tokenizer.encode, add_special_tokens=False)
         probe = make_probe(encode, self._probe_tokens, rollout.temperature, full_precision, rollout.routing_replay)
-        return Publisher(parts.send, parts.engine, probe, bool(self._config.model.lora.rank), full_precision)
+        return WeightSync(parts.send, parts.engine, probe, bool(self._config.model.lora.rank), full_precision)
 
-    def player(self, engine: Engine, given: PromptSet, evaluating: bool = False, env_alone: bool = False) -> Player:
+    def player(
+        self, engine: Engine, given: PromptSet, evaluating: bool = False, env_alone: bool = False
+    ) -> EpisodeRunner:
         assert self._rewards
         limits = Limits(self._config.agent.max_turns, given.max_length)
         scoring = self._rewards, self._config.reward, evaluating, env_alone
-        return Player(engine, given.chat, self._agent, limits, *scoring, total_steps=self._steps)
+        return EpisodeRunner(engine, given.chat, self._agent, limits, *scoring, total_steps=self._steps)
 
     def evaluator(self, parts: Parts) -> Evaluator | None:
         config, rollout, sets = self._config, self._config.rollout, {}

@@ -10,7 +10,7 @@ from rltrain.data import hub
 from rltrain.data.fingerprint import of_rows
 from rltrain.data.large import LazyPrompts
 from rltrain.data.order import Order
-from rltrain.data.prompts import Prompt, fingerprint
+from rltrain.data.prompts import TokenizedPrompt, fingerprint
 from rltrain.errors import InputError
 from rltrain.models.loading import inspect_model
 from rltrain.runs.checkpoints import Checkpoint
@@ -19,10 +19,10 @@ from rltrain.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-class Course:
+class StepPlan:
     """Making one fills in the settings that follow from the data: the run's length and its learning rate."""
 
-    def __init__(self, config: Config, prompts: Sequence[Prompt], saved_steps: range | None) -> None:
+    def __init__(self, config: Config, prompts: Sequence[TokenizedPrompt], saved_steps: range | None) -> None:
         data, steps, self._saved_steps = config.data, config.trainer.steps, saved_steps
         self._sources, self.data = data.train, _fingerprint(prompts, config) if prompts else None
         if data.fill_last_batch is None:
@@ -76,7 +76,7 @@ class Course:
         return untouched
 
 
-def _fingerprint(prompts: Sequence[Prompt], config: Config) -> str:
+def _fingerprint(prompts: Sequence[TokenizedPrompt], config: Config) -> str:
     """Of the prompts as the model sees them, and then of all that a reward may read."""
     if isinstance(prompts, LazyPrompts):  # That covers whole files, but a data set on the Hub only by its size.
         return f"{prompts.fingerprint()}-{of_rows([hub.revisions(config.data.train)])}"

@@ -13,7 +13,7 @@ from rltrain.backends.protocol import Scorer
 from rltrain.config.schema.algorithm import AlgorithmConfig, DistillConfig
 from rltrain.errors import RunStoppedError
 from rltrain.types import Trajectory
-from rltrain.user_code.errors import blame
+from rltrain.user_code.errors import user_code_errors
 
 
 class Estimator:
@@ -96,7 +96,7 @@ class Estimator:
 
 def _ask(custom: TensorFunction, rewards: Tensor, mask: Tensor, groups: Tensor) -> Tensor:
     given = custom.compute(rewards=rewards, mask=mask, groups=groups)
-    with blame("algorithm.advantage"):
+    with user_code_errors("algorithm.advantage"):
         result = torch.as_tensor(given).detach().to("cpu", torch.float32)
         if result.shape not in (groups.shape, mask.shape):
             raise ValueError(f"it should return {list(groups.shape)} or {list(mask.shape)}, not {list(result.shape)}")

@@ -19,7 +19,7 @@ from rltrain.models.chat_template import ASKED, REASONING_TAG, Schemas, Template
 from rltrain.models.chat_text import Escaper, unescape
 from rltrain.models.chat_tools import ToolDisplay
 from rltrain.types import Images
-from rltrain.user_code.errors import blame
+from rltrain.user_code.errors import user_code_errors
 
 if TYPE_CHECKING:
     from rltrain.models.vision import Vision
@@ -62,7 +62,7 @@ class Chat:
         for name in config.template_args:
             if not re.search(rf"\b{re.escape(name)}\b", template.source):
                 raise InputError(f"chat.template_args.{name} has no effect: the model's chat template never reads it.")
-        with blame("agent.call_format"):
+        with user_code_errors("agent.call_format"):
             self.calls = choose_format(call_format, template.source)
         self.stop_ids = stop_ids | {template.added[token] for token in template.end_tokens}
         self.stop_strings = (template.end_text,) if template.end_text else ()

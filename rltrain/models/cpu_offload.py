@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 _SLAB_BYTES = 2**26
 
 
-class Parking:
+class CpuOffload:
     """Empties the tensors' storage and later fills it again, so all that refers to them stays valid."""
 
     def __init__(self) -> None:

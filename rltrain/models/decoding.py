@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from rltrain.models.attention import TreeLayout, additive_mask
 from rltrain.models.network import Network
 from rltrain.models.tree import Ints, Tree, build_tree
-from rltrain.models.vision_encoder import Scene
+from rltrain.models.vision_encoder import ImagePositions
 from rltrain.types import Images
 
 
@@ -144,7 +144,7 @@ class CachedDecoder:
         read = self._mask[:, -self._width :].cpu().numpy()
         return [row * self._width + np.flatnonzero(real) for row, real in enumerate(read)]
 
-    def _forward(self, tokens: Tensor, scene: Scene | None = None) -> Tensor:
+    def _forward(self, tokens: Tensor, scene: ImagePositions | None = None) -> Tensor:
         self._width, model = tokens.shape[1], self._network.model
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         if scene:

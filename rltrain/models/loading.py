@@ -25,7 +25,7 @@ from rltrain.models.quantization import (
 )
 from rltrain.models.tokenizer import load_tokenizer, load_vision, read_generation_config, tokenizer_folder
 from rltrain.models.vision import Vision
-from rltrain.models.vision_encoder import Sight
+from rltrain.models.vision_encoder import VisionEncoder
 
 register_mimo()
 
@@ -114,7 +114,7 @@ def load_network(path: str, config: ModelConfig, device: torch.device, dtype: to
     model, missing = load_model(path, outline, trust, dtype, with_towers)
     if missing:
         raise InputError(f"{path} lacks {len(missing)} of a causal model's tensors, such as {missing[0]}.")
-    return Network(model.to(device).eval(), sight=Sight(model, vision) if vision else None)
+    return Network(model.to(device).eval(), sight=VisionEncoder(model, vision) if vision else None)
 
 
 def load_model(

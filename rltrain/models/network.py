@@ -18,7 +18,7 @@ from rltrain.models.head import chunked_logprobs, entropy_of, log_distribution
 from rltrain.models.routing import Routers
 from rltrain.models.tree import Ints, build_tree, routed_keys, tree_size
 from rltrain.models.ulysses import SplitLayout
-from rltrain.models.vision_encoder import Scene, Sight
+from rltrain.models.vision_encoder import ImagePositions, VisionEncoder
 from rltrain.types import Images, Segment
 
 
@@ -53,7 +53,7 @@ class Network:
     """The process group that divides each packed row, if any."""
     routers: Routers | None = None
     """Only in a run with routing replay."""
-    sight: Sight | None = None
+    sight: VisionEncoder | None = None
     """Only for a vision-language model."""
     _replay: Routers | None = None
 
@@ -101,7 +101,7 @@ class Network:
 
     def scene(
         self, sequences: Sequence[list[int]], images: Sequence[Images], places: Sequence[Ints], size: int
-    ) -> Scene | None:
+    ) -> ImagePositions | None:
         """Sequence i's tokens are at `places[i]` among `size`. `images` has an entry for each sequence, or none."""
         if self.sight:
             return self.sight.scene(sequences, images or [()] * len(sequences), places, size)
@@ -109,7 +109,7 @@ class Network:
             raise InputError(f"{self.model.name_or_path} was given images. Only Qwen3-VL and SmolVLM models take them.")
         return None
 
-    def read(self, tokens: Tensor, positions: Tensor | None, scene: Scene | None, **arguments: Any) -> Any:
+    def read(self, tokens: Tensor, positions: Tensor | None, scene: ImagePositions | None, **arguments: Any) -> Any:
         """The output of the model without its head. Without `positions`, each row counts from 0."""
         if self.sight and scene:
             counted = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
@@ -117,7 +117,9 @@ class Network:
         placed = {} if positions is None else {"position_ids": positions}
         return self.model.base_model(input_ids=tokens, **placed, **arguments)
 
-    def packed_hidden(self, tokens: Tensor, positions: Tensor, layout: Layout, scene: Scene | None = None) -> Tensor:
+    def packed_hidden(
+        self, tokens: Tensor, positions: Tensor, layout: Layout, scene: ImagePositions | None = None
+    ) -> Tensor:
         output = self.read(tokens[None], positions[None], scene, use_cache=False, rltrain_layout=layout)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
@@ -172,7 +174,7 @@ class Network:
                 forced[place] = routers.of_context(segment)
             routers.forced = torch.from_numpy(forced if own is None else forced[own.numpy()]).to(self.device)
 
-    def _batch(self, segments: Sequence[Segment]) -> tuple[Tensor, Scene | None]:
+    def _batch(self, segments: Sequence[Segment]) -> tuple[Tensor, ImagePositions | None]:
         contexts = [segment.context for segment in segments]
         batch = self.padded(contexts)
         places = [row * batch.shape[1] + np.arange(len(context)) for row, context in enumerate(contexts)]

@@ -18,7 +18,7 @@ from rltrain.types import Images
 
 
 @dataclass(frozen=True)
-class Scene:
+class ImagePositions:
     """Where the pictures are among the tokens of one forward pass, however those are packed or padded."""
 
     images: list[bytes]
@@ -30,11 +30,11 @@ class Scene:
     lags: list[int]
     """For each sequence, the shift of text that follows it."""
 
-    def part(self, own: Ints) -> "Scene":
+    def part(self, own: Ints) -> "ImagePositions":
         return replace(self, sources=self.sources[own], shifts=self.shifts[:, own])
 
 
-class Sight:
+class VisionEncoder:
     """Runs the vision tower and the language model apart, so that a picture is encoded once for all its uses."""
 
     def __init__(self, model: Any, vision: Vision) -> None:
@@ -52,7 +52,7 @@ class Sight:
 
     def scene(
         self, sequences: Sequence[list[int]], images: Sequence[Images], places: Sequence[Ints], size: int
-    ) -> Scene:
+    ) -> ImagePositions:
         """Sequence i's tokens are at `places[i]` among `size`."""
         sources, shifts = np.full(size, -1, np.int64), np.zeros((3, size), np.int64)
         starts: dict[bytes, int] = {}
@@ -71,9 +71,9 @@ class Sight:
                     lag += max(rows, columns) - len(own)
                     shifts[:, place[own[-1] + 1 :]] = lag
             lags.append(lag)
-        return Scene(list(starts), sources, shifts, lags)
+        return ImagePositions(list(starts), sources, shifts, lags)
 
-    def read(self, tokens: Tensor, positions: Tensor, scene: Scene, **arguments: Any) -> Any:
+    def read(self, tokens: Tensor, positions: Tensor, scene: ImagePositions, **arguments: Any) -> Any:
         """The language model's output for `tokens` at `positions`, both [rows, columns]."""
         embeddings = self.language.get_input_embeddings()(tokens)
         if scene.images or self.always_looks:

@@ -25,7 +25,7 @@ from rltrain.rewards.function import RewardFunction, SlimeFunction, read_list, r
 from rltrain.rpc import processes
 from rltrain.types import Failure
 from rltrain.user_code.env_instances import EnvInstances, EnvSpec, seed_generators
-from rltrain.user_code.errors import blame, locate
+from rltrain.user_code.errors import locate, user_code_errors
 from rltrain.user_code.failures import TooLongError, is_excused
 
 OVERLAP = "overlap"
@@ -77,7 +77,7 @@ class FunctionSource:
 
     def load(self) -> Scorer:
         stand_in_for_slime()
-        with blame(f"{self.key}.function"):
+        with user_code_errors(f"{self.key}.function"):
             if SlimeFunction.fits(loaded := names.load(self.function)):
                 return SlimeFunction(loaded, self.args)
             function = RewardFunction(loaded, self.args)
@@ -90,7 +90,7 @@ class EnvSource:
     spec: EnvSpec
 
     def load(self) -> Scorer:
-        with blame("env.id"):
+        with user_code_errors("env.id"):
             return _EnvScorer(EnvInstances(self.spec))
 
 
@@ -101,7 +101,7 @@ class ModelSource:
     device: str
 
     def load(self) -> Scorer:
-        with blame(f"{self.key}.model"):
+        with user_code_errors(f"{self.key}.model"):
             # By name, so that only this worker loads torch.
             model: Scorer = names.load("rltrain.rewards.model:RewardModel")(self.key, self.path, self.device)
         return model
@@ -237,7 +237,7 @@ def main() -> None:
         replies.flush()
 
     try:
-        with blame("env.id"):
+        with user_code_errors("env.id"):
             source: Source = processes.read_first_message(requests)
         scorer = source.load()
     except InputError as error:

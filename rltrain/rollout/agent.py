@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from rltrain.config.schema.episodes import AgentConfig
 from rltrain.data.order import derive_seed
-from rltrain.data.prompts import Prompt
+from rltrain.data.prompts import TokenizedPrompt
 from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
 from rltrain.rewards.worker import Outcome
 from rltrain.rollout.endpoint import Endpoint, most_agents
 from rltrain.rollout.episode_pool import RECOVERY_WORKERS, EpisodePool
-from rltrain.rollout.episode_spec import Script
+from rltrain.rollout.episode_spec import EpisodeSpec
 from rltrain.rollout.function_requests import FunctionRequests
 from rltrain.rollout.policy import Policy
 from rltrain.rollout.remote_episode import (
@@ -54,7 +54,7 @@ Question = Callable[[Ending], RewardCall | None]
 class Agent:
     """The user's code runs in worker processes. An episode that has none to run before its reward needs no worker."""
 
-    def __init__(self, script: Script, config: AgentConfig) -> None:
+    def __init__(self, script: EpisodeSpec, config: AgentConfig) -> None:
         self.script, self.config = script, config
         self._tool_slots = Slots(config.tool_concurrency)
         self._endpoint = (
@@ -72,7 +72,7 @@ class Agent:
         if self._endpoint:
             self._endpoint.close()
 
-    async def play(self, policy: Policy, prompt: Prompt, seed: int, question: Question) -> Ending:
+    async def play(self, policy: Policy, prompt: TokenizedPrompt, seed: int, question: Question) -> Ending:
         """Raises only for a fault of the engine, or code that does not load. Any other costs this episode alone."""
         if not (self._pool and self.script.needs_worker(prompt.env, prompt.task)):
             return await self._attempt(None, policy, prompt, seed)
@@ -98,7 +98,9 @@ class Agent:
                         return Ending(policy, failure=_failure(error))
             policy = policy.again()
 
-    async def _attempt(self, episode: RemoteEpisode | None, policy: Policy, prompt: Prompt, seed: int) -> Ending:
+    async def _attempt(
+        self, episode: RemoteEpisode | None, policy: Policy, prompt: TokenizedPrompt, seed: int
+    ) -> Ending:
         ending, deadline = Ending(policy), None
         try:
             if episode:
@@ -135,7 +137,7 @@ class Agent:
             return error.raised.is_limit or bool(policy.cut and self._endpoint)
         return isinstance(error, LimitError)
 
-    async def _converse(self, episode: RemoteEpisode | None, policy: Policy, prompt: Prompt) -> None:
+    async def _converse(self, episode: RemoteEpisode | None, policy: Policy, prompt: TokenizedPrompt) -> None:
         messages, runnable = list(prompt.messages), episode.setup.schemas if episode else []
         schemas, only_described = with_row_tools(runnable, prompt.task.tools), names_of(prompt.task.tools)
         only_described -= names_of(runnable)
@@ -159,7 +161,7 @@ class Agent:
                 return
 
     async def _call_function(
-        self, episode: RemoteEpisode, policy: Policy, prompt: Prompt, seed: int
+        self, episode: RemoteEpisode, policy: Policy, prompt: TokenizedPrompt, seed: int
     ) -> str | Outcome | None:
         requests = FunctionRequests(episode, policy)
         try:

@@ -71,7 +71,7 @@ def tool_sources(
 
 
 @dataclass(frozen=True)
-class Script:
+class EpisodeSpec:
     """The driver's copy, with which it checks rows and renders prompts. No episode is played on its objects."""
 
     envs: Mapping[str, TextEnv]

@@ -23,7 +23,7 @@ from rltrain.rollout.hosted_episode import HostedEpisode, UserCode
 from rltrain.rollout.interruptible import Call, Interrupted, MainThread, track_children
 from rltrain.rollout.remote_policy import LimitError
 from rltrain.rpc import processes
-from rltrain.user_code.errors import blame, locate
+from rltrain.user_code.errors import locate, user_code_errors
 from rltrain.user_code.failures import is_excused
 
 BEAT_S = 0.25
@@ -179,7 +179,7 @@ def main() -> None:
     faulthandler.dump_traceback_later(_START_TIMEOUT_S, exit=True, file=nowhere)
     track_children()
     try:
-        with blame("env.id"):
+        with user_code_errors("env.id"):
             plan, alone, silence_s = processes.read_first_message(requests)
         server = _Server(UserCode(plan), alone, main_thread, send)
     except InputError as error:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.data.order import derive_seed
-from rltrain.data.prompts import Prompt
+from rltrain.data.prompts import TokenizedPrompt
 from rltrain.engines.protocol import Engine
 from rltrain.models.chat import Chat
 from rltrain.rewards.call import RewardCall
@@ -46,7 +46,7 @@ class _Played:
 
 
 @dataclass(frozen=True)
-class Player:
+class EpisodeRunner:
     engine: Engine
     chat: Chat
     agent: Agent
@@ -60,7 +60,7 @@ class Player:
 
     def play(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[TokenizedPrompt],
         samples: int,
         sampling: Sampling,
         seed: int,
@@ -96,7 +96,9 @@ class Player:
         _warn_of_failures(episodes)
         return episodes
 
-    async def _group(self, prompt: Prompt, group: int, samples: int, sampling: Sampling, seed: int) -> list[_Played]:
+    async def _group(
+        self, prompt: TokenizedPrompt, group: int, samples: int, sampling: Sampling, seed: int
+    ) -> list[_Played]:
         seeds = [derive_seed(seed, group, prompt.row, sample) for sample in range(samples)]
         tasks = [asyncio.create_task(self._episode(prompt, group, sampling, own)) for own in seeds]
         try:
@@ -110,7 +112,7 @@ class Player:
                 item.outcome = outcome
         return played
 
-    async def _episode(self, prompt: Prompt, group: int, sampling: Sampling, seed: int) -> _Played:
+    async def _episode(self, prompt: TokenizedPrompt, group: int, sampling: Sampling, seed: int) -> _Played:
         def question(ending: Ending) -> RewardCall | None:
             is_open = ending.policy.last is not None and self._given(ending) is None
             return self._call(prompt, ending, seed) if is_open else None
@@ -126,7 +128,7 @@ class Player:
             return _Played(trajectory, call, given, given.final)
         return _Played(trajectory, call, await self.rewards.score(call, ending.env_score), True)
 
-    def _call(self, prompt: Prompt, ending: Ending, seed: int) -> RewardCall:
+    def _call(self, prompt: TokenizedPrompt, ending: Ending, seed: int) -> RewardCall:
         policy = ending.policy
         task, seed = replace(prompt.task, transcript=policy.transcript), derive_seed(seed, "reward")
         if policy.last is None:
@@ -149,7 +151,9 @@ class Player:
             return Outcome(_fixed(on_truncated))
         return ending.result if isinstance(ending.result, Outcome) and not self.env_alone else None
 
-    async def _unplayed(self, prompt: Prompt, group: int, sampling: Sampling, end: Ending, call: RewardCall) -> _Played:
+    async def _unplayed(
+        self, prompt: TokenizedPrompt, group: int, sampling: Sampling, end: Ending, call: RewardCall
+    ) -> _Played:
         """An episode in which the policy never answered still has to be counted, and a trajectory needs a token."""
         given, images = prompt.token_ids.tolist(), self.chat.render(prompt.messages).images
         request = Request(given, replace(sampling, max_new_tokens=1), group, call.seed, images=images)

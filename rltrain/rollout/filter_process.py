@@ -11,7 +11,7 @@ from functools import partial
 from rltrain.errors import AbandonedError, LostError, RunStoppedError
 from rltrain.rollout.filters import Group, load_filter
 from rltrain.rpc import processes
-from rltrain.rpc.client import ProcessLink
+from rltrain.rpc.client import ProcessClient
 from rltrain.user_code import deadlines
 
 _TICK_S = 0.1
@@ -21,7 +21,7 @@ class FilterProcess:
     """It takes one call at a time, and keeps their deadline itself."""
 
     def __init__(self, name: str, timeout_s: float) -> None:
-        self._link = ProcessLink(pickle.dumps(partial(_Server, processes.first_message((name, timeout_s)))), {})
+        self._link = ProcessClient(pickle.dumps(partial(_Server, processes.first_message((name, timeout_s)))), {})
 
     def __call__(self, group: Group) -> bool:
         verdict = self._link.call("keeps", group)

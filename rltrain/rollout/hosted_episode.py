@@ -18,7 +18,7 @@ from rltrain.rollout.remote_policy import Ask, Policy, Tools
 from rltrain.rollout.toolbox import Toolbox, show_error, show_result, with_row_tools
 from rltrain.types import Failure
 from rltrain.user_code.env_instances import EnvInstances, Instance, seed_generators
-from rltrain.user_code.errors import blame
+from rltrain.user_code.errors import user_code_errors
 from rltrain.user_code.failures import is_tool_outage
 
 
@@ -42,13 +42,13 @@ class UserCode:
     """What all of a worker's episodes have in common. Making it raises `InputError` for code that does not load."""
 
     def __init__(self, plan: EpisodePlan) -> None:
-        with blame("env.id"):
+        with user_code_errors("env.id"):
             self.envs = {key: EnvInstances(spec) for key, spec in plan.envs.items()}
-        with blame("agent.tools"):
+        with user_code_errors("agent.tools"):
             self.makers = [tools.find(name, args) for name, args in plan.tools]
-        with blame("agent.call_format"):
+        with user_code_errors("agent.call_format"):
             self.call_format = choose_format(plan.call_format, None)
-        with blame("rollout.function"):
+        with user_code_errors("rollout.function"):
             self.function = RolloutFunction(names.load(plan.function), plan.args) if plan.function else None
 
 

@@ -12,9 +12,9 @@ from typing import Protocol
 
 from rltrain.data.large import LazyPrompts
 from rltrain.data.order import Order, derive_seed
-from rltrain.data.prompts import Prompt
+from rltrain.data.prompts import TokenizedPrompt
 from rltrain.errors import AbandonedError, InputError
-from rltrain.rollout.episodes import TICK_S, Episode, Player, Tick
+from rltrain.rollout.episodes import TICK_S, Episode, EpisodeRunner, Tick
 from rltrain.rollout.filters import Filter, Group
 from rltrain.rollout.summary import summarize
 from rltrain.runs import rollout_files
@@ -42,8 +42,8 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class LiveSource:
-    player: Player
-    prompts: Sequence[Prompt]
+    player: EpisodeRunner
+    prompts: Sequence[TokenizedPrompt]
     order: Order
     group_size: int
     sampling: Sampling
@@ -87,7 +87,9 @@ class LiveSource:
         rejected = [everything[i : i + self.group_size] for i in starts if id(everything[i]) not in trained]
         return Collected(kept or [replace(trajectory, reward=None) for trajectory in own], metrics, rejected)
 
-    def _round(self, prompts: list[Prompt], seed: int, tick: Tick) -> tuple[list[Trajectory], list[list[Trajectory]]]:
+    def _round(
+        self, prompts: list[TokenizedPrompt], seed: int, tick: Tick
+    ) -> tuple[list[Trajectory], list[list[Trajectory]]]:
         """Every trajectory, and the groups that pass the filter."""
         episodes, draw = self.player.play(prompts, self.group_size, self.sampling, seed, tick), random.Random(seed)
         groups: list[list[Episode]] = [[] for _ in prompts]
@@ -98,7 +100,7 @@ class LiveSource:
         passed = [group for prompt, group in zip(prompts, groups, strict=True) if self._passes(prompt, group)]
         return [e.trajectory for group in groups for e in group], [[e.trajectory for e in group] for group in passed]
 
-    def _passes(self, prompt: Prompt, episodes: list[Episode]) -> bool:
+    def _passes(self, prompt: TokenizedPrompt, episodes: list[Episode]) -> bool:
         if self.filter is None:
             return True
         scored = [episode for episode in episodes if episode.trajectory.reward is not None]

@@ -20,7 +20,7 @@ import cloudpickle
 from rltrain.errors import LostError
 
 
-class Link(ABC):
+class RpcClient(ABC):
     """A message is a pickled (method, arguments), and a reply a pickled (error, result). A relay opens neither."""
 
     def call(self, method: str, *args: Any) -> Future[Any]:
@@ -70,7 +70,7 @@ def opened(reply: Future[bytes]) -> Future[Any]:
     return future
 
 
-class ProcessLink(Link):
+class ProcessClient(RpcClient):
     """To a server in a child process, which ends when this process does. `engines/host.py` is the other end."""
 
     def __init__(self, make_server: bytes, environment: Mapping[str, str]) -> None:

@@ -32,7 +32,7 @@ class Address:
             return str(probe.getsockname()[0])
 
 
-class Meeting:
+class Rendezvous:
     """Open for as long as this object lives."""
 
     def __init__(self, host: str) -> None:

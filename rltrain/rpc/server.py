@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _POLL_S = 0.5
 
 
-class Host:
+class RpcServer:
     def __init__(self, server: "Server") -> None:
         self._server = server
         self._running: dict[int, asyncio.Task[Completion]] = {}
@@ -59,12 +59,12 @@ class Host:
 
 async def _serve(connection: Connection) -> None:
     loop, make_server = asyncio.get_running_loop(), connection.recv_bytes()
-    host: Host | None = None
+    host: RpcServer | None = None
 
     async def answer(number: int, message: bytes) -> None:
         nonlocal host
         try:
-            host = host or Host(pickle.loads(make_server)())
+            host = host or RpcServer(pickle.loads(make_server)())
             method, args = pickle.loads(message)
             reply = pickle.dumps((None, await getattr(host, method)(*args)))
         except (RltrainError, LostError) as error:

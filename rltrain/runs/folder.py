@@ -22,7 +22,7 @@ from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest
 from rltrain.runs.metrics import MetricsFile
 from rltrain.runs.provenance import Provenance
-from rltrain.runs.run_lock import Lease
+from rltrain.runs.run_lock import RunLock
 from rltrain.runs.stored_run import StoredRun, continue_order
 
 FORMAT_VERSION = 2
@@ -50,7 +50,7 @@ class RunFolder:
         self.record = path / "run.json"
         self.provenance = Provenance()
         """What this command's run reads from outside the folder. `begin` records it."""
-        self._lease = Lease(path)
+        self._lease = RunLock(path)
 
     @classmethod
     def choose(cls, config: AnyConfig) -> "RunFolder":

@@ -11,7 +11,7 @@ from rltrain.config.schema import Config
 from rltrain.runs import answers, atomic, display, rollout_files, samples
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.run_log import Ledger, Saveable
+from rltrain.runs.run_log import RunLog, Saveable
 from rltrain.types import Metrics, Trajectory
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _SILENCE_S = 60.0
 
 
-class Recorder(Ledger):
+class Recorder(RunLog):
     _config: Config
     _has_shown_a_step = False
 

@@ -23,7 +23,7 @@ BEAT_S, EXPIRY_S = 10.0, 90.0
 _WAIT = "Wait for it to end, or choose another folder."
 
 
-class Lease:
+class RunLock:
     def __init__(self, folder: Path) -> None:
         self._folder, self._file = folder, folder / ".owner"
         self._lock = filelock.FileLock(folder / ".lock", timeout=0)

@@ -28,7 +28,7 @@ class Saveable(Protocol):
     def snapshot(self) -> Callable[[Path], None]: ...
 
 
-class Ledger:
+class RunLog:
     """`best` is the metric whose highest checkpoint `run.keep` spares."""
 
     def __init__(

@@ -7,7 +7,7 @@ from rltrain.config.schema import Config
 from rltrain.distributed.deployment import Deployment
 from rltrain.launch.inputs import Inputs
 from rltrain.launch.prompts import Prompts
-from rltrain.launch.runners import Players
+from rltrain.launch.runners import EpisodeRunners
 from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent
 from rltrain.runs.answers import Answer
@@ -21,7 +21,7 @@ def score(
     """`stack` ends the threads and processes that it starts."""
     deployment, prompts = Deployment(config, stack), Prompts(config, inputs)
     # Before the engines, so that it outlasts the episodes that are still running when they end.
-    players = Players(config, prompts, stack.enter_context(closing(Agent(inputs.script, config.agent))), rewards)
+    players = EpisodeRunners(config, prompts, stack.enter_context(closing(Agent(inputs.script, config.agent))), rewards)
     with explaining_memory("Lower rollout.cache_tokens."):
         parts = deployment.start(scratch, players.max_length, prompts.chat.decode)
         publisher, evaluator = players.publisher(parts), players.evaluator(parts)

@@ -19,7 +19,7 @@ def locate(error: BaseException) -> str:
 
 
 @contextmanager
-def blame(key: str) -> Iterator[None]:
+def user_code_errors(key: str) -> Iterator[None]:
     """Any error inside becomes bad input in the setting `key`."""
     try:
         yield

@@ -8,7 +8,7 @@ from typing import Any
 from rlgym import names
 from rltrain.errors import InputError, RunStoppedError, is_out_of_memory, suggest
 from rltrain.user_code import deadlines
-from rltrain.user_code.errors import blame, locate
+from rltrain.user_code.errors import locate, user_code_errors
 
 
 class RaisedError(Exception):
@@ -21,7 +21,7 @@ class UserFunction:
     def __init__(self, key: str, name: str, offered: Collection[str], timeout_s: float) -> None:
         """`key` is the setting that holds `name`."""
         self._key, self._timeout_s = key, timeout_s
-        with blame(key):
+        with user_code_errors(key):
             self._function = function = names.load(name)
             if not callable(function) or inspect.isclass(function) or _is_deferred(function):
                 raise InputError(f"{key}: {name} should be a plain function.")

@@ -15,7 +15,7 @@ _CHECKSUM_BLOCK = 2**24
 
 
 @dataclass(frozen=True)
-class Receipt:
+class SyncManifest:
     """What a sender sent."""
 
     version: int
@@ -31,10 +31,10 @@ class WeightSender(Protocol):
     Every worker of the default process group calls it, with the same whole tensors in the same order.
     """
 
-    def __call__(self, weights: Iterable[tuple[str, Tensor]], version: int) -> Receipt: ...
+    def __call__(self, weights: Iterable[tuple[str, Tensor]], version: int) -> SyncManifest: ...
 
 
-class Parcel(Protocol):
+class WeightBucket(Protocol):
     """A small picklable notice of a bucket of tensors, which themselves travel by another way."""
 
     def open(self, rank: int, device: torch.device) -> list[tuple[str, Tensor]]:

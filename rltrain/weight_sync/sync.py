@@ -11,7 +11,7 @@ from rltrain.backends.protocol import Scorer
 from rltrain.engines.protocol import Engine
 from rltrain.errors import RunStoppedError
 from rltrain.types import Completion, Metrics, Request, Sampling, StopReason, Trajectory
-from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 PROBE_TOKENS = 72
 """The most that a probe takes, with its answer."""
@@ -47,10 +47,10 @@ class _Repeats:
     moves: int = 0
 
 
-class Publisher:
+class WeightSync:
     def __init__(
         self,
-        send: Callable[[WeightSender, int], Receipt] | None,
+        send: Callable[[WeightSender, int], SyncManifest] | None,
         engine: Engine | None,
         probe: Request,
         adapter: bool,

@@ -22,9 +22,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from rltrain.errors import LostError, describe
-from rltrain.rpc.client import Link
-from rltrain.rpc.rendezvous import Address, Meeting
-from rltrain.weight_sync.buckets import Parcel, Receipt, checksum, place
+from rltrain.rpc.client import RpcClient
+from rltrain.rpc.rendezvous import Address, Rendezvous
+from rltrain.weight_sync.buckets import SyncManifest, WeightBucket, checksum, place
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 
 
 class Receiver(NamedTuple):
-    link: Link
+    link: RpcClient
     places: list[str]
 
 
@@ -60,8 +60,8 @@ class BucketSender:
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Names this set of receivers. Both ends keep their process group for as long as it stays the same."""
 
-    def __call__(self, weights: Iterable[tuple[str, Tensor]], version: int) -> Receipt:
-        weights, receipt = iter(weights), Receipt(version)
+    def __call__(self, weights: Iterable[tuple[str, Tensor]], version: int) -> SyncManifest:
+        weights, receipt = iter(weights), SyncManifest(version)
         first = next(weights)
         device, rank = first[1].device, dist.get_rank() if dist.is_initialized() else 0
         here, there = _gather(place(device)), {name for r in self.receivers.values() for name in r.places}
@@ -84,7 +84,7 @@ class BucketSender:
             route.send(buffer, entries, rank, receipt.failures)
         return receipt
 
-    def dispatch(self, parcels: Mapping[str, Parcel]) -> dict[str, Any]:
+    def dispatch(self, parcels: Mapping[str, WeightBucket]) -> dict[str, Any]:
         return {name: self.receivers[name].link.call("receive", parcel) for name, parcel in parcels.items()}
 
     def collect(self, calls: Mapping[str, Any]) -> dict[str, str]:
@@ -245,8 +245,8 @@ class _Broadcast:
 
 
 @lru_cache(maxsize=1)
-def _meeting(key: str, host: str) -> Meeting:
-    return Meeting(host)
+def _meeting(key: str, host: str) -> Rendezvous:
+    return Rendezvous(host)
 
 
 @lru_cache(maxsize=1)

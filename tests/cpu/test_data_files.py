@@ -16,7 +16,7 @@ import pytest
 
 from rltrain import InputError
 from rltrain.data.columns import Keys
-from rltrain.data.prompts import Posed, to_prompt
+from rltrain.data.prompts import Prompt, to_prompt
 from rltrain.data.rows import read_rows
 from rltrain.data.tasks import to_tasks
 
@@ -218,7 +218,7 @@ def test_each_limit_on_size_is_enforced(monkeypatch, limit, name, content, messa
 def test_a_huge_prompt_never_reaches_the_tokenizer():
     [task] = tasks(saved("a.csv", "prompt\n" + "a" * (2**23 + 1)))
     with pytest.raises(InputError, match=r"a\.csv row 2: .*8,388,609 characters are over the limit"):
-        to_prompt(0, Posed("a.csv row 2", task, task.messages), encode=pytest.fail)
+        to_prompt(0, Prompt("a.csv row 2", task, task.messages), encode=pytest.fail)
 
 
 PIECES = [*(bytes([byte]) for byte in b'",;\t\n\r{}[]:\\\0 \xff\xe9'), b"\xef\xbb\xbf", b"null", b"1e999", b"\\ud800"]

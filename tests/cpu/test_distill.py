@@ -16,8 +16,8 @@ from transformers import AutoTokenizer
 
 import rltrain
 from rltrain import InputError
-from rltrain.backends.fsdp.shard_group import Team
-from rltrain.backends.model_specs import Roster
+from rltrain.backends.fsdp.shard_group import ShardGroup
+from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute
 from rltrain.config.load import load_config
 from rltrain.distributed.deployment import Deployment
@@ -55,7 +55,7 @@ def test_advantages_are_those_of_a_plain_loop(base, models, tmp_path, family, sh
     """The teacher may lack the layers that the policy adapts, and the sampler's log-probs here are random."""
     teacher, lora = models(family, **shape), {"rank": 2, "target_modules": ["q_proj"]}
     config = load_config({**base, "model.lora": lora, "distill": {"teacher": teacher, "coef": 0.3, "only": only}})
-    built = Roster.of(config, Compute(torch.device("cpu"), torch.float32, temperature=0.7)).build(Team())
+    built = ModelSpecs.of(config, Compute(torch.device("cpu"), torch.float32, temperature=0.7)).build(ShardGroup())
     trajectories = tiny.make_trajectories(0, agents=True)
     trajectories[1] = replace(trajectories[1], reward=None)
     estimator = Estimator(config.algorithm, built["policy"], None, None, None, built["teacher"], config.distill)
@@ -104,7 +104,7 @@ def test_either_kind_of_teacher_sees_each_segments_pictures(base, tmp_path):
     expected = oracle.scores(trajectories[0]).detach()
     assert (expected[:2] - expected[2:]).abs().max() > 1e-3
     config = load_config({**base, "model.path": path, "distill.teacher": path})
-    held = Roster.of(config, Compute(torch.device("cpu"), torch.float32)).build(Team())["teacher"]
+    held = ModelSpecs.of(config, Compute(torch.device("cpu"), torch.float32)).build(ShardGroup())["teacher"]
     for scorer in (held, ServedTeacher(make_engine(path)[0])):
         torch.testing.assert_close(scorer.score(trajectories)[0], expected, atol=1e-5, rtol=0)
 

@@ -24,7 +24,7 @@ from rltrain import InputError, RunStoppedError
 from rltrain.backends.fsdp import FsdpBackend
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoints, DamagedError, Manifest, open_checkpoint
-from rltrain.runs.run_log import Ledger
+from rltrain.runs.run_log import RunLog
 
 needs_bubblewrap = pytest.mark.skipif(sys.platform != "linux", reason="a disk of its own needs Linux")
 
@@ -144,12 +144,12 @@ def test_a_failed_background_save_does_not_pass_later_weights_off_as_its_own(set
     def lost(folder):
         raise RunStoppedError("A worker did not finish its save.")
 
-    def end_step_once_it_has_failed(self, *given, real=Ledger.end_step):
+    def end_step_once_it_has_failed(self, *given, real=RunLog.end_step):
         self._writer.submit(int).result()
         real(self, *given)
 
     monkeypatch.setattr(FsdpBackend, "snapshot", lambda self: lost)
-    monkeypatch.setattr(Ledger, "end_step", end_step_once_it_has_failed)
+    monkeypatch.setattr(RunLog, "end_step", end_step_once_it_has_failed)
     with pytest.raises(RunStoppedError, match=r"did not finish its save.*step_2"):
         rltrain.train({**settings["language"], "run.dir": "run", "run.save_in_background": True})
     assert os.listdir("run/checkpoints") == ["step_2"]
@@ -265,14 +265,14 @@ def test_lines_that_are_not_metrics_are_dropped(finished, tmp_path):
 def test_a_second_run_is_turned_away_while_the_first_goes_on(disk, settings, tmp_path, monkeypatch, kind):
     given, outcomes = {**settings[kind], "run.dir": str(tmp_path / "run")}, []
 
-    def end_step(self, step, *rest, real=Ledger.end_step):
+    def end_step(self, step, *rest, real=RunLog.end_step):
         if step == 2:
             before = contents(tmp_path / "run")
             outcomes.append(disk.train(given))
             assert contents(tmp_path / "run") == before
         real(self, step, *rest)
 
-    monkeypatch.setattr(Ledger, "end_step", end_step)
+    monkeypatch.setattr(RunLog, "end_step", end_step)
     assert steps(rltrain.train(given)) == [1, 2]
     [second] = outcomes
     assert second.status == 2 and re.search(r"another process is training in \S+ Wait for it to end", second.error)

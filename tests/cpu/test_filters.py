@@ -23,7 +23,7 @@ from rltrain.config.load import load_config
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.config.schema.run import CheckConfig
 from rltrain.data.order import Order, derive_seed
-from rltrain.data.prompts import Prompt
+from rltrain.data.prompts import TokenizedPrompt
 from rltrain.rollout.episodes import Episode
 from rltrain.rollout.filters import load_filter, varied
 from rltrain.rollout.sources import AheadSource, LiveSource
@@ -56,7 +56,7 @@ class Scripted:
 
 def make_prompts(count):
     tasks = [Task([{"role": "user", "content": f"q{row}"}], str(row), {"level": row}) for row in range(count)]
-    return [Prompt(row, task, np.zeros(1, np.int32), task.messages) for row, task in enumerate(tasks)]
+    return [TokenizedPrompt(row, task, np.zeros(1, np.int32), task.messages) for row, task in enumerate(tasks)]
 
 
 def source(score, rows=200, batch=8, keep=varied, bound=10.0, noise=0.0):

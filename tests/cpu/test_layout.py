@@ -8,7 +8,7 @@ import tiny
 from rltrain import InputError
 from rltrain.backends.batching import balanced_rounds
 from rltrain.config.load import load_config
-from rltrain.distributed.layout import Layout, seat
+from rltrain.distributed.layout import Layout, assign_devices
 from rltrain.models.network import Network
 
 
@@ -18,7 +18,7 @@ def layout(*overrides):
 
 def test_by_default_engines_fill_the_workers_gpus():
     made = layout("trainer.workers=16", "rollout.tp=4")
-    seating = seat(made, {"a": 8, "b": 8, "c": 8}, "GPU", "here")
+    seating = assign_devices(made, {"a": 8, "b": 8, "c": 8}, "GPU", "here")
     assert made.devices == len(seating.nodes) == 16 and len(seating.engines) == 4
     assert sorted(index for seats in seating.engines.values() for index in seats) == sorted(seating.workers)
     assert [seating.nodes[index] for index in seating.workers] == ["a"] * 8 + ["b"] * 8
@@ -26,7 +26,9 @@ def test_by_default_engines_fill_the_workers_gpus():
 
 def test_asynchronous_engines_have_their_own_gpus_and_leave_whole_nodes_to_the_workers():
     groups = "rollout.engine_groups=[{name: s, replicas: 2}, {name: l, tp: 4}]"
-    seating = seat(layout("trainer.workers=8", "rollout.max_staleness=1", groups), {"a": 8, "b": 8}, "GPU", "here")
+    seating = assign_devices(
+        layout("trainer.workers=8", "rollout.max_staleness=1", groups), {"a": 8, "b": 8}, "GPU", "here"
+    )
     assert {seating.nodes[index] for index in seating.workers} == {"a"}
     taken = [*seating.workers, *(index for seats in seating.engines.values() for index in seats)]
     assert sorted(taken) == list(range(14)) and [len(seats) for seats in seating.engines.values()] == [1, 1, 4]
@@ -35,7 +37,7 @@ def test_asynchronous_engines_have_their_own_gpus_and_leave_whole_nodes_to_the_w
 def test_a_frozen_group_never_shares():
     groups = "rollout.engine_groups=[{name: a, replicas: 2}, {name: b, frozen: true}]"
     made = layout("trainer.workers=4", groups, "eval.datasets=[{name: e, engine_group: b}]")
-    seating = seat(made, {"a": 8}, "GPU", "here")
+    seating = assign_devices(made, {"a": 8}, "GPU", "here")
     assert made.devices == 5 and seating.engines["b/0"][0] not in seating.workers
 
 
@@ -49,7 +51,7 @@ def test_a_frozen_group_never_shares():
 )
 def test_a_layout_that_does_not_fit_says_what_is_missing(overrides, free, message):
     with pytest.raises(InputError, match=message):
-        seat(layout(*overrides), dict(zip("ab", free, strict=False)), "GPU", "here")
+        assign_devices(layout(*overrides), dict(zip("ab", free, strict=False)), "GPU", "here")
 
 
 @pytest.mark.parametrize("tuned", [True, False])

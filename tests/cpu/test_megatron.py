@@ -21,11 +21,11 @@ from user_code import Total
 import rltrain
 from rltrain import InputError, RunStoppedError
 from rltrain.backends.megatron import kernels
-from rltrain.backends.model_specs import Roster
+from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute
 from rltrain.cli import main
 from rltrain.config.load import load_config
-from rltrain.distributed.cluster import Site
+from rltrain.distributed.cluster import Cluster
 from rltrain.models.routing import inspect_routing
 from rltrain.runs import rollout_files
 from rltrain.types import Segment, StopReason, Trajectory
@@ -115,11 +115,11 @@ def workers(base, tmp_path):
             stack.close()
             trainer = {"backend": "megatron", "micro_batch_tokens": 60, **LAYOUTS[layout]}
             config = load_config({**base, "model.path": path, "trainer": trainer, "cluster.timeout_s": 200, **changes})
-            site, rollout = Site(config, stack), config.rollout
+            site, rollout = Cluster(config, stack), config.rollout
             site.reserve(tmp_path)
             dtype = site.dtype(config.model.dtype)
             compute = Compute(torch.device("cpu"), dtype, rollout.temperature, 60, False, rollout.routing_replay)
-            models = site.build_models(Roster.of(config, compute), "ppo")
+            models = site.build_models(ModelSpecs.of(config, compute), "ppo")
             links = models["policy"].call.func.__self__._links
             return models, lambda call: warm.in_actors(links, call)
 

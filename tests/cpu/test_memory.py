@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 from user_code import Total
 
-from rltrain.backends.fsdp.shard_group import Team
-from rltrain.backends.model_specs import Roster
+from rltrain.backends.fsdp.shard_group import ShardGroup
+from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute
 from rltrain.config.load import load_config
 from rltrain.engines.torch import TorchEngine
@@ -73,7 +73,7 @@ def terms(phase):
 
 def built(config):
     compute = Compute(torch.device("cpu"), getattr(torch, config.model.dtype), 0.7, config.trainer.micro_batch_tokens)
-    return Roster.of(config, compute).build(Team())
+    return ModelSpecs.of(config, compute).build(ShardGroup())
 
 
 def unshared(answers=ANSWERS, length=PROMPT + ANSWER):

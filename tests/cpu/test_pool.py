@@ -18,26 +18,26 @@ from test_engine import requests
 from test_routing import biased, own_experts
 
 from rltrain import InputError, RunStoppedError
-from rltrain.backends.proxy import taking_turns
+from rltrain.backends.proxy import colocated
 from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.pool import EnginePool, Updates
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import LostError, RltrainError
-from rltrain.rpc.client import Link, pending
-from rltrain.rpc.server import Host
+from rltrain.rpc.client import RpcClient, pending
+from rltrain.rpc.server import RpcServer
 from rltrain.types import Request, Sampling, Trajectory
-from rltrain.weight_sync.sync import Publisher
+from rltrain.weight_sync.sync import WeightSync
 
 PROBE = Request([6 + i % 20 for i in range(40)], Sampling(8), -1, 0)
 LONG = Sampling(150)
 LOADING = threading.Lock()  # transformers patches its classes while it loads, and two threads would leave them patched.
 
 
-class ThreadLink(Link):
+class ThreadLink(RpcClient):
     def __init__(self, spec, log):
         self.server, self.log, self.frozen, self.open_calls = TorchServer(spec), log, False, []
-        self.host, self.loop, self.ended = Host(self.server), asyncio.new_event_loop(), asyncio.Event()
+        self.host, self.loop, self.ended = RpcServer(self.server), asyncio.new_event_loop(), asyncio.Event()
         threading.Thread(target=self.run, daemon=True).start()
 
     def run(self):
@@ -83,7 +83,7 @@ class Rig:
         self.spec = ServerSpec("torch", ModelConfig(path=path), "cpu", "float32", 512, **spec)
         updates = Updates(rest_trainer=partial(self.log.append, "rest") if shares else None) if trained else None
         self.pool = EnginePool({f"main/{i}": self.launch for i in range(count)}, updates, timeout_s, restarts)
-        self.publisher = Publisher(self.backend.publish if trained else None, self.pool, PROBE, adapter=False)
+        self.publisher = WeightSync(self.backend.publish if trained else None, self.pool, PROBE, adapter=False)
         self.pool.launch()
         self.publisher.publish(0)
         self.pool.await_launch()
@@ -253,7 +253,7 @@ def test_cancelling_aborts_the_request_in_the_server(rig):
 
 def test_on_a_shared_device_each_side_makes_room_before_the_other_works(rig):
     made = rig(count=1, shares=True)
-    policy = taking_turns(made.backend, made.pool.sleep)
+    policy = colocated(made.backend, made.pool.sleep)
 
     def events(act):
         made.log.clear()

@@ -112,7 +112,7 @@ def test_a_folder_that_a_live_host_holds_is_refused_even_where_locks_are_not_sha
     folder = train()
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: "live-host")
-        other = run_lock.Lease(folder)
+        other = run_lock.RunLock(folder)
         other.acquire()
     other._lock.release()
     with pytest.raises(InputError, match="a process on live-host is training"):

@@ -15,11 +15,11 @@ from rltrain import InputError
 from rltrain.algorithms.batch import Targets, padded
 from rltrain.algorithms.losses import Aggregation
 from rltrain.algorithms.objectives import PolicyLoss
-from rltrain.backends.model_specs import Roster
+from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute
 from rltrain.config.load import load_config
 from rltrain.config.schema.algorithm import AlgorithmConfig
-from rltrain.distributed.cluster import Site
+from rltrain.distributed.cluster import Cluster
 from rltrain.learning.estimator import Estimator
 from rltrain.types import Segment, StopReason, Trajectory
 
@@ -76,10 +76,10 @@ def assert_like_transformers(base, checkpoint, tmp_path):
         optim = {"betas": [0, 0.9], "max_grad_norm": None}  # AdamW's first moment is then the gradient.
         config = load_config({**base, "model.path": checkpoint, "optim": optim, **changes})
         with ExitStack() as stack:
-            site = Site(config, stack)
+            site = Cluster(config, stack)
             site.reserve(tmp_path)
             compute = Compute(torch.device("cpu"), torch.float32, micro_batch_tokens=70)
-            policy = site.build_models(Roster.of(config, compute), "ppo")["policy"]
+            policy = site.build_models(ModelSpecs.of(config, compute), "ppo")["policy"]
             torch.testing.assert_close(policy.score(trajectories), wanted, atol=1e-5, rtol=0)
             policy.step(trajectories, PolicyLoss(AlgorithmConfig(), targets, aggregation), 0.0)
             policy.save(tmp_path / "saved")
@@ -139,4 +139,4 @@ def test_megatron_refuses_a_vision_language_model_from_its_config_alone(base, tm
     key = "model.path" if role == "policy" else "distill.teacher"
     config = load_config({**base, "trainer.backend": "megatron", key: tmp_path / "sees"})
     with pytest.raises(InputError, match=rf"vision-language.*the {role}, .*sees, is one \({kind}\).*backend=fsdp"):
-        Site(config, ExitStack())
+        Cluster(config, ExitStack())

@@ -11,7 +11,7 @@ import warm
 
 from rltrain import InputError, RunStoppedError
 from rltrain.runs import rollout_files
-from rltrain.weight_sync.sync import Publisher
+from rltrain.weight_sync.sync import WeightSync
 
 pytestmark = pytest.mark.vllm
 
@@ -158,8 +158,8 @@ def test_in_bf16_a_stale_adapter_is_caught_though_it_hides_within_the_gap(train,
 
 
 def test_a_publish_that_never_happens_stops_the_run(train, monkeypatch):
-    real = Publisher.publish
-    monkeypatch.setattr(Publisher, "publish", lambda self, version: version == 2 or real(self, version))
+    real = WeightSync.publish
+    monkeypatch.setattr(WeightSync, "publish", lambda self, version: version == 2 or real(self, version))
     with pytest.raises(RunStoppedError, match=r"step 3: a sync was dropped\. Version 1 sampled"):
         train(**VLLM)
 

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from rltrain.rpc.client import Link, ProcessLink
+from rltrain.rpc.client import ProcessClient, RpcClient
 
 
 class Switchable:
@@ -30,7 +30,7 @@ class Switchable:
         return getattr(self.server, name)
 
 
-class Kept(Link):
+class Kept(RpcClient):
     def __init__(self, link):
         self.link = link
 
@@ -58,7 +58,7 @@ class Engines:
 @contextmanager
 def local_engine():
     """For runs without Ray."""
-    engines = Engines(lambda make_server: ProcessLink(make_server, {}))
+    engines = Engines(lambda make_server: ProcessClient(make_server, {}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("rltrain.distributed.cluster.ProcessLink", lambda make_server, _: engines.start("", make_server))
         yield engines
@@ -90,17 +90,19 @@ def cluster():
     import ray
 
     from rltrain.distributed import ray_runtime
-    from rltrain.distributed.actors import ActorLink, EngineActor, WorkerActor
+    from rltrain.distributed.actors import ActorClient, EngineActor, WorkerActor
     from rltrain.distributed.placement import Placement
 
     settings, workers = ({"OMP_NUM_THREADS": "1"}, {"GLOO_SOCKET_IFNAME": "lo"}, sys.path), {}
-    engines = Engines(lambda make_server: ActorLink(ray.remote(num_cpus=0)(EngineActor).remote(make_server, *settings)))
+    engines = Engines(
+        lambda make_server: ActorClient(ray.remote(num_cpus=0)(EngineActor).remote(make_server, *settings))
+    )
 
     def start_worker(self, rank, threads):
         if rank not in workers:
             workers[rank] = ray.remote(num_cpus=0, concurrency_groups={"aside": 1})(WorkerActor).remote(*settings)
         workers[rank].__ray_call__.remote(leave_group)
-        return ActorLink(workers[rank])
+        return ActorClient(workers[rank])
 
     with ray_runtime.private(cpus=4, gpus=0), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Placement, "start_worker", start_worker)

@@ -48,7 +48,7 @@ class Output(threading.Thread):
         return self.data[: self.limit].decode(errors="replace")
 
 
-class Warden:
+class SandboxSupervisor:
     def __init__(self, contained: bool, timeout_s: float, limits: dict[str, int]) -> None:
         self.contained, self.timeout_s = contained, timeout_s
         self.memory, self.files = limits["memory_mb"] * MB, limits["files_mb"] * MB
@@ -204,7 +204,7 @@ def main() -> None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlgym-", ignore_cleanup_errors=True))
             stack.enter_context(contextlib.chdir(folder))
             os.environ.update(HOME=folder, TMPDIR=folder)
-        warden = Warden(request["contained"], request["timeout_s"], request["limits"])
+        warden = SandboxSupervisor(request["contained"], request["timeout_s"], request["limits"])
         json.dump(warden.run(request["code"], request["stdin"]), sys.stdout)
 
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from rltrain.backends.fsdp.optimizer import Optimizer, local, whole
 from rltrain.backends.fsdp.scorer import FsdpScorer, load_for
-from rltrain.backends.fsdp.shard_group import ShardedTeam, Team
+from rltrain.backends.fsdp.shard_group import FsdpShardGroup, ShardGroup
 from rltrain.backends.protocol import Compute, Loss, StepResult
-from rltrain.backends.results import Tally, add_metrics, check_finite
+from rltrain.backends.results import WorkerResult, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
@@ -24,7 +24,7 @@ from rltrain.models.loading import checkpoint_layers
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.types import Trajectory
-from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 
 class FsdpBackend(FsdpScorer):
@@ -36,9 +36,9 @@ class FsdpBackend(FsdpScorer):
         optim: OptimConfig,
         compute: Compute,
         seed: int,
-        team: Team | None = None,
+        team: ShardGroup | None = None,
     ) -> None:
-        team = team or Team()
+        team = team or ShardGroup()
         self._role, self._path, self._config = role, path, config
         network = load_for(team, path, config, compute, trained=not config.lora.rank)
         super().__init__(network, compute, team, load_value_head(path, network) if role == "critic" else None)
@@ -46,7 +46,7 @@ class FsdpBackend(FsdpScorer):
         self._initial = InitialAdapter(config.lora.init if team.writes and team.shard == 0 else None)
         self._frozen = frozen_checksum(p for p in network.model.parameters() if not p.requires_grad)
         # FSDP makes its own bf16 copies as it gathers.
-        reduces = compute.dtype != torch.float32 and not config.lora.rank and not isinstance(team, ShardedTeam)
+        reduces = compute.dtype != torch.float32 and not config.lora.rank and not isinstance(team, FsdpShardGroup)
         masters = _reduce(network.model, compute.dtype) if reduces else {}
         self._prepare(config, role)
         if config.gradient_checkpointing:
@@ -57,7 +57,7 @@ class FsdpBackend(FsdpScorer):
         self._published_shards = [local(parameter) for parameter in parameters.values()]
 
     def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
-        team, tally = self._team, Tally.of(trajectories, self._team.reports)
+        team, tally = self._team, WorkerResult.of(trajectories, self._team.reports)
         try:
             with self._working(), self.network.replaying():
                 for outputs, last in self._forward(trajectories, loss.needs_entropy):
@@ -81,14 +81,14 @@ class FsdpBackend(FsdpScorer):
     def halt(self) -> int:
         return self._optimizer.updates.halt()
 
-    def publish(self, sender: WeightSender, version: int) -> Receipt:
+    def publish(self, sender: WeightSender, version: int) -> SyncManifest:
         with self._working(self._published_shards):  # An engine on the same device needs the rest of its memory.
             return sender(self._published(), version)
 
     def _published(self) -> Iterator[tuple[str, Tensor]]:
         compute, in_fp32 = self._compute, kept_in_fp32(self.network.model)
         for name, parameter in self._optimizer.parameters.items():
-            dtype = compute.dtype if isinstance(self._team, ShardedTeam) and name not in in_fp32 else parameter.dtype
+            dtype = compute.dtype if isinstance(self._team, FsdpShardGroup) and name not in in_fp32 else parameter.dtype
             yield name, whole(parameter.detach().to(compute.device, dtype))
 
     def save(self, folder: Path) -> None:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from rltrain.backends.batching import balanced_rounds, token_budget
 from rltrain.backends.fsdp.optimizer import local
-from rltrain.backends.fsdp.shard_group import Root, ShardedTeam, Team
+from rltrain.backends.fsdp.shard_group import FsdpShardGroup, Root, ShardGroup
 from rltrain.backends.protocol import Compute, Outputs
-from rltrain.backends.results import FILLER, Tally, members_of, outputs_of
+from rltrain.backends.results import FILLER, WorkerResult, members_of, outputs_of
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
-from rltrain.models.cpu_offload import Parking
+from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.loading import load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
@@ -26,14 +26,18 @@ from rltrain.types import Segment, Trajectory
 class FsdpScorer:
     """Every worker of the team gets the same calls, and returns the same results."""
 
-    def __init__(self, network: Network, compute: Compute, team: Team, value_head: nn.Linear | None = None) -> None:
+    def __init__(
+        self, network: Network, compute: Compute, team: ShardGroup, value_head: nn.Linear | None = None
+    ) -> None:
         self.network, self._compute, self._team, self._value_head = network, compute, team, value_head
-        self._root, self._parking = Root(network.model, value_head), Parking()
+        self._root, self._parking = Root(network.model, value_head), CpuOffload()
 
     @staticmethod
-    def frozen(role: str, path: str, config: ModelConfig, compute: Compute, team: Team | None = None) -> "FsdpScorer":
+    def frozen(
+        role: str, path: str, config: ModelConfig, compute: Compute, team: ShardGroup | None = None
+    ) -> "FsdpScorer":
         """The model as a run starts from it."""
-        team = team or Team()
+        team = team or ShardGroup()
         network = load_for(team, path, config, compute, trained=False)
         if config.lora.init:
             add_lora(network, config.lora, seed=0)
@@ -44,7 +48,7 @@ class FsdpScorer:
 
     def _prepare(self, config: ModelConfig, role: str) -> None:
         network, team = self.network, self._team
-        if isinstance(team, ShardedTeam):
+        if isinstance(team, FsdpShardGroup):
             team.divide(self._root)
         with self._working(), torch.no_grad():
             self._root(partial(choose_path, network, config, role))
@@ -56,14 +60,14 @@ class FsdpScorer:
             raise InputError(f"trainer.parallel.cp needs the tuned path, and the {role} takes the plain one.")
         network.sequence_group = team.sequence_group
         if network.sight:
-            network.sight.always_looks = isinstance(team, ShardedTeam)
+            network.sight.always_looks = isinstance(team, FsdpShardGroup)
         self._shards = [local(parameter) for parameter in self._root.parameters()]
         if self._compute.on_policy and self._compute.dtype != torch.float32 and self._value_head is None:
             use_fp32_head(network)
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory], replay: bool = True) -> Tensor:
-        tally = Tally.of(trajectories, self._team.reports)
+        tally = WorkerResult.of(trajectories, self._team.reports)
         with self._working(), self.network.replaying() if replay else nullcontext():
             for outputs, _ in self._forward(trajectories, with_entropy=False):
                 tally.place(outputs)
@@ -114,8 +118,8 @@ class AdapterOff:
         self._policy.rest()
 
 
-def load_for(team: Team, path: str, config: ModelConfig, compute: Compute, trained: bool) -> Network:
-    if isinstance(team, ShardedTeam):
+def load_for(team: ShardGroup, path: str, config: ModelConfig, compute: Compute, trained: bool) -> Network:
+    if isinstance(team, FsdpShardGroup):
         dtype = torch.float32 if compute.dtype == torch.float32 else None
         return load_network(path, config, torch.device("cpu"), dtype)
     # Weights that will be trained load in fp32, so that their masters keep every bit of the file.

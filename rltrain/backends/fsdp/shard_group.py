@@ -28,7 +28,7 @@ class Root(nn.Module):
         return work()
 
 
-class Team:
+class ShardGroup:
     """One worker, which divides nothing."""
 
     size = 1
@@ -56,7 +56,7 @@ class Team:
         return [value]
 
 
-class ShardedTeam(Team):
+class FsdpShardGroup(ShardGroup):
     """All workers of the default process group. Neighbours share a sequence, and a copy of the model."""
 
     def __init__(self, config: FsdpConfig, compute: Compute, cp: int) -> None:

@@ -13,17 +13,17 @@ from torch import Tensor
 from rltrain.backends.megatron.configs import buffer_config
 from rltrain.backends.megatron.export import export_adapter, export_whole
 from rltrain.backends.megatron.optimizer import MOMENTS, Optimizer
-from rltrain.backends.megatron.parallel_dims import Grid
+from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.publishing import whole_tensors
 from rltrain.backends.megatron.scorer import MegatronScorer
 from rltrain.backends.protocol import Compute, Loss, Outputs, StepResult
-from rltrain.backends.results import Tally, add_metrics, check_finite
+from rltrain.backends.results import WorkerResult, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.adapters import InitialAdapter
 from rltrain.types import Trajectory
-from rltrain.weight_sync.buckets import Receipt, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 
 class MegatronBackend(MegatronScorer):
@@ -35,7 +35,7 @@ class MegatronBackend(MegatronScorer):
         optim: OptimConfig,
         compute: Compute,
         seed: int,
-        grid: Grid,
+        grid: ParallelDims,
     ) -> None:
         super().__init__(role, path, config, compute, seed, grid)
         for weight in self._weights:
@@ -61,7 +61,7 @@ class MegatronBackend(MegatronScorer):
 
     def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
         self._wake()
-        grid, optimizer, tally = self._grid, self._optimizer, Tally.of(trajectories, self._grid.reports)
+        grid, optimizer, tally = self._grid, self._optimizer, WorkerResult.of(trajectories, self._grid.reports)
         tokens = sum(trajectory.sampled_count for trajectory in trajectories)
 
         def finish(outputs: Outputs, drafts: Tensor | None) -> Tensor:
@@ -102,7 +102,7 @@ class MegatronBackend(MegatronScorer):
     def halt(self) -> int:
         return self._optimizer.updates.halt()
 
-    def publish(self, sender: WeightSender, version: int) -> Receipt:
+    def publish(self, sender: WeightSender, version: int) -> SyncManifest:
         # An engine on the same device needs the rest of its memory.
         self._wake([tensor for weight in self._trained for tensor in weight.tensors])
         weights = [weight for weight in self._distinct if not weight.is_mtp]  # Engines do not use those.

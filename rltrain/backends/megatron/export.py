@@ -11,7 +11,7 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHT
 
 from rltrain.backends.megatron.files import HEAD, ModelFiles
 from rltrain.backends.megatron.lora import peft_layers
-from rltrain.backends.megatron.parallel_dims import Grid
+from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.tensor_files import Piece
 from rltrain.models.experts import apart
@@ -23,7 +23,7 @@ _ONE_FILE_BYTES = 2**31
 """A larger model has a file from each worker."""
 
 
-def export_adapter(own: dict[str, Piece], skeleton: Network, base: str, grid: Grid, folder: Path) -> None:
+def export_adapter(own: dict[str, Piece], skeleton: Network, base: str, grid: ParallelDims, folder: Path) -> None:
     """`own` is this worker's share of the trained tensors."""
     _take_adapters(own, skeleton, grid)
     if grid.rank == 0:
@@ -31,7 +31,7 @@ def export_adapter(own: dict[str, Piece], skeleton: Network, base: str, grid: Gr
 
 
 def export_whole(
-    own: dict[str, Piece], plan: Plan, files: ModelFiles, skeleton: Network, grid: Grid, folder: Path
+    own: dict[str, Piece], plan: Plan, files: ModelFiles, skeleton: Network, grid: ParallelDims, folder: Path
 ) -> None:
     """In fp32, with any adapter merged. What was not trained stays as it is in the model's files."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -64,16 +64,16 @@ def export_whole(
             save_value_head(value_head, folder)
 
 
-def _from_all(tensors: dict[str, Tensor], grid: Grid) -> dict[str, Tensor]:
+def _from_all(tensors: dict[str, Tensor], grid: ParallelDims) -> dict[str, Tensor]:
     return {name: tensor for share in grid.gather(tensors) for name, tensor in share.items()}
 
 
-def _take_adapters(own: dict[str, Piece], skeleton: Network, grid: Grid) -> None:
+def _take_adapters(own: dict[str, Piece], skeleton: Network, grid: ParallelDims) -> None:
     for name, tensor in _from_all({name: own.pop(name).tensor for name in list(own) if ".lora_" in name}, grid).items():
         skeleton.model.get_parameter(name).data = tensor
 
 
-def _write(own: dict[str, Tensor], grid: Grid, folder: Path) -> None:
+def _write(own: dict[str, Tensor], grid: ParallelDims, folder: Path) -> None:
     sizes = grid.gather({key: tensor.nbytes for key, tensor in own.items()})
     total, metadata = sum(sum(share.values()) for share in sizes), {"format": "pt"}
     if total <= _ONE_FILE_BYTES:

@@ -13,7 +13,7 @@ from rltrain.config.schema.trainer import TrainerConfig
 T = TypeVar("T")
 
 
-class Grid:
+class ParallelDims:
     def __init__(self, trainer: TrainerConfig, timeout_s: float) -> None:
         self.trainer, parallel, own = trainer, trainer.parallel, trainer.megatron
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

@@ -18,16 +18,16 @@ from rltrain.backends.megatron.files import ModelFiles
 from rltrain.backends.megatron.kernels import choose_kernels
 from rltrain.backends.megatron.lora import Adapters
 from rltrain.backends.megatron.packing import Packer
-from rltrain.backends.megatron.parallel_dims import Grid
+from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.megatron.stage import Stage
 from rltrain.backends.megatron.weights import Reader, Weight, find_weights
 from rltrain.backends.protocol import Compute, Outputs
-from rltrain.backends.results import Tally, members_of, outputs_of
+from rltrain.backends.results import WorkerResult, members_of, outputs_of
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.architecture import kept_in_fp32
-from rltrain.models.cpu_offload import Parking
+from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.export import load_value_head
 from rltrain.models.loading import skeleton
 from rltrain.models.lora import add_lora
@@ -42,9 +42,11 @@ Finish = Callable[[Outputs, Tensor | None], Tensor]
 class MegatronScorer:
     """Every worker gets the same calls, and returns the same results."""
 
-    def __init__(self, role: str, path: str, config: ModelConfig, compute: Compute, seed: int, grid: Grid) -> None:
+    def __init__(
+        self, role: str, path: str, config: ModelConfig, compute: Compute, seed: int, grid: ParallelDims
+    ) -> None:
         """The tensors have no values yet."""
-        self._role, self._compute, self._grid, self._parking = role, compute, grid, Parking()
+        self._role, self._compute, self._grid, self._parking = role, compute, grid, CpuOffload()
         self._plan, own = Plan.of(path, grid.trainer, role), grid.trainer.megatron
         self._files, hf = ModelFiles(path), self._plan.hf
         hf.tie_word_embeddings = hf.tie_word_embeddings and self._files.tie()
@@ -74,7 +76,7 @@ class MegatronScorer:
             log.info(f"The {role} sends tokens to its experts with DeepEP.")
 
     @staticmethod
-    def frozen(role: str, path: str, config: ModelConfig, compute: Compute, grid: Grid) -> "MegatronScorer":
+    def frozen(role: str, path: str, config: ModelConfig, compute: Compute, grid: ParallelDims) -> "MegatronScorer":
         """The model as a run starts from it."""
         scorer = MegatronScorer(role, path, config, compute, 0, grid)
         for stage in scorer.stages:
@@ -113,7 +115,7 @@ class MegatronScorer:
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory], replay: bool = True) -> Tensor:
         self._wake()
-        tally = Tally.of(trajectories, self._grid.reports)
+        tally = WorkerResult.of(trajectories, self._grid.reports)
 
         def finish(outputs: Outputs, _: Tensor | None) -> Tensor:
             tally.place(outputs)

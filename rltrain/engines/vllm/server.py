@@ -26,7 +26,7 @@ from rltrain.engines.vllm.updates import AdapterFile, adapter_request
 from rltrain.errors import InputError, LostError, RunStoppedError
 from rltrain.models.loading import inspect_model
 from rltrain.types import Completion, Experts, Request, StopReason
-from rltrain.weight_sync.buckets import Parcel, checksum
+from rltrain.weight_sync.buckets import WeightBucket, checksum
 
 T = TypeVar("T")
 _CORE_DIED = "vLLM's engine core died"
@@ -117,7 +117,7 @@ class VllmServer:
         lora = self._spec.model.lora
         await self._workers("rltrain_begin", lora.rank, lora.alpha or 2 * lora.rank)
 
-    async def receive(self, parcel: Parcel) -> None:
+    async def receive(self, parcel: WeightBucket) -> None:
         await self._workers("rltrain_receive", pickle.dumps(parcel))
 
     async def commit(self, version: int, checksums: Mapping[str, int]) -> list[str]:

@@ -10,7 +10,7 @@ from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed.layout import Layout
 from rltrain.engines.torch import BYTES_PER_LOGIT, PROMPT_TOKENS
 from rltrain.engines.vllm.arguments import gpu_share
-from rltrain.tools.rehearsal.model_shape import Anatomy, count
+from rltrain.tools.rehearsal.model_shape import ModelShape, count
 from rltrain.tools.rehearsal.worker_memory import Term, Workers, amount, total
 from rltrain.weight_sync.transport import BUCKET_BYTES
 
@@ -91,7 +91,7 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
         anatomy = workers.models["policy"]
         if group.model or (group.frozen and model.lora.rank):
             plain = model.model_copy(update={"lora": LoraConfig()})
-            anatomy = Anatomy.of(group.model or str(model.path), plain if group.frozen else model)
+            anatomy = ModelShape.of(group.model or str(model.path), plain if group.frozen else model)
         engine = _Engine(config, layout, group, anatomy, width, longest_prompt)
         if with_vllm:
             engines[name] = Phase(f"vLLM x {group.replicas}, tp {group.tp}", engine.on_vllm())
@@ -120,7 +120,7 @@ class _Engine:
     config: Config
     layout: Layout
     group: EngineGroupConfig
-    model: Anatomy
+    model: ModelShape
     width: int
     prompt: int
 

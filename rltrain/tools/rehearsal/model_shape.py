@@ -43,7 +43,7 @@ def count(blocks: Iterable[Block], *kinds: Kind) -> int:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelShape:
     config: Any
     """transformers', of the text model. Where the layers each have their own, the first's."""
     layers: list[list[Block]]
@@ -55,7 +55,7 @@ class Anatomy:
     """Whether it is likely to take the tuned path. Only a probe of the real weights decides that."""
 
     @classmethod
-    def of(cls, path: str, settings: ModelConfig, critic: bool = False) -> "Anatomy":
+    def of(cls, path: str, settings: ModelConfig, critic: bool = False) -> "ModelShape":
         trust = settings.trust_remote_code
         with loading(path), torch.device("meta"):
             config = read_config(path, trust)

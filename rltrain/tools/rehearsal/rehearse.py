@@ -13,7 +13,7 @@ from rltrain.config.reward_rules import term_key
 from rltrain.config.schema import Config
 from rltrain.errors import InputError, RltrainError, RunStoppedError
 from rltrain.launch.inputs import Inputs, read_inputs
-from rltrain.launch.step_plan import Course
+from rltrain.launch.step_plan import StepPlan
 from rltrain.launch.train import run
 from rltrain.rewards.judge import Judge
 from rltrain.rewards.scoring import Rewards
@@ -77,7 +77,7 @@ def _prepare(draft: Draft, folder: Path) -> Config:
 
     check_layout(config)
     prompts, cache = Prompts(config, inputs), config.rollout.cache_tokens
-    longest, course = prompts.longest(None), Course(config, prompts.train, inputs.saved_steps)
+    longest, course = prompts.longest(None), StepPlan(config, prompts.train, inputs.saved_steps)
     if cache and cache < (length := prompts.max_length(None)):
         raise InputError(f"rollout.cache_tokens={cache} is less than a prompt and its answer, {length}.")
     start = real_folder.likely_starting_point(config.run.resume)

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rlgym.scoring.numbers import as_text
 from rltrain.config.schema.reward import RewardConfig
-from rltrain.data.prompts import Posed
+from rltrain.data.prompts import Prompt
 from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
 from rltrain.rewards.scoring import Rewards
@@ -18,7 +18,7 @@ _ROWS = 8
 _WRONG = "I am not sure."
 
 
-def try_reward(rewards: Rewards, config: RewardConfig, sets: Sequence[Sequence[Posed]]) -> str:
+def try_reward(rewards: Rewards, config: RewardConfig, sets: Sequence[Sequence[Prompt]]) -> str:
     """Returns a sentence about the scores."""
     rows = [row for posed in sets for row in _sample(posed)]
     scored: dict[str, list[float]] = {}
@@ -45,7 +45,7 @@ def unhandled_failures(config: RewardConfig) -> dict[Failure, str]:
     return {failure: f"reward.{key}" for failure, key in settings.items() if isinstance(getattr(config, key), str)}
 
 
-def _call(row: Posed, response: str) -> RewardCall:
+def _call(row: Prompt, response: str) -> RewardCall:
     transcript = [*row.messages, {"role": "assistant", "content": response}]
     return RewardCall(response, replace(row.task, transcript=transcript), seed=0, env=row.env)
 
@@ -62,7 +62,7 @@ def _refuse_failure(outcome: Outcome, config: RewardConfig, where: str) -> None:
         )
 
 
-def _sample(posed: Sequence[Posed]) -> list[Posed]:
+def _sample(posed: Sequence[Prompt]) -> list[Prompt]:
     """Rows from all over, and the first of each layout: a fault often lies in one source's rows alone."""
     layouts: dict[object, int] = {}
     for index, item in enumerate(posed):

@@ -12,7 +12,7 @@ from rltrain.backends.protocol import Compute
 from rltrain.config.adapter import model_at
 from rltrain.config.schema import Config
 from rltrain.models.head import CHUNK_LOGITS
-from rltrain.tools.rehearsal.model_shape import Anatomy, Block, count
+from rltrain.tools.rehearsal.model_shape import Block, ModelShape, count
 
 # The backward pass holds a chunk's logits, scaled logits and log-probs, and the last chunk's gradient.
 _BYTES_PER_LOGIT = 16
@@ -61,16 +61,16 @@ class Workers:
         self._megatron = config.trainer.backend == "megatron"
         self._sharded = config.trainer.workers > 1 or config.trainer.fsdp.cpu_offload
         assert model.path
-        self.models = {"policy": Anatomy.of(model.path, model)}
+        self.models = {"policy": ModelShape.of(model.path, model)}
         if config.algorithm.advantage == "gae":
             critic = critic_model(model, config.critic.path or model.path)
-            self.models["critic"] = Anatomy.of(str(critic.path), critic, critic=True)
+            self.models["critic"] = ModelShape.of(str(critic.path), critic, critic=True)
         self._learners = [role for role in self.models if role == "critic" or not config.critic.only]
         if config.algorithm.kl.coef and (model.lora.init or not model.lora.rank):
             self.models["reference"] = self.models["policy"]
         if config.distill.teacher:
             teacher = model_at(model, config.distill.teacher)
-            self.models["teacher"] = Anatomy.of(str(teacher.path), teacher)
+            self.models["teacher"] = ModelShape.of(str(teacher.path), teacher)
 
     def each(self) -> list[Worker]:
         """One for each place in the pipeline."""
@@ -121,7 +121,7 @@ class Workers:
         how = f"{tokens} tokens x {per_token / 1024:.0f} KiB + {amount(logits)} logits x {_BYTES_PER_LOGIT} bytes"
         return Term("the teacher's pass", tokens * per_token + logits * _BYTES_PER_LOGIT, how)
 
-    def _gathered(self, model: Anatomy, trains: bool = True) -> Term:
+    def _gathered(self, model: ModelShape, trains: bool = True) -> Term:
         width, layer = self._width, max(model.layers, key=count)
         if self._trainer.fsdp.reshard:
             weights, trained, each = count(model.outside) + 2 * count(layer), _trained(layer), width + 4
@@ -207,7 +207,7 @@ class Workers:
             tokens = min(tokens, -(-answers * cp * trainer.parallel.tp // trainer.workers) * self._length)
         return -(-max(tokens, self._length) // cp)
 
-    def _activations(self, model: Anatomy, layers: list[list[Block]], micro_batches: int = 1) -> Term:
+    def _activations(self, model: ModelShape, layers: list[list[Block]], micro_batches: int = 1) -> Term:
         tokens, own, checkpoints = self._tokens(), self._trainer.megatron, self._config.model.gradient_checkpointing
         if self._megatron:
             checkpoints = with_recomputation(own.args, checkpoints).get("recompute_method") == "uniform"
@@ -221,7 +221,7 @@ class Workers:
         size = tokens * (len(layers) * state * micro_batches + max(saved))
         return Term("activations", size, f"{tokens} tokens x ({how})")
 
-    def _saved(self, model: Anatomy, layer: list[Block], tokens: int) -> float:
+    def _saved(self, model: ModelShape, layer: list[Block], tokens: int) -> float:
         """The bytes that a layer's forward pass keeps for its backward pass."""
         width, hidden, own, tp = self._width, model.hidden, self._trainer.megatron, self._trainer.parallel.tp
         key, value = (model.heads * each * bool(count(layer, "attention")) for each in model.head_widths)
