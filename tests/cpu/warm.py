@@ -60,7 +60,9 @@ def local_engine():
     """For runs without Ray."""
     engines = Engines(lambda make_server: ProcessClient(make_server, {}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rltrain.distributed.cluster.ProcessLink", lambda make_server, _: engines.start("", make_server))
+        patch.setattr(
+            "rltrain.distributed.cluster.ProcessClient", lambda make_server, _: engines.start("", make_server)
+        )
         yield engines
     for link in engines.links.values():
         link.close()

@@ -43,7 +43,7 @@ def adapter_request(serial: int) -> LoRARequest:
 
 @dataclass(frozen=True)
 class AdapterFile:
-    """A `Parcel` of the adapter in a folder, which each rank reads for itself."""
+    """A `WeightBucket` of the adapter in a folder, which each rank reads for itself."""
 
     folder: str
 
