@@ -57,7 +57,7 @@ def main() -> None:
         "Waiting, synchronous": measure(work["step"], staleness=0),
         "Waiting, `rollout.max_staleness=1`": measure(work["step"], staleness=1),
     }
-    print("\n| Run | Seconds per step | Waiting for samples | Update | Publish |\n|---|---|---|---|---|")
+    print("\n| Run | Seconds per step | Waiting for samples | Update | Weight sync |\n|---|---|---|---|---|")
     for name, times in results.items():
         print(f"| {name} | {' | '.join(f'{seconds:.2f}' for seconds in times.values())} |")
     _, synchronous, asynchronous = (times["step"] for times in results.values())

@@ -2,7 +2,7 @@
 
     uv run python benchmarks/weight_sync.py [--model NAME] [--engine vllm|torch]
 
-A sync is all that a publish does but for its probe: pause, pack, send, load, compare checksums, and resume. It runs on
+What is timed is a sync without its probe: pause, pack, send, load, compare checksums, and resume. It runs on
 a GPU where there is one. Both sides have one thread, and each figure is the median of several, after a warm-up.
 """
 
@@ -45,7 +45,7 @@ def sync_s(backend: FsdpBackend, spec: ServerSpec, through_cpu: bool) -> float:
     launch = partial(ProcessClient, cloudpickle.dumps(partial(make_server, spec)), {"OMP_NUM_THREADS": "1"})
     probe = Request([3], Sampling(1), group=0, seed=0)
     with closing(EnginePool({"main/0": launch}, Updates(through_cpu=through_cpu), 600, 0)) as pool:
-        whole = median_s(lambda: pool.accept(backend.publish(pool.sender(), 0), probe))
+        whole = median_s(lambda: pool.accept(backend.send_weights(partial(pool.sender(), version=0)), probe))
         return whole - median_s(lambda: asyncio.run(pool.generate(probe)))
 
 

@@ -18,7 +18,7 @@ from rltrain.weight_sync.sync import WeightSync
 @dataclass
 class Sampler:
     source: Source
-    publisher: WeightSync
+    weight_sync: WeightSync
     evaluator: Evaluator | None
     recorder: Recorder
     health: Health
@@ -27,7 +27,7 @@ class Sampler:
 
     def run(self, done: int, steps: int) -> None:
         with suppress(AbandonedError):
-            self.publisher.publish(0)
+            self.weight_sync.sync(0)
             if done == 0 and self.evaluator:
                 metrics, answers = self.evaluator.evaluate(self._tick)
                 self.recorder.evaluation(0, metrics, answers)
@@ -53,4 +53,4 @@ class Sampler:
     def _tick(self) -> None:
         if self.stop():
             raise AbandonedError
-        self.publisher.mend()
+        self.weight_sync.mend()

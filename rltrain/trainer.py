@@ -26,7 +26,7 @@ class Trainer:
     estimator: Estimator
     learner: Learner
     rollback: Rollback
-    publisher: WeightSync
+    weight_sync: WeightSync
     evaluator: Evaluator | None
     recorder: Recorder
     health: Health
@@ -40,7 +40,7 @@ class Trainer:
         """
         recorder, finished = self.recorder, False
         with suppress(AbandonedError):
-            self.publisher.publish(done)
+            self.weight_sync.sync(done)
             if self._evaluates(done, steps) and recorder.lacks_evaluation():
                 recorder.add_evaluation(self._evaluate(done))
             while recorder.step < steps and not self.stop.before_step():
@@ -51,7 +51,7 @@ class Trainer:
         recorder.save()
         if not finished:
             raise self.stop.error(recorder.step, began_after=done)
-        self.publisher.check(self.learner.policy)
+        self.weight_sync.check(self.learner.policy)
         self.health.check_sampler(steps)  # Running the command again must not clear a failure at the last step.
 
     def _step(self, step: int, steps: int) -> None:
@@ -61,7 +61,7 @@ class Trainer:
         metrics = collected.metrics | staleness(collected.trajectories, step)
         self.health.check_rewards(metrics)
         self.health.check_staleness(step, metrics)
-        metrics |= self.publisher.check(self.learner.policy)
+        metrics |= self.weight_sync.check(self.learner.policy)
         batch = self.estimator.estimate(collected.kept)
         advantages = batch.mean_advantages if batch else []
         recorder.rollouts(step, collected.trajectories, advantages, collected.metrics, collected.rejected)
@@ -73,7 +73,7 @@ class Trainer:
             trained, evaluates = perf_counter(), self._evaluates(step, steps)
             metrics |= {"time/rollout": sampled - started, "time/train": trained - sampled}
             if (evaluates or step < steps) and not self.stop():
-                self.publisher.publish(step)
+                self.weight_sync.sync(step)
             metrics |= {"time/publish": perf_counter() - trained, "time/step": perf_counter() - started}
             recorder.progress(step, metrics, collected.trajectories)
             self.health.observe(step, metrics)
@@ -89,7 +89,7 @@ class Trainer:
     def _tick(self) -> None:
         if self.stop():
             raise AbandonedError
-        self.publisher.mend()
+        self.weight_sync.mend()
 
     def _evaluates(self, step: int, steps: int) -> bool:
         due = self.eval_every > 0 and step % self.eval_every == 0

@@ -4,16 +4,18 @@ Per-token tensors are [trajectories, sampled tokens], filled from the left: entr
 sampled token, across all its segments.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from rltrain.types import Trajectory
-from rltrain.weight_sync.buckets import SyncManifest, WeightSender
+
+T = TypeVar("T")
+NamedTensors = Iterable[tuple[str, Tensor]]
 
 CHECKPOINT_BYTES = 12
 """For each trained parameter: its weight and AdamW's two moments, in fp32."""
@@ -82,8 +84,8 @@ class Backend(Scorer, Protocol):
     def trained_parameters(self) -> int:
         """How many numbers train, over all workers."""
 
-    def publish(self, sender: WeightSender, version: int) -> SyncManifest:
-        """Calls `sender` on the trained tensors, under their Hugging Face names and as it computes with them."""
+    def send_weights(self, send: Callable[[NamedTensors], T]) -> T:
+        """Calls `send` on the trained tensors, under their Hugging Face names and as it computes with them."""
 
     def save(self, folder: Path) -> None:
         """Writes all that `load` needs to continue exactly."""

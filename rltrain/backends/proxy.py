@@ -8,12 +8,11 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from rltrain.backends.protocol import Loss, StepResult
+from rltrain.backends.protocol import Loss, NamedTensors, StepResult, T
 from rltrain.errors import RltrainError
 from rltrain.types import Trajectory
-from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
-_NEED_NO_ROOM = ("halt", "trained_parameters", "rest", "publish")
+_NEED_NO_ROOM = ("halt", "trained_parameters", "rest", "send_weights")
 """An engine that asks for the last two has made room already."""
 
 
@@ -37,8 +36,8 @@ class Proxy:
     def trained_parameters(self) -> int:
         return cast(int, self.call("trained_parameters"))
 
-    def publish(self, sender: WeightSender, version: int) -> SyncManifest:
-        return cast(SyncManifest, self.call("publish", sender, version))
+    def send_weights(self, send: Callable[[NamedTensors], T]) -> T:
+        return cast(T, self.call("send_weights", send))
 
     def save(self, folder: Path) -> None:
         self.call("save", folder)

@@ -35,7 +35,7 @@ from rltrain.models.adapters import check_base, is_other_base
 from rltrain.models.flash import flash_obstacle
 from rltrain.models.loading import inspect_model
 from rltrain.models.on_policy import deterministic_kernels
-from rltrain.weight_sync.buckets import SyncManifest, WeightSender
+from rltrain.weight_sync.sync import SendWeights
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Parts:
     engine: Engine | None
     """None in a run that samples nothing."""
     frozen: Mapping[str, Engine]
-    send: Callable[[WeightSender, int], SyncManifest] | None
+    send: SendWeights | None
     """Gives `engine` its weights, if it needs any."""
     teacher: Scorer | None = None
     """Whether the workers hold it or a frozen group serves it."""
@@ -164,7 +164,7 @@ class Deployment:
         policy = models.get("policy") or FsdpScorer.frozen("policy", config.model.path, config.model, compute)
         engine = TorchEngine(policy.network, decode, rollout.cache_tokens) if self._layout.engines else None
         teacher = models.pop("teacher", None)
-        return Parts(compute, models, engine, {}, models["policy"].publish if models else None, teacher)
+        return Parts(compute, models, engine, {}, models["policy"].send_weights if models else None, teacher)
 
     def _start_apart(self, compute: Compute, max_length: MaxLength) -> Parts:
         config, layout, site = self._config, self._layout, self._site
@@ -194,9 +194,11 @@ class Deployment:
         engine = pool(None, updates if layout.workers else None) if layout.samples else None
         frozen = {name: pool(name, None) for name in {g.name for g in layout.engines.values() if g.frozen}}
         built |= site.build_models(ModelSpecs.of(config, compute), config.algorithm.loss)
-        for each in fixed:  # No publish waits for these, and their loading must not count towards an episode's time.
+        for (
+            each
+        ) in fixed:  # No weight sync waits for these, and their loading must not count towards an episode's time.
             each.await_launch()
-        send = built["policy"].publish if built else None
+        send = built["policy"].send_weights if built else None
         models = {role: colocated(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
         served = config.distill.engine_group
         teacher = ServedTeacher(frozen[served]) if served and layout.workers else models.pop("teacher", None)

@@ -13,7 +13,7 @@ from rltrain.weight_sync.buckets import WeightBucket
 class ServerSpec:
     kind: Literal["torch", "vllm"]
     model: ModelConfig
-    """With `lora.rank`, what is published is an adapter. Until then it samples from `path`, with any `lora.init`."""
+    """With `lora.rank`, what is synced is an adapter. Until then it samples from `path`, with any `lora.init`."""
     device: Literal["cpu", "cuda"]
     dtype: Literal["float32", "bfloat16"]
     max_length: int
@@ -50,7 +50,7 @@ class Server(Protocol):
         """Opens the parcel on every rank at once, and is done with its memory on return."""
 
     async def commit(self, version: int, checksums: Mapping[str, int]) -> list[str]:
-        """Serves what it received, with nothing cached from before. A version may be published more than once.
+        """Serves what it received, with nothing cached from before. A version may be synced more than once.
 
         Returns the names in `checksums` of the tensors that it does not now hold exactly.
         """

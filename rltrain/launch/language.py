@@ -151,10 +151,10 @@ class Job:
 
     def _loop(self, parts: Parts, recorder: Recorder, stop: StopRequest, rollback: Rollback) -> Trainer | Sampler:
         config, inputs = self._config, self._inputs
-        algorithm, rollout, publisher = config.algorithm, config.rollout, self._players.publisher(parts)
+        algorithm, rollout, weight_sync = config.algorithm, config.rollout, self._players.weight_sync(parts)
         source, evaluator, health = self._source(parts), self._players.evaluator(parts), self._health(parts)
         if rollout.only:
-            return Sampler(source, publisher, evaluator, recorder, health, stop, config.seed)
+            return Sampler(source, weight_sync, evaluator, recorder, health, stop, config.seed)
         policy, critic, reference = (parts.models.get(role) for role in ("policy", "critic", "reference"))
         assert policy
         return Trainer(
@@ -174,7 +174,7 @@ class Job:
                 custom_loss=inputs.custom_loss,
             ),
             rollback=rollback,
-            publisher=publisher,
+            weight_sync=weight_sync,
             evaluator=evaluator,
             recorder=recorder,
             health=health,

@@ -28,7 +28,7 @@ class EpisodeRunners:
         longest = self._prompts.max_length(frozen_group)
         return longest if frozen_group else max(longest, self._probe_tokens)
 
-    def publisher(self, parts: Parts) -> WeightSync:
+    def weight_sync(self, parts: Parts) -> WeightSync:
         rollout, full_precision = self._config.rollout, parts.compute.dtype == torch.float32
         encode = partial(self._prompts.chat.tokenizer.encode, add_special_tokens=False)
         probe = make_probe(encode, self._probe_tokens, rollout.temperature, full_precision, rollout.routing_replay)

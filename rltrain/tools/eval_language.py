@@ -24,7 +24,7 @@ def score(
     players = EpisodeRunners(config, prompts, stack.enter_context(closing(Agent(inputs.script, config.agent))), rewards)
     with explaining_memory("Lower rollout.cache_tokens."):
         parts = deployment.start(scratch, players.max_length, prompts.chat.decode)
-        publisher, evaluator = players.publisher(parts), players.evaluator(parts)
+        weight_sync, evaluator = players.weight_sync(parts), players.evaluator(parts)
         assert evaluator
-        publisher.publish(0)
-        return evaluator.evaluate(publisher.mend)
+        weight_sync.sync(0)
+        return evaluator.evaluate(weight_sync.mend)

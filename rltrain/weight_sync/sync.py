@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from rltrain.backends.protocol import Scorer
+from rltrain.backends.protocol import NamedTensors, Scorer
 from rltrain.engines.protocol import Engine
 from rltrain.errors import RunStoppedError
 from rltrain.types import Completion, Metrics, Request, Sampling, StopReason, Trajectory
-from rltrain.weight_sync.buckets import SyncManifest, WeightSender
+from rltrain.weight_sync.buckets import SyncManifest
 
+SendWeights = Callable[[Callable[[NamedTensors], SyncManifest]], SyncManifest]
+"""The policy's `Backend.send_weights`."""
 PROBE_TOKENS = 72
 """The most that a probe takes, with its answer."""
 _PROMPT_TOKENS = 40
@@ -50,7 +53,7 @@ class _Repeats:
 class WeightSync:
     def __init__(
         self,
-        send: Callable[[WeightSender, int], SyncManifest] | None,
+        send: SendWeights | None,
         engine: Engine | None,
         probe: Request,
         adapter: bool,
@@ -63,10 +66,10 @@ class WeightSync:
         self._answers: Mapping[str, Completion] = {}
         self._repeats: dict[str, _Repeats] = {}
 
-    def publish(self, version: int) -> None:
+    def sync(self, version: int) -> None:
         engine, self._version = self._engine, version
         while engine and self._send:
-            self._answers = engine.accept(self._send(engine.sender(), version), self._probe)
+            self._answers = engine.accept(self._send(partial(engine.sender(), version=version)), self._probe)
             if not engine.needs_weights:
                 break
         for name, answer in self._answers.items():
@@ -78,9 +81,9 @@ class WeightSync:
                 self._fail(name, f"has a stale prefix cache: it reused {answer.cached} tokens from before the update")
 
     def mend(self) -> None:
-        """Replaces any server that was lost. Call it only while the policy is as it was last published."""
+        """Replaces any server that was lost. Call it only while the policy is as it was last synced."""
         if self._engine and self._engine.needs_weights:
-            self.publish(self._version)
+            self.sync(self._version)
 
     def check(self, policy: Scorer) -> Metrics:
         """Scores the probes' answers, any time before the next update: by then, a shared device is the trainer's."""

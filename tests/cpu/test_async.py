@@ -40,7 +40,7 @@ def weights_at(folder, path, version):
 
 
 def slow_down(server):
-    """So that a publish always finds answers under way."""
+    """So that a weight sync always finds answers under way."""
     real = server.start
 
     async def start():

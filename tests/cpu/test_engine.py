@@ -1,7 +1,6 @@
 """The Engine contract."""
 
 import asyncio
-import pickle
 
 import pytest
 import tiny
@@ -222,12 +221,12 @@ def test_experts_stay_with_their_tokens_when_an_answer_moves_to_another_wave(mod
         assert completion.experts.tolist() == together.experts.tolist()
 
 
-def test_tokens_carry_the_published_version_and_foreign_weights_are_refused(models):
+def test_tokens_carry_the_synced_version_and_foreign_weights_are_refused(models):
     engine, backend = make_engine(models())
-    engine.accept(backend.publish(pickle.loads(pickle.dumps(engine.sender())), 7), None)
+    engine.accept(backend.send_weights(lambda weights: engine.sender()(weights, 7)), None)
     assert generate(engine, requests(Sampling(2), samples=1))[0].versions == [7, 7]
     with pytest.raises(RunStoppedError, match="sampler check failed"):
-        tiny.make_backend(models()).publish(engine.sender(), 8)
+        tiny.make_backend(models()).send_weights(lambda weights: engine.sender()(weights, 8))
 
 
 def test_broken_weights_fail_every_request_and_hang_none(models):

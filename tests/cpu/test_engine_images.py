@@ -88,7 +88,7 @@ async def enlarge_images(server):
     server._model.vision.processor_args = {}
 
 
-def publish(run, weights, version, then=()):
+def sync(run, weights, version, then=()):
     tensors = [(name, tensor.clone()) for name, tensor in weights.items()]
     parcels = [Inline(tensors[i : i + 4]) for i in range(0, len(tensors), 4)]
     return run(update, [*parcels, *then], version, {name: checksum(tensor) for name, tensor in weights.items()})
@@ -119,7 +119,7 @@ def test_a_server_sees_images_with_the_weights_that_it_was_last_sent(serve, seei
     for version, only in enumerate([""] if lora.rank else ["", ".vis"], 1):
         before = run(generate, *batch)
         assert max(errors(oracle, batch, before)) < 1e-4
-        assert publish(run, weights := trained(oracle, only), version) == []
+        assert sync(run, weights := trained(oracle, only), version) == []
         assert min(errors(oracle, batch, before)[:6]) > 1e-3
     assert max(errors(oracle, batch, run(generate, *batch))) < 1e-4
     # An answer may end with a placeholder, and a teacher must score that too.
@@ -136,7 +136,7 @@ def test_a_server_sees_images_with_the_weights_that_it_was_last_sent(serve, seei
             run(generate, replace(batch[0], images=(picture(9),)))
     if on_vllm and not lora.rank:
         name = "model.visual.pos_embed.weight" if oracle.qwen else "model.vision_model.post_layernorm.bias"
-        assert publish(run, weights, 3, [Sabotage(0, name.replace("model.visual", "visual"))]) == [name]
+        assert sync(run, weights, 3, [Sabotage(0, name.replace("model.visual", "visual"))]) == [name]
 
 
 @pytest.mark.vllm

@@ -172,8 +172,8 @@ def test_log_probs_are_transformers_own_and_weights_come_back_exactly(workers, c
     if family == "mimo":
         expected = [torch.cat([Mimo(path).logprobs(s, 0.7) for s in t.segments]) for t in trajectories]
     assert_scores(policy.score(trajectories), expected)
-    published = policy.publish(lambda weights, version: {name: t.clone() for name, t in weights}, 0)
-    torch.testing.assert_close(published, dict(oracle.named_parameters()), rtol=0, atol=0)
+    sent = policy.send_weights(lambda weights: {name: t.clone() for name, t in weights})
+    torch.testing.assert_close(sent, dict(oracle.named_parameters()), rtol=0, atol=0)
     policy.export(tmp_path / "model")
     torch.testing.assert_close(tiny.read_weights(tmp_path), load_file(f"{path}/model.safetensors"), rtol=0, atol=0)
 
@@ -521,10 +521,10 @@ def test_a_tiny_model_learns_with_vllm_under_the_sampler_check(train, models, tm
 def test_large_layers_of_experts_reach_an_engine_an_expert_at_a_time(train, workers, checkpoints, engine):
     path, layout = checkpoints("moonlight"), "tensor, pipeline and expert" if engine == "torch" else "expert"
     models, in_workers = workers(path, layout)
-    with lowered(in_workers, "publishing", "_FUSED_BYTES"):
-        published = models["policy"].publish(lambda weights, version: {name: t.clone() for name, t in weights}, 0)
+    with lowered(in_workers, "whole_tensors", "_FUSED_BYTES"):
+        sent = models["policy"].send_weights(lambda weights: {name: t.clone() for name, t in weights})
         stored = {name: t for name, t in load_file(f"{path}/model.safetensors").items() if "correction" not in name}
-        torch.testing.assert_close(published, stored, rtol=0, atol=0)
+        torch.testing.assert_close(sent, stored, rtol=0, atol=0)
         workers.close()
         trainer = {"backend": "megatron", "steps": 2, "workers": 2, "parallel.ep": 2}
         rows = tiny.read_metrics(

@@ -202,7 +202,7 @@ def test_the_torch_engines_cache_is_the_one_that_it_allocates(models, monkeypatc
     asyncio.run(sample())
     result = estimate(config, PROMPT)
     assert terms(result.engines["main"])["cache"] == size_of(store for pair in caches[0].values() for store in pair)
-    assert result.publish is None and not result.host
+    assert result.weight_sync is None and not result.host
 
 
 @pytest.mark.parametrize(
@@ -299,9 +299,9 @@ def test_taking_turns_needs_the_largest_phase_and_separate_devices_need_no_host_
     path = outline("Qwen/Qwen3-4B")
     shared, apart = (estimate(configured(path, **BF16, **{"rollout.max_staleness": n}), PROMPT) for n in (0, 1))
     assert shared.peak_bytes == round(shared.worker.bytes) > shared.engines["main"].bytes
-    assert shared.publish.bytes == pytest.approx(2 * 2 * 4.02e9 + 2**29, rel=0.01)
+    assert shared.weight_sync.bytes == pytest.approx(2 * 2 * 4.02e9 + 2**29, rel=0.01)
     assert sum(term.bytes for term in shared.host) == pytest.approx((14 + 2) * 4.02e9, rel=0.01)
-    assert apart.publish is None and not apart.host
+    assert apart.weight_sync is None and not apart.host
 
 
 def test_a_run_from_saved_rollouts_has_no_engines_and_fills_its_micro_batches(models, tmp_path):

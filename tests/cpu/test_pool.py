@@ -83,9 +83,9 @@ class Rig:
         self.spec = ServerSpec("torch", ModelConfig(path=path), "cpu", "float32", 512, **spec)
         updates = Updates(rest_trainer=partial(self.log.append, "rest") if shares else None) if trained else None
         self.pool = EnginePool({f"main/{i}": self.launch for i in range(count)}, updates, timeout_s, restarts)
-        self.publisher = WeightSync(self.backend.publish if trained else None, self.pool, PROBE, adapter=False)
+        self.weight_sync = WeightSync(self.backend.send_weights if trained else None, self.pool, PROBE, adapter=False)
         self.pool.launch()
-        self.publisher.publish(0)
+        self.weight_sync.sync(0)
         self.pool.await_launch()
 
     def launch(self):
@@ -94,7 +94,7 @@ class Rig:
 
     def update(self, version):
         self.backend.step(tiny.make_trajectories(version), Weighted(), 0.01)
-        self.publisher.publish(version)
+        self.weight_sync.sync(version)
 
     def sample(self, batch, meanwhile=lambda: None):
         """As the trainer does: it mends the pool while it waits."""
@@ -106,7 +106,7 @@ class Rig:
             result = thread.submit(asyncio.run, asyncio.wait_for(together(), 60))
             meanwhile()
             while not result.done():
-                self.publisher.mend()
+                self.weight_sync.mend()
                 time.sleep(0.01)
             answers = zip(batch, result.result(), strict=True)
             return [Trajectory([a.segment(r.token_ids)], 0.0, a.stop_reason, r.group, 0) for r, a in answers]
@@ -148,7 +148,8 @@ def test_weights_arrive_whatever_the_size_of_a_bucket(rig, bucket_bytes):
     made = rig()
     made.backend.step(tiny.make_trajectories(0), Weighted(), 0.01)
     made.log.clear()
-    made.pool.accept(made.backend.publish(replace(made.pool.sender(), bucket_bytes=bucket_bytes), 1), PROBE)
+    sender = replace(made.pool.sender(), bucket_bytes=bucket_bytes)
+    made.pool.accept(made.backend.send_weights(lambda weights: sender(weights, 1)), PROBE)
     assert made.log.count("receive") > 20
     made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
 
@@ -160,11 +161,9 @@ def test_other_families_take_updates(models, family):
         made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4), samples=1)))
 
 
-def test_an_answer_that_a_publish_interrupts_goes_on_to_its_limit_under_the_new_weights(rig):
+def test_an_answer_that_a_sync_interrupts_goes_on_to_its_limit_under_the_new_weights(rig):
     made = rig(count=1)
-    trajectories = made.sample(
-        requests(LONG, samples=2), lambda: made.once_under_way(lambda: made.publisher.publish(1))
-    )
+    trajectories = made.sample(requests(LONG, samples=2), lambda: made.once_under_way(lambda: made.weight_sync.sync(1)))
     assert all(t.sampled_count == 150 and t.sampled_versions == sorted(t.sampled_versions) for t in trajectories)
     assert any(set(t.sampled_versions) == {0, 1} for t in trajectories)
     made.assert_sampled_by_the_backend(trajectories)
@@ -175,7 +174,7 @@ def test_each_token_of_an_interrupted_answer_keeps_the_experts_of_the_weights_th
     with closing(Rig(path, count=1, routing_replay=True)) as made:
         made.backend.step(tiny.make_trajectories(1), Weighted(), 0.01)
         batch = requests(replace(LONG, record_experts=True), samples=1)
-        trajectories = made.sample(batch, lambda: made.once_under_way(lambda: made.publisher.publish(1)))
+        trajectories = made.sample(batch, lambda: made.once_under_way(lambda: made.weight_sync.sync(1)))
     assert any(set(t.sampled_versions) == {0, 1} for t in trajectories)
     oracles = [tiny.load_oracle(path), tiny.load_oracle(path)]
     oracles[1].load_state_dict(made.backend.network.model.state_dict())
@@ -206,7 +205,7 @@ def test_a_server_that_lives_but_finishes_nothing_is_restarted(rig, caplog):
 
 
 @pytest.mark.parametrize("method", ["pause", "begin_update", "receive", "commit", "generate"])
-def test_a_server_that_breaks_in_the_middle_of_a_publish_is_replaced_within_it(rig, method):
+def test_a_server_that_breaks_in_the_middle_of_a_sync_is_replaced_within_it(rig, method):
     made = rig()
     setattr(made.links[1].server, method, None)
     senders, real = [], made.pool.sender
@@ -263,7 +262,7 @@ def test_on_a_shared_device_each_side_makes_room_before_the_other_works(rig):
     assert events(lambda: made.sample(requests(Sampling(2))))[:1] == ["submit"]
     assert events(lambda: policy.score(tiny.make_trajectories(0))) == ["sleep"]
     assert events(lambda: policy.step(tiny.make_trajectories(0), Weighted(), 0.01)) == []
-    assert events(lambda: made.publisher.publish(1)) == ["rest", "receive", "rest", "wake", "submit"]
+    assert events(lambda: made.weight_sync.sync(1)) == ["rest", "receive", "rest", "wake", "submit"]
     assert events(policy.snapshot) == ["sleep"]
     assert events(lambda: made.sample(requests(Sampling(2))))[:3] == ["rest", "wake", "submit"]
 
@@ -278,6 +277,6 @@ def test_a_parked_backend_holds_no_memory_and_then_trains_on_as_before(models, m
         parked._parking.park(parked._tensors())  # `rest` does this for those that are on a GPU.
         storages = [tensor.untyped_storage() for tensor in parked._tensors()]
         assert not any(storage.nbytes() for storage in storages if storage.resizable())
-        sent, expected = (backend.publish(lambda weights, _: dict(weights), seed) for backend in (parked, other))
+        sent, expected = (backend.send_weights(dict) for backend in (parked, other))
         torch.testing.assert_close(sent, expected, atol=0, rtol=0)
         assert sum(not storage.nbytes() for storage in storages) >= 2 * len(sent)  # The moments stay away.

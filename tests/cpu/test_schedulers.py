@@ -75,7 +75,7 @@ def test_a_time_limit_that_allows_no_step_is_a_failure_so_that_no_job_requeues_f
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize("target", ["distributed.deployment.Deployment.start", "weight_sync.sync.WeightSync.publish"])
+@pytest.mark.parametrize("target", ["distributed.deployment.Deployment.start", "weight_sync.sync.WeightSync.sync"])
 def test_so_is_a_warning_that_comes_before_any_step(train, monkeypatch, target):
     monkeypatch.setattr(f"rltrain.{target}", lambda *_: signal.raise_signal(signal.SIGUSR1))
     with pytest.raises(RunStoppedError, match="SIGUSR1 arrived before a step had finished"):

@@ -86,18 +86,18 @@ def test_a_large_adapter_is_what_samples_and_not_its_base(train, models, tmp_pat
     assert only or max(gaps(folder)) < 1e-4
 
 
-def from_the_third_publish(method, faulty):
+def from_the_third_sync(method, faulty):
     """Has `faulty(real, *arguments)` stand in for a method of the server."""
 
     def plant(server):
-        real, begin, publishes = getattr(server, method), server.begin_update, []
+        real, begin, syncs = getattr(server, method), server.begin_update, []
 
         async def count():
-            publishes.append(None)
+            syncs.append(None)
             await begin()
 
         server.begin_update = count
-        setattr(server, method, lambda *given: faulty(real, *given) if len(publishes) >= 3 else real(*given))
+        setattr(server, method, lambda *given: faulty(real, *given) if len(syncs) >= 3 else real(*given))
 
     return plant
 
@@ -127,19 +127,19 @@ async def keep_the_old_adapter_and_report_success(real, method, *given):
 
 
 def keep_the_prefix_cache(server):
-    from_the_third_publish("_clear_cache", do_nothing)(server)
+    from_the_third_sync("_clear_cache", do_nothing)(server)
     server.sleep = lambda: do_nothing(None)  # It would clear the cache too.
 
 
 @pytest.mark.parametrize(
     ("plant", "settings", "named"),
     [
-        (from_the_third_publish("receive", do_nothing), {}, "stale weights: the sync was dropped"),
-        (from_the_third_publish("receive", do_nothing), LORA, "stale adapter: the sync was dropped"),
-        (from_the_third_publish("_workers", keep_the_old_adapter_and_report_success), LORA, "stale adapter: its probe"),
+        (from_the_third_sync("receive", do_nothing), {}, "stale weights: the sync was dropped"),
+        (from_the_third_sync("receive", do_nothing), LORA, "stale adapter: the sync was dropped"),
+        (from_the_third_sync("_workers", keep_the_old_adapter_and_report_success), LORA, "stale adapter: its probe"),
         (keep_the_prefix_cache, {}, "stale prefix cache"),
-        (from_the_third_publish("receive", corrupt_one_bit), {}, r"corrupted tensor: \S+1\.mlp\.up_proj\.weight did"),
-        (from_the_third_publish("receive", corrupt_one_bit), LORA, r"corrupted tensor: \S+up_proj\.lora_A"),
+        (from_the_third_sync("receive", corrupt_one_bit), {}, r"corrupted tensor: \S+1\.mlp\.up_proj\.weight did"),
+        (from_the_third_sync("receive", corrupt_one_bit), LORA, r"corrupted tensor: \S+up_proj\.lora_A"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -152,14 +152,14 @@ def test_a_planted_fault_stops_the_run_at_once_and_is_named(train, engines, tmp_
 
 
 def test_in_bf16_a_stale_adapter_is_caught_though_it_hides_within_the_gap(train, engines):
-    engines.plant = from_the_third_publish("_workers", keep_the_old_adapter_and_report_success)
+    engines.plant = from_the_third_sync("_workers", keep_the_old_adapter_and_report_success)
     with pytest.raises(RunStoppedError, match=r"version 6\. .*stale adapter: its probe"):
         train(**VLLM, **LORA, **{"model.dtype": "bfloat16", "optim.lr": 1e-5, "trainer.steps": 8})
 
 
-def test_a_publish_that_never_happens_stops_the_run(train, monkeypatch):
-    real = WeightSync.publish
-    monkeypatch.setattr(WeightSync, "publish", lambda self, version: version == 2 or real(self, version))
+def test_a_sync_that_never_happens_stops_the_run(train, monkeypatch):
+    real = WeightSync.sync
+    monkeypatch.setattr(WeightSync, "sync", lambda self, version: version == 2 or real(self, version))
     with pytest.raises(RunStoppedError, match=r"step 3: a sync was dropped\. Version 1 sampled"):
         train(**VLLM)
 

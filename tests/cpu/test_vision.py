@@ -175,15 +175,15 @@ def test_rows_that_fork_after_pictures_decode_as_transformers_reads_them(path, d
     torch.testing.assert_close(torch.cat(logits), torch.stack(expected), atol=2e-5, rtol=1e-5)
 
 
-def test_the_export_and_the_published_names_are_those_of_the_checkpoint(path, tmp_path):
+def test_the_export_and_the_synced_names_are_those_of_the_checkpoint(path, tmp_path):
     backend, trajectories = tiny.make_backend(path), make_trajectories(Oracle(path), PROMPTS[2:4])
     backend.step(trajectories, Weighted(), 0.01)
     backend.export(tmp_path)
     Oracle(path).processor.save_pretrained(tmp_path)
     assert_scores(backend, Oracle(tmp_path), trajectories)
-    published = backend.publish(lambda weights, version: dict(weights), 1)
-    assert published.keys() == load_file(Path(path) / "model.safetensors").keys()
-    torch.testing.assert_close(published, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
+    sent = backend.send_weights(dict)
+    assert sent.keys() == load_file(Path(path) / "model.safetensors").keys()
+    torch.testing.assert_close(sent, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("targets", [[], ["q_proj", "mlp.up_proj"]], ids=str)
@@ -191,7 +191,7 @@ def test_lora_adapts_only_the_language_model_and_its_export_loads(path, tmp_path
     oracle, backend = Oracle(path), tiny.make_backend(path, lora={"rank": 2, "target_modules": targets})
     trajectories = make_trajectories(oracle, PROMPTS[2:4])
     backend.step(trajectories, Weighted(), 0.05)
-    names = backend.publish(lambda weights, version: [name for name, _ in weights], 1)
+    names = backend.send_weights(lambda weights: [name for name, _ in weights])
     assert len(names) == 2 * oracle.model.config.text_config.num_hidden_layers * (len(targets) or 7)
     assert all(name.startswith(("model.language_model.", "model.text_model.")) for name in names)
     assert_scores(AdapterOff(backend), oracle, trajectories)

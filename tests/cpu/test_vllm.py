@@ -215,7 +215,7 @@ class Served:
                 weights[name] = parameter.detach().clone()
         return weights
 
-    def publish(self, weights, sent=None, then=(), by=update):
+    def sync(self, weights, sent=None, then=(), by=update):
         tensors = list((weights if sent is None else sent).items())
         parcels = [Inline(tensors[i : i + 4]) for i in range(0, len(tensors), 4)]  # This divides fused layers.
         return self.run(by, [*parcels, *then], self.version, {name: checksum(t) for name, t in weights.items()})
@@ -305,7 +305,7 @@ def latent(host, models, tmp_path_factory):
 def served(request):
     """The named server, holding its oracle's weights whatever an earlier test did to it."""
     server = request.getfixturevalue(getattr(request, "param", "dense"))
-    assert server.publish(server.trained()) == []
+    assert server.sync(server.trained()) == []
     return server
 
 
@@ -395,17 +395,17 @@ def test_an_update_is_served_with_nothing_cached_from_before(served):
     for _ in range(2):
         before = served.checked(ask())
         assert served.checked(ask()).cached == 32
-        assert served.publish(served.trained()) == []
+        assert served.sync(served.trained()) == []
         assert served.error(before) > 0.01
         assert served.checked(ask()).cached == 0
 
 
 @every_kind
-def test_a_version_can_be_published_again_with_other_weights(served):
+def test_a_version_can_be_synced_again_with_other_weights(served):
     served.checked(ask())
     weights = served.trained()
     served.version -= 1
-    assert served.publish(weights) == []
+    assert served.sync(weights) == []
     assert served.checked(ask()).cached == 0
 
 
@@ -419,7 +419,7 @@ def test_other_families_take_updates_under_transformers_names(host, models, tmp_
         code = {"AutoConfig": "configuration_mimo.MiMoConfig", "AutoModelForCausalLM": "modeling_mimo.MiMoForCausalLM"}
         (tmp_path / "config.json").write_text(json.dumps(config | {"auto_map": code, "num_nextn_predict_layers": 1}))
     served = Served(host, family, spec_for(path, cache_tokens=1024))
-    assert served.publish(served.trained()) == []
+    assert served.sync(served.trained()) == []
     assert served.error(served.first) > 0.01
     served.checked(ask())
     served.run(stop)
@@ -439,7 +439,7 @@ def test_the_recorded_experts_are_the_models_own_whether_cached_updated_or_woken
         assert cached.cached == 32
         for request, completion in zip([*requests, requests[0]], [*together, cached], strict=True):
             assert_recorded(served, request, completion)
-        served.publish(served.trained(), by=by)
+        served.sync(served.trained(), by=by)
     assert served.checked(ask()).experts is None
 
 
@@ -461,7 +461,7 @@ def test_experts_are_recorded_up_to_a_stop_string_or_a_pause_and_then_from_there
 
 def test_frozen_embeddings_survive_sleep_and_an_update_during_it(served):
     weights = served.trained(leave_out={"model.embed_tokens.weight"})
-    wrong, waited, dismissed, held = served.publish(weights, by=update_asleep)
+    wrong, waited, dismissed, held = served.sync(weights, by=update_asleep)
     assert (wrong, waited, dismissed.token_ids, dismissed.stop_reason) == ([], True, [], None)
     assert held.versions == [served.version] * 8
     assert served.error(held) < 1e-4
@@ -470,12 +470,12 @@ def test_frozen_embeddings_survive_sleep_and_an_update_during_it(served):
 @every_kind
 def test_tensors_that_were_dropped_or_damaged_in_transit_are_named(served):
     weights = served.trained()
-    assert served.publish(weights, sent={}) == list(weights)
+    assert served.sync(weights, sent={}) == list(weights)
     assert served.run(generate, ask(1))[0].versions == [served.version - 1]
     dropped, damaged = list(weights)[2], list(weights)[-3]
     sent = {name: tensor.clone() for name, tensor in weights.items() if name != dropped}
     sent[damaged].view(torch.int32).view(-1)[-1] ^= 1
-    assert served.publish(weights, sent) == [dropped, damaged]
+    assert served.sync(weights, sent) == [dropped, damaged]
 
 
 @pytest.mark.parametrize(
@@ -492,7 +492,7 @@ def test_tensors_that_were_dropped_or_damaged_in_transit_are_named(served):
     indirect=["served"],
 )
 def test_a_tensor_damaged_in_the_engine_is_named(served, rank, target, name):
-    wrong = served.publish(served.trained(), then=[Sabotage(rank, f"model.layers.1.{target}")])
+    wrong = served.sync(served.trained(), then=[Sabotage(rank, f"model.layers.1.{target}")])
     assert wrong == [f"model.layers.1.{name}"]
 
 
@@ -501,11 +501,11 @@ def test_a_tensor_damaged_in_the_engine_is_named(served, rank, target, name):
 def test_an_adapter_that_vllm_would_partly_ignore_is_refused(served, layer):
     extra = {f"{layer}.lora_A.default.weight": torch.ones(3, 32), f"{layer}.lora_B.default.weight": torch.ones(32, 3)}
     with pytest.raises(InputError, match=rf"model\.lora\.target_modules.*{layer}"):
-        served.publish(served.trained() | extra)
+        served.sync(served.trained() | extra)
 
 
 def test_weights_that_are_not_finite_stop_the_run(served):
-    served.publish(served.trained() | {"model.norm.weight": torch.full([32], torch.nan)})
+    served.sync(served.trained() | {"model.norm.weight": torch.full([32], torch.nan)})
     with pytest.raises(RunStoppedError, match="not finite"):
         served.run(generate, ask())
 

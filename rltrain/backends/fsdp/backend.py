@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rltrain.backends.fsdp.optimizer import Optimizer, local, whole
 from rltrain.backends.fsdp.scorer import FsdpScorer, load_for
 from rltrain.backends.fsdp.shard_group import FsdpShardGroup, ShardGroup
-from rltrain.backends.protocol import Compute, Loss, StepResult
+from rltrain.backends.protocol import Compute, Loss, NamedTensors, StepResult, T
 from rltrain.backends.results import WorkerResult, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
@@ -24,7 +24,6 @@ from rltrain.models.loading import checkpoint_layers
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.types import Trajectory
-from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 
 class FsdpBackend(FsdpScorer):
@@ -54,7 +53,7 @@ class FsdpBackend(FsdpScorer):
         heads = () if self._value_head is None else self._value_head.named_parameters("value_head")
         parameters = {name: p for name, p in (*network.model.named_parameters(), *heads) if p.requires_grad}
         self._optimizer = Optimizer(parameters, masters, optim)
-        self._published_shards = [local(parameter) for parameter in parameters.values()]
+        self._trained_shards = [local(parameter) for parameter in parameters.values()]
 
     def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
         team, tally = self._team, WorkerResult.of(trajectories, self._team.reports)
@@ -81,11 +80,11 @@ class FsdpBackend(FsdpScorer):
     def halt(self) -> int:
         return self._optimizer.updates.halt()
 
-    def publish(self, sender: WeightSender, version: int) -> SyncManifest:
-        with self._working(self._published_shards):  # An engine on the same device needs the rest of its memory.
-            return sender(self._published(), version)
+    def send_weights(self, send: Callable[[NamedTensors], T]) -> T:
+        with self._working(self._trained_shards):  # An engine on the same device needs the rest of its memory.
+            return send(self._named_tensors())
 
-    def _published(self) -> Iterator[tuple[str, Tensor]]:
+    def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         compute, in_fp32 = self._compute, kept_in_fp32(self.network.model)
         for name, parameter in self._optimizer.parameters.items():
             dtype = compute.dtype if isinstance(self._team, FsdpShardGroup) and name not in in_fp32 else parameter.dtype

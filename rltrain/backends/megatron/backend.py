@@ -14,16 +14,15 @@ from rltrain.backends.megatron.configs import buffer_config
 from rltrain.backends.megatron.export import export_adapter, export_whole
 from rltrain.backends.megatron.optimizer import MOMENTS, Optimizer
 from rltrain.backends.megatron.parallel_dims import ParallelDims
-from rltrain.backends.megatron.publishing import whole_tensors
 from rltrain.backends.megatron.scorer import MegatronScorer
-from rltrain.backends.protocol import Compute, Loss, Outputs, StepResult
+from rltrain.backends.megatron.whole_tensors import whole_tensors
+from rltrain.backends.protocol import Compute, Loss, NamedTensors, Outputs, StepResult, T
 from rltrain.backends.results import WorkerResult, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.adapters import InitialAdapter
 from rltrain.types import Trajectory
-from rltrain.weight_sync.buckets import SyncManifest, WeightSender
 
 
 class MegatronBackend(MegatronScorer):
@@ -102,11 +101,11 @@ class MegatronBackend(MegatronScorer):
     def halt(self) -> int:
         return self._optimizer.updates.halt()
 
-    def publish(self, sender: WeightSender, version: int) -> SyncManifest:
+    def send_weights(self, send: Callable[[NamedTensors], T]) -> T:
         # An engine on the same device needs the rest of its memory.
         self._wake([tensor for weight in self._trained for tensor in weight.tensors])
         weights = [weight for weight in self._distinct if not weight.is_mtp]  # Engines do not use those.
-        return sender(whole_tensors(weights, self._grid.groups.pp, self._compute.device), version)
+        return send(whole_tensors(weights, self._grid.groups.pp, self._compute.device))
 
     def save(self, folder: Path) -> None:
         self.snapshot()(folder)

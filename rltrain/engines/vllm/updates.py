@@ -167,18 +167,18 @@ class AdapterUpdate:
                 report["wrong"] += self._differing(b_names, layer.slice_lora_b, layer.lora_b_stacked, slot)
 
     def _layers(self) -> list[tuple[Any, list[str], list[str]]]:
-        """Each layer that takes an adapter, with the published names of its parts' A and B: '' where there is none."""
+        """Each layer that takes an adapter, with the trainer's names of its parts' A and B: '' where there is none."""
         manager = self._manager._adapter_manager
         mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
         mapper = mapper and mapper.get_rename_mapper()
-        published = {}
+        sent_as = {}
         for name in self._tensors:
             with suppress(ValueError):
-                published[parse_fine_tuned_lora_name(_saved_name(name), mapper)] = name
+                sent_as[parse_fine_tuned_lora_name(_saved_name(name), mapper)] = name
 
         def find(module: str, is_a: bool) -> str:
             aliases = [module, *manager._get_text_lora_names(module)]
-            return next((published[alias, is_a] for alias in aliases if (alias, is_a) in published), "")
+            return next((sent_as[alias, is_a] for alias in aliases if (alias, is_a) in sent_as), "")
 
         layers = []
         for module, layer in manager.modules.items():

@@ -37,7 +37,7 @@ class Estimate:
     """The fullest one, in an update."""
     engines: dict[str, Phase]
     """By group."""
-    publish: Term | None
+    weight_sync: Term | None
     """Where workers and engines take turns: the moment at which both have their weights on the GPU."""
     host: list[Term]
     """For each worker or GPU."""
@@ -45,7 +45,7 @@ class Estimate:
     @property
     def peak_bytes(self) -> int:
         """The least memory that the fullest GPU must have."""
-        phases = [self.worker, self.publish, *self.engines.values()]
+        phases = [self.worker, self.weight_sync, *self.engines.values()]
         return round(max(phase.bytes for phase in phases if phase))
 
     def render(self) -> str:
@@ -53,12 +53,12 @@ class Estimate:
         for name, phase in [("Training", self.worker), *((f"Engines {n}", p) for n, p in self.engines.items())]:
             if phase:
                 rows += [(name, phase.bytes, phase.title), *((f"  {t.name}", t.bytes, t.how) for t in phase.terms)]
-        if self.publish:
-            rows.append((self.publish.name, self.publish.bytes, self.publish.how))
+        if self.weight_sync:
+            rows.append((self.weight_sync.name, self.weight_sync.bytes, self.weight_sync.how))
         if self.host:
             parts = ", ".join(f"{term.name} {term.bytes / 2**30:.1f}" for term in self.host)
             rows.append(("Host memory", total(self.host), f"For each GPU: {parts}"))
-        why = "The largest, as they take turns" if self.publish else "The fullest GPU"
+        why = "The largest, as they take turns" if self.weight_sync else "The fullest GPU"
         rows.append(("Peak", self.peak_bytes, f"{why}. CUDA's context, NCCL and fragmentation come on top."))
         width = max(len(name) for name, _, _ in rows)
         lines = [f"{'Memory per GPU':<{width}} {'GiB':>7}  How"]
@@ -105,12 +105,12 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
             shared.append(engine.weights().bytes)
     if not (worker and shared):
         return Estimate(training, engines, None, host)
-    sent = max(each.published for each in workers.each())
+    sent = max(each.synced for each in workers.each())
     how = f"The engine's weights {max(shared) / 2**30:.1f} + the worker's trained ones {sent / 2**30:.1f} + a bucket"
     if not any(term.name in ("offload", "cpu_offload") for term in host):
         host.append(Term("the resting worker", total(worker.states), "weights and optimizer"))
     host.append(Term("the sleeping engine", max(shared), "weights"))
-    return Estimate(training, engines, Term("Publishing", max(shared) + sent + BUCKET_BYTES["cuda"], how), host)
+    return Estimate(training, engines, Term("Weight sync", max(shared) + sent + BUCKET_BYTES["cuda"], how), host)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Worker:
     """What comes on top of them, in the update of the policy or the critic, whichever needs more."""
     offloaded: list[Term]
     """In host memory."""
-    published: float
+    synced: float
     """What is on the GPU while engines are sent the weights."""
 
     @property

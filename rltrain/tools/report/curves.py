@@ -9,7 +9,7 @@ from statistics import fmean
 from rltrain.tools.report.run import Json, Row, Run
 
 MAX_POINTS = 500
-_PHASES = {"time/rollout": "Sampling and scoring", "time/train": "Training", "time/publish": "Publishing weights"}
+_PHASES = {"time/rollout": "Sampling and scoring", "time/train": "Training", "time/publish": "Syncing weights"}
 
 
 def curves(run: Run) -> Json:

@@ -3,7 +3,7 @@
 const COLOURS = ["#3478e5", "#e8710a", "#1a9e6c", "#c850c0", "#d9434e", "#0aa5c2", "#a8900d", "#8a6fe8"];
 const PHASE_COLOURS = {
   "Sampling and scoring": "#2b8a9c", Environment: "#2b8a9c", Training: "#6659c9", "Acting and learning": "#6659c9",
-  "Publishing weights": "#bd5a8f", Evaluation: "#b07a1c", Other: "#7c8696",
+  "Syncing weights": "#bd5a8f", Evaluation: "#b07a1c", Other: "#7c8696",
 };
 
 function score({ name, about, values }) {
