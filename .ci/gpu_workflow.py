@@ -15,7 +15,7 @@ COMMAND = "uv run python .ci/gpu_workflow.py"
 
 def declared() -> dict[str, list[dict[str, Any]]]:
     """The scenarios under each label, as gpu_select.py reads them."""
-    sys.path[:0] = [str(ROOT / "tests/gpu"), str(ROOT / "tests/cpu")]
+    sys.path[:0] = [str(ROOT / "tests/gpu"), str(ROOT / "tests/cpu/support")]
     from scenarios import LABELS, all_scenarios
 
     table: dict[str, list[dict[str, Any]]] = {label: [] for label in LABELS}

@@ -50,7 +50,7 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup # zizmor: ignore[self-repository]
-      - run: uv run pytest tests/cpu --ignore tests/cpu/test_environments.py
+      - run: uv run pytest tests/cpu --ignore tests/cpu/unit/test_environments.py
 
   gym:
     name: gym
@@ -62,7 +62,7 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup # zizmor: ignore[self-repository]
-      - run: uv run --no-dev --group test pytest tests/cpu/test_environments.py
+      - run: uv run --no-dev --group test pytest tests/cpu/unit/test_environments.py
 
   rehearsal:
     name: rehearsal

@@ -7,8 +7,8 @@ on:
       - rlgym/**
       - examples/**
       - tests/gpu/**
-      - tests/cpu/parity.py
-      - tests/cpu/tiny.py
+      - tests/cpu/support/parity.py
+      - tests/cpu/support/tiny.py
       - pyproject.toml
       - requirements.lock
       - .ci/gpu*

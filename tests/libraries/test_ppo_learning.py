@@ -54,7 +54,7 @@ def test_it_swings_a_pendulum_up(device):
 
 def test_it_learns_from_large_pictures(device):
     settings = {"rollout.steps_per_env": 32, "algorithm.update_epochs": 4, "algorithm.minibatch_size": 64}
-    env = {"id": f"{ROOT / 'tests/cpu/ppo_code.py'}:Glance", "args": {"side": 42}}
+    env = {"id": f"{ROOT / 'tests/cpu/support/ppo_code.py'}:Glance", "args": {"side": 42}}
     trainer = {"total_env_steps": 2000, "device": device}
     run = rltrain.train({"kind": "control", "env": env, "trainer": trainer, "eval.episodes": 40, **settings})
     assert evaluated(run) > 0.9

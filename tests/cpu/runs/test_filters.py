@@ -33,7 +33,7 @@ from rltrain.runs.display import Display
 from rltrain.runs.health import Health
 from rltrain.types import Failure, Sampling, Segment, StopReason, Trajectory
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 class Scripted:

@@ -15,7 +15,8 @@ from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.types import Segment, StopReason, Trajectory
 
-REWARDS = Path(__file__).with_name("user_code.py")
+SUPPORT = Path(__file__).parent
+REWARDS = SUPPORT / "user_code.py"
 TOKENS = ["<s>", "<end>", "<user>", "<assistant>", "<system>", "<unk>", *string.digits, *"abcdefgh ?#.\n"]
 END = 1
 TEMPLATE = (

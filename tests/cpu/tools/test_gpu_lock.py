@@ -15,7 +15,7 @@ import pytest
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="The lock needs flock and POSIX signals.")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
 
-SCRIPT = Path(__file__).parents[2] / ".ci/gpu_lock.py"
+SCRIPT = Path(__file__).parents[3] / ".ci/gpu_lock.py"
 PATIENCE_S = 120
 # A job's shell has its name as $0. HOLD keeps its GPUs until the test releases it.
 HOLD = 'echo "pid $$ has [$CUDA_VISIBLE_DEVICES]"; until [ -e "$0.release" ]; do sleep 0.02; done'

@@ -14,7 +14,7 @@ from rltrain import cli
 from rltrain.config.derived import default_lr
 from rltrain.config.load import load_config
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def test_a_small_file_is_repeated_for_thirty_steps_at_a_rate_at_which_an_adapter_learns(models, tmp_path):

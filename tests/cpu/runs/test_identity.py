@@ -18,7 +18,7 @@ import yaml
 
 from rltrain import InputError, cli
 
-UNFINISHED = Path(__file__).with_name("unfinished")
+UNFINISHED = Path(__file__).parents[1] / "unfinished"
 COMMANDS = json.loads((UNFINISHED / "commands.json").read_text())
 FOLDERS = {"named": "mine", "unnamed": "base-748a88", "control": "Pendulum-v1-sac-a73507"}
 RECORDER = """

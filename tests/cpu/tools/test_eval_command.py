@@ -176,7 +176,7 @@ def test_a_control_checkpoint_gives_the_logged_return_and_exports_the_policy_tha
 
 
 def test_the_agents_of_an_episode_count_as_one_in_the_interval():
-    relay = {"kind": "control", "env": {"id": f"{Path(__file__).with_name('ppo_code.py')}:Relay", "args": {"bonus": 5}}}
+    relay = {"kind": "control", "env": {"id": f"{tiny.SUPPORT / 'ppo_code.py'}:Relay", "args": {"bonus": 5}}}
     result = assert_logged(rltrain.train({**relay, **PPO, **EVERY_STEP}), "checkpoints/step_1", 1)
     rows = result["episodes"]
     assert [(row["episode"], row["agent"]) for row in rows] == [(i, a) for i in range(5) for a in ("first", "second")]

@@ -16,7 +16,7 @@ from rltrain import InputError
 from rltrain.engines.torch import TorchEngine
 from rltrain.runs import rollout_files
 
-CODE = Path(__file__).with_name("episode_code.py")
+CODE = tiny.SUPPORT / "episode_code.py"
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from rltrain.rollout.policy import LimitError, Limits, Policy
 from rltrain.runs import rollout_files
 from rltrain.types import Completion, Sampling, StopReason
 
-CODE = Path(__file__).with_name("agent_code.py")
+CODE = tiny.SUPPORT / "agent_code.py"
 ENDS = {"qwen3": "<|im_end|>", "qwen2_5": "<|im_end|>", "llama3_1": "<|eot_id|>", "smollm2": "<|im_end|>"}
 ODD_ENDS = {"gemma": "<end_of_turn>", "gemma4": "<turn|>", "gptoss": "<|end|>", "phi4_mini": "<|end|>"}
 """Templates that refuse a system prompt, drop results, refuse results, and read tools from elsewhere."""

@@ -24,7 +24,7 @@ from rltrain.runs import answers, rollout_files, warning_file
 from rltrain.runs.warning_file import Entry
 from rltrain.tools.report import page
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(scope="module")

@@ -26,7 +26,7 @@ from rltrain.control import export
 from rltrain.control.evaluation import play
 from rltrain.control.ppo import Learner
 
-Workshop = runpy.run_path(Path(__file__).parents[2] / "examples/control/workshop.py")["Workshop"]
+Workshop = runpy.run_path(Path(__file__).parents[3] / "examples/control/workshop.py")["Workshop"]
 HEADS = {"model.heads": {"settings.depth": {"when": {"tool": [0, 1]}}, "settings.switches": {"when": {"tool": [2, 3]}}}}
 RAW = {"model.normalize_observations": False, "algorithm.normalize_rewards": False}
 

@@ -16,9 +16,9 @@ from rltrain.cli import main
 from rltrain.config.load import load_config
 from rltrain.control.replay import ReplayBuffer
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CARTPOLE = "env.id=gymnasium:CartPole-v1"
-CORRIDOR = {"kind": "control", "env.id": f"{Path(__file__).with_name('control_code.py')}:Corridor"}
+CORRIDOR = {"kind": "control", "env.id": f"{tiny.SUPPORT / 'control_code.py'}:Corridor"}
 SHORT = {
     "env.id": "gymnasium:CartPole-v1",
     "env.num_envs": 2,
@@ -191,7 +191,7 @@ def test_a_signal_to_the_whole_job_spares_the_environments_processes(tmp_path):
     args = {"vectorize": "async", "fault": "group signal", "at": 20}
     settings = SHORT | {"env.id": "gymnasium:control_code:Corridor-v0", "env.args": args, "run.dir": str(tmp_path)}
     command = [sys.executable, "-c", f"import rltrain; rltrain.train({settings})"]
-    here = Path(__file__).parent
+    here = tiny.SUPPORT
     done = subprocess.run(command, cwd=here, start_new_session=True, capture_output=True, text=True, timeout=120)
     assert "Stopped after step 2" in done.stderr and state(tmp_path, 2)
 

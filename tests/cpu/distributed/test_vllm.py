@@ -245,7 +245,7 @@ def host(tmp_path_factory):
         process = subprocess.Popen(
             [sys.executable, "-c", f"import test_vllm; test_vllm.serve({theirs.fileno()})"],
             cwd=Path(__file__).parent,
-            env={**os.environ, "VLLM_CACHE_ROOT": str(folder)},
+            env={**os.environ, "VLLM_CACHE_ROOT": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)},
             pass_fds=[theirs.fileno()],
             stdout=output,
             stderr=output,

@@ -26,7 +26,7 @@ from rltrain.runs.checkpoints import open_checkpoint
 from rltrain.runs.folder import RunFolder
 from rltrain.types import Failure, Routing, Segment, StopReason, Trajectory
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "stored"
 VERSIONS = sorted(path.name for path in STORED.iterdir() if path.is_dir())
 RUNS = ["full", "lora", "ppo", "dqn", "sac"]
 

@@ -17,7 +17,7 @@ import yaml
 from rlgym.control.install_steps import STEPS
 from rlgym.control.libraries import LIBRARIES
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 WORKFLOWS = sorted(ROOT.glob(".github/workflows/*.yml"))
 LABELS = ["short", "fsdp", "megatron", "precision", "ckpt", "learn", "e2e", "one_gpu"]
 SHA = "0123456789abcdef" * 2 + "01234567"

@@ -25,7 +25,7 @@ from rltrain.rewards.call import RewardCall
 from rltrain.rewards.scoring import EnvSpec
 from rltrain.rewards.worker import Outcome
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def term(name, function, weight=1.0, **args):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 UV = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["uv"]
 LINES = (ROOT / "requirements.lock").read_text(encoding="utf-8").splitlines()
 LOCKED = {r.name: r.specifier for r in (Requirement(line.rstrip("\\")) for line in LINES if line[:1].isalnum())}

@@ -24,7 +24,7 @@ from rltrain.tools.rehearsal.models import make_model
 from rltrain.tools.rehearsal.shrink import shrink
 from rltrain.tools.rehearsal.stand_ins import stand_in_for_data, stand_in_for_models
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 LARGE = str(ROOT / "examples/qwen3_30b_a3b.yaml")
 RECIPES = sorted(ROOT.glob("examples/*.yaml")) + sorted(ROOT.glob("examples/slurm/*.yaml"))
 REWARDS = """

@@ -14,7 +14,7 @@ from rltrain.config.identity import MAY_CHANGE
 from rltrain.config.load import fields, load_config
 from rltrain.tools.settings import render, render_control
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 TESTED_WITH_THEIR_FEATURE = {"agent", "control", "dapo", "pictures"}
 CONFIGS = [path for path in sorted(ROOT.glob("examples/*/*.yaml")) if path.parent.name not in TESTED_WITH_THEIR_FEATURE]

@@ -21,7 +21,7 @@ from rlgym.control.registry import MissingLibraryError, make
 from rlgym.names import UnknownNameError
 from rlgym.trees import map_leaves
 
-PAGE = Path(__file__).parents[2] / "docs/control-environments.md"
+PAGE = Path(__file__).parents[3] / "docs/control-environments.md"
 
 
 @pytest.fixture

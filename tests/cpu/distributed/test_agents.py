@@ -14,8 +14,8 @@ from rltrain.errors import InputError
 from rltrain.runs import rollout_files
 from rltrain.types import StopReason
 
-ROOT = Path(__file__).parents[2]
-CODE = Path(__file__).with_name("agent_code.py")
+ROOT = Path(__file__).parents[3]
+CODE = tiny.SUPPORT / "agent_code.py"
 VAULT = {
     "data.train": [],
     "reward.function": None,

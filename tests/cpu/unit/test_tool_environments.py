@@ -265,7 +265,7 @@ def test_text_to_sql_refuses_what_it_cannot_score(database):
 
 @pytest.mark.parametrize("name", ["calculator", "sql", "search"])
 def test_an_example_shows_what_its_tool_really_returns_and_holds_its_test_rows_out(name, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[2])
+    monkeypatch.chdir(Path(__file__).parents[3])
     settings = yaml.safe_load(Path(f"examples/{name}/config.yaml").read_text())["env"]
     env = rlgym.make(settings["id"], **settings.get("args", {}))
     train, test = ([[m["content"] for m in row["prompt"]] for row in env.tasks(split)] for split in ("train", "test"))

@@ -22,7 +22,7 @@ from rltrain.errors import InputError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs bubblewrap: Linux")
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PATIENT = {"timeout_s": 60}
 LOOP = "import time\nend = time.time() + 120\nwhile time.time() < end: pass\n"
 HOG = "held = [b'x' * 2**20 for _ in range(400)]\n"

@@ -1,4 +1,4 @@
-"""Writes a small example of each stored format into a new folder: `python tests/cpu/write_stored.py NAME`.
+"""Writes a small example of each stored format into a new folder: `python tests/cpu/support/write_stored.py NAME`.
 
 The folder is tests/cpu/stored/NAME, which test_stored.py opens. One that exists is never written again.
 """
@@ -128,7 +128,7 @@ def hide_place(folder):
 
 
 def main(name):
-    if (target := Path(__file__).absolute().with_name("stored") / name).exists():
+    if (target := Path(__file__).absolute().parents[1] / "stored" / name).exists():
         sys.exit(f"{target} exists, and stays as it is. Choose a new name.")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_runs()

@@ -134,7 +134,7 @@ def run(finished):
 
 
 def test_the_docs_snippet_plays_the_run_s_policy(finished, capsys):
-    page = (Path(__file__).parents[2] / "docs/control-export.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/control-export.md").read_text(encoding="utf-8")
     shutil.copytree(finished, "runs/cartpole")
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     assert float(capsys.readouterr().out) >= 8

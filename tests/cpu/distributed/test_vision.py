@@ -28,7 +28,7 @@ from rltrain.models.paths import choose_decoder
 from rltrain.runs import rollout_files
 from rltrain.types import Segment, StopReason, Trajectory
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 ONE, ANOTHER, WIDE, TALL = picture(1), picture(2), picture(3, 40, 20), picture(4, 9, 33)
 PROMPTS = [("a@b", (ONE,)), ("a@b", (ANOTHER,)), ("abc", ()), ("@@c", (WIDE, ONE)), ("@@c", (WIDE, ANOTHER))]
 

@@ -140,7 +140,7 @@ def test_the_policy_reads_no_part_of_a_key_that_a_tool_repeats(train, monkeypatc
     Path("cut.py").write_text(CUT)
     monkeypatch.setenv("SCORER_KEY", KEY)
     agent = {"tools": [{"id": "cut.py:Service", "args": {"api_key": "env:SCORER_KEY"}}], "max_observation_chars": 400}
-    agent |= {"call_format": f"{Path(__file__).with_name('agent_code.py')}:ALWAYS", "max_turns": 3}
+    agent |= {"call_format": f"{tiny.SUPPORT / 'agent_code.py'}:ALWAYS", "max_turns": 3}
     rollout = {"prompts_per_step": 1, "group_size": 2, "stop": tiny.TOKENS}
     train(agent=agent, rollout=rollout, **{"reward.function": "cut.py:note", "trainer.steps": 1})
     results = Path("results").read_text().splitlines()

@@ -24,7 +24,7 @@ pytestmark = [
     pytest.mark.posix,
     pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"),
 ]
-AGENTS = Path(__file__).with_name("agent_code.py")
+AGENTS = tiny.SUPPORT / "agent_code.py"
 REWARD_CHART = '[data-metric="reward/mean"]'
 
 

@@ -22,7 +22,7 @@ from rltrain.control.dqn import Dqn
 
 BOTH = pytest.mark.parametrize("name", ["dqn", "sac"])
 NO_UPDATES = {"algorithm.warmup_env_steps": 5000}
-EXAMPLES = Path(__file__).parents[2] / "examples/control"
+EXAMPLES = Path(__file__).parents[3] / "examples/control"
 
 
 def rows_of(batch):
