@@ -19,7 +19,7 @@ from rltrain.cli import main
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.cpu_tuning import keep_freed_memory
 from rltrain.models.export import export_model
-from rltrain.tools import export_language
+from rltrain.tools.export import language as export_language
 
 IDS = torch.tensor([[0, 2, 7, 17, 9, 1, 3, 8]])
 TEMPLATE = "{% for m in messages %}{{ m.content }}#{% endfor %}"

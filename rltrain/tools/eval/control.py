@@ -1,9 +1,8 @@
-"""A control run's policy outside its run: from a checkpoint to the exported policy, and from that to a score."""
+"""Scores a control run's exported policy."""
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,26 +19,10 @@ from rltrain.data.order import derive_seed
 from rltrain.errors import InputError
 from rltrain.evaluation.estimates import mean_interval
 from rltrain.launch.control import (
-    build_algorithm,
     choose_device,
-    load_checkpoint,
     open_env,
-    usage_for,
-    write_policy,
 )
 from rltrain.types import Metrics
-
-
-def export_checkpoint(config: ControlConfig, checkpoint: Path, folder: Path) -> None:
-    """A checkpoint does not describe its networks, so the environment or the data shapes them, as in its run."""
-    cpu, stream, usage = torch.device("cpu"), None, usage_for(config, checkpoint)
-    with ExitStack() as stack:
-        if config.env.id:
-            stream = Stream(stack.enter_context(closing(open_env(config.env, 1, cpu, usage=usage))), cpu, usage)
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rltrain-")))
-        algorithm = build_algorithm(config, stream, cpu, scratch, usage)
-        load_checkpoint(algorithm, checkpoint, with_replay=False)
-        write_policy(algorithm, stream, EnvState().load(checkpoint / "env"), folder)
 
 
 def score_policy(config: ControlConfig, folder: Path) -> tuple[Metrics, list[dict[str, Any]]]:

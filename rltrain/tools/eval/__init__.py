@@ -25,7 +25,7 @@ from rltrain.runs.health import limits_hit
 from rltrain.runs.signals import unwinding_on_sigterm
 from rltrain.tools import export
 from rltrain.tools.arguments import Output, Parser, explaining_files, import_from_here
-from rltrain.tools.eval_settings import eval_config
+from rltrain.tools.eval.settings import eval_config
 from rltrain.tools.saved import Saved, find
 from rltrain.types import Metrics
 
@@ -99,7 +99,7 @@ def _exported(saved: Saved, settings: dict[str, Any], scratch: Path) -> Path:
 
 
 def _score_control(saved: Saved, config: ControlConfig, scratch: Path) -> tuple[Metrics, Rows]:
-    from rltrain.tools.control_policy import score_policy  # Loads torch.
+    from rltrain.tools.eval.control import score_policy  # Loads torch.
 
     moved = {"env": {"id": config.env.id}} if saved.trained_on(config.env.id) else {}
     return score_policy(config, _exported(saved, moved, scratch))
@@ -115,7 +115,7 @@ def _score_language(saved: Saved, config: Config, scratch: Path, stack: ExitStac
         model.path, model.lora = str(folder), LoraConfig()
         adopt_adapter(model)
 
-    from rltrain.tools.eval_language import score  # Loads torch.
+    from rltrain.tools.eval.language import score  # Loads torch.
 
     metrics, answers = score(config, inputs, rewards, scratch, stack)
     return metrics, [answer._asdict() for answer in answers]

@@ -55,7 +55,7 @@ def write(saved: Saved, typed: Settings, folder: Path, merge: bool = False) -> s
     if saved.is_control:
         config = load_config(merge_settings(without(saved.settings, "run", "log", "eval"), typed))
         assert config.kind == "control"
-        from rltrain.tools.control_policy import export_checkpoint  # Loads torch.
+        from rltrain.tools.export.control import export_checkpoint  # Loads torch.
 
         export_checkpoint(config, Path(saved.name), folder)
         return "policy"
@@ -69,7 +69,7 @@ def write(saved: Saved, typed: Settings, folder: Path, merge: bool = False) -> s
         raise InputError(
             f"model.path should name the base of {saved.name}, and {config.model.lora.init} is an adapter."
         )
-    from rltrain.tools.export_language import export_language  # Loads torch.
+    from rltrain.tools.export.language import export_language  # Loads torch.
 
     export_language(saved, config.model, config.chat, folder, merge)
     return "merged model" if merge else "adapter" if saved.form == "adapter" or config.model.lora.rank else "model"
