@@ -41,8 +41,6 @@ def adopt_adapter(model: ModelConfig) -> None:
             raise InputError("model.path and model.lora.init both name an adapter. Set model.path to its base model.")
         lora.init, model.path = folder, base_of(folder)
     if not lora.init:
-        if not lora.use_tokenizer:
-            raise InputError("model.lora.use_tokenizer has no effect: the run starts from no adapter.")
         return
     lora.init = local_adapter(lora.init)
     if option := untrainable_option(lora.init):
@@ -54,12 +52,7 @@ def adopt_adapter(model: ModelConfig) -> None:
         raise InputError(f"{lora.init}: {ADAPTER_CONFIG} does not describe a LoRA adapter. {describe(error)}") from None
     if stored.get("use_rslora"):
         alpha *= math.sqrt(rank)  # It scales by alpha / sqrt(rank).
-    for name, value in [("rank", rank), ("alpha", alpha)]:
-        if (given := getattr(lora, name)) and given != value:
-            raise InputError(f"model.lora.{name} is {given:g}, but that of {lora.init} is {value:g}. Leave it unset.")
-        setattr(lora, name, value)
-    if lora.target_modules:
-        raise InputError(f"model.lora.target_modules has no effect: {lora.init} decides the layers.")
+    lora.continue_adapter(rank, alpha)
 
 
 def model_at(model: ModelConfig, path: str) -> ModelConfig:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from rltrain.config import secrets
 from rltrain.config.control import ControlConfig
-from rltrain.config.control_rules import algorithm_defaults
-from rltrain.config.rules import flatten, within
+from rltrain.config.control.defaults import algorithm_defaults
+from rltrain.config.keys import flatten, within
 from rltrain.config.schema import Config
 from rltrain.config.schema.trainer import MegatronConfig
 from rltrain.config.section import Section

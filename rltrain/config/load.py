@@ -14,10 +14,10 @@ from rlgym.control.libraries import library_of
 from rltrain.config import secrets, yaml_text
 from rltrain.config.adapter import adopt_adapter
 from rltrain.config.control import ControlConfig
-from rltrain.config.control_rules import complete_control
+from rltrain.config.control.defaults import fill_algorithm_defaults
 from rltrain.config.identity import settings_of
+from rltrain.config.keys import flatten
 from rltrain.config.paths import absolute_code, make_paths_absolute
-from rltrain.config.rules import check_combinations, flatten
 from rltrain.config.schema import Config
 from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.config.section import Section
@@ -33,8 +33,11 @@ _TRUNCATION = "it would sample from a cut distribution while the trainer scores 
 _NOT_OFFERED = {"rollout.top_k": _TRUNCATION, "rollout.top_p": _TRUNCATION, "rollout.min_p": _TRUNCATION}
 
 
-def load_config(source: Source, overrides: Sequence[str] = ()) -> AnyConfig:
-    """The checked config, with its paths absolute and its dependent defaults filled in."""
+def load_config(source: Source, overrides: Sequence[str] = (), *, needs_data: bool = True) -> AnyConfig:
+    """The checked config, with its paths absolute and its dependent defaults filled in.
+
+    Without `needs_data`, a language run need name no data or environment: its caller brings prompts and rewards.
+    """
     given = _given(source, overrides)
     if source is None and given.get("preset") is None:
         given = merge_settings(_stored_settings(given), given)
@@ -45,9 +48,10 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> AnyConfig:
     except ValidationError as error:
         raise InputError(_explain(error, schema)) from None
     if isinstance(config, ControlConfig):
-        _complete_control(config)
+        fill_algorithm_defaults(config, config.algorithm.name)
+        config.enforce(config.rules())
     else:
-        _complete_language(config)
+        _complete_language(config, needs_data)
     make_paths_absolute(config)
     return config
 
@@ -274,20 +278,13 @@ def _unknown_key(parts: list[str], value: Any, known: list[str], schema: type[An
     return f"{key} is not a setting.{hint or f' `{command}` lists them all.'}"
 
 
-def _complete_control(config: ControlConfig) -> None:
-    unset = [setting for setting in settings_of(config).values() if not setting.is_chosen]
-    complete_control(config)
-    for setting in unset:
-        setting.section.fill(setting.name, setting.value)
-
-
-def _complete_language(config: Config) -> None:
+def _complete_language(config: Config, needs_data: bool) -> None:
     for section, name in settings_of(config).values():
         if getattr(section, name) is None is type(section).model_fields[name].default:
             section.fill(name, None)  # Null asks for the default.
     adopt_adapter(config.model)
     _add_test_set(config)
-    check_combinations(config)
+    config.enforce(config.rules(needs_data))
     lora = config.model.lora
     if lora.rank and lora.alpha is None:
         lora.fill("alpha", 2.0 * lora.rank)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.config import secrets, yaml_text
-from rltrain.config.rules import flatten
+from rltrain.config.keys import flatten
 from rltrain.errors import InputError
 
 

@@ -20,7 +20,7 @@ from rlgym.control.spaces import leaf_spaces
 from rlgym.offline.episode import DataError, Episode
 from rlgym.offline.registry import read_episodes, read_spaces
 from rlgym.trees import Tree, map_leaves, named_leaves
-from rltrain.config.control import DataConfig
+from rltrain.config.control.sections import ControlDataConfig
 from rltrain.control import recorded_spaces
 from rltrain.errors import InputError
 
@@ -32,7 +32,9 @@ Spaces = tuple[Space[Any], Space[Any]]
 class Demonstrations:
     """The spaces are those given, else the first that a source records, else what the data suggests."""
 
-    def __init__(self, config: DataConfig, given: Spaces | None, device: torch.device, folder: Path | None) -> None:
+    def __init__(
+        self, config: ControlDataConfig, given: Spaces | None, device: torch.device, folder: Path | None
+    ) -> None:
         """Steps are in memory or, with a `folder`, in a mapped file there. Only a mini-batch goes to `device`."""
         self.returns: list[float] = []
         self._device, self._starts, self._places = device, [0], list[str]()

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from rlgym.control.env import MASK
 from rlgym.trees import Tree
-from rltrain.config.control import ControlConfig, ModelConfig
+from rltrain.config.control import ControlConfig
+from rltrain.config.control.sections import ControlModelConfig
 from rltrain.control.distributions import Categorical
 from rltrain.control.networks import Encoder, mlp
 from rltrain.control.off_policy import OffPolicy, Target
@@ -23,7 +24,7 @@ from rltrain.types import Metrics
 class Values(nn.Module):
     """From prepared observations to the value of each action."""
 
-    def __init__(self, space: Space[Any], actions: int, model: ModelConfig) -> None:
+    def __init__(self, space: Space[Any], actions: int, model: ControlModelConfig) -> None:
         super().__init__()
         self.encoder = Encoder(space, model)
         self.layers = mlp(self.encoder.width, actions, model)
@@ -34,7 +35,7 @@ class Values(nn.Module):
 
 
 class Greedy(nn.Module):
-    def __init__(self, space: Space[Any], choices: Categorical, is_masked: bool, model: ModelConfig) -> None:
+    def __init__(self, space: Space[Any], choices: Categorical, is_masked: bool, model: ControlModelConfig) -> None:
         super().__init__()
         self.choices, self.is_masked = choices, is_masked
         self.values = Values(space, choices.size, model)

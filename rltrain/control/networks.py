@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlgym.control.checks import is_binary
 from rlgym.control.env import MASK
 from rlgym.trees import Tree
-from rltrain.config.control import ModelConfig
+from rltrain.config.control.sections import ControlModelConfig
 from rltrain.control.normalization import Moments, Range
 from rltrain.errors import InputError
 
@@ -41,7 +41,7 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def mlp(inputs: int, outputs: int, model: ModelConfig, gain: float | None = None) -> nn.Sequential:
+def mlp(inputs: int, outputs: int, model: ControlModelConfig, gain: float | None = None) -> nn.Sequential:
     """Through `model.hidden`. With a `gain`, weights start orthogonal and the last layer's have that scale."""
     layers = hidden_layers(inputs, model.hidden, model.activation, orthogonal=gain is not None)
     last = nn.Linear([inputs, *model.hidden][-1], outputs)
@@ -84,7 +84,7 @@ def frozen(layers: nn.Sequential) -> Function:
 class Encoder(nn.Module):
     """From a batch of observations to [batch, width]. It leaves action masks out, and only pictures have weights."""
 
-    def __init__(self, space: Space[Any], model: ModelConfig) -> None:
+    def __init__(self, space: Space[Any], model: ControlModelConfig) -> None:
         super().__init__()
         self.vectors, self.pictures = nn.ModuleList(), nn.ModuleList()
         leaves: list[_Numbers | _OneHot | Picture] = []

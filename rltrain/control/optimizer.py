@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from rltrain.config.control import OptimConfig
+from rltrain.config.control.sections import ControlOptimConfig
 
 
 class Optimizer:
     """Turns the parameters into views of one tensor, so move them to their device first, and give each to only one."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], config: OptimConfig) -> None:
+    def __init__(self, parameters: Iterable[nn.Parameter], config: ControlOptimConfig) -> None:
         self._parameters, self._config = list(parameters), config
         self.lr = config.lr
         self._flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])

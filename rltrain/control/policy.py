@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlgym.control.env import MASK
 from rlgym.trees import Tree, map_leaves
-from rltrain.config.control import HeadConfig, ModelConfig
+from rltrain.config.control.sections import ControlModelConfig, HeadConfig
 from rltrain.control.distributions import Categorical, Distribution, Gaussian, distribution_of
 from rltrain.control.networks import (
     Encoder,
@@ -68,7 +68,7 @@ class _Head(NamedTuple):
 class Policy(nn.Module):
     """Called on a batch of observations, it gives the most likely actions, as the environment takes them."""
 
-    def __init__(self, observation_space: Space[Any], action_space: Space[Any], model: ModelConfig) -> None:
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], model: ControlModelConfig) -> None:
         super().__init__()
         self._paths = {_name(path): path for path, _ in parts(action_space)}
         self._layout = _layout(action_space)
@@ -91,7 +91,7 @@ class Policy(nn.Module):
         when = {other: [choice - int(leaves[other].start) for choice in on] for other, on in config.when.items()}
         return _Head(name, self._distributions[name], list(dict.fromkeys([*config.after, *when])), when)
 
-    def _layers_of(self, head: _Head, model: ModelConfig) -> nn.Sequential:
+    def _layers_of(self, head: _Head, model: ControlModelConfig) -> nn.Sequential:
         width = [self.encoder.width, *model.hidden][-1] + sum(self._distributions[other].size for other in head.after)
         # Without a layer of its own, an earlier choice could only add a constant to this head's outputs.
         own = model.hidden[-1:] if head.after else []

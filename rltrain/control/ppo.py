@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from rlgym.control.env import Step
 from rlgym.trees import Tree, map_leaves
 from rltrain.algorithms.control import Turns, composite_ppo, gae, running_returns
-from rltrain.config.control import AlgorithmConfig, ControlConfig, ModelConfig
+from rltrain.config.control import ControlConfig
+from rltrain.config.control.sections import ControlAlgorithmConfig, ControlModelConfig
 from rltrain.control.algorithm import Algorithm
 from rltrain.control.networks import Encoder, mlp
 from rltrain.control.normalization import Moments
@@ -20,7 +21,7 @@ from rltrain.control.optimizer import Optimizer
 from rltrain.control.policy import ByHead, check_head_names
 from rltrain.control.stream import Stream
 from rltrain.control.teams import Team, Teams
-from rltrain.errors import InputError, RunStoppedError
+from rltrain.errors import RunStoppedError
 from rltrain.types import Metrics
 
 _METRICS = ("loss/policy", "loss/value", "grad_norm", "entropy", "clip_fraction", "approx_kl")
@@ -33,8 +34,7 @@ class Ppo(Algorithm):
         self.policy = self._teams = Teams(stream.env, config.model)
         if isinstance(config.algorithm.entropy_coef, dict):
             check_head_names("algorithm.entropy_coef", config.algorithm.entropy_coef, self._teams.head_names)
-        if config.algorithm.ratio == "per_head" and all(len(team.policy.names) == 1 for team in self._teams.all):
-            raise InputError("algorithm.ratio has no effect with one head. Only a Dict or Tuple action has several.")
+        config.algorithm.check_heads(max(len(team.policy.names) for team in self._teams.all))
         self._learners = [Learner(team, config.model, config.algorithm) for team in self._teams.all]
         self.networks = nn.ModuleList(self._learners).to(device)
         self.optimizers = {str(i): Optimizer(one.parameters(), config.optim) for i, one in enumerate(self._learners)}
@@ -83,7 +83,7 @@ class Batch(NamedTuple):
 class Learner(nn.Module):
     """A team with its critic. An ordinary critic shares the policy's encoder, and so its convolutions."""
 
-    def __init__(self, team: Team, model: ModelConfig, algorithm: AlgorithmConfig) -> None:
+    def __init__(self, team: Team, model: ControlModelConfig, algorithm: ControlAlgorithmConfig) -> None:
         super().__init__()
         self.team, self.config = team, algorithm
         self.central = Encoder(team.central_space, model) if model.central_critic else None

@@ -12,7 +12,8 @@ from torch.nn.functional import softplus
 
 from rlgym.control.env import MASK
 from rlgym.trees import Tree
-from rltrain.config.control import ControlConfig, ModelConfig
+from rltrain.config.control import ControlConfig
+from rltrain.config.control.sections import ControlModelConfig
 from rltrain.control.distributions import is_bounded
 from rltrain.control.networks import Encoder, mlp
 from rltrain.control.off_policy import OffPolicy, Target
@@ -26,7 +27,7 @@ _LOG_STD_RANGE = -20.0, 2.0
 class Actor(nn.Module):
     """A Gaussian, squashed by tanh. Its choices are in units where the bounds are -1 and 1."""
 
-    def __init__(self, encoder: Encoder, space: spaces.Box, model: ModelConfig) -> None:
+    def __init__(self, encoder: Encoder, space: spaces.Box, model: ControlModelConfig) -> None:
         super().__init__()
         self.encoder, self.shape, self.size = encoder, space.shape, math.prod(space.shape)
         self.layers = mlp(encoder.width, 2 * self.size, model)
@@ -52,7 +53,7 @@ class Actor(nn.Module):
 class Critics(nn.Module):
     """They own the encoder: the actor's loss does not train its convolutions (arXiv:1910.01741)."""
 
-    def __init__(self, space: Space[Any], actions: int, model: ModelConfig) -> None:
+    def __init__(self, space: Space[Any], actions: int, model: ControlModelConfig) -> None:
         super().__init__()
         self.encoder = Encoder(space, model)
         self.twins = nn.ModuleList(mlp(self.encoder.width + actions, 1, model) for _ in range(2))

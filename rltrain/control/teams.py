@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.trees import Tree, map_leaves, named_leaves
-from rltrain.config.control import ModelConfig
+from rltrain.config.control.sections import ControlModelConfig
 from rltrain.control.policy import ByHead, Policy, check_head_names, head_names
-from rltrain.errors import InputError, RunStoppedError
+from rltrain.errors import RunStoppedError
 
 
 class Team(nn.Module):
     """Its batches have a row for each member in each copy, copy by copy. A single agent is a team without names."""
 
-    def __init__(self, env: BatchedEnv, members: list[str], model: ModelConfig) -> None:
+    def __init__(self, env: BatchedEnv, members: list[str], model: ControlModelConfig) -> None:
         super().__init__()
         self.members, self.size = members, len(members) or 1
         self.columns = [env.agents.index(member) for member in members]
@@ -63,12 +63,10 @@ class Team(nn.Module):
 class Teams(nn.Module):
     """Called on a batch of the environment's observations, it gives every agent's most likely action."""
 
-    def __init__(self, env: BatchedEnv, model: ModelConfig) -> None:
+    def __init__(self, env: BatchedEnv, model: ControlModelConfig) -> None:
         super().__init__()
         self.agents = env.agents
-        for key, is_set in [("policies", model.policies != "shared"), ("central_critic", model.central_critic)]:
-            if is_set and len(env.agents) < 2:
-                raise InputError(f"model.{key} has no effect with a single agent. Leave it out.")
+        model.check_agents(len(env.agents))
         groups: list[list[str]] = []
         for agent in env.agents:
             alike = [group for group in groups if _spaces_of(env, group[0]) == _spaces_of(env, agent)]

@@ -17,7 +17,6 @@ from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute, Scorer
 from rltrain.backends.proxy import colocated
 from rltrain.config.adapter import is_adapter, merge_advice, model_at, read_options
-from rltrain.config.rules import dtype_setting
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig, ModelConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
@@ -28,11 +27,9 @@ from rltrain.engines.pool import EnginePool, Updates
 from rltrain.engines.protocol import Engine
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch import TorchEngine
-from rltrain.engines.vllm import TEMPERATURES
 from rltrain.engines.vllm.arguments import check_updates
 from rltrain.errors import InputError
 from rltrain.models.adapters import check_base, is_other_base
-from rltrain.models.flash import flash_obstacle
 from rltrain.models.loading import inspect_model
 from rltrain.models.on_policy import deterministic_kernels
 from rltrain.weight_sync.sync import SendWeights
@@ -69,37 +66,14 @@ class Deployment:
         self.samples_ahead = config.rollout.max_staleness > 0 and not config.rollout.load
         apart = self._site.uses_ray or self.samples_ahead or any(group.model for group in groups)
         self._shares_tensors = self._kind == "torch" and not apart
-        self.samples_in_fp8 = any(self._fp8(group) for group in groups if not group.frozen)
-        self._check_settings()
+        self.samples_in_fp8 = any(config.rollout.is_fp8(group) for group in groups if not group.frozen)
+        with_vllm, on_gpu = self._kind == "vllm", self._site.device == "cuda"
+        config.enforce(
+            config.machine_rules(groups, with_vllm=with_vllm, on_gpu=on_gpu, shares_tensors=self._shares_tensors)
+        )
         self._check_teacher()
         self._check_base()
         self._check_engines()
-
-    def _check_settings(self) -> None:
-        config, rollout, groups = self._config, self._config.rollout, self._layout.engines.values()
-        needing_vllm = {
-            "rollout.tp": any(group.tp > 1 for group in groups),
-            "rollout.fp8": any(self._fp8(group) for group in groups),
-            "rollout.vllm": any(group.vllm or rollout.vllm for group in groups),
-        }
-        for key, given in needing_vllm.items():
-            if given and self._kind != "vllm":
-                raise InputError(f"{key} has no effect on the torch engine. Set rollout.engine=vllm.")
-        if needing_vllm["rollout.fp8"] and self._site.device == "cpu":
-            raise InputError("rollout.fp8 needs a GPU with compute capability 8.9 or later.")
-        temperatures = {
-            "rollout.temperature": rollout.temperature,
-            "eval.temperature": config.eval.temperature,
-            **{f"eval.datasets: the temperature of {s.name}": s.temperature for s in config.eval.datasets},
-        }
-        for key, value in temperatures.items():
-            if self._kind == "vllm" and groups and value and not TEMPERATURES[0] <= value <= TEMPERATURES[1]:
-                raise InputError(f"{key}: vLLM samples at {TEMPERATURES[0]} to {TEMPERATURES[1]}, not {value:g}.")
-        if config.model.flash_attn is True and self._site.device == "cpu":
-            obstacle = flash_obstacle(torch.device("cpu"), torch.bfloat16)
-            raise InputError(f"model.flash_attn=true, but this run cannot use flash-attn: {obstacle}.")
-        if rollout.transport != "auto" and self._shares_tensors:
-            raise InputError("rollout.transport has no effect: this run samples from the trainer's own tensors.")
 
     def _check_teacher(self) -> None:
         """Models with one tokenizer may pad their embeddings differently. The policy can sample its padding too."""
@@ -144,14 +118,11 @@ class Deployment:
         lora = model.lora if model.lora.init or self._is_updated(group) else LoraConfig()
         return model.model_copy(update={"path": group.model or model.path, "lora": lora})
 
-    def _fp8(self, group: EngineGroupConfig) -> bool:
-        return self._config.rollout.fp8 if group.fp8 is None else group.fp8
-
     def start(self, marker: Path, max_length: MaxLength, decode: Callable[[list[int]], str]) -> Parts:
         """`marker` is a file in the run's folder."""
         config, rollout, site = self._config, self._config.rollout, self._site
         site.reserve(marker)
-        dtype = site.dtype(dtype_setting(config, self._kind == "vllm"))
+        dtype = site.dtype(config.model.dtype_setting(config.rollout.on_policy, self._kind == "vllm"))
         device, tokens = torch.device(site.device), config.trainer.micro_batch_tokens
         compute = Compute(device, dtype, rollout.temperature, tokens, rollout.on_policy, rollout.routing_replay)
         log.info(f"Running on {device} in {str(dtype).removeprefix('torch.')}, {site.describe()}: {self._describe()}.")
@@ -214,7 +185,7 @@ class Deployment:
             max_length=max_length,
             tp=group.tp,
             cache_tokens=rollout.cache_tokens,
-            fp8=self._fp8(group),
+            fp8=rollout.is_fp8(group),
             on_policy=rollout.on_policy,
             routing_replay=rollout.routing_replay and not group.frozen,
             shares_device=self._layout.shares and not group.frozen,

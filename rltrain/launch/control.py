@@ -18,9 +18,10 @@ from rlgym.control.env import BatchedEnv, ContractError
 from rlgym.control.registry import make
 from rlgym.control.usage import DEFAULT, VERSION, Usage
 from rlgym.trees import Tree, named_leaves
-from rltrain.config.control import ControlConfig, EnvConfig
-from rltrain.config.control_rules import algorithm_defaults
-from rltrain.config.rules import flatten, within
+from rltrain.config.control import ControlConfig
+from rltrain.config.control.defaults import algorithm_defaults
+from rltrain.config.control.sections import ControlEnvConfig
+from rltrain.config.keys import flatten, within
 from rltrain.control import version_1
 from rltrain.control.algorithm import Algorithm
 from rltrain.control.env_state import EnvState
@@ -110,14 +111,14 @@ def usage_for(config: ControlConfig, checkpoint: Path | None) -> Usage:
 
 
 def open_env(
-    config: EnvConfig, copies: int, device: torch.device, render: bool = False, usage: Usage = DEFAULT
+    config: ControlEnvConfig, copies: int, device: torch.device, render: bool = False, usage: Usage = DEFAULT
 ) -> BatchedEnv:
     assert config.id
     with user_code_errors("env.id"):
         return make(config.id, copies, device=str(device), render=render, args=config.args, usage=usage)
 
 
-def _open_stream(config: EnvConfig, copies: int, device: torch.device, usage: Usage, stack: ExitStack) -> Stream:
+def _open_stream(config: ControlEnvConfig, copies: int, device: torch.device, usage: Usage, stack: ExitStack) -> Stream:
     env = stack.enter_context(closing(open_env(config, copies, device, usage=usage)))
     # Version 1 recorded the wrappers' returns, and `run.keep` compares a run's later ones with those.
     return Stream(env, device, usage, unwrapped=not usage.is_original)

@@ -12,7 +12,6 @@ from rlgym.text import tools
 from rlgym.text.tools.calls import choose_format
 from rlgym.text.tools.tool import tools_of
 from rltrain.algorithms.custom import TensorFunction, load_advantage, load_loss
-from rltrain.config.rules import refuse_idle
 from rltrain.config.schema import Config
 from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.data.columns import Keys
@@ -127,21 +126,14 @@ def _plan_reward(config: Config, envs: Environments, script: EpisodeSpec, posed:
 
 def _refuse_idle_settings(config: Config, inputs: Inputs, posed: Sequence[Prompt]) -> None:
     function = inputs.script.function
-    if function and not function.takes("tools"):
-        refuse_idle(config, ["agent.tools"], 'unless rollout.function takes the argument "tools"')
-    if not (function and function.takes("base_url")):
-        refuse_idle(config, ["agent.policy_names"], 'unless rollout.function takes the argument "base_url"')
-    has_turns = inputs.has_turns(posed)
-    if not any(inputs.script.runs_tools(item.env) for item in posed):
-        own = ["agent.tool_concurrency", "agent.max_observation_chars"]
-        own += [] if has_turns else ["agent.tool_timeout_s"]  # It also sets agent.idle_timeout_s.
-        own += [] if function or any(item.tools for item in posed) else ["agent.call_format"]
-        refuse_idle(config, own, "without tools")
-    if not has_turns:
-        keys = ["agent.max_turns", "agent.max_tokens", "agent.idle_timeout_s"]
-        refuse_idle(config, keys, "where every episode has one turn")
-    if not any(message.get("images") for item in posed for message in item.messages):
-        refuse_idle(config, ["data.max_image_side"], "on data without pictures")
+    agent_rules = config.agent.episode_rules(
+        function.takes if function else None,
+        has_turns=inputs.has_turns(posed),
+        runs_tools=any(inputs.script.runs_tools(item.env) for item in posed),
+        offers_tools=any(item.tools for item in posed),
+    )
+    has_images = any(message.get("images") for item in posed for message in item.messages)
+    config.enforce([*agent_rules, *config.data.image_rules(has_images)])
     for name in config.env.named.keys() - {item.env for item in posed}:
         log.warning(f'env.named.{name} is not used: no row has "{name}" in column "{config.data.env_key}".')
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from rltrain.backends.protocol import CHECKPOINT_BYTES
-from rltrain.config.rules import GROUP_ADVANTAGES
 from rltrain.config.schema import Config
+from rltrain.config.schema.algorithm import GROUP_ADVANTAGES
 from rltrain.data.prompts import fingerprint
 from rltrain.distributed.deployment import Deployment, Parts
 from rltrain.errors import InputError

@@ -35,7 +35,8 @@ class StepPlan:
         if config.optim.lr is None and not config.rollout.only:
             assert config.model.path
             width = inspect_model(config.model.path, config.model.trust_remote_code).width
-            config.optim.fill("lr", default_lr(config, width, self.steps))
+            updates = self.steps * config.algorithm.updates_per_step(size)
+            config.optim.fill("lr", default_lr(width, updates, config.model.lora.alpha))
             log.info(f"optim.lr is {config.optim.lr:g}, the default for this model and {self.steps} steps.")
 
     def check_start(self, folder: RunFolder, start: Checkpoint | None) -> None:

@@ -11,7 +11,6 @@ from time import monotonic
 from rlgym import names, pinning, registry
 from rltrain.config.load import AnyConfig, Source, load_config, require_secrets
 from rltrain.config.paths import code_places, model_places, named_in, text_places
-from rltrain.config.rules import left_to_another_run
 from rltrain.config.schema import Config
 from rltrain.data import hub
 from rltrain.data.fingerprint import of_rows
@@ -55,13 +54,8 @@ def run(config: AnyConfig, kept: bool = True) -> Path:
         rewards = None
         if inputs.reward:
             rewards = stack.enter_context(closing(Rewards(inputs.reward, config.reward, config.rollout.max_new_tokens)))
-        if unused := left_to_another_run(config):
-            mode = "rollout.only" if config.rollout.only else "rollout.load"
-            log.warning(f"With {mode}, these have no effect: {', '.join(unused)}.")
-        if config.algorithm.kl.coef and (config.algorithm.kl.where, config.algorithm.kl.estimator) == ("loss", "k1"):
-            log.warning("k1 in the loss has no gradient in expectation. Use k2 or k3, or algorithm.kl.in=reward.")
-        if any("\\n" in stop for stop in config.rollout.stop):
-            log.warning("""rollout.stop holds a backslash and an n. For a line break, write 'rollout.stop=["\\n"]'.""")
+        for warning in config.warnings():
+            log.warning(warning)
 
         from rltrain.launch.language import Job  # Loads torch.
 

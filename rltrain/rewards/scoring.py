@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rltrain.config.reward_rules import LENGTH_PENALTY, term_key
-from rltrain.config.schema.reward import RewardConfig, RewardTermConfig
+from rltrain.config.schema.reward import LENGTH_PENALTY, RewardConfig, RewardTermConfig
 from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
 from rltrain.rewards.judge import Judge
@@ -86,7 +85,7 @@ class Rewards:
             raise
 
     def _scorer(self, term: RewardTermConfig) -> WorkerPool | Judge | None:
-        key = term_key(term)
+        key = term.key
         if term.function:
             return self._function(key, term.function, term.args)
         if term.model:

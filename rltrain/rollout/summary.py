@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
-from rltrain.config.reward_rules import LENGTH_PENALTY
+from rltrain.config.schema.reward import LENGTH_PENALTY
 from rltrain.types import Failure, Metrics, StopReason, Trajectory
 
 _TAKEN = {"mean", "std", "tied_groups", "unscored", "timeouts", "errors", "truncated", "reward", "tokens"}

@@ -17,8 +17,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from rltrain.config.keys import flatten
 from rltrain.config.load import AnyConfig
-from rltrain.config.rules import flatten
 from rltrain.errors import printable
 from rltrain.redaction import redact
 from rltrain.runs import outcome, warning_file

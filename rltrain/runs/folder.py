@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.config.identity import chosen_keys, identity
+from rltrain.config.keys import within
 from rltrain.config.load import AnyConfig, dump_config
 from rltrain.config.paths import is_uploaded
-from rltrain.config.rules import within
 from rltrain.errors import InputError, check_version, describe_file_error
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest

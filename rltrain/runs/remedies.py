@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rltrain.config.rules import GROUP_ADVANTAGES
+from rltrain.config.schema.algorithm import GROUP_ADVANTAGES
 from rltrain.runs import samples
 from rltrain.runs.health import limits_hit
 

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic_core import to_json
 
 from rltrain.config import identity, secrets
+from rltrain.config.keys import flatten
 from rltrain.config.load import KINDS, AnyConfig
-from rltrain.config.rules import flatten
 from rltrain.config.stored import read_stored
 from rltrain.runs.provenance import Change
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rltrain.config.adapter import ADAPTER_CONFIG
+from rltrain.config.keys import flatten, within
 from rltrain.config.load import AnyConfig, load_config, merge_settings
-from rltrain.config.rules import flatten, within
 from rltrain.config.stored import read_stored
 from rltrain.errors import InputError
 from rltrain.runs.checkpoints import DamagedError, open_checkpoint, read_manifest

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from rltrain.config.control import ControlConfig
-from rltrain.config.control_rules import algorithm_defaults
+from rltrain.config.control.defaults import algorithm_defaults
 from rltrain.config.load import fields
 from rltrain.config.schema import Config
 from rltrain.config.section import Section
@@ -29,7 +29,7 @@ paths start from the current folder. An unknown key, or one that would have no e
 _CONTROL_INTRODUCTION = """\
 # Settings of control runs
 
-<!-- Generated from rltrain/config/control.py: uv run rltrain settings control > docs/control-settings.md -->
+<!-- Generated from rltrain/config/control/: uv run rltrain settings control > docs/control-settings.md -->
 
 They are given as [a language run's](settings.md) are. Where a default names algorithms, the others refuse the setting.
 """

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from rltrain.compat.verl.hydra import parse_value
-from rltrain.config.rules import flatten
+from rltrain.config.keys import flatten
 from rltrain.errors import InputError
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "rollout"))

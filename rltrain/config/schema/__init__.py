@@ -1,20 +1,23 @@
-"""Every setting of a language run, with its type, default and meaning. docs/settings.md is generated from these."""
+"""Every setting of a language run, with its type, default, meaning and rules. docs/settings.md is made from these."""
 
+from collections.abc import Collection, Iterator
 from typing import Literal
 
+from rltrain.config.keys import within
+from rltrain.config.rules import RootConfig, Rules
 from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, DistillConfig, OptimConfig
 from rltrain.config.schema.data import ChatConfig, DataConfig
 from rltrain.config.schema.episodes import AgentConfig, EnvConfig
 from rltrain.config.schema.evaluation import EvalConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.config.schema.reward import RewardConfig
-from rltrain.config.schema.rollout import RolloutConfig
+from rltrain.config.schema.rollout import EngineGroupConfig, RolloutConfig
 from rltrain.config.schema.run import CheckConfig, LogConfig, RunConfig
 from rltrain.config.schema.trainer import ClusterConfig, TrainerConfig
-from rltrain.config.section import Section, Seed
+from rltrain.config.section import Seed
 
 
-class Config(Section):
+class Config(RootConfig):
     """A whole run of `kind: language`."""
 
     kind: Literal["language"] = "language"
@@ -38,3 +41,64 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     run: RunConfig = RunConfig()
     log: LogConfig = LogConfig()
+
+    def rules(self, needs_data: bool = True) -> Rules:
+        """The rules that need only the settings. Without `needs_data`, the caller brings prompts and rewards."""
+        rollout, algorithm, distill, lora = self.rollout, self.algorithm, self.distill, self.model.lora
+        yield from self.model.rules(has_env=bool(self.env.id))
+        yield from self.data.rules(is_required=needs_data and not (self.env.id or rollout.load))
+        yield from self.env.rules(self.data.env_key)
+        yield from distill.rules(algorithm, rollout)
+        yield from algorithm.rules(rollout.max_staleness, trains_policy=not self.critic.only)
+        if needs_data:
+            yield from algorithm.batch_rules(rollout, uses_rewards=not distill.only)
+            yield from rollout.batch_rules()
+        yield from self.critic.rules(algorithm.kl, has_teacher=distill.on)
+        yield from self.optim.rules()
+        # Under a new adapter, the base model is the reference.
+        has_reference = algorithm.kl.coef > 0 and bool(lora.init or not lora.rank)
+        has_second_model = has_reference or algorithm.advantage == "gae" or bool(distill.teacher)
+        yield from self.trainer.rules(rollout, has_lora=lora.rank > 0, has_second_model=has_second_model)
+        yield from self.eval.rules(rollout.frozen_groups)
+        yield from rollout.rules(used_groups={*self.eval.engine_groups, distill.engine_group or ""})
+        yield from self.reward.rules(rollout.max_new_tokens)
+        yield from self.cluster.rules(rollout.max_staleness)
+        yield from self.check.rules(rollout.on_policy)
+        yield from self.run.rules(samples_only=rollout.only)
+        yield from self.log.rules()
+
+    def machine_rules(
+        self, groups: Collection[EngineGroupConfig], *, with_vllm: bool, on_gpu: bool, shares_tensors: bool
+    ) -> Rules:
+        """The rules that depend on the device, and on the groups of engines that would start there."""
+        yield from self.rollout.engine_rules(groups, with_vllm=with_vllm, on_gpu=on_gpu, shares_tensors=shares_tensors)
+        if with_vllm and groups:
+            yield from self.eval.vllm_rules()
+        yield from self.model.device_rules(on_gpu)
+
+    def warnings(self) -> Iterator[str]:
+        """About settings that are allowed, but probably not meant."""
+        if unused := self._left_to_another_run():
+            mode = "rollout.only" if self.rollout.only else "rollout.load"
+            yield f"With {mode}, these have no effect: {', '.join(unused)}."
+        yield from self.algorithm.kl.warnings()
+        yield from self.rollout.warnings()
+
+    def _left_to_another_run(self) -> list[str]:
+        """A run that only samples and one that trains on its rollouts may share a config, so neither refuses these."""
+        sections: list[str] = []
+        if self.rollout.only:
+            sections = ["algorithm", "distill", "critic", "optim", "check", "eval.every", "cluster.share_devices"]
+            sections += [f"trainer.{key}" for key in ("backend", "workers", "micro_batch_tokens", "parallel")]
+            sections += ["trainer.fsdp", "trainer.megatron", "model.flash_attn"]
+            sections += ["model.gradient_checkpointing", "run.keep", "run.save_every", "run.save_in_background"]
+            sections += [] if self.model.lora.init else ["model.lora"]
+        elif self.rollout.load:
+            engines = ("engine", "replicas", "tp", "engine_groups", "fp8", "vllm", "transport", "cache_tokens")
+            sections = ["rollout.max_staleness", "rollout.filter", "rollout.max_oversampling"]
+            if not (self.eval.datasets or self.distill.engine_group):
+                sections += [f"rollout.{key}" for key in engines]
+        derived = {"model.lora.alpha": 2.0 * self.model.lora.rank}
+        changed = [key for key, value in self.changed_settings().items() if value != derived.get(key)]
+        unused = [key for key in changed if within(key, *sections)]
+        return [key for key in unused if key != "algorithm.timeout_s" or not self.rollout.filter]

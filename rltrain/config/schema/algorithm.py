@@ -1,10 +1,20 @@
 """The settings of the update."""
 
+import math
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rltrain.config.rules import NoEffect, Rules
+from rltrain.config.schema.rollout import RolloutConfig
 from rltrain.config.section import Beta, Section, Share, Text
+from rltrain.errors import suggest
+
+GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "maxrl")
+ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_pp", "gae")
+LOSSES = ("ppo", "gspo", "cispo")
+_CLIPS = ("algorithm.clip", "algorithm.clip_high", "algorithm.dual_clip")
 
 
 class KlConfig(Section):
@@ -16,6 +26,10 @@ class KlConfig(Section):
     """With x = log(p / p_ref): x, x²/2, or exp(-x) - 1 + x."""
     cap: PositiveFloat | None = None
     """A token's estimate is cut off at this size, and then has no gradient."""
+
+    def warnings(self) -> Iterator[str]:
+        if self.coef and (self.where, self.estimator) == ("loss", "k1"):
+            yield "k1 in the loss has no gradient in expectation. Use k2 or k3, or algorithm.kl.in=reward."
 
 
 class AlgorithmConfig(Section):
@@ -49,6 +63,42 @@ class AlgorithmConfig(Section):
     """If a call to your own advantage, loss or filter takes longer, the run saves and stops."""
     kl: KlConfig = KlConfig()
 
+    def updates_per_step(self, prompts: int) -> int:
+        return self.update_epochs * math.ceil(prompts / (self.minibatch_size or prompts))
+
+    def rules(self, max_staleness: int, trains_policy: bool) -> Rules:
+        advantage = self.advantage
+        for key, name, known in [("advantage", advantage, ADVANTAGES), ("loss", self.loss, LOSSES)]:
+            if name not in known and ":" not in name:
+                hint = suggest(name, known)
+                yield f'algorithm.{key}: there is no "{name}".{hint} Use {", ".join(known)} or file.py:name.'
+        if advantage == "dr_grpo" and self.normalize is True:
+            yield "algorithm.normalize=true would turn dr_grpo into grpo. Choose one."
+        if max_staleness and self.tis_cap is None and trains_policy:
+            yield "rollout.max_staleness needs algorithm.tis_cap: that is what corrects the loss for a sample's age."
+        if not self.kl.coef:
+            yield NoEffect("algorithm.kl", condition="without algorithm.kl.coef")
+        if advantage != "gae":
+            yield NoEffect("critic", "algorithm.gae_lambda", condition="without algorithm.advantage=gae")
+        if advantage not in ("gae", "reinforce_pp"):
+            yield NoEffect("algorithm.gamma", condition=f"with algorithm.advantage={advantage}")
+        if advantage not in ADVANTAGES:
+            yield NoEffect("algorithm.normalize", condition="with your own advantage function")
+        if self.loss not in LOSSES:
+            yield NoEffect(*_CLIPS, condition="with your own loss function")
+        if self.loss == "cispo":
+            yield NoEffect("algorithm.dual_clip", condition="with algorithm.loss=cispo")
+
+    def batch_rules(self, rollout: RolloutConfig, uses_rewards: bool) -> Rules:
+        """These hold where the settings decide each step's batch and loss, and not a loop of the user's own."""
+        compares = self.advantage in GROUP_ADVANTAGES and uses_rewards
+        if compares and rollout.group_size < 2 and not (rollout.load or rollout.only):
+            yield f"rollout.group_size should be at least 2: {self.advantage} compares answers to the same prompt."
+        if (self.minibatch_size or 0) > rollout.prompts_per_step and not rollout.load:
+            yield f"algorithm.minibatch_size counts prompts, and a step has only {rollout.prompts_per_step}."
+        if self.advantage in ADVANTAGES and self.loss in LOSSES and ":" not in (rollout.filter or ""):
+            yield NoEffect("algorithm.timeout_s", condition="without your own advantage, loss or filter")
+
 
 class DistillConfig(Section):
     teacher: Text | None = None
@@ -64,6 +114,22 @@ class DistillConfig(Section):
     def on(self) -> bool:
         return bool(self.teacher or self.engine_group)
 
+    def rules(self, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> Rules:
+        if self.engine_group and self.engine_group not in rollout.frozen_groups:
+            yield f'distill.engine_group: rollout.engine_groups has no frozen group "{self.engine_group}".'
+        if self.teacher and self.engine_group:
+            yield "distill.teacher and distill.engine_group each name a teacher. Choose one."
+        if self.engine_group and rollout.temperature != 1:
+            yield "distill.engine_group needs rollout.temperature=1, at which engines score. Or use distill.teacher."
+        if not self.on:
+            yield NoEffect("distill", condition="without distill.teacher or distill.engine_group")
+        if self.only:
+            if algorithm.advantage == "gae":
+                yield "distill.only leaves a critic no reward to learn. Remove algorithm.advantage=gae."
+            yield NoEffect("algorithm.advantage", "algorithm.normalize", condition="with distill.only")
+            if algorithm.kl.where == "reward":
+                yield NoEffect("algorithm.kl", condition="in the reward with distill.only")
+
 
 class CriticConfig(Section):
     path: Text | None = None
@@ -76,6 +142,16 @@ class CriticConfig(Section):
     """Train only the critic for this many steps. The policy's schedule starts after them."""
     only: bool = False
     """Never train the policy."""
+
+    def rules(self, kl: KlConfig, has_teacher: bool) -> Rules:
+        if not self.only:
+            return
+        if has_teacher:
+            yield "critic.only rules out a teacher: only the policy learns from one."
+        of_policy = (*_CLIPS, "algorithm.loss", "algorithm.entropy_coef", "algorithm.tis_cap", "critic.warmup_steps")
+        yield NoEffect(*of_policy, "trainer.megatron.train_mtp", condition="with critic.only")
+        if kl.where == "loss":
+            yield NoEffect("algorithm.kl", condition="in the loss with critic.only")
 
 
 class OptimConfig(Section):
@@ -97,3 +173,9 @@ class OptimConfig(Section):
     """The same, as a share of the run's steps, rounded down."""
     min_lr_ratio: Share = 0.0
     """The share of the peak that a decaying rate ends at."""
+
+    def rules(self) -> Rules:
+        if self.warmup_steps:
+            yield NoEffect("optim.warmup_ratio", condition="beside optim.warmup_steps")
+        if self.schedule == "constant":
+            yield NoEffect("optim.min_lr_ratio", condition="with optim.schedule=constant")

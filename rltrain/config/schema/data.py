@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import PositiveInt, field_validator
 
+from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.section import Section, Text, Texts
 
 
@@ -59,3 +60,13 @@ class DataConfig(Section):
     """Pictures are scaled down until no side has more pixels."""
     env_key: Text | None = None
     """The column that names each row's environment: an id, or a name in `env.named`. A blank cell means `env.id`."""
+
+    def rules(self, is_required: bool) -> Rules:
+        if not self.train and is_required:
+            yield "data.train is not set. Name a file of prompts, or an env.id that has its own tasks."
+        if not self.train:
+            yield NoEffect("data.subset", condition="without data.train")
+
+    def image_rules(self, has_images: bool) -> Rules:
+        if not has_images:
+            yield NoEffect("data.max_image_side", condition="on data without pictures")

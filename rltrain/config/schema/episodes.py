@@ -1,9 +1,11 @@
 """The settings of environments and tools."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt, model_validator
 
+from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.section import Name, Section, Text, as_list
 
 
@@ -28,6 +30,14 @@ class EnvConfig(Section):
     """Keyword arguments for the environment's class."""
     named: dict[Name, PartConfig] = {}
     """More environments, as `{name: {id, args}}`, for the column `data.env_key` to choose from."""
+
+    def rules(self, env_key: str | None) -> Rules:
+        if self.id in self.named:
+            yield f"env.named: {self.id} is also env.id. Choose another name."
+        if not self.id:
+            yield NoEffect("env.args", condition="without env.id")
+        if not env_key:
+            yield NoEffect("env.named", condition="without data.env_key")
 
 
 class AgentConfig(Section):
@@ -55,3 +65,20 @@ class AgentConfig(Section):
     @property
     def idle_limit_s(self) -> float:
         return self.idle_timeout_s or 10 * self.tool_timeout_s
+
+    def episode_rules(
+        self, function_takes: Callable[[str], bool] | None, *, has_turns: bool, runs_tools: bool, offers_tools: bool
+    ) -> Rules:
+        """`function_takes` tells whether `rollout.function`, if there is one, has an argument of a given name."""
+        if function_takes and not function_takes("tools"):
+            yield NoEffect("agent.tools", condition='unless rollout.function takes the argument "tools"')
+        if not (function_takes and function_takes("base_url")):
+            yield NoEffect("agent.policy_names", condition='unless rollout.function takes the argument "base_url"')
+        if not runs_tools:
+            keys = ["agent.tool_concurrency", "agent.max_observation_chars"]
+            keys += [] if has_turns else ["agent.tool_timeout_s"]  # It also sets agent.idle_timeout_s.
+            keys += [] if function_takes or offers_tools else ["agent.call_format"]
+            yield NoEffect(*keys, condition="without tools")
+        if not has_turns:
+            keys = ["agent.max_turns", "agent.max_tokens", "agent.idle_timeout_s"]
+            yield NoEffect(*keys, condition="where every episode has one turn")

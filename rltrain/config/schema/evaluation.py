@@ -1,10 +1,13 @@
 """The settings of evaluation."""
 
+from collections.abc import Collection
 from typing import Annotated
 
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.schema.episodes import PartConfig
+from rltrain.config.schema.rollout import vllm_temperature_rules
 from rltrain.config.section import Name, Section, Text, Texts, as_list
 
 
@@ -38,6 +41,16 @@ class EvalSetConfig(Section):
     max_new_tokens: PositiveInt | None = None
     """Unset: `rollout.max_new_tokens`."""
 
+    def rules(self, default_temperature: float) -> Rules:
+        key = f"eval.datasets: {self.name}"
+        temperature = default_temperature if self.temperature is None else self.temperature
+        if max(self.pass_at, default=1) > self.samples:
+            yield f"{key} has a pass_at above its samples={self.samples}."
+        if self.samples > 1 and not temperature:
+            yield f"{key} would give the same answer {self.samples} times. Set its temperature above 0."
+        if self.pass_score != 1 and self.samples == 1 and not self.pass_at:
+            yield f"{key}: pass_score has no effect without pass_at or several samples."
+
 
 class EvalConfig(Section):
     datasets: list[EvalSetConfig] = []
@@ -46,3 +59,22 @@ class EvalConfig(Section):
     """Also score them every so many steps."""
     temperature: NonNegativeFloat = 0.0
     """0 takes the most likely token."""
+
+    @property
+    def engine_groups(self) -> set[str]:
+        return {dataset.engine_group for dataset in self.datasets if dataset.engine_group}
+
+    def rules(self, frozen_groups: Collection[str]) -> Rules:
+        if missing := self.engine_groups.difference(frozen_groups):
+            yield f'eval.datasets: rollout.engine_groups has no frozen group "{min(missing)}".'
+        if len({dataset.name for dataset in self.datasets}) < len(self.datasets):
+            yield "eval.datasets: two sets have the same name."
+        for dataset in self.datasets:
+            yield from dataset.rules(self.temperature)
+        if not self.datasets:
+            yield NoEffect("eval.temperature", "eval.every", condition="without eval.datasets")
+
+    def vllm_rules(self) -> Rules:
+        yield from vllm_temperature_rules("eval.temperature", self.temperature)
+        for dataset in self.datasets:
+            yield from vllm_temperature_rules(f"eval.datasets: the temperature of {dataset.name}", dataset.temperature)

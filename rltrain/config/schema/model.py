@@ -4,7 +4,9 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
 
+from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.section import Section, Text, Texts
+from rltrain.errors import InputError
 
 
 class LoraConfig(Section):
@@ -18,6 +20,23 @@ class LoraConfig(Section):
     """A PEFT adapter's folder to start from. It decides the rank, alpha and layers."""
     use_tokenizer: bool = True
     """Whether the tokenizer, chat template and end tokens that were saved with that adapter replace the base's."""
+
+    def rules(self) -> Rules:
+        if not (self.init or self.use_tokenizer):
+            yield "model.lora.use_tokenizer has no effect: the run starts from no adapter."
+        if not self.rank:
+            yield NoEffect("model.lora", condition="without model.lora.rank")
+
+    def continue_adapter(self, rank: int, alpha: float) -> None:
+        """Takes the rank and alpha of the adapter `init`, and refuses settings that contradict it."""
+        for name, value in [("rank", rank), ("alpha", alpha)]:
+            if (given := getattr(self, name)) and given != value:
+                raise InputError(
+                    f"model.lora.{name} is {given:g}, but that of {self.init} is {value:g}. Leave it unset."
+                )
+            setattr(self, name, value)
+        if self.target_modules:
+            raise InputError(f"model.lora.target_modules has no effect: {self.init} decides the layers.")
 
 
 class ModelConfig(Section):
@@ -36,3 +55,24 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     """Allow a model that ships its own Python code to run it."""
     lora: LoraConfig = LoraConfig()
+
+    def rules(self, has_env: bool) -> Rules:
+        if not self.path and has_env:
+            yield (
+                "model.path is not set. Name a language model. For a game or a robot, set kind=control, or give env.id "
+                "a library's prefix, as in gymnasium:CartPole-v1."
+            )
+        if not self.path:
+            yield "model.path is not set. Name a model, or add preset=quickstart."
+        if self.flash_attn is True and self.forward == "plain":
+            yield "model.flash_attn=true rules out model.forward=plain: only the tuned path uses it."
+        yield from self.lora.rules()
+
+    def device_rules(self, on_gpu: bool) -> Rules:
+        if self.flash_attn is True and not on_gpu:
+            yield "model.flash_attn=true, but this run cannot use flash-attn: it needs a CUDA GPU."
+
+    def dtype_setting(self, on_policy: bool, with_vllm: bool) -> str:
+        """`dtype`, or float32 where sampler and trainer must agree closely. vLLM's GPU kernels for LoRA lack that."""
+        exact = on_policy and not (self.lora.rank and with_vllm)
+        return "float32" if exact and self.dtype == "auto" else self.dtype

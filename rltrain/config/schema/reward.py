@@ -10,8 +10,12 @@ from pydantic import (
     PositiveInt,
 )
 
+from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.schema.judge import JudgeConfig
 from rltrain.config.section import Name, Section, Share, Text
+
+LENGTH_PENALTY = "length_penalty"
+"""The name under which the length penalty is logged, as a term's is."""
 
 
 class RewardTermConfig(Section):
@@ -30,6 +34,25 @@ class RewardTermConfig(Section):
     judge: JudgeConfig | None = None
     """A language model that marks each answer."""
 
+    @property
+    def key(self) -> str:
+        """How messages name this term."""
+        return f"reward.terms[{self.name}]"
+
+    @property
+    def kinds(self) -> list[str]:
+        return [kind for kind in ("function", "model", "judge") if getattr(self, kind)]
+
+    def rules(self) -> Rules:
+        if len(self.kinds) > 1:
+            yield f"{self.key} has {' and '.join(f'a {kind}' for kind in self.kinds)}. Make a term of each."
+        if self.args and not self.function:
+            yield f"{self.key}.args has no effect without a function."
+        if self.device != "cpu" and not self.model:
+            yield f"{self.key}.device has no effect without a model."
+        if self.judge:
+            yield from self.judge.rules(f"{self.key}.judge")
+
 
 class LengthPenaltyConfig(Section):
     free_tokens: NonNegativeInt | None = None
@@ -38,6 +61,14 @@ class LengthPenaltyConfig(Section):
     """The penalty grows in a straight line up to this many. Unset: `rollout.max_new_tokens`."""
     coef: PositiveFloat = 1.0
     """The full penalty. Evaluation leaves it out."""
+
+    def rules(self, max_new_tokens: int) -> Rules:
+        key, free = "reward.length_penalty", self.free_tokens
+        if free is None:
+            yield NoEffect(key, condition=f"without {key}.free_tokens")
+        elif (full := self.full_tokens or max_new_tokens) <= free:
+            setting = f"{key}.full_tokens" if self.full_tokens else "rollout.max_new_tokens"
+            yield f"{key}.free_tokens={free} must be less than {setting}={full}, where the penalty is full."
 
 
 class RewardConfig(Section):
@@ -64,3 +95,22 @@ class RewardConfig(Section):
     """A step fails when a larger share of its answers is left out for a failure or for its length. 1: never."""
     patience: PositiveInt = 3
     """After this many failed steps in a row, the run saves and stops."""
+
+    def rules(self, max_new_tokens: int) -> Rules:
+        if self.function and self.terms:
+            yield "reward.function and reward.terms each replace the environment's score. Make the function a term."
+        if not self.function:
+            yield NoEffect("reward.args", condition="without reward.function")
+        names = [term.name for term in self.terms]
+        for term in self.terms:
+            if names.count(term.name) > 1:
+                yield f'reward.terms has more than one term named "{term.name}". Give each its own name.'
+            if term.name == LENGTH_PENALTY and self.length_penalty.free_tokens is not None:
+                yield f"{term.key}: reward.length_penalty is logged under that name. Choose another."
+            yield from term.rules()
+        if len(bare := [term.name for term in self.terms if not term.kinds]) > 1:
+            yield (
+                f'reward.terms: "{bare[0]}" and "{bare[1]}" both stand for the environment\'s score. '
+                "Give one a function, a model or a judge."
+            )
+        yield from self.length_penalty.rules(max_new_tokens)

@@ -1,5 +1,7 @@
 """The settings of sampling."""
 
+from collections.abc import Collection, Iterator
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -9,7 +11,11 @@ from pydantic import (
     PositiveInt,
 )
 
+from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.section import Name, Section, Text, Texts
+
+VLLM_TEMPERATURES = (0.01, 2)
+"""Beside 0. vLLM 0.35 refuses a higher one, and silently raises a lower one."""
 
 
 class EngineGroupConfig(Section):
@@ -76,3 +82,72 @@ class RolloutConfig(Section):
     """Sample, score and save, and do not train."""
     load: Text | None = None
     """A saved `rollouts` folder to train from, in place of sampling."""
+
+    @property
+    def frozen_groups(self) -> set[str]:
+        return {group.name for group in self.engine_groups if group.frozen}
+
+    def is_fp8(self, group: EngineGroupConfig) -> bool:
+        return self.fp8 if group.fp8 is None else group.fp8
+
+    def rules(self, used_groups: Collection[str]) -> Rules:
+        """`used_groups` are the engine groups that other sections name."""
+        groups = self.engine_groups
+        if self.on_policy and self.max_staleness:
+            yield "rollout.on_policy rules out rollout.max_staleness."
+        if self.on_policy and (self.fp8 or any(group.fp8 and not group.frozen for group in groups)):
+            yield "rollout.on_policy rules out rollout.fp8."
+        if self.only and self.load:
+            yield "rollout.only samples and rollout.load does not. Choose one."
+        if len({group.name for group in groups}) < len(groups):
+            yield "rollout.engine_groups: two groups have the same name."
+        if groups and all(group.frozen for group in groups):
+            yield "rollout.engine_groups: every group is frozen, so none would sample from the policy."
+        if unused := self.frozen_groups.difference(used_groups):
+            yield (
+                f'rollout.engine_groups: nothing uses the frozen group "{min(unused)}". '
+                "Name it as an evaluation set's engine_group, or as distill.engine_group."
+            )
+        if self.engine == "vllm" and not find_spec("vllm"):
+            yield "rollout.engine=vllm needs the vllm extra, on Linux: `uv sync --extra vllm`."
+        if not self.function:
+            yield NoEffect("rollout.args", condition="without rollout.function")
+        if not self.filter:
+            yield NoEffect("rollout.max_oversampling", condition="without rollout.filter")
+        if groups:
+            yield NoEffect("rollout.replicas", "rollout.tp", condition="beside rollout.engine_groups")
+
+    def batch_rules(self) -> Rules:
+        if self.filter == "varied" and self.group_size < 2 and not self.load:
+            yield (
+                "rollout.filter=varied would keep nothing: a group of one answer cannot vary. Raise rollout.group_size."
+            )
+
+    def engine_rules(
+        self, groups: Collection[EngineGroupConfig], *, with_vllm: bool, on_gpu: bool, shares_tensors: bool
+    ) -> Rules:
+        """For the engines that would start. With `shares_tensors`, the one engine runs on the trainer's own model."""
+        needing_vllm = {
+            "rollout.tp": any(group.tp > 1 for group in groups),
+            "rollout.fp8": any(map(self.is_fp8, groups)),
+            "rollout.vllm": any(group.vllm or self.vllm for group in groups),
+        }
+        for key, is_set in needing_vllm.items():
+            if is_set and not with_vllm:
+                yield f"{key} has no effect on the torch engine. Set rollout.engine=vllm."
+        if needing_vllm["rollout.fp8"] and not on_gpu:
+            yield "rollout.fp8 needs a GPU with compute capability 8.9 or later."
+        if with_vllm and groups:
+            yield from vllm_temperature_rules("rollout.temperature", self.temperature)
+        if self.transport != "auto" and shares_tensors:
+            yield "rollout.transport has no effect: this run samples from the trainer's own tensors."
+
+    def warnings(self) -> Iterator[str]:
+        if any("\\n" in stop for stop in self.stop):
+            yield """rollout.stop holds a backslash and an n. For a line break, write 'rollout.stop=["\\n"]'."""
+
+
+def vllm_temperature_rules(key: str, temperature: float | None) -> Rules:
+    lowest, highest = VLLM_TEMPERATURES
+    if temperature and not lowest <= temperature <= highest:
+        yield f"{key}: vLLM samples at {lowest} to {highest}, not {temperature:g}."

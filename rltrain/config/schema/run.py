@@ -1,9 +1,11 @@
 """The settings of a run's checks, folder and trackers."""
 
+from importlib.util import find_spec
 from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from rltrain.config.rules import Rules
 from rltrain.config.section import Section, Text
 
 
@@ -14,6 +16,10 @@ class CheckConfig(Section):
     """After this many steps in a row over the limit, the run stops."""
     on_breach: Literal["stop", "warn"] = "stop"
     """`warn` goes on training."""
+
+    def rules(self, on_policy: bool) -> Rules:
+        if on_policy and self.on_breach == "warn":
+            yield "rollout.on_policy rules out check.on_breach=warn."
 
 
 class RunConfig(Section):
@@ -30,9 +36,18 @@ class RunConfig(Section):
     resume: Text = "auto"
     """`auto` continues the folder's run. `never` refuses to. A checkpoint's path forks it into this folder."""
 
+    def rules(self, samples_only: bool) -> Rules:
+        if samples_only and self.resume not in ("auto", "never"):
+            yield "rollout.only cannot start from a checkpoint. Set model.path to a run's model folder."
+
 
 class LogConfig(Section):
     tensorboard: bool = False
     """Also write metrics to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
     wandb: Text | None = None
     """A Weights & Biases project to send metrics to. Needs the `wandb` extra."""
+
+    def rules(self) -> Rules:
+        for name in ("tensorboard", "wandb"):
+            if getattr(self, name) and not find_spec(name):
+                yield f"log.{name} needs the {name} extra: `uv sync --extra {name}` or `pip install {name}`."

@@ -1,5 +1,6 @@
 """The settings of the training processes, and of where they run."""
 
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -8,6 +9,8 @@ from pydantic import (
     PositiveInt,
 )
 
+from rltrain.config.rules import NoEffect, Rules
+from rltrain.config.schema.rollout import RolloutConfig
 from rltrain.config.section import Section, Text
 
 
@@ -53,6 +56,22 @@ class MegatronConfig(Section):
     args: dict[str, Any] = {}
     """Megatron's own settings for speed and memory, such as `{recompute_granularity: selective}`."""
 
+    def rules(self, parallel: ParallelConfig, workers: int) -> Rules:
+        copy_sizes = {
+            "tp x cp x pp": parallel.tp * parallel.cp * parallel.pp,
+            "ep x pp x megatron.expert_tp": parallel.ep * parallel.pp * self.expert_tp,
+        }
+        for product, size in copy_sizes.items():
+            if workers % size:
+                yield f"trainer.parallel: {product} is {size}, which should divide trainer.workers={workers}."
+        stages = parallel.pp * self.virtual_stages
+        if parallel.pp > 1 and len(self.stage_layers) not in (0, stages):
+            yield f"trainer.megatron.stage_layers should have {stages} entries: trainer.parallel.pp x virtual_stages."
+        needs = {"sequence_parallel": "tp", "virtual_stages": "pp", "stage_layers": "pp", "deepep": "ep"}
+        for name, kind in needs.items():
+            if getattr(parallel, kind) == 1:
+                yield NoEffect(f"trainer.megatron.{name}", condition=f"without trainer.parallel.{kind}")
+
 
 class TrainerConfig(Section):
     backend: Literal["fsdp", "megatron"] = "fsdp"
@@ -69,6 +88,35 @@ class TrainerConfig(Section):
     fsdp: FsdpConfig = FsdpConfig()
     megatron: MegatronConfig = MegatronConfig()
 
+    def rules(self, rollout: RolloutConfig, *, has_lora: bool, has_second_model: bool) -> Rules:
+        """A second model is a critic, a reference or a teacher that the workers hold beside the policy."""
+        if self.backend == "megatron":
+            if not rollout.only and not find_spec("megatron"):
+                yield (
+                    "trainer.backend=megatron needs the megatron extra, on Linux with Python 3.12: "
+                    "`uv sync --extra megatron`."
+                )
+            yield NoEffect("trainer.fsdp", "model.forward", condition="with trainer.backend=megatron")
+            yield from self.megatron.rules(self.parallel, self.workers)
+            if self.megatron.train_mtp and has_lora:
+                yield "trainer.megatron.train_mtp rules out LoRA: an adapter has no place for those layers."
+            if not has_second_model:
+                yield NoEffect(
+                    "trainer.megatron.offload", condition="with one model, which already makes room for engines"
+                )
+        else:
+            for kind in ("tp", "pp", "ep"):
+                if (size := getattr(self.parallel, kind)) > 1:
+                    yield f"trainer.parallel.{kind}={size} needs trainer.backend=megatron."
+            yield NoEffect("trainer.megatron", condition="without trainer.backend=megatron")
+        for key, size in {"parallel.cp": self.parallel.cp, "fsdp.shard_size": self.fsdp.shard_size or 1}.items():
+            if self.workers % size:
+                yield f"trainer.{key}={size} should divide trainer.workers, which is {self.workers}."
+        if rollout.on_policy and self.megatron.fp8:
+            yield "rollout.on_policy rules out trainer.megatron.fp8."
+        if self.workers == 1:
+            yield NoEffect("trainer.fsdp.shard_size", "trainer.fsdp.reshard", condition="with one worker")
+
 
 class ClusterConfig(Section):
     address: Text | None = None
@@ -79,3 +127,10 @@ class ClusterConfig(Section):
     """The longest wait for a worker's call, for an engine's start, or for a busy engine's next answer."""
     max_restarts: NonNegativeInt = 3
     """How often each engine may be restarted before the run stops."""
+
+    def rules(self, max_staleness: int) -> Rules:
+        if max_staleness and self.share_devices is True:
+            yield (
+                "cluster.share_devices=true makes trainer and engines take turns, which rules out "
+                "rollout.max_staleness."
+            )

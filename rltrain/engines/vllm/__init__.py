@@ -4,8 +4,6 @@ import os
 
 CPU_SWITCH = "RLTRAIN_VLLM_CPU"
 """Set to 1 before vLLM is imported, to run it on rltrain's CPU platform."""
-TEMPERATURES = (0.01, 2)
-"""Beside 0. vLLM 0.35 refuses a higher one, and silently raises a lower one."""
 
 
 def platform_plugin() -> str | None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from rltrain.config.adapter import adopt_adapter
 from rltrain.config.control import ControlConfig
+from rltrain.config.keys import flatten
 from rltrain.config.load import given_settings, require_secrets
-from rltrain.config.rules import flatten
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import RunStoppedError

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from rltrain.config.keys import flatten, within
 from rltrain.config.load import AnyConfig, given_settings, load_config, merge_settings
-from rltrain.config.rules import flatten, within
 from rltrain.errors import InputError
 from rltrain.tools.saved import Saved, Settings, load_without_data, select, without
 

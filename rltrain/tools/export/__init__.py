@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rltrain.config.adapter import base_of
+from rltrain.config.keys import flatten
 from rltrain.config.load import given_settings, load_config, merge_settings
-from rltrain.config.rules import flatten
 from rltrain.errors import InputError
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.signals import unwinding_on_sigterm

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from rltrain.backends.megatron.arguments import ENGINE, OF_MODEL
 from rltrain.backends.megatron.kernels import FP8_RECIPES
 from rltrain.backends.megatron.plan import check_run
-from rltrain.config.rules import dtype_setting
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
@@ -34,11 +33,12 @@ def check_layout(config: Config) -> None:
         "trainer.megatron.fp8": config.trainer.megatron.fp8,
         "trainer.megatron.deepep": config.trainer.megatron.deepep,
         **{f"trainer.megatron.args.{name}": ENGINE in OF_MODEL.get(name, ()) for name in args},
-        "rollout.fp8": any(config.rollout.fp8 if g.fp8 is None else g.fp8 for g in layout.engines.values()),
+        "rollout.fp8": any(map(config.rollout.is_fp8, layout.engines.values())),
         "LoRA in vLLM": layout.engines and config.model.lora.rank and samples_with_vllm(config),
     }
+    dtype = config.model.dtype_setting(config.rollout.on_policy, samples_with_vllm(config))
     for what, given in needing_bf16.items():
-        if given and dtype_setting(config, samples_with_vllm(config)) == "float32":
+        if given and dtype == "float32":
             raise InputError(f"On a GPU, {what} needs model.dtype=bfloat16, and this run would be in float32.")
 
 
@@ -46,9 +46,7 @@ def _check_engine(config: Config, group: EngineGroupConfig) -> None:
     rollout, path, tp = config.rollout, group.model or config.model.path, group.tp
     arguments = rollout.vllm | group.vllm
     if not samples_with_vllm(config):
-        for key, given in {"tp": tp > 1, "fp8": rollout.fp8 or group.fp8, "vllm": arguments}.items():
-            if given:
-                raise InputError(f"rollout.{key} has no effect on the torch engine. Set rollout.engine=vllm.")
+        config.enforce(rollout.engine_rules([group], with_vllm=False, on_gpu=True, shares_tensors=False))
         return
     assert path
     whole = read_config(path, config.model.trust_remote_code)

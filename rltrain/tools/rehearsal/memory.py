@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from textwrap import fill
 
-from rltrain.config.rules import dtype_setting
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
@@ -78,7 +77,7 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
         config.rollout.max_new_tokens = longest_context - longest_prompt
     layout, rollout, model = Layout.of(config, on_gpus=True), config.rollout, config.model
     with_vllm = rollout.engine != "torch"
-    width = 4 if dtype_setting(config, with_vllm) == "float32" else 2
+    width = 4 if config.model.dtype_setting(config.rollout.on_policy, with_vllm) == "float32" else 2
     workers = Workers(config, width, longest_prompt + rollout.max_new_tokens)
     worker = max(workers.each(), key=lambda worker: total(worker.terms)) if layout.workers else None
     training, host = (Phase(worker.title, worker.terms), [*worker.offloaded]) if worker else (None, [])

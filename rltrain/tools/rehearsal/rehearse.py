@@ -9,7 +9,6 @@ from time import monotonic
 from unittest.mock import patch
 
 from rltrain.config.load import load_config
-from rltrain.config.reward_rules import term_key
 from rltrain.config.schema import Config
 from rltrain.errors import InputError, RltrainError, RunStoppedError
 from rltrain.launch.inputs import Inputs, read_inputs
@@ -62,7 +61,7 @@ def _prepare(draft: Draft, folder: Path) -> Config:
     if inputs.reward:
         for term in config.reward.terms:
             if term.judge:  # This checks its question and its key, and sends nothing.
-                Judge(f"{term_key(term)}.judge", term.judge, config.reward.timeout_s, inputs.reward.has_answers).close()
+                Judge(f"{term.key}.judge", term.judge, config.reward.timeout_s, inputs.reward.has_answers).close()
         stand_in_for_rewards(draft, folder, offline=False)
         config.reward.workers = 1
         with closing(Rewards(inputs.reward, config.reward, config.rollout.max_new_tokens)) as rewards:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from rltrain.config.reward_rules import term_key
 from rltrain.errors import InputError
 from rltrain.tools.rehearsal.draft import Draft
 from rltrain.tools.rehearsal.stand_ins import outline_for
@@ -10,7 +9,7 @@ from rltrain.tools.rehearsal.stand_ins import outline_for
 
 def stand_in_for_rewards(draft: Draft, folder: Path, offline: bool) -> None:
     for term in draft.config.reward.terms:
-        key = term_key(term)
+        key = term.key
         if term.judge:
             draft.leave_out(f"{key}.judge: {term.judge.base_url} was not contacted, and every mark was 0")
             term.judge, term.function = None, f"{__name__}:no_mark"

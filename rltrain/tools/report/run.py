@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rltrain.config.rules import flatten
+from rltrain.config.keys import flatten
 from rltrain.config.secrets import adopt, hidden
 from rltrain.config.stored import read_stored
 from rltrain.errors import InputError, describe

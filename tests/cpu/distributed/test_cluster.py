@@ -16,7 +16,7 @@ import pytest
 import tiny
 
 from rltrain import InputError
-from rltrain.config.rules import flatten
+from rltrain.config.keys import flatten
 from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed import ray_runtime
 from rltrain.distributed.layout import Layout, assign_devices

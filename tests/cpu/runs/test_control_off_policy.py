@@ -16,7 +16,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 import rltrain
 from rlgym.trees import map_leaves
 from rltrain import InputError, ReplayBuffer, RunStoppedError
-from rltrain.config.control_rules import algorithm_defaults
+from rltrain.config.control.defaults import algorithm_defaults
 from rltrain.config.load import load_config
 from rltrain.control.dqn import Dqn
 

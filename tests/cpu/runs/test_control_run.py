@@ -74,7 +74,7 @@ def test_bad_input_is_named_and_leaves_nothing_behind(overrides, message, capsys
 
 
 def test_a_logger_that_is_not_installed_is_refused(monkeypatch):
-    monkeypatch.setattr("rltrain.config.rules.find_spec", lambda name: None)
+    monkeypatch.setattr("rltrain.config.schema.run.find_spec", lambda name: None)
     with pytest.raises(InputError, match="needs the tensorboard extra"):
         load_config(None, [CARTPOLE, "log.tensorboard=true"])
 

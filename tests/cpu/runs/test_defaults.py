@@ -39,7 +39,8 @@ def test_a_file_that_is_long_enough_is_read_once(train, tmp_path):
     [(4096, 500, 0, 1e-6), (8192, 5000, 0, 1e-6), (4096, 500, 16, 1e-5), (576, 30, 16, 2.9e-4), (576, 30, 0, 2.9e-5)],
 )
 def test_large_runs_keep_the_usual_rate_and_small_ones_get_the_documented_one(base, width, steps, rank, rate):
-    assert default_lr(load_config({**base, "model.lora.rank": rank}), width, steps) == rate
+    alpha = load_config({**base, "model.lora.rank": rank}).model.lora.alpha
+    assert default_lr(width, steps, alpha) == rate
 
 
 def test_eval_scores_the_file_that_data_test_names(base, tmp_path):

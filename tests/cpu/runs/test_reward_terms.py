@@ -19,7 +19,7 @@ from reward_code import TASK, make_rewards, named, play
 import rltrain
 from rltrain import InputError
 from rltrain.config.load import load_config
-from rltrain.config.reward_rules import check_reward
+from rltrain.config.schema import Config
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.rewards.call import RewardCall
 from rltrain.rewards.scoring import EnvSpec
@@ -205,14 +205,18 @@ JUDGE = {"base_url": "http://127.0.0.1:1/v1", "model": "m"}
 )
 def test_settings_that_conflict_or_do_nothing_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        check_reward(RewardConfig(**settings), max_new_tokens=20)
+        check_reward(RewardConfig(**settings))
+
+
+def check_reward(reward):
+    Config(reward=reward).enforce(reward.rules(max_new_tokens=20))
 
 
 def test_the_sum_in_the_docs_is_allowed():
     page = (ROOT / "docs/rewards.md").read_text(encoding="utf-8")
     block = re.search(r"## Weighted sums\n\n```yaml\n(.*?)```", page, re.S)[1]
     config = RewardConfig(**yaml.safe_load(block)["reward"])
-    check_reward(config, max_new_tokens=20)
+    check_reward(config)
     assert len(config.terms) == 4
 
 

@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 import rltrain
 from rltrain import InputError, PrioritizedReplayBuffer, ReplayBuffer
 from rltrain.cli import main
+from rltrain.config.keys import flatten
 from rltrain.config.load import load_config
-from rltrain.config.rules import flatten
 from rltrain.control import export
 from rltrain.runs import answers, rollout_files, warning_file
 from rltrain.runs.checkpoints import open_checkpoint

@@ -18,7 +18,7 @@ import rltrain
 from rlgym.control.spaces import stacker
 from rlgym.trees import map_leaves
 from rltrain.cli import main
-from rltrain.config.control import ModelConfig
+from rltrain.config.control.sections import ControlModelConfig
 from rltrain.control import export
 from rltrain.control.policy import Policy
 
@@ -53,7 +53,7 @@ def composite_policy():
     torch.manual_seed(0)
     heads = {"rest.0": {"when": {"tool": [1]}}}
     policy = Policy(
-        NESTED, COMPOSITE, ModelConfig(hidden=[8], activation="tanh", normalize_observations=True, heads=heads)
+        NESTED, COMPOSITE, ControlModelConfig(hidden=[8], activation="tanh", normalize_observations=True, heads=heads)
     )
     for weight in policy.heads.parameters():
         torch.nn.init.normal_(weight)

@@ -18,8 +18,8 @@ from rltrain.algorithms.objectives import PolicyLoss, ValueLoss
 from rltrain.backends.protocol import Outputs
 from rltrain.compat.verl import Machine, is_verl, translate
 from rltrain.compat.verl.hydra import parse_value
+from rltrain.config.keys import flatten
 from rltrain.config.load import load_config
-from rltrain.config.rules import flatten
 from rltrain.errors import InputError
 from rltrain.learning.estimator import Estimator
 from rltrain.types import Segment, StopReason, Trajectory

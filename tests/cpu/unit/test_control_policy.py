@@ -10,7 +10,7 @@ from torch import distributions
 
 from rlgym.trees import map_leaves, stack
 from rltrain import InputError
-from rltrain.config.control import ModelConfig, OptimConfig
+from rltrain.config.control.sections import ControlModelConfig, ControlOptimConfig
 from rltrain.control.networks import Encoder, frozen, mlp
 from rltrain.control.normalization import Moments
 from rltrain.control.optimizer import Optimizer
@@ -24,7 +24,9 @@ COMPOSITE = spaces.Dict(
 
 
 def model(**changes):
-    return ModelConfig(**{"hidden": [8], "activation": "tanh", "normalize_observations": True, "heads": {}} | changes)
+    return ControlModelConfig(
+        **{"hidden": [8], "activation": "tanh", "normalize_observations": True, "heads": {}} | changes
+    )
 
 
 def make(action, observation=VECTOR, **changes):
@@ -239,7 +241,7 @@ def test_the_optimizer_is_adamw_with_a_clipped_gradient(limit):
     ours, batch = mlp(3, 2, model()), draw(VECTOR, 6)
     theirs, start = deepcopy(ours), deepcopy(ours)
     settings = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.2}
-    optimizer = Optimizer(ours.parameters(), OptimConfig(**settings, max_grad_norm=limit))
+    optimizer = Optimizer(ours.parameters(), ControlOptimConfig(**settings, max_grad_norm=limit))
     reference = torch.optim.AdamW(theirs.parameters(), **settings)
     for lr in (0.1, 0.05, 0.2):
         optimizer.lr = reference.param_groups[0]["lr"] = lr

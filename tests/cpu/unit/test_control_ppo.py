@@ -21,7 +21,7 @@ from rlgym.trees import map_leaves
 from rltrain import InputError, RunStoppedError
 from rltrain.algorithms import losses
 from rltrain.algorithms.control import Turns, composite_ppo, gae, running_returns
-from rltrain.config.control_rules import algorithm_defaults
+from rltrain.config.control.defaults import algorithm_defaults
 from rltrain.control import export
 from rltrain.control.evaluation import play
 from rltrain.control.ppo import Learner

@@ -1,11 +1,12 @@
-"""The settings of `kind: control`. Those that depend on the algorithm have their defaults in `algorithms/`."""
+"""The sections of a `ControlConfig`. Settings that depend on the algorithm have their defaults in `algorithms/`."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rltrain.config.schema.run import LogConfig, RunConfig
-from rltrain.config.section import Beta, Section, Seed, Share, Text, Texts, as_list
+from rltrain.config.rules import NoEffect, Rules
+from rltrain.config.section import Beta, Section, Share, Text, Texts, as_list
+from rltrain.errors import InputError
 
 BY_ALGORITHM: Any = None
 """`load_config` replaces it wherever the algorithm reads the setting."""
@@ -27,7 +28,7 @@ def _by_head(values: Any, prefix: str = "", *, sections: bool = False) -> Any:
 _BY_HEAD, _SECTIONS_BY_HEAD = BeforeValidator(_by_head), BeforeValidator(lambda given: _by_head(given, sections=True))
 
 
-class EnvConfig(Section):
+class ControlEnvConfig(Section):
     id: Text | None = None
     """`library:name`, such as `gymnasium:CartPole-v1`, a registered id, or `file.py:Class`. Optional for `bc`."""
     args: dict[str, Any] = {}
@@ -35,14 +36,24 @@ class EnvConfig(Section):
     num_envs: PositiveInt = BY_ALGORITHM
     """Copies that step together."""
 
+    def rules(self, is_required: bool) -> Rules:
+        if is_required and not self.id:
+            yield "env.id is not set. Name an environment, such as gymnasium:CartPole-v1."
+        if self.args and not self.id:
+            yield "env.args has no effect without env.id."
 
-class DataConfig(Section):
+
+class ControlDataConfig(Section):
     train: Texts = BY_ALGORITHM
     """Recorded episodes, each as `format:path`, such as `minari:data/expert-v0`."""
     max_episodes: PositiveInt | None = None
     """Read only the first so many."""
     epochs: PositiveInt = BY_ALGORITHM
     """Passes over the data. Each is a step of the run."""
+
+    def rules(self, is_required: bool) -> Rules:
+        if is_required and not self.train:
+            yield "data.train is not set. Name recorded episodes, such as minari:data/expert-v0."
 
 
 class HeadConfig(Section):
@@ -52,7 +63,7 @@ class HeadConfig(Section):
     """As `{head: [choices]}`: it only counts when each of those Discrete heads made one of those choices."""
 
 
-class ModelConfig(Section):
+class ControlModelConfig(Section):
     hidden: Annotated[list[PositiveInt], BeforeValidator(as_list)] = BY_ALGORITHM
     """The width of each hidden layer, in the policy and in the critic. Pictures pass through convolutions first."""
     activation: Literal["tanh", "relu"] = BY_ALGORITHM
@@ -66,8 +77,17 @@ class ModelConfig(Section):
     central_critic: bool = BY_ALGORITHM
     """Each agent's critic sees the observations of all."""
 
+    def rules(self) -> Rules:
+        if not self.hidden:
+            yield NoEffect("model.activation", condition="without a layer in model.hidden")
 
-class RolloutConfig(Section):
+    def check_agents(self, count: int) -> None:
+        for name, is_set in [("policies", self.policies != "shared"), ("central_critic", self.central_critic)]:
+            if is_set and count < 2:
+                raise InputError(f"model.{name} has no effect with a single agent. Leave it out.")
+
+
+class ControlRolloutConfig(Section):
     steps_per_env: PositiveInt = BY_ALGORITHM
     """How far each copy goes in a step of the run."""
 
@@ -81,7 +101,7 @@ class EpsilonConfig(Section):
     """How long it falls."""
 
 
-class AlgorithmConfig(Section):
+class ControlAlgorithmConfig(Section):
     name: Literal["ppo", "dqn", "sac", "bc"] = "ppo"
     """`bc` is behaviour cloning. A setting that the algorithm does not read is refused."""
     gamma: Share = BY_ALGORITHM
@@ -116,6 +136,21 @@ class AlgorithmConfig(Section):
     target_entropy: Literal["auto"] | float = BY_ALGORITHM
     """What the temperature steers the entropy to. `auto`: minus the number of an action's dimensions."""
 
+    def rules(self, total_env_steps: int, saves_in_background: bool) -> Rules:
+        if self.name not in ("dqn", "sac"):
+            return
+        if saves_in_background:
+            yield f"run.save_in_background would have to copy {self.name}'s whole replay buffer. Leave it off."
+        if self.warmup_env_steps >= total_env_steps:
+            yield (
+                f"The run would end within algorithm.warmup_env_steps={self.warmup_env_steps}, before its "
+                "first update. Lower that, or raise trainer.total_env_steps."
+            )
+
+    def check_heads(self, most_heads: int) -> None:
+        if self.ratio == "per_head" and most_heads == 1:
+            raise InputError("algorithm.ratio has no effect with one head. Only a Dict or Tuple action has several.")
+
 
 class BufferConfig(Section):
     capacity: PositiveInt = BY_ALGORITHM
@@ -129,8 +164,12 @@ class BufferConfig(Section):
     beta: Share = BY_ALGORITHM
     """The exponent of the importance weights."""
 
+    def rules(self) -> Rules:
+        if not self.prioritized:
+            yield NoEffect("buffer.alpha", "buffer.beta", condition="without buffer.prioritized")
 
-class OptimConfig(Section):
+
+class ControlOptimConfig(Section):
     lr: NonNegativeFloat = BY_ALGORITHM
     """AdamW's peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -148,8 +187,12 @@ class OptimConfig(Section):
     min_lr_ratio: Share = 0.0
     """The share of the peak that a decaying rate ends at."""
 
+    def rules(self) -> Rules:
+        if self.schedule == "constant":
+            yield NoEffect("optim.min_lr_ratio", condition="with optim.schedule=constant")
 
-class TrainerConfig(Section):
+
+class ControlTrainerConfig(Section):
     total_env_steps: PositiveInt = BY_ALGORITHM
     """The run ends with the first step that reaches this many, over all copies."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -158,7 +201,7 @@ class TrainerConfig(Section):
     """PyTorch's threads. Unset: 1 for small networks, which lose by more, else PyTorch's choice."""
 
 
-class EvalConfig(Section):
+class ControlEvalConfig(Section):
     episodes: NonNegativeInt = 10
     """Played with the most likely actions after the last step, from the same seeds each time. 0: none."""
     every: NonNegativeInt = 0
@@ -166,22 +209,8 @@ class EvalConfig(Section):
     max_steps: PositiveInt = 100_000
     """An episode is cut off here, in case the environment never ends it."""
 
-
-class ControlConfig(Section):
-    """A whole run of `kind: control`."""
-
-    kind: Literal["control"] = "control"
-    """Needed, unless `env.id` starts with a library's name."""
-    seed: Seed = 0
-    """Decides the weights, the environments and sampling."""
-    env: EnvConfig = EnvConfig()
-    data: DataConfig = DataConfig()
-    model: ModelConfig = ModelConfig()
-    rollout: RolloutConfig = RolloutConfig()
-    algorithm: AlgorithmConfig = AlgorithmConfig()
-    buffer: BufferConfig = BufferConfig()
-    optim: OptimConfig = OptimConfig()
-    trainer: TrainerConfig = TrainerConfig()
-    eval: EvalConfig = EvalConfig()
-    run: RunConfig = RunConfig()
-    log: LogConfig = LogConfig()
+    def rules(self, has_env: bool) -> Rules:
+        if not has_env:
+            yield NoEffect("eval", condition="without env.id")
+        if not self.episodes:
+            yield NoEffect("eval.every", "eval.max_steps", condition="with eval.episodes=0")
