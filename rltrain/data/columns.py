@@ -11,7 +11,7 @@ TOOLS = ("tools", "extra_info.tools")
 
 
 @dataclass(frozen=True)
-class Keys:
+class ColumnKeys:
     """The columns that the settings name."""
 
     prompt: str | None = None

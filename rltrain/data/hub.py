@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.data.formats.parquet import kinds_of
-from rltrain.data.store import Row, Rows
+from rltrain.data.store import DataRow, RowSource
 from rltrain.errors import InputError, describe
 
 _SCANNED_AT_ONCE = 2**14
 _revisions: dict[str, str] = {}
 
 
-def read_hub(name: str, split: str, subset: str | None, kinds: Sequence[str]) -> Rows:
+def read_hub(name: str, split: str, subset: str | None, kinds: Sequence[str]) -> RowSource:
     import datasets
 
     try:
@@ -67,7 +67,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-class _HubRows(Rows):
+class _HubRows(RowSource):
     def __init__(self, name: str, table: Any, kinds: Sequence[str]) -> None:
         super().__init__()
         self._name, self._stored = name, table.with_format("arrow")
@@ -80,11 +80,11 @@ class _HubRows(Rows):
     def __len__(self) -> int:
         return len(self._stored)
 
-    def _row(self, index: int) -> Row:
+    def _row(self, index: int) -> DataRow:
         place = f"{self._name} row {index + 1}"
         try:
             pictures = self._stored[index].select(self._pictured).to_pylist()[0] if self._pictured else {}
-            return Row(place, ({} if self._rest is None else self._rest[index]) | pictures, padded=True)
+            return DataRow(place, ({} if self._rest is None else self._rest[index]) | pictures, padded=True)
         except Exception as error:  # A column of sound or video needs its decoder.
             raise InputError(f"{place}: {describe(error)}") from None
 

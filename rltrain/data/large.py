@@ -9,7 +9,7 @@ from typing import overload
 
 from rltrain.data.order import LARGE, derive_seed
 from rltrain.data.prompts import Prompt, TokenizedPrompt, fingerprint
-from rltrain.data.rows import Row, Rows
+from rltrain.data.rows import DataRow, RowSource
 from rltrain.errors import InputError, RunStoppedError
 
 log = logging.getLogger(__name__)
@@ -20,11 +20,11 @@ FEWEST_USABLE = 0.02
 """The share of rows at which those draws are still sure to find one."""
 
 
-def is_large(sources: Sequence[Rows]) -> bool:
+def is_large(sources: Sequence[RowSource]) -> bool:
     return sum(map(len, sources)) > LARGE
 
 
-def rows_to_check(sources: Sequence[Rows]) -> list[list[Row]]:
+def rows_to_check(sources: Sequence[RowSource]) -> list[list[DataRow]]:
     """Of each source. The same for every seed, so that a resumed run is refused nothing new."""
     if not is_large(sources):
         return [rows[:] for rows in sources]
@@ -39,18 +39,18 @@ def rows_to_check(sources: Sequence[Rows]) -> list[list[Row]]:
 
 @dataclass(frozen=True)
 class LargeData:
-    sources: Sequence[Rows]
-    posers: Sequence[Callable[[Row], Prompt]]
+    sources: Sequence[RowSource]
+    renderers: Sequence[Callable[[DataRow], Prompt]]
     """One for each source."""
 
     def __len__(self) -> int:
         return sum(map(len, self.sources))
 
-    def pose(self, index: int) -> Prompt:
+    def render(self, index: int) -> Prompt:
         """Raises InputError."""
-        for rows, poser in zip(self.sources, self.posers, strict=True):
+        for rows, renderer in zip(self.sources, self.renderers, strict=True):
             if index < len(rows):
-                return poser(rows[index])
+                return renderer(rows[index])
             index -= len(rows)
         raise IndexError(index)
 
@@ -88,7 +88,7 @@ class LazyPrompts(Sequence[TokenizedPrompt]):
             row = derive_seed("stand-in", index, draw) % len(self) if draw else index
             try:
                 with self._lock:
-                    if prompt := self._admit(row, self._data.pose(row)):
+                    if prompt := self._admit(row, self._data.render(row)):
                         return prompt
             except InputError as error:
                 cause = str(error)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rlgym import Task, TextEnv
 from rlgym.text.env import Message
-from rltrain.data.rows import Row
+from rltrain.data.rows import DataRow
 from rltrain.errors import InputError, describe
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ MAX_PROMPT_CHARACTERS = 2**23
 
 @dataclass(frozen=True)
 class Prompt:
-    """A task as the environment poses it."""
+    """A task as its environment renders it: the messages and tools that the policy is shown."""
 
     place: str
     task: Task
@@ -46,21 +46,23 @@ class TokenizedPrompt:
     """The schemas that it shows."""
 
 
-def pose(rows: Sequence[Row], tasks: Sequence[Task], env: TextEnv | None, env_scores: bool) -> list[Prompt]:
-    posed = []
+def render_prompts(
+    rows: Sequence[DataRow], tasks: Sequence[Task], env: TextEnv | None, env_scores: bool
+) -> list[Prompt]:
+    rendered = []
     for row, task in zip(rows, tasks, strict=True):
         try:
             if env and env_scores:
                 env.check(task)
-            posed.append(Prompt(row.place, task, env.prompt(task) if env else task.messages))
+            rendered.append(Prompt(row.place, task, env.prompt(task) if env else task.messages))
         except Exception as error:
             cause = str(error) if isinstance(error, ValueError) else describe(error)
             hint = " No column of answers was found: set data.answer_key." if task.answer is None else ""
             raise InputError(f"{row.place}: {cause.rstrip('.')}.{hint}") from None
-    return posed
+    return rendered
 
 
-def to_prompt(row: int, item: Prompt, encode: Callable[..., list[int]]) -> TokenizedPrompt:
+def tokenize_prompt(row: int, item: Prompt, encode: Callable[..., list[int]]) -> TokenizedPrompt:
     try:
         if (size := sum(len(message.get("content") or "") for message in item.messages)) > MAX_PROMPT_CHARACTERS:
             raise ValueError(f"its {size:,} characters are over the limit of {MAX_PROMPT_CHARACTERS:,}")
@@ -71,10 +73,10 @@ def to_prompt(row: int, item: Prompt, encode: Callable[..., list[int]]) -> Token
 
 
 def tokenize(
-    name: str, posed: Sequence[Prompt], encode: Callable[..., list[int]], limit: int | None
+    name: str, rendered: Sequence[Prompt], encode: Callable[..., list[int]], limit: int | None
 ) -> list[TokenizedPrompt]:
     """Leaves out, and reports, the rows whose rendered prompt is over `limit`."""
-    prompts = [to_prompt(row, item, encode) for row, item in enumerate(posed)]
+    prompts = [tokenize_prompt(row, item, encode) for row, item in enumerate(rendered)]
     kept = [prompt for prompt in prompts if limit is None or len(prompt.token_ids) <= limit]
     if not kept:
         shortest = min(len(prompt.token_ids) for prompt in prompts)

@@ -5,18 +5,18 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rltrain.data.columns import Keys
+from rltrain.data.columns import ColumnKeys
 from rltrain.data.formats import csv_files, excel, json_files, parquet
-from rltrain.data.formats.blocks import Block, RowError
+from rltrain.data.formats.blocks import RowBlock, RowError
 from rltrain.data.hub import read_hub
-from rltrain.data.store import Row, Rows, StoredRows
+from rltrain.data.store import DataRow, RowSource, StoredRows
 from rltrain.errors import InputError, describe
 
-__all__ = ["Row", "Rows", "read_rows"]
+__all__ = ["DataRow", "RowSource", "read_rows"]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SPLIT_SYNONYMS = {"test": ("test", "validation", "val", "dev")}
-_READERS: dict[str, Callable[[Path, Keys, str], Iterator[Block]]] = {
+_READERS: dict[str, Callable[[Path, ColumnKeys, str], Iterator[RowBlock]]] = {
     ".jsonl": json_files.read,
     ".json": json_files.read,
     ".parquet": parquet.read,
@@ -26,15 +26,15 @@ _READERS: dict[str, Callable[[Path, Keys, str], Iterator[Block]]] = {
 }
 
 
-def read_rows(source: str, split: str, subset: str | None, keys: Keys | None = None) -> Rows:
+def read_rows(source: str, split: str, subset: str | None, keys: ColumnKeys | None = None) -> RowSource:
     """Goes through all of it, and refuses what is not a table of rows. `keys` tell a table's header from its title."""
-    path, keys = Path(source), keys or Keys()
+    path, keys = Path(source), keys or ColumnKeys()
     if os.path.exists(path):
         if subset:
             raise InputError(f"subset={subset} applies to a Hub data set, but {source} is on disk.")
         if path.is_file() and split not in ("train", "test") and path.suffix.lower() != ".xlsx":
             raise InputError(f"split={split} applies to a folder or a Hub data set, but {source} is one file.")
-        rows: Rows = _read_files(path, split, keys)
+        rows: RowSource = _read_files(path, split, keys)
     elif path.suffix.lower() in _READERS or not _HUB_NAME.fullmatch(source):
         raise InputError(f"{source} does not exist.")
     else:
@@ -44,7 +44,7 @@ def read_rows(source: str, split: str, subset: str | None, keys: Keys | None = N
     return rows
 
 
-def _read_files(path: Path, split: str, keys: Keys) -> StoredRows:
+def _read_files(path: Path, split: str, keys: ColumnKeys) -> StoredRows:
     rows, file = StoredRows(keys.kinds), path
     try:
         for file in _split_files(path, split) if path.is_dir() else [path]:

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, overload
 
 import pyarrow
 
-from rltrain.data.formats.blocks import Block, RowError
+from rltrain.data.formats.blocks import RowBlock, RowError
 from rltrain.errors import InputError
 
 _IN_MEMORY_BYTES = 2**23
 _MAX_KINDS = 1000
 
 
-class Row(NamedTuple):
+class DataRow(NamedTuple):
     place: str
     """Where a user finds it, such as `train.csv row 14`."""
     values: dict[str, Any]
@@ -30,7 +30,7 @@ class Row(NamedTuple):
     """Whether it comes from Arrow, where an object has the keys of every other row's too, as nulls."""
 
 
-class Rows(Sequence[Row]):
+class RowSource(Sequence[DataRow]):
     """Each is made when it is asked for, which may raise InputError."""
 
     def __init__(self) -> None:
@@ -38,17 +38,17 @@ class Rows(Sequence[Row]):
         """An index for each combination of values in the columns `Keys.kinds`."""
 
     @abstractmethod
-    def _row(self, index: int) -> Row: ...
+    def _row(self, index: int) -> DataRow: ...
 
     @abstractmethod
     def digest(self) -> bytes:
         """Changes when the source does."""
 
     @overload
-    def __getitem__(self, index: int) -> Row: ...
+    def __getitem__(self, index: int) -> DataRow: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Row]: ...
-    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+    def __getitem__(self, index: slice) -> list[DataRow]: ...
+    def __getitem__(self, index: int | slice) -> DataRow | list[DataRow]:
         chosen = range(len(self))[index]
         return self._row(chosen) if isinstance(chosen, int) else list(map(self._row, chosen))
 
@@ -67,7 +67,7 @@ class _Entry(NamedTuple):
     size: int
 
 
-class StoredRows(Rows):
+class StoredRows(RowSource):
     """A copy, so a file may change or go while a run reads its rows. Any thread may read."""
 
     def __init__(self, kinds: Sequence[str]) -> None:
@@ -76,10 +76,10 @@ class StoredRows(Rows):
         self._entries: list[_Entry] = []
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         self._lock = threading.Lock()
-        self._last: tuple[_Entry, Block] | None = None
+        self._last: tuple[_Entry, RowBlock] | None = None
         weakref.finalize(self, self._file.close)
 
-    def add(self, path: Path, block: Block) -> None:
+    def add(self, path: Path, block: RowBlock) -> None:
         content = pickle.dumps(block)
         self._note_kinds(self._count, block.kinds(self._kinds))
         packed = pyarrow.compress(content, "zstd", asbytes=True)
@@ -97,16 +97,16 @@ class StoredRows(Rows):
     def __len__(self) -> int:
         return self._count
 
-    def _row(self, index: int) -> Row:
+    def _row(self, index: int) -> DataRow:
         entry = self._entries[bisect_right(self._entries, index, key=lambda entry: entry.start) - 1]
         block, inside = self._block(entry), index - entry.start
         place = f"{entry.path.name} row {block.numbers[inside]}"
         try:
-            return Row(place, block.values(inside), entry.path.parent, entry.path.suffix.lower() == ".parquet")
+            return DataRow(place, block.values(inside), entry.path.parent, entry.path.suffix.lower() == ".parquet")
         except RowError as error:
             raise InputError(f"{place}: {error.args[1]}.") from None
 
-    def _block(self, entry: _Entry) -> Block:
+    def _block(self, entry: _Entry) -> RowBlock:
         with self._lock:
             if self._last is None or self._last[0] is not entry:
                 self._file.seek(entry.offset)

@@ -13,7 +13,7 @@ from rlgym.text.env import Message
 from rltrain.data import images
 from rltrain.data.columns import ANSWERS, OPTIONAL_ANSWERS, PROMPTS, TOOLS, spelling
 from rltrain.data.messages import MARK, as_chat, with_pictures
-from rltrain.data.rows import Row
+from rltrain.data.rows import DataRow
 from rltrain.data.tool_use import Schema, schemas_in
 from rltrain.errors import InputError, suggest
 
@@ -37,7 +37,7 @@ _SKYRL_CLASSES = {"gsm8k": "gsm8k", "aime": "math"}
 
 
 @dataclass(frozen=True)
-class Layout:
+class TaskReader:
     """How a source's rows are read. Each is read by its own columns, and the others only show what it lacks."""
 
     prompt_key: str | None
@@ -51,7 +51,9 @@ class Layout:
     """Pairs of columns of which rows fill one or the other, as in a table that joins two sources."""
 
     @staticmethod
-    def of(rows: Sequence[Row], prompt_key: str | None, answer_key: str | None, image_key: str | None) -> "Layout":
+    def of(
+        rows: Sequence[DataRow], prompt_key: str | None, answer_key: str | None, image_key: str | None
+    ) -> "TaskReader":
         """Refuses a setting that names no column. Rows need not have answers, unless `answer_key` is set."""
         for setting, key in [("prompt", prompt_key), ("answer", answer_key), ("image", image_key)]:
             if key and not any(_present(row, f"data.{setting}_key", [key]) for row in rows):
@@ -61,7 +63,7 @@ class Layout:
                 )
         prompts = _alternatives(rows, "data.prompt_key", () if prompt_key else PROMPTS)
         alternatives = prompts | _alternatives(rows, "data.answer_key", () if answer_key else ANSWERS)
-        layout = Layout(prompt_key, answer_key, image_key, answer_key, alternatives=alternatives)
+        layout = TaskReader(prompt_key, answer_key, image_key, answer_key, alternatives=alternatives)
         if not any(map(layout._prompt_column, rows)):
             raise InputError(f"{rows[0].place}: no prompt among the columns {_columns(rows[0])}. Set data.prompt_key.")
         answers = list(map(layout._answer_column, rows))
@@ -75,7 +77,7 @@ class Layout:
             _warn_of_addresses(rows)
         return replace(layout, needed_answer=needed, pictured=pictured)
 
-    def task(self, row: Row, max_image_side: int | None, encoded: dict[object, bytes]) -> Task:
+    def task(self, row: DataRow, max_image_side: int | None, encoded: dict[object, bytes]) -> Task:
         """`encoded` lets the rows that ask about one picture share it."""
         prompt_key, image_key = self._prompt_column(row) or self.prompt_key or PROMPTS[0], self._image_column(row)
         column = _pictures(row, image_key) if image_key else []
@@ -89,20 +91,20 @@ class Layout:
             _encode_pictures(row, messages, max_image_side, encoded)
         return Task(messages, self._answer(row), values, tools=_tools(row))
 
-    def _prompt_column(self, row: Row) -> str | None:
+    def _prompt_column(self, row: DataRow) -> str | None:
         return self._column(row, "data.prompt_key", [self.prompt_key] if self.prompt_key else PROMPTS)
 
-    def _answer_column(self, row: Row) -> str | None:
+    def _answer_column(self, row: DataRow) -> str | None:
         return self._column(row, "data.answer_key", [self.answer_key] if self.answer_key else ANSWERS)
 
-    def _column(self, row: Row, setting: str, names: Sequence[str]) -> str | None:
+    def _column(self, row: DataRow, setting: str, names: Sequence[str]) -> str | None:
         """The first of these that the row has. A blank one gives way only to its alternative."""
         if not (keys := _present(row, setting, names)):
             return None
         allowed = [keys[0], *(key for key in keys if (keys[0], key) in self.alternatives)]
         return next((key for key in allowed if _is_filled(row, key)), keys[0])
 
-    def _image_column(self, row: Row) -> str | None:
+    def _image_column(self, row: DataRow) -> str | None:
         """A usual name is not enough: such a column may name containers."""
         if self.image_key:
             return self._column(row, "data.image_key", [self.image_key])
@@ -113,10 +115,10 @@ class Layout:
                 return key
         return None
 
-    def _has_mark(self, row: Row) -> bool:
+    def _has_mark(self, row: DataRow) -> bool:
         return MARK in str(_lookup(row.values, self._prompt_column(row) or ""))
 
-    def _answer(self, row: Row) -> Any:
+    def _answer(self, row: DataRow) -> Any:
         if (key := self._answer_column(row) or self.needed_answer) is None:
             return None
         if self.needed_answer or key.lower() not in OPTIONAL_ANSWERS:
@@ -126,24 +128,24 @@ class Layout:
 
 
 def to_tasks(
-    rows: Sequence[Row],
+    rows: Sequence[DataRow],
     prompt_key: str | None,
     answer_key: str | None,
     image_key: str | None = None,
     max_image_side: int | None = None,
 ) -> list[Task]:
     """Of one source's rows."""
-    layout = Layout.of(rows, prompt_key, answer_key, image_key)
+    layout = TaskReader.of(rows, prompt_key, answer_key, image_key)
     encoded: dict[object, bytes] = {}
     return [layout.task(row, max_image_side, encoded) for row in rows]
 
 
-def name_in(row: Row, column: str) -> str:
+def name_in(row: DataRow, column: str) -> str:
     """What a column of names says, or nothing."""
     return str(row.values.get(spelling(column, row.values) or column) or "").strip()
 
 
-def env_of_source(row: Row) -> str | None:
+def env_of_source(row: DataRow) -> str | None:
     """The environment that SkyRL's column `env_class` stands for or, without that, verl's `data_source`."""
     if env_class := name_in(row, "env_class"):
         return _SKYRL_CLASSES.get(env_class)
@@ -151,7 +153,7 @@ def env_of_source(row: Row) -> str | None:
     return "math" if source.startswith("aime") else _VERL_SOURCES.get(source)
 
 
-def _columns(row: Row) -> str:
+def _columns(row: DataRow) -> str:
     return ", ".join(f'"{name!s:.60}"' for name in list(row.values)[:30])
 
 
@@ -163,7 +165,7 @@ def _lookup(values: Any, key: str) -> Any:
     return values
 
 
-def _present(row: Row, setting: str, names: Sequence[str]) -> list[str]:
+def _present(row: DataRow, setting: str, names: Sequence[str]) -> list[str]:
     """Those of these columns that the row has, as it spells them."""
     found, columns = [], tuple(row.values)
     for name in names:
@@ -176,18 +178,18 @@ def _present(row: Row, setting: str, names: Sequence[str]) -> list[str]:
     return found
 
 
-def _is_filled(row: Row, key: str) -> bool:
+def _is_filled(row: DataRow, key: str) -> bool:
     return not _is_blank(_lookup(row.values, key))
 
 
-def _alternatives(rows: Sequence[Row], setting: str, names: Sequence[str]) -> frozenset[tuple[str, str]]:
+def _alternatives(rows: Sequence[DataRow], setting: str, names: Sequence[str]) -> frozenset[tuple[str, str]]:
     """Columns that one row fills both of mean different things, such as an answer and a topic's label."""
     filled = {tuple(key for key in _present(row, setting, names) if _is_filled(row, key)) for row in rows}
     together = {pair for keys in filled for pair in permutations(keys, 2)}
     return frozenset(permutations({keys[0] for keys in filled if keys}, 2)) - together
 
 
-def _warn_of_several(rows: Sequence[Row], answers: Sequence[str | None]) -> None:
+def _warn_of_several(rows: Sequence[DataRow], answers: Sequence[str | None]) -> None:
     first = next(filter(None, answers), "")
     for row, key in zip(rows, answers, strict=True):
         if key and not spelling(first, [key]):
@@ -206,7 +208,7 @@ def _is_blank(value: Any) -> bool:
     return value is _ABSENT or value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _cell(row: Row, key: str, setting: str) -> Any:
+def _cell(row: DataRow, key: str, setting: str) -> Any:
     if _is_blank(value := _lookup(row.values, key)):
         raise InputError(f'{row.place}: column "{key}" is empty. Fill it in, or set {setting}.')
     return value
@@ -219,7 +221,7 @@ def _replaced(values: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     return {**values, first: _replaced(values[first], rest, value)}
 
 
-def _messages(row: Row, key: str, pictures: list[Any] | None) -> list[Message]:
+def _messages(row: DataRow, key: str, pictures: list[Any] | None) -> list[Message]:
     value = _cell(row, key, "data.prompt_key")
     try:
         if (chat := as_chat(value)) is None:
@@ -234,7 +236,7 @@ def _messages(row: Row, key: str, pictures: list[Any] | None) -> list[Message]:
         raise InputError(f"{row.place}: {error}.") from None
 
 
-def _tools(row: Row) -> list[Schema]:
+def _tools(row: DataRow) -> list[Schema]:
     for name in TOOLS:
         key = spelling(name, _alike(name, tuple(row.values))) or name
         try:
@@ -245,15 +247,15 @@ def _tools(row: Row) -> list[Schema]:
     return []
 
 
-def _pictures(row: Row, key: str) -> list[Any]:
+def _pictures(row: DataRow, key: str) -> list[Any]:
     return [] if (cell := _lookup(row.values, key)) is _ABSENT else images.listed(cell)
 
 
-def _image_keys(row: Row) -> list[str]:
+def _image_keys(row: DataRow) -> list[str]:
     return [name for usual in _IMAGE_KEYS for name in row.values if str(name).lower() == usual]
 
 
-def _warn_of_addresses(rows: Sequence[Row]) -> None:
+def _warn_of_addresses(rows: Sequence[DataRow]) -> None:
     for row in rows:
         for key in _image_keys(row):
             if any(map(images.is_address, _pictures(row, key))):
@@ -263,7 +265,7 @@ def _warn_of_addresses(rows: Sequence[Row]) -> None:
                 return
 
 
-def _encode_pictures(row: Row, messages: list[Message], max_side: int | None, encoded: dict[object, bytes]) -> None:
+def _encode_pictures(row: DataRow, messages: list[Message], max_side: int | None, encoded: dict[object, bytes]) -> None:
     """In place."""
     places = [(message["images"], index) for message in messages for index in range(len(message.get("images", ())))]
     for number, (pictures, index) in enumerate(places, 1):

@@ -10,7 +10,7 @@ from rlgym import TextEnv, registry
 from rltrain.config.schema import Config
 from rltrain.data.columns import spelling
 from rltrain.data.prompts import Prompt
-from rltrain.data.rows import Row
+from rltrain.data.rows import DataRow
 from rltrain.data.tasks import env_of_source, name_in
 from rltrain.errors import InputError, suggest
 from rltrain.user_code.env_copies import state_of
@@ -78,13 +78,13 @@ class Environments:
         in_sum = any(not (term.function or term.model or term.judge) for term in reward.terms)
         return self.specs[key].alone or in_sum or not (reward.function or reward.terms)
 
-    def check_column(self, rows: Sequence[Row]) -> None:
+    def check_column(self, rows: Sequence[DataRow]) -> None:
         column = self._config.data.env_key
         if column and rows and not any(spelling(column, row.values) for row in rows):
             hint = suggest(column, rows[0].values)
             raise InputError(f'{rows[0].place}: data.env_key is "{column}", but no row has that column.{hint}')
 
-    def key_of(self, row: Row) -> str | None:
+    def key_of(self, row: DataRow) -> str | None:
         """None where the reward needs no environment."""
         config, column = self._config, self._config.data.env_key
         if column and (named := name_in(row, column)):

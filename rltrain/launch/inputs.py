@@ -14,11 +14,11 @@ from rlgym.text.tools.tool import tools_of
 from rltrain.algorithms.custom import TensorFunction, load_advantage, load_loss
 from rltrain.config.schema import Config
 from rltrain.config.schema.evaluation import EvalSetConfig
-from rltrain.data.columns import Keys
+from rltrain.data.columns import ColumnKeys
 from rltrain.data.large import LargeData, is_large, rows_to_check
-from rltrain.data.prompts import Prompt, pose
-from rltrain.data.rows import Row, Rows, read_rows
-from rltrain.data.tasks import Layout
+from rltrain.data.prompts import Prompt, render_prompts
+from rltrain.data.rows import DataRow, RowSource, read_rows
+from rltrain.data.tasks import TaskReader
 from rltrain.errors import InputError
 from rltrain.launch.environments import Environments
 from rltrain.rewards.scoring import RewardPlan
@@ -90,12 +90,12 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
     return inputs
 
 
-def _keys(config: Config, dataset: EvalSetConfig | None) -> Keys:
+def _keys(config: Config, dataset: EvalSetConfig | None) -> ColumnKeys:
     data, own = config.data, dataset or config.data
-    return Keys(own.prompt_key or data.prompt_key, own.answer_key or data.answer_key, data.env_key)
+    return ColumnKeys(own.prompt_key or data.prompt_key, own.answer_key or data.answer_key, data.env_key)
 
 
-def _read(config: Config, dataset: EvalSetConfig | None) -> list[Rows]:
+def _read(config: Config, dataset: EvalSetConfig | None) -> list[RowSource]:
     """The sources of the training data or of an evaluation set. They stay apart, since they may differ in layout."""
     section, sources = (dataset, dataset.path) if dataset else (config.data, config.data.train)
     return [read_rows(source, section.split, section.subset, _keys(config, dataset)) for source in sources]
@@ -145,22 +145,22 @@ class _Reader:
     script: EpisodeSpec
 
     def pose(
-        self, sources: Sequence[list[Row]], dataset: EvalSetConfig | None = None
-    ) -> tuple[list[Prompt], list[Callable[[Row], Prompt]]]:
+        self, sources: Sequence[list[DataRow]], dataset: EvalSetConfig | None = None
+    ) -> tuple[list[Prompt], list[Callable[[DataRow], Prompt]]]:
         """The training data or an evaluation set, and for each source a way to pose more of its rows."""
         data, keys, limit = self.config.data, _keys(self.config, dataset), dataset.limit if dataset else None
         own = f"eval/{dataset.name}" if dataset and dataset.env else None
         posed: list[Prompt] = []
-        posers: list[Callable[[Row], Prompt]] = []
+        posers: list[Callable[[DataRow], Prompt]] = []
         for rows in sources or [self._own_rows(own or self.envs.default, dataset)[:limit]]:
-            layout = Layout.of(rows, keys.prompt, keys.answer, data.image_key)
+            layout = TaskReader.of(rows, keys.prompt, keys.answer, data.image_key)
             encoded: dict[object, bytes] = {}
             tasks = [layout.task(row, data.max_image_side, encoded) for row in rows]
             posed += [self._pose(row, task, own) for row, task in zip(rows, tasks, strict=True)]
             posers.append(partial(self._pose_later, layout))
         return posed[:limit], posers
 
-    def _pose_later(self, layout: Layout, row: Row) -> Prompt:
+    def _pose_later(self, layout: TaskReader, row: DataRow) -> Prompt:
         """While the run trains, so that an environment that hangs on a row must not hold it up."""
         task = layout.task(row, self.config.data.max_image_side, {})
         try:
@@ -168,18 +168,18 @@ class _Reader:
         except deadlines.OverdueError as error:
             raise InputError(f"{row.place}: the environment could not pose it: {error}.") from None
 
-    def _pose(self, row: Row, task: Task, own: str | None) -> Prompt:
+    def _pose(self, row: DataRow, task: Task, own: str | None) -> Prompt:
         key = own or self.envs.key_of(row)
         env = self.envs.built[key] if key else None
-        [item] = pose([row], [task], env, bool(key and self.envs.scores(key)))
+        [item] = render_prompts([row], [task], env, bool(key and self.envs.scores(key)))
         with user_code_errors(f"{row.place}: its tools"):
             return replace(item, env=key, tools=self.script.schemas(key, task))
 
-    def _own_rows(self, key: str | None, dataset: EvalSetConfig | None) -> list[Row]:
+    def _own_rows(self, key: str | None, dataset: EvalSetConfig | None) -> list[DataRow]:
         split = (dataset or self.config.data).split
         with user_code_errors("env.id"):
             values = self.envs.own_rows(key, split) if key else []
-        rows = [Row(f"{split} task {number}", row) for number, row in enumerate(values, 1)]
+        rows = [DataRow(f"{split} task {number}", row) for number, row in enumerate(values, 1)]
         if not rows:
             setting = f"eval.datasets: the path of {dataset.name}" if dataset else "data.train"
             raise InputError(f'{setting} is not set, and the environment has no "{split}" tasks of its own.')

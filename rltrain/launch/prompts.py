@@ -11,7 +11,7 @@ import torch
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.data.large import FEWEST_USABLE, LazyPrompts
-from rltrain.data.prompts import MAX_PROMPT_CHARACTERS, Prompt, TokenizedPrompt, to_prompt, tokenize
+from rltrain.data.prompts import MAX_PROMPT_CHARACTERS, Prompt, TokenizedPrompt, tokenize, tokenize_prompt
 from rltrain.distributed.ray_runtime import named_address
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.launch.inputs import Inputs
@@ -181,7 +181,7 @@ class Prompts:
 
     def _admit(self, row: int, item: Prompt) -> TokenizedPrompt | None:
         """Puts a row of large data through the checks that the sample passed."""
-        prompt, room = to_prompt(row, item, self.chat.encode), self.training.longest
+        prompt, room = tokenize_prompt(row, item, self.chat.encode), self.training.longest
         _check_nothing_appended(item, self.chat)
         length, limit = len(prompt.token_ids), self._config.data.max_prompt_tokens
         if limit and length > limit:

@@ -16,8 +16,8 @@ from rlgym.scoring.numbers import as_text
 from rlgym.text.env import Message
 from rlgym.text.geo3k import Geo3k
 from rlgym.text.gsm8k import Gsm8k, reference_number
-from rltrain.data.prompts import pose
-from rltrain.data.rows import Row, read_rows
+from rltrain.data.prompts import render_prompts
+from rltrain.data.rows import DataRow, read_rows
 from rltrain.data.tasks import to_tasks
 from rltrain.errors import InputError, describe
 from rltrain.runs.atomic import staged
@@ -27,7 +27,7 @@ from rltrain.tools.arguments import Parser
 class _DataSet(NamedTuple):
     hub_name: str
     subset: str | None
-    columns: Callable[[Sequence[Row]], list[dict[str, Any]]]
+    columns: Callable[[Sequence[DataRow]], list[dict[str, Any]]]
     """What each row gives to the file."""
     credit: str
 
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str]) -> None:
     print(f"Train with: {_settings(given.name, folder)}")
 
 
-def _read(source: str, split: str, subset: str | None) -> Sequence[Row]:
+def _read(source: str, split: str, subset: str | None) -> Sequence[DataRow]:
     path = Path(source).expanduser()
     if path.is_file():
         raise InputError(f"--from {source} is one file. Name a folder that has a train file and a test file.")
@@ -77,18 +77,18 @@ def _table(data_set: _DataSet, source: str, split: str) -> pyarrow.Table:
     return pyarrow.Table.from_pylist(records)
 
 
-def _gsm8k(rows: Sequence[Row]) -> list[dict[str, Any]]:
+def _gsm8k(rows: Sequence[DataRow]) -> list[dict[str, Any]]:
     _check_columns(rows, "question", 'end in "#### <number>"')
     return [
         _columns(item.messages, _ground_truth(as_text(item.task.answer)), item.task.row["question"], item.task.answer)
-        for item in pose(rows, to_tasks(rows, "question", "answer"), Gsm8k(), env_scores=True)
+        for item in render_prompts(rows, to_tasks(rows, "question", "answer"), Gsm8k(), env_scores=True)
     ]
 
 
-def _geo3k(rows: Sequence[Row]) -> list[dict[str, Any]]:
+def _geo3k(rows: Sequence[DataRow]) -> list[dict[str, Any]]:
     _check_columns(rows, "problem", "hold the right answer")
     records = []
-    for item in pose(rows, to_tasks(rows, "problem", "answer", "images"), Geo3k(), env_scores=True):
+    for item in render_prompts(rows, to_tasks(rows, "problem", "answer", "images"), Geo3k(), env_scores=True):
         images = [{"bytes": image} for message in item.messages for image in message.get("images", ())]
         if not images:
             raise InputError(f'{item.place}: column "images" should hold the problem\'s diagram, and is empty.')
@@ -97,7 +97,7 @@ def _geo3k(rows: Sequence[Row]) -> list[dict[str, Any]]:
     return records
 
 
-def _check_columns(rows: Sequence[Row], key: str, an_answer_should: str) -> None:
+def _check_columns(rows: Sequence[DataRow], key: str, an_answer_should: str) -> None:
     for row in rows:
         question, answer = row.values.get(key), row.values.get("answer")
         if not (isinstance(question, str) and question.strip()):

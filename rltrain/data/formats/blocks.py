@@ -18,7 +18,7 @@ class RowError(Exception):
     """Its arguments are the row's number and the cause."""
 
 
-class Block(Protocol):
+class RowBlock(Protocol):
     """Some rows in a form that is quick to pickle."""
 
     @property

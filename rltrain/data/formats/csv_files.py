@@ -8,16 +8,16 @@ from itertools import chain, islice
 from pathlib import Path
 
 from rltrain.config.encoding import open_text
-from rltrain.data.columns import Keys
+from rltrain.data.columns import ColumnKeys
 from rltrain.data.formats import tables
-from rltrain.data.formats.blocks import MAX_ROW_SIZE, Block, RowError, lines
+from rltrain.data.formats.blocks import MAX_ROW_SIZE, RowBlock, RowError, lines
 
 _SEPARATORS = ",;\t|"
 _LONGEST_HEADER = 2**17
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+([.\s]\d{3})*,\d+\s*")
 
 
-def read(path: Path, keys: Keys, split: str) -> Iterator[Block]:
+def read(path: Path, keys: ColumnKeys, split: str) -> Iterator[RowBlock]:
     csv.field_size_limit(MAX_ROW_SIZE)
     with open_text(path) as file:
         rest = lines(file)

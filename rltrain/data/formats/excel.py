@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rlgym.scoring.numbers import as_text
-from rltrain.data.columns import Keys, spelling
+from rltrain.data.columns import ColumnKeys, spelling
 from rltrain.data.formats import tables
-from rltrain.data.formats.blocks import Block, RowError
+from rltrain.data.formats.blocks import RowBlock, RowError
 from rltrain.errors import InputError, describe
 
 MAX_UNPACKED_BYTES = 2**30
@@ -23,7 +23,7 @@ _SMALL_BYTES = 2**24
 _LAST_ROW = 2**20
 
 
-def read(path: Path, keys: Keys, split: str) -> Iterator[Block]:
+def read(path: Path, keys: ColumnKeys, split: str) -> Iterator[RowBlock]:
     import openpyxl
 
     try:
@@ -52,7 +52,7 @@ def _check_size(path: Path) -> None:
         raise InputError(f"{path} unpacks to {unpacked:,} bytes, over its limit of {limit:,}. Save it as CSV.")
 
 
-def _choose_sheet(path: Path, sheets: list[Any], keys: Keys, split: str) -> tuple[Any, tables.Header] | None:
+def _choose_sheet(path: Path, sheets: list[Any], keys: ColumnKeys, split: str) -> tuple[Any, tables.Header] | None:
     """The one that is named for the split, or else the only one with prompts."""
     found = {}
     for sheet in sheets:

@@ -9,8 +9,8 @@ from typing import Any, TextIO
 from pydantic_core import from_json
 
 from rltrain.config.encoding import open_text
-from rltrain.data.columns import Keys, spelling
-from rltrain.data.formats.blocks import BLOCK_SIZE, Block, Dicts, RowError, batched, lines
+from rltrain.data.columns import ColumnKeys, spelling
+from rltrain.data.formats.blocks import BLOCK_SIZE, Dicts, RowBlock, RowError, batched, lines
 from rltrain.errors import InputError
 
 MAX_DEPTH = 64
@@ -19,7 +19,7 @@ MAX_DOCUMENT_BYTES = 2**30
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 
 
-def read(path: Path, keys: Keys, split: str) -> Iterator[Block]:
+def read(path: Path, keys: ColumnKeys, split: str) -> Iterator[RowBlock]:
     with open_text(path) as file:
         by_line = _has_a_row_on_each_line(file, path.suffix.lower() != ".json")
         file.seek(0)
@@ -37,7 +37,7 @@ def _has_a_row_on_each_line(file: TextIO, is_named_so: bool) -> bool:
     return not first.startswith("[") and (is_named_so or (first.rstrip().endswith("}") and rest.lstrip()[:1] == "{"))
 
 
-def _document(path: Path, file: TextIO, keys: Keys) -> list[Any]:
+def _document(path: Path, file: TextIO, keys: ColumnKeys) -> list[Any]:
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise InputError(
             f"{path} is one JSON value of more than {MAX_DOCUMENT_BYTES:,} bytes. Save it as JSONL or parquet."

@@ -9,14 +9,14 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from rltrain.data.columns import Keys, spelling
-from rltrain.data.formats.blocks import BLOCK_ROWS, BLOCK_SIZE, MAX_ROW_SIZE, Block, RowError
+from rltrain.data.columns import ColumnKeys, spelling
+from rltrain.data.formats.blocks import BLOCK_ROWS, BLOCK_SIZE, MAX_ROW_SIZE, RowBlock, RowError
 from rltrain.errors import InputError, describe
 
 MAX_ROWS = 10**8
 
 
-def read(path: Path, keys: Keys, split: str) -> Iterator[Block]:
+def read(path: Path, keys: ColumnKeys, split: str) -> Iterator[RowBlock]:
     try:
         # Without a buffer's size, a whole row group is read at once, and a file may have only one.
         with pyarrow.parquet.ParquetFile(path, buffer_size=BLOCK_SIZE, pre_buffer=False) as file:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from rltrain.data.columns import Keys, spelling
-from rltrain.data.formats.blocks import Block, Dicts, RowError, batched
+from rltrain.data.columns import ColumnKeys, spelling
+from rltrain.data.formats.blocks import Dicts, RowBlock, RowError, batched
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Header:
         return sum(map(bool, self.names))
 
 
-def find_header(top: Sequence[list[str]], keys: Keys) -> Header | None:
+def find_header(top: Sequence[list[str]], keys: ColumnKeys) -> Header | None:
     """The first row that best names the wanted columns.
 
     A cell of data may say "question" too. So unless a row names both, what is above it must be narrower, or end in a
@@ -58,7 +58,7 @@ def _place(wanted: Sequence[str], names: list[str]) -> int | None:
     return next((names.index(name) for key in wanted if (name := spelling(key, names))), None)
 
 
-def blocks(file_name: str, header: Header, rows: Iterable[tuple[int, list[str]]]) -> Iterator[Block]:
+def blocks(file_name: str, header: Header, rows: Iterable[tuple[int, list[str]]]) -> Iterator[RowBlock]:
     """`rows` are those below the header."""
     if repeated := [name for name, count in Counter(header.names).items() if name and count > 1]:
         raise RowError(header.number, f'there are two columns called "{repeated[0]:.80}". Rename one')

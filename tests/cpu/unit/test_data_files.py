@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rltrain import InputError
-from rltrain.data.columns import Keys
-from rltrain.data.prompts import Prompt, to_prompt
+from rltrain.data.columns import ColumnKeys
+from rltrain.data.prompts import Prompt, tokenize_prompt
 from rltrain.data.rows import read_rows
 from rltrain.data.tasks import to_tasks
 
@@ -37,7 +37,7 @@ def saved(name, content):
 
 
 def tasks(name, split="train", prompt=None, answer=None):
-    return to_tasks(read_rows(name, split, None, Keys(prompt, answer)), prompt, answer)
+    return to_tasks(read_rows(name, split, None, ColumnKeys(prompt, answer)), prompt, answer)
 
 
 def read(name, **settings):
@@ -134,7 +134,7 @@ def test_a_prompts_own_spaces_and_tables_are_not_taken_for_the_files():
 def test_named_columns_find_the_header_in_any_case_and_rows_keep_the_sheets_numbers():
     name = saved("a.csv", 'Quiz, 2nd term\n\nText;Gold\n"a\nb";1\n\nc;2\n')
     assert read(name, prompt="text", answer="gold") == [("a\nb", "1"), ("c", "2")]
-    assert [row.place for row in read_rows(name, "train", None, Keys("text"))] == ["a.csv row 4", "a.csv row 6"]
+    assert [row.place for row in read_rows(name, "train", None, ColumnKeys("text"))] == ["a.csv row 4", "a.csv row 6"]
 
 
 def test_excel_cells_become_the_text_that_a_csv_file_would_hold():
@@ -218,7 +218,7 @@ def test_each_limit_on_size_is_enforced(monkeypatch, limit, name, content, messa
 def test_a_huge_prompt_never_reaches_the_tokenizer():
     [task] = tasks(saved("a.csv", "prompt\n" + "a" * (2**23 + 1)))
     with pytest.raises(InputError, match=r"a\.csv row 2: .*8,388,609 characters are over the limit"):
-        to_prompt(0, Prompt("a.csv row 2", task, task.messages), encode=pytest.fail)
+        tokenize_prompt(0, Prompt("a.csv row 2", task, task.messages), encode=pytest.fail)
 
 
 PIECES = [*(bytes([byte]) for byte in b'",;\t\n\r{}[]:\\\0 \xff\xe9'), b"\xef\xbb\xbf", b"null", b"1e999", b"\\ud800"]

@@ -15,7 +15,7 @@ from PIL import Image
 
 import rlgym
 from rltrain import InputError
-from rltrain.data.rows import Row, read_rows
+from rltrain.data.rows import DataRow, read_rows
 from rltrain.data.tasks import env_of_source, to_tasks
 from rltrain.runs import rollout_files
 from rltrain.types import Segment, StopReason, Trajectory
@@ -40,7 +40,7 @@ def url(content):
 
 
 def tasks(*rows, **settings):
-    return to_tasks([Row(f"row {number}", row) for number, row in enumerate(rows, 1)], None, None, **settings)
+    return to_tasks([DataRow(f"row {number}", row) for number, row in enumerate(rows, 1)], None, None, **settings)
 
 
 def seen(picture, **settings):
@@ -162,7 +162,7 @@ def test_a_hub_data_sets_pictures_are_not_decoded_or_fetched(monkeypatch):
 
 
 def test_verls_data_source_names_the_environment():
-    rows = [Row("", {"data_source": name}) for name in ("hiyouga/geometry3k", "openai/gsm8k", "mine")]
+    rows = [DataRow("", {"data_source": name}) for name in ("hiyouga/geometry3k", "openai/gsm8k", "mine")]
     assert [env_of_source(row) for row in rows] == ["geo3k", "gsm8k", None]
 
 
