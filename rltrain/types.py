@@ -1,15 +1,15 @@
 """The vocabulary of a run: what flows from the sampler, through the algorithm, to the backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import compress, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Metrics = dict[str, float | None]
 """A row of metrics.jsonl."""
+TokenIds = Sequence[int] | NDArray[np.int32]
 Experts = NDArray[np.int16]
 """[tokens, layers that have a router, top-k]: the experts that each token went to when it was the model's input.
 
@@ -54,55 +54,89 @@ class Routing:
     experts: int
 
 
-@dataclass
+@dataclass(init=False, eq=False)
 class Segment:
-    """One unbroken context. Entry i of every list is about token i."""
+    """One unbroken context of an episode, as arrays in which entry i is about token i. It may be built from lists."""
 
-    token_ids: list[int]
-    loss_mask: list[bool]
+    token_ids: NDArray[np.int32]
+    loss_mask: NDArray[np.bool_]
     """Whether the policy sampled the token."""
-    logprobs: list[float]
+    logprobs: NDArray[np.float32]
     """The sampler's log-prob; 0.0 where the policy did not sample."""
-    versions: list[int]
+    versions: NDArray[np.int32]
     """How many steps had been trained when the token was sampled; -1 where the policy did not sample."""
-    rewards: list[float] | None = None
+    rewards: NDArray[np.float64] | None
     """Rewards earned at single tokens, on top of the trajectory's."""
-    experts: Experts | None = None
-    images: Images = ()
+    experts: Experts | None
+    images: Images
+
+    def __init__(
+        self,
+        token_ids: ArrayLike,
+        loss_mask: ArrayLike,
+        logprobs: ArrayLike,
+        versions: ArrayLike,
+        rewards: ArrayLike | None = None,
+        experts: Experts | None = None,
+        images: Images = (),
+    ) -> None:
+        self.token_ids = np.asarray(token_ids, np.int32)
+        self.loss_mask = np.asarray(loss_mask, np.bool_)
+        self.logprobs = np.asarray(logprobs, np.float32)
+        self.versions = np.asarray(versions, np.int32)
+        self.rewards = None if rewards is None else np.asarray(rewards, np.float64)
+        self.experts, self.images = experts, images
+        for name in ("token_ids", "loss_mask", "logprobs", "versions", "rewards"):
+            if (values := getattr(self, name)) is not None and values.shape != (self.token_ids.size,):
+                raise ValueError(
+                    f"A segment's {name} should have one entry for each of its {self.token_ids.size} tokens, "
+                    f"not the shape {list(values.shape)}."
+                )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Segment) and self._values() == other._values()
-
-    def _values(self) -> dict[str, object]:
-        return {**vars(self), "experts": None if self.experts is None else self.experts.tolist()}
+        if not isinstance(other, Segment):
+            return NotImplemented
+        arrays = [name for name in vars(self) if name != "images"]
+        return self.images == other.images and all(np.array_equal(vars(self)[n], vars(other)[n]) for n in arrays)
 
     @classmethod
     def from_turn(
         cls,
-        prompt: list[int],
-        response: list[int],
-        logprobs: list[float],
-        versions: list[int],
+        prompt: TokenIds,
+        response: TokenIds,
+        logprobs: ArrayLike,
+        versions: ArrayLike,
         experts: Experts | None = None,
         images: Images = (),
     ) -> "Segment":
+        """A prompt and the response that was sampled for it. `logprobs` and `versions` are the response's."""
         given = len(prompt)
-        mask = [False] * given + [True] * len(response)
-        return cls(prompt + response, mask, [0.0] * given + logprobs, [-1] * given + versions, None, experts, images)
+        return cls(
+            np.concatenate([np.asarray(prompt, np.int32), np.asarray(response, np.int32)]),
+            np.arange(given + len(response)) >= given,
+            np.concatenate([np.zeros(given, np.float32), np.asarray(logprobs, np.float32)]),
+            np.concatenate([np.full(given, -1, np.int32), np.asarray(versions, np.int32)]),
+            experts=experts,
+            images=images,
+        )
 
     @property
-    def sampled_positions(self) -> list[int]:
-        return list(compress(range(len(self.loss_mask)), self.loss_mask))
+    def sampled_positions(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self.loss_mask)
 
     @property
-    def context(self) -> list[int]:
-        """The tokens that a model must read to predict every sampled one."""
-        return self.token_ids[: self.sampled_positions[-1]]
+    def context_length(self) -> int:
+        """How many tokens a model must read to predict every sampled one."""
+        return len(self.loss_mask) - 1 - int(np.argmax(self.loss_mask[::-1]))
+
+    @property
+    def context(self) -> NDArray[np.int32]:
+        return self.token_ids[: self.context_length]
 
 
 @dataclass
 class Trajectory:
-    """One attempt at one prompt."""
+    """One attempt at one prompt. Each `sampled_` array has an entry for every sampled token, across the segments."""
 
     segments: list[Segment]
     reward: float | None
@@ -115,32 +149,39 @@ class Trajectory:
     failure: Failure | None = None
     reward_parts: dict[str, float] = field(default_factory=dict)
     """Other values that the reward returned, to be logged."""
+    response: str = field(default="", compare=False)
+    """The text of the last response, or what a rollout function returned in its place. Rollout files do not hold it."""
 
     @property
     def turns(self) -> int:
         """Unbroken runs of sampled tokens."""
-        return sum(now and not before for s in self.segments for before, now in pairwise(s.loss_mask))
+        return sum(int(np.count_nonzero(s.loss_mask[1:] & ~s.loss_mask[:-1])) for s in self.segments)
 
     @property
     def sampled_count(self) -> int:
-        return sum(sum(segment.loss_mask) for segment in self.segments)
+        return sum(int(np.count_nonzero(segment.loss_mask)) for segment in self.segments)
 
     @property
-    def sampled_ids(self) -> list[int]:
-        return [x for s in self.segments for x in compress(s.token_ids, s.loss_mask)]
+    def sampled_ids(self) -> NDArray[np.int32]:
+        return np.concatenate([segment.token_ids[segment.loss_mask] for segment in self.segments])
 
     @property
-    def sampled_logprobs(self) -> list[float]:
-        return [x for s in self.segments for x in compress(s.logprobs, s.loss_mask)]
+    def sampled_logprobs(self) -> NDArray[np.float32]:
+        return np.concatenate([segment.logprobs[segment.loss_mask] for segment in self.segments])
 
     @property
-    def sampled_versions(self) -> list[int]:
-        return [x for s in self.segments for x in compress(s.versions, s.loss_mask)]
+    def sampled_versions(self) -> NDArray[np.int32]:
+        return np.concatenate([segment.versions[segment.loss_mask] for segment in self.segments])
 
     @property
-    def sampled_rewards(self) -> list[float]:
-        """The reward at each sampled token; the trajectory's own is earned at the last."""
-        rewards = [x for s in self.segments for x in compress(s.rewards or [0.0] * len(s.token_ids), s.loss_mask)]
+    def sampled_rewards(self) -> NDArray[np.float64]:
+        """The trajectory's own reward is earned at the last token."""
+        rewards = np.concatenate(
+            [
+                np.zeros(np.count_nonzero(s.loss_mask)) if s.rewards is None else s.rewards[s.loss_mask]
+                for s in self.segments
+            ]
+        )
         rewards[-1] += self.reward or 0.0
         return rewards
 

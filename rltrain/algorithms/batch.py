@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rltrain.types import Trajectory
 
 
-def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype = torch.float32) -> Tensor:
+def padded(rows: Sequence[ArrayLike], dtype: torch.dtype = torch.float32) -> Tensor:
     return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
 
 

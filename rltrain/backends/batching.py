@@ -22,7 +22,7 @@ def micro_batches(trajectories: Sequence[Trajectory], budget: int, cost: Cost) -
         return cost([segment for index in indices for segment in trajectories[index].segments]) <= budget
 
     # By prompt, so that groups with a common beginning meet.
-    prompts = {t.group: t.segments[0].token_ids[: t.segments[0].sampled_positions[0]] for t in trajectories}
+    prompts = {t.group: t.segments[0].token_ids[: t.segments[0].sampled_positions[0]].tolist() for t in trajectories}
     order = sorted(range(len(trajectories)), key=lambda i: (prompts[trajectories[i].group], trajectories[i].group))
     batches: list[list[int]] = []
     for _, members in groupby(order, lambda index: trajectories[index].group):

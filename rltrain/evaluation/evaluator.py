@@ -7,7 +7,8 @@ from statistics import fmean
 from rltrain.data.order import derive_seed
 from rltrain.data.prompts import TokenizedPrompt, fingerprint
 from rltrain.evaluation.estimates import mean_interval, pass_at_k, share_interval
-from rltrain.rollout.episodes import EpisodeRunner, Tick
+from rltrain.rollout.episodes import EpisodeRunner
+from rltrain.rollout.event_loop import Tick
 from rltrain.rollout.summary import cut_offs, faults, mean, parts, shape
 from rltrain.runs.answers import Answer, of_episode
 from rltrain.types import Metrics, Sampling, Trajectory

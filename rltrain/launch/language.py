@@ -84,7 +84,13 @@ class Job:
         if start:
             _load(trained, start)
         recorder = Recorder(
-            folder, config, steps, start, trained, self._course.data, lambda t: chat.response_text(t.sampled_ids, ())
+            folder,
+            config,
+            steps,
+            start,
+            trained,
+            self._course.data,
+            lambda t: chat.response_text(t.sampled_ids.tolist(), ()),
         )
         stop = StopRequest(started, config.run.time_limit_s, lambda: recorder.longest_save_s)
         gpus = config.trainer.workers if parts.compute.device.type == "cuda" else 0

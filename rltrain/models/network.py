@@ -16,10 +16,10 @@ from rltrain.models.attention import Layout, TreeLayout
 from rltrain.models.flash import FlashLayout
 from rltrain.models.head import chunked_logprobs, entropy_of, log_distribution
 from rltrain.models.routing import Routers
-from rltrain.models.tree import Ints, build_tree, routed_keys, tree_size
+from rltrain.models.tree import Ints, Keys, build_tree, routed_keys, tree_size
 from rltrain.models.ulysses import SplitLayout
 from rltrain.models.vision_encoder import ImagePositions, VisionEncoder
-from rltrain.types import Images, Segment
+from rltrain.types import Images, Segment, TokenIds
 
 
 @dataclass(frozen=True)
@@ -91,16 +91,14 @@ class Network:
         """How many tokens the model computes to score these segments together."""
         if self.tuned:
             return tree_size(self._keys(segments) or [segment.context for segment in segments])
-        return len(segments) * max(len(segment.context) for segment in segments)
+        return len(segments) * max(segment.context_length for segment in segments)
 
-    def keys(self, sequences: Sequence[list[int]], images: Sequence[Images]) -> list[list[int]] | None:
+    def keys(self, sequences: Sequence[TokenIds], images: Sequence[Images]) -> list[Keys] | None:
         """What decides whether sequences share a prefix, where their tokens alone do not."""
-        if not (self.sight and any(images)):
-            return None
-        return [self.sight.keys(tokens, own) for tokens, own in zip(sequences, images, strict=True)]
+        return self.sight.keys(sequences, images) if self.sight and any(images) else None
 
     def scene(
-        self, sequences: Sequence[list[int]], images: Sequence[Images], places: Sequence[Ints], size: int
+        self, sequences: Sequence[TokenIds], images: Sequence[Images], places: Sequence[Ints], size: int
     ) -> ImagePositions | None:
         """Sequence i's tokens are at `places[i]` among `size`. `images` has an entry for each sequence, or none."""
         if self.sight:
@@ -124,14 +122,14 @@ class Network:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def padded(self, sequences: Sequence[list[int]]) -> Tensor:
+    def padded(self, sequences: Sequence[TokenIds]) -> Tensor:
         # Padding on the right needs no mask: a causal model cannot see it.
         return pad_sequence([self.tensor(sequence) for sequence in sequences], batch_first=True)
 
     def logprobs(
         self, segments: Sequence[Segment], temperature: float, with_entropy: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        targets = self.tensor([s.token_ids[i] for s in segments for i in s.sampled_positions])
+        targets = self.tensor(np.concatenate([segment.token_ids[segment.loss_mask] for segment in segments]))
         if self.tuned:
             part, head = self._packed(segments), self.model.get_output_embeddings()
             logprobs, entropy = chunked_logprobs(
@@ -161,7 +159,7 @@ class Network:
         part = self._packed(segments)
         return part.join(head(part.hidden.index_select(0, part.rows).float())[:, 0])
 
-    def _keys(self, segments: Sequence[Segment]) -> list[list[Any]] | None:
+    def _keys(self, segments: Sequence[Segment]) -> list[Keys] | None:
         if self._replay:
             return [routed_keys(s.context, self._replay.of_context(s)) for s in segments]
         return self.keys([s.context for s in segments], [s.images for s in segments]) if self.sight else None
@@ -186,7 +184,7 @@ class Network:
         tree = build_tree(contexts, self._keys(segments))
         scene = self.scene(contexts, [segment.images for segment in segments], tree.paths, len(tree.tokens))
         layout = FlashLayout(tree, self.device) if self.flash else TreeLayout(tree, self.device)
-        nodes = [path[np.array(s.sampled_positions) - 1] for path, s in zip(tree.paths, segments, strict=True)]
+        nodes = [path[s.sampled_positions - 1] for path, s in zip(tree.paths, segments, strict=True)]
         tokens, positions, rows = map(self.tensor, (tree.tokens, tree.positions, np.concatenate(nodes)))
         if self.sequence_group is None:
             self._force(segments, tree.paths, len(tokens))
@@ -201,5 +199,5 @@ class Network:
 
     def _before_sampled(self, batch: Tensor, segments: Sequence[Segment]) -> Tensor:
         width = batch.shape[1]
-        rows = [index * width + i - 1 for index, segment in enumerate(segments) for i in segment.sampled_positions]
-        return batch.flatten(0, 1).index_select(0, self.tensor(rows))
+        rows = [index * width + segment.sampled_positions - 1 for index, segment in enumerate(segments)]
+        return batch.flatten(0, 1).index_select(0, self.tensor(np.concatenate(rows)))

@@ -80,7 +80,7 @@ class Routers:
 
     def of_context(self, segment: Segment) -> Experts:
         """The record for the tokens that the model reads."""
-        length = len(segment.context)
+        length = segment.context_length
         if segment.experts is None:
             return np.full((length, self.routing.layers, self.routing.top_k), -1, np.int16)
         return segment.experts[:length]

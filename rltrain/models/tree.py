@@ -1,16 +1,17 @@
 """Packs token sequences into a prefix tree, so that a prefix they share is computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rltrain.types import Experts
+from rltrain.types import Experts, TokenIds
 
 Ints = NDArray[np.int64]
+Keys = TokenIds | NDArray[np.integer[Any]]
+"""A number, or a row of numbers, for each token of a sequence. Sequences share a prefix as far as these are equal."""
 
 
 @dataclass(frozen=True)
@@ -27,38 +28,48 @@ class Tree:
         return np.flatnonzero(self.ends[:node] > node)
 
 
-def routed_keys(tokens: list[int], experts: Experts) -> list[bytes]:
+def routed_keys(tokens: TokenIds, experts: Experts) -> Keys:
     """Equal tokens that went to different experts have different hidden states, so they cannot share a node."""
-    rows = np.hstack([np.array(tokens, np.int32)[:, None].view(np.int16), experts.reshape(len(tokens), -1)])
-    keys: list[bytes] = rows.view(f"V{rows[0].nbytes}")[:, 0].tolist()
-    return keys
+    halves = np.array(tokens, np.int32)[:, None].view(np.int16)
+    return np.hstack([halves, experts.reshape(len(tokens), -1)])
 
 
-def _shared(a: Sequence[Any], b: Sequence[Any]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def _in_order(keys: Sequence[Keys]) -> Iterator[tuple[int, int]]:
+    """Each sequence's index in sorted order, and how many tokens it shares with the one before.
+
+    It shares no more with any earlier one.
+    """
+    arrays = [own if isinstance(own, np.ndarray) else np.array(own, np.int32) for own in keys]
+    # Big-endian bytes sort as their numbers do, and are compared in C.
+    encoded = [own.astype(own.dtype.newbyteorder(">")).tobytes() for own in arrays]
+    previous = None
+    for index in sorted(range(len(arrays)), key=encoded.__getitem__):
+        yield index, 0 if previous is None else _shared_length(previous, arrays[index])
+        previous = arrays[index]
 
 
-def tree_size(sequences: Sequence[list[Any]]) -> int:
+def _shared_length(a: NDArray[Any], b: NDArray[Any]) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) // differs[0].size if differs.any() else length
+
+
+def tree_size(keys: Sequence[Keys]) -> int:
     """The number of nodes that `build_tree` would make."""
-    return sum(len(b) - _shared(a, b) for a, b in pairwise([[], *sorted(sequences)]))
+    return sum(len(keys[index]) - shared for index, shared in _in_order(keys))
 
 
-def build_tree(sequences: Sequence[list[int]], keys: Sequence[list[Any]] | None = None) -> Tree:
-    """`keys`, one per token, decide what is shared. By default the tokens do."""
-    keys = keys or sequences
-    tokens: list[int] = []
-    positions: list[int] = []
-    ends = np.zeros(sum(map(len, sequences)), dtype=np.int64)
-    path = np.zeros(0, dtype=np.int64)
+def build_tree(sequences: Sequence[TokenIds], keys: Sequence[Keys] | None = None) -> Tree:
+    """`keys` decide what is shared. By default the tokens do."""
+    order = list(_in_order(keys or sequences))
+    size = sum(len(sequences[index]) - shared for index, shared in order)
+    tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
+    path, start = np.zeros(0, np.int64), 0
     paths = [path] * len(sequences)
-    previous: list[Any] = []
-    # In sorted order, a sequence shares no more with any earlier one than with the one just before it.
-    for index in sorted(range(len(sequences)), key=keys.__getitem__):
+    for index, shared in order:
         sequence = sequences[index]
-        shared = _shared(previous, keys[index])
-        path = np.concatenate([path[:shared], len(tokens) + np.arange(len(sequence) - shared)])
-        tokens += sequence[shared:]
-        positions += range(shared, len(sequence))
-        ends[path] = len(tokens)
-        paths[index], previous = path, keys[index]
-    return Tree(np.array(tokens, dtype=np.int64), np.array(positions, dtype=np.int64), ends[: len(tokens)], paths)
+        end = start + len(sequence) - shared
+        tokens[start:end], positions[start:end] = sequence[shared:], np.arange(shared, len(sequence))
+        paths[index] = path = np.concatenate([path[:shared], np.arange(start, end)])
+        ends[path], start = end, end
+    return Tree(tokens, positions, ends, paths)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from rltrain.errors import InputError
 from rltrain.models.attention import varied_shapes
-from rltrain.models.tree import Ints
-from rltrain.models.vision import Vision, fingerprint
-from rltrain.types import Images
+from rltrain.models.tree import Ints, Keys
+from rltrain.models.vision import Vision
+from rltrain.types import Images, TokenIds
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,19 @@ class VisionEncoder:
         self.always_looks = False
         """Sharded workers gather the tower's weights together, so each must run it, with or without a picture."""
 
-    def keys(self, tokens: list[int], images: Images) -> list[int]:
-        """Equal only where the model's input is: placeholders of different pictures cannot share a prefix."""
-        keys = list(tokens)
-        for image, places in self._placeholders(tokens, images):
-            keys[places[0]] = -1 - fingerprint(image)
+    def keys(self, sequences: Sequence[TokenIds], images: Sequence[Images]) -> list[Keys]:
+        """Equal only where the model's input is: placeholders of different images cannot share a prefix."""
+        numbers: dict[bytes, int] = {}
+        keys: list[Keys] = []
+        for tokens, shown in zip(sequences, images, strict=True):
+            own = np.array(tokens, np.int32)
+            for image, places in self._placeholders(tokens, shown):
+                own[places[0]] = -1 - numbers.setdefault(image, len(numbers))
+            keys.append(own)
         return keys
 
     def scene(
-        self, sequences: Sequence[list[int]], images: Sequence[Images], places: Sequence[Ints], size: int
+        self, sequences: Sequence[TokenIds], images: Sequence[Images], places: Sequence[Ints], size: int
     ) -> ImagePositions:
         """Sequence i's tokens are at `places[i]` among `size`."""
         sources, shifts = np.full(size, -1, np.int64), np.zeros((3, size), np.int64)
@@ -98,9 +102,9 @@ class VisionEncoder:
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return [level.flatten(0, -2) if isinstance(level, Tensor) else torch.cat(level) for level in levels]
 
-    def _placeholders(self, tokens: list[int], images: Images) -> list[tuple[bytes, Ints]]:
+    def _placeholders(self, tokens: TokenIds, images: Images) -> list[tuple[bytes, Ints]]:
         """Pictures that come after the end of `tokens` are left out."""
-        places = np.flatnonzero(np.array(tokens) == self.vision.placeholder_id)
+        places = np.flatnonzero(np.asarray(tokens) == self.vision.placeholder_id)
         bounds = np.cumsum([0, *map(self.vision.length, images)]).tolist()
         if len(places) not in bounds:
             raise InputError(

@@ -66,12 +66,13 @@ class Context:
     def prepare(self, messages: list[Message], tools: Schemas) -> Turn:
         chat, rendered = self._chat, self._chat.render(messages, tools, self._sampled)
         for segment, text in sorted(zip(self.segments, self._texts, strict=True), key=lambda x: -len(x[0].token_ids)):
-            rest, last = text.rest_of(rendered.text), segment.token_ids[-1]
+            rest, last = text.rest_of(rendered.text), int(segment.token_ids[-1])
             ended = last in chat.stop_ids
             if not rest or last in chat.reserved_ids or (ended and text.is_extended_in(messages)):
                 continue
             if rendered.images[: len(segment.images)] == segment.images:
-                return Turn(rendered, segment.token_ids + chat.tokenize_rest(rest, ended), segment, len(messages))
+                token_ids = segment.token_ids.tolist() + chat.tokenize_rest(rest, ended)
+                return Turn(rendered, token_ids, segment, len(messages))
         return Turn(rendered, chat.tokenize(rendered.text), None, len(messages))
 
     def record(self, turn: Turn, completion: Completion) -> None:
@@ -96,9 +97,9 @@ def _joined(old: Segment, new: Segment) -> Segment:
         experts = np.concatenate([old.experts[: known - 1], experts[known - 1 :]])
     return Segment(
         new.token_ids,
-        old.loss_mask + new.loss_mask[known:],
-        old.logprobs + new.logprobs[known:],
-        old.versions + new.versions[known:],
+        np.concatenate([old.loss_mask, new.loss_mask[known:]]),
+        np.concatenate([old.logprobs, new.logprobs[known:]]),
+        np.concatenate([old.versions, new.versions[known:]]),
         experts=experts,
         images=new.images,
     )

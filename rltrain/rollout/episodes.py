@@ -1,12 +1,10 @@
 """Plays prompts against an engine and scores the answers."""
 
-import asyncio
 import logging
 from array import array
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.data.order import derive_seed
@@ -17,15 +15,13 @@ from rltrain.rewards.call import RewardCall
 from rltrain.rewards.scoring import Rewards
 from rltrain.rewards.worker import Outcome
 from rltrain.rollout.agent import Agent, Ending
+from rltrain.rollout.event_loop import Tick, gather, run_all
 from rltrain.rollout.policy import Limits, Policy
 from rltrain.types import Failure, Request, Sampling, StopReason, Trajectory
 
 log = logging.getLogger(__name__)
 
 _IN_PLAY = "while it was played, "
-TICK_S = 0.1
-Tick = Callable[[], None]
-"""Called again and again during a wait for episodes. If it raises, they are abandoned."""
 
 
 class Episode(NamedTuple):
@@ -67,24 +63,8 @@ class EpisodeRunner:
         tick: Tick = lambda: None,
     ) -> list[Episode]:
         """`samples` episodes for each prompt, in order. Each runs at its own pace."""
-
-        async def play_all() -> list[list[_Played]]:
-            groups = [
-                asyncio.create_task(self._group(prompt, group, samples, sampling, seed))
-                for group, prompt in enumerate(prompts)
-            ]
-            try:
-                waiting = set(groups)
-                while waiting:
-                    tick()
-                    done, waiting = await asyncio.wait(waiting, timeout=TICK_S, return_when=asyncio.FIRST_EXCEPTION)
-                    for task in done:
-                        task.result()
-            finally:
-                await _end(groups)
-            return [task.result() for task in groups]
-
-        played = _run(play_all())
+        groups = [self._group(prompt, group, samples, sampling, seed) for group, prompt in enumerate(prompts)]
+        played = run_all(groups, tick)
         earned = [[item.outcome.score for item in group if item.outcome.score is not None] for group in played]
         # Where a whole group has failed, 0 could be the best reward of the batch, which a critic would see.
         batch = [score for scores in earned for score in scores]
@@ -100,12 +80,7 @@ class EpisodeRunner:
         self, prompt: TokenizedPrompt, group: int, samples: int, sampling: Sampling, seed: int
     ) -> list[_Played]:
         seeds = [derive_seed(seed, group, prompt.row, sample) for sample in range(samples)]
-        tasks = [asyncio.create_task(self._episode(prompt, group, sampling, own)) for own in seeds]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-            played = [task.result() for task in tasks if task.done()]
-        finally:
-            await _end(tasks)
+        played = await gather([self._episode(prompt, group, sampling, own) for own in seeds])
         if scored := [item for item in played if item.scored]:
             outcomes = await self.rewards.finish([item.call for item in scored], [item.outcome for item in scored])
             for item, outcome in zip(scored, outcomes, strict=True):
@@ -123,7 +98,9 @@ class EpisodeRunner:
         if policy.last is None:
             return await self._unplayed(prompt, group, sampling, ending, call)
         segments, given = policy.context.segments, self._given(ending)
-        trajectory = Trajectory(segments, None, policy.stop_reason, group, prompt.row, None, ending.counts)
+        trajectory = Trajectory(
+            segments, None, policy.stop_reason, group, prompt.row, None, ending.counts, call.response
+        )
         if given:
             return _Played(trajectory, call, given, given.final)
         return _Played(trajectory, call, await self.rewards.score(call, ending.env_score), True)
@@ -135,10 +112,10 @@ class EpisodeRunner:
             return RewardCall("", task, seed, prompt.env)
         response = ending.result if isinstance(ending.result, str) else policy.last.text
         *_, last = segments = policy.context.segments
-        tokens = None if self.evaluating else sum(sum(segment.loss_mask) for segment in segments)
-        ids = array("i", last.token_ids), [*last.loss_mask, True].index(True)
-        cut_off = policy.stop_reason.cut_off
-        return RewardCall(response, task, seed, prompt.env, tokens, *ids, cut_off, max(last.versions), self.total_steps)
+        tokens = None if self.evaluating else sum(len(segment.sampled_positions) for segment in segments)
+        ids, start = array("i", last.token_ids.tobytes()), int(last.loss_mask.argmax())
+        cut_off, step = policy.stop_reason.cut_off, int(last.versions.max())
+        return RewardCall(response, task, seed, prompt.env, tokens, ids, start, cut_off, step, self.total_steps)
 
     def _given(self, ending: Ending) -> Outcome | None:
         """The outcome of an episode that is not for the reward to score."""
@@ -188,28 +165,5 @@ def _warn_of_failures(episodes: Sequence[Episode]) -> None:
             log.warning(f"{who} {what} on {len(failed)} of {len(episodes)} answers. The first was for {first}")
 
 
-async def _end(tasks: Sequence[asyncio.Task[Any]]) -> None:
-    """Waits for those that it cancels, so that their tools are torn down."""
-    for task in tasks:
-        task.cancel()
-    if tasks:
-        await asyncio.wait(tasks)
-    for task in tasks:
-        if not task.cancelled():
-            task.exception()  # Else asyncio would print every error but the one that was raised.
-
-
 def _fixed(setting: str | float) -> float | None:
     return None if isinstance(setting, str) else setting
-
-
-def _run(work: Coroutine[Any, Any, list[list[_Played]]]) -> list[list[_Played]]:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        # A notebook's thread already runs a loop.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, work).result()
-    return asyncio.run(work)

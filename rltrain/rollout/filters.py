@@ -12,6 +12,7 @@ from rlgym import Task
 from rltrain.algorithms.ties import is_tie
 from rltrain.errors import InputError, RunStoppedError, suggest
 from rltrain.redaction import excerpt
+from rltrain.rollout.list_trajectory import with_lists
 from rltrain.types import Trajectory
 from rltrain.user_code.function import RaisedError, UserFunction
 
@@ -32,7 +33,7 @@ _OFFERED: dict[str, Callable[[Group], Any]] = {
     "rewards": lambda group: [trajectory.reward for trajectory in group.trajectories],
     "parts": lambda group: [dict(trajectory.reward_parts) for trajectory in group.trajectories],
     "responses": lambda group: list(group.responses),
-    "trajectories": lambda group: list(group.trajectories),
+    "trajectories": lambda group: [with_lists(trajectory) for trajectory in group.trajectories],
     "messages": lambda group: deepcopy(group.task.messages),
     "answer": lambda group: deepcopy(group.task.answer),
     "row": lambda group: deepcopy(group.task.row),

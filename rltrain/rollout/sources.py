@@ -14,7 +14,8 @@ from rltrain.data.large import LazyPrompts
 from rltrain.data.order import Order, derive_seed
 from rltrain.data.prompts import TokenizedPrompt
 from rltrain.errors import AbandonedError, InputError
-from rltrain.rollout.episodes import TICK_S, Episode, EpisodeRunner, Tick
+from rltrain.rollout.episodes import Episode, EpisodeRunner
+from rltrain.rollout.event_loop import TICK_S, Tick
 from rltrain.rollout.filters import Filter, Group
 from rltrain.rollout.summary import summarize
 from rltrain.runs import rollout_files
@@ -167,6 +168,6 @@ class SavedSource:
         path = rollout_files.path_for(self.folder, step)
         trajectories = rollout_files.read(path, self.routing)
         ids = [segment.token_ids for trajectory in trajectories for segment in trajectory.segments]
-        if min(map(min, ids)) < 0 or max(map(max, ids)) >= self.vocabulary:
+        if any(own.min() < 0 or own.max() >= self.vocabulary for own in ids):
             raise InputError(f"{path} has token ids outside the model's {self.vocabulary}. Another model sampled it.")
         return Collected(trajectories, summarize(trajectories) | rollout_files.read_metrics(path))

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
+import numpy as np
+
 from rltrain.config.schema.reward import LENGTH_PENALTY
 from rltrain.types import Failure, Metrics, StopReason, Trajectory
 
@@ -54,8 +56,8 @@ def shape(trajectories: Sequence[Trajectory]) -> Metrics:
 
 def staleness(trajectories: Sequence[Trajectory], step: int) -> Metrics:
     """How many steps before this one each token's weights were current."""
-    ages = [step - 1 - version for trajectory in trajectories for version in trajectory.sampled_versions]
-    return {"staleness/mean": fmean(ages), "staleness/max": max(ages)}
+    ages = step - 1 - np.concatenate([trajectory.sampled_versions for trajectory in trajectories])
+    return {"staleness/mean": float(ages.mean()), "staleness/max": int(ages.max())}
 
 
 def summarize(trajectories: Sequence[Trajectory], replacements: Sequence[Trajectory] = ()) -> Metrics:
@@ -66,7 +68,7 @@ def summarize(trajectories: Sequence[Trajectory], replacements: Sequence[Traject
         if trajectory.reward is not None:
             groups[trajectory.group].append(trajectory.reward)
     rewards = [reward for group in groups.values() for reward in group]
-    logprobs = [logprob for trajectory in trajectories for logprob in trajectory.sampled_logprobs]
+    logprobs = np.concatenate([trajectory.sampled_logprobs for trajectory in trajectories])
     penalised = [trajectory for trajectory in trajectories if trajectory.failure and trajectory.reward is not None]
     return {
         **{k if k.startswith("tools/") else f"reward/{k}": v for k, v in parts(trajectories, penalised).items()},
@@ -79,5 +81,5 @@ def summarize(trajectories: Sequence[Trajectory], replacements: Sequence[Traject
         **shape(trajectories),
         "tokens/response": len(logprobs) / len(trajectories),
         # The mean surprise of sampled tokens estimates the entropy without bias, and covers rows the update skips.
-        "entropy": -fmean(logprobs),
+        "entropy": -float(logprobs.mean(dtype=np.float64)),
     }

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from rltrain.errors import InputError, check_version, describe
 from rltrain.runs import atomic
@@ -34,6 +35,7 @@ _OPTIONAL = {
     "failure": pa.string(),
     "reward_parts": pa.map_(pa.string(), pa.float64()),
 }
+_PER_TOKEN = ("token_ids", "loss_mask", "logprobs", "versions", "token_rewards")
 # A reader holds a row group's experts in one array, whose length must fit 32 bits.
 _ROWS_WITH_EXPERTS = 32
 # While a column's dictionary stays below this, the file holds a picture once, however many answers saw it.
@@ -170,10 +172,24 @@ def _check_ids(path: Path, highest: int, routing: Routing) -> None:
         )
 
 
+def _array(number: int, column: str, cell: pa.ListScalar) -> NDArray[Any] | None:
+    if not cell.is_valid and column in _OPTIONAL:
+        return None
+    if not cell.is_valid or cell.values.null_count:
+        raise ValueError(f"the lists of row {number} differ in length or have gaps")
+    values: NDArray[Any] = cell.values.to_numpy(zero_copy_only=False, writable=True)
+    return values
+
+
 def _rows(path: Path, routing: Routing | None) -> Iterator[dict[str, Any]]:
     with pq.ParquetFile(path) as file:
         _metadata(path, file.schema_arrow)
-        rows = file.read([name for name in file.schema_arrow.names if name != "experts"]).to_pylist()
+        table = file.read([name for name in file.schema_arrow.names if name != "experts"])
+        per_token = [name for name in _PER_TOKEN if name in table.column_names]
+        rows = table.drop_columns(per_token).to_pylist()
+        for name in per_token:
+            for number, cell in enumerate(table[name].cast((_REQUIRED | _OPTIONAL)[name])):
+                rows[number][name] = _array(number, name, cell)
         if routing is None:
             yield from rows
             return
@@ -212,15 +228,14 @@ def read(path: Path, routing: Routing | None = None) -> list[Trajectory]:
 
 def _segment(number: int, row: dict[str, Any], pictures: dict[bytes, bytes]) -> Segment:
     """`pictures` lets segments share one copy of each."""
-    mask = [bool(flag) for flag in row["loss_mask"]]
-    segment = Segment(row["token_ids"], mask, row["logprobs"], row["versions"], row.get("token_rewards"))
-    lists = [row["token_ids"], row["logprobs"], row["versions"], row.get("token_rewards")]
-    if any(len(values) != len(mask) or None in values for values in lists if values is not None):
+    arrays, mask, images = [row.get(name) for name in _PER_TOKEN], row["loss_mask"], row.get("images") or ()
+    if any(len(values) != len(mask) for values in arrays if values is not None):
         raise ValueError(f"the lists of row {number} differ in length or have gaps")
-    if not any(mask) or mask[0]:
+    if not mask.any() or mask[0]:
         raise ValueError(f"row {number} should start with a prompt and hold a sampled token")
-    if not all(isinstance(image, bytes) for image in row.get("images") or ()):
+    if not all(isinstance(image, bytes) for image in images):
         raise ValueError(f"the images of row {number} should be the bytes of image files")
-    segment.experts = row.get("experts")
-    segment.images = tuple(pictures.setdefault(image, image) for image in row.get("images") or ())
-    return segment
+    shared = tuple(pictures.setdefault(image, image) for image in images)
+    return Segment(
+        row["token_ids"], mask, row["logprobs"], row["versions"], row.get("token_rewards"), row.get("experts"), shared
+    )

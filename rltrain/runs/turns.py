@@ -1,8 +1,11 @@
 """An episode's token ids as turns of text."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from rltrain.redaction import redact
 from rltrain.types import Trajectory
@@ -25,13 +28,15 @@ def of(trajectory: Trajectory, decode: Decode) -> list[Turn]:
     return split([(segment.token_ids, segment.loss_mask) for segment in trajectory.segments], decode)
 
 
-def split(segments: Iterable[tuple[Sequence[int], Sequence[bool]]], decode: Decode) -> list[Turn]:
+def split(segments: Iterable[tuple[ArrayLike, ArrayLike]], decode: Decode) -> list[Turn]:
     """From each segment's token ids and loss mask. A turn is an unbroken run of sampled or of given tokens."""
     turns: list[Turn] = []
-    for ids, mask in segments:
+    for token_ids, loss_mask in segments:
+        ids, mask = np.asarray(token_ids), np.asarray(loss_mask, bool)
+        changes = np.flatnonzero(mask[1:] != mask[:-1]) + 1
         given_role = "rewritten" if turns else "prompt"
-        for sampled, span in groupby(zip(ids, mask, strict=True), lambda pair: bool(pair[1])):
-            text = redact(decode([token for token, _ in span]))  # A tool's error may repeat its key.
+        for start, end in pairwise([0, *changes, len(mask)] if len(mask) else []):
+            sampled, text = mask[start], redact(decode(ids[start:end].tolist()))  # A tool's error may repeat its key.
             if not sampled:
                 text = _REPEATED_TAG.sub(lambda run: f"{run[1]} x {run[0].count(run[1])} ", text)
             turns.append({"role": "policy" if sampled else given_role, "text": text})

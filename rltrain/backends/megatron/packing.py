@@ -11,8 +11,8 @@ from megatron.core.transformer.enums import AttnBackend
 from torch import Tensor
 
 from rltrain.models.attention import TreeLayout
-from rltrain.models.tree import Ints, build_tree, routed_keys, tree_size
-from rltrain.types import Segment
+from rltrain.models.tree import Ints, Keys, build_tree, routed_keys, tree_size
+from rltrain.types import Segment, TokenIds
 
 
 @dataclass
@@ -88,7 +88,7 @@ class Packer:
         ]
 
     @staticmethod
-    def _keys(records: list[Any], contexts: list[list[int]]) -> list[list[bytes]] | None:
+    def _keys(records: list[Any], contexts: Sequence[TokenIds]) -> list[Keys] | None:
         return list(map(routed_keys, contexts, records)) or None
 
     def pack(self, segments: Sequence[Segment]) -> Row:

@@ -164,7 +164,7 @@ def test_other_families_take_updates(models, family):
 def test_an_answer_that_a_sync_interrupts_goes_on_to_its_limit_under_the_new_weights(rig):
     made = rig(count=1)
     trajectories = made.sample(requests(LONG, samples=2), lambda: made.once_under_way(lambda: made.weight_sync.sync(1)))
-    assert all(t.sampled_count == 150 and t.sampled_versions == sorted(t.sampled_versions) for t in trajectories)
+    assert all(t.sampled_count == 150 and (np.diff(t.sampled_versions) >= 0).all() for t in trajectories)
     assert any(set(t.sampled_versions) == {0, 1} for t in trajectories)
     made.assert_sampled_by_the_backend(trajectories)
 
@@ -193,7 +193,7 @@ def test_a_lost_server_is_restarted_with_the_current_weights_and_its_requests_ar
     fail = made.links[0].close if how == "dead" else partial(setattr, made.links[0], "frozen", True)
     trajectories = made.sample(batch, lambda: made.once_under_way(fail))
     assert len(made.links) == count + 1 and "Engine main/0 was lost" in caplog.text
-    assert all(t.sampled_versions == [1] * 150 for t in trajectories)
+    assert all(t.sampled_versions.tolist() == [1] * 150 for t in trajectories)
     made.assert_sampled_by_the_backend(trajectories)
 
 

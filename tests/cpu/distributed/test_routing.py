@@ -58,7 +58,7 @@ def biased(path, folder):
 def own_experts(model, token_ids):
     chosen = []
     hooks = [router.register_forward_hook(lambda _, x, y: chosen.append(y[2])) for router in routers(model)]
-    model(torch.tensor([token_ids]))
+    model(torch.tensor(token_ids)[None])
     for hook in hooks:
         hook.remove()
     return torch.stack(chosen, 1).numpy()
@@ -248,8 +248,6 @@ def test_workers_that_divide_each_sequence_replay_as_one_worker_does(paths, trai
 def test_experts_survive_a_file_and_a_rewrite_of_it_as_plain_lists(tmp_path):
     routing, path = Routing(3, 2, 300), tmp_path / "step_1.parquet"
     trajectories = [t for seed in range(4) for t in routed_trajectories(routing, seed, gaps=False)]
-    for segment in (segment for trajectory in trajectories for segment in trajectory.segments):
-        segment.logprobs = np.float32(segment.logprobs).tolist()
     rollout_files.write(path, trajectories, None, 1.0)
     expected = [trajectory.segments for trajectory in trajectories]
     assert [trajectory.segments for trajectory in rollout_files.read(path, routing)] == expected

@@ -6,6 +6,7 @@ import shutil
 from io import BytesIO
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import tiny
@@ -48,10 +49,9 @@ def make_trajectories(oracle, prompts=PROMPTS, seed=0):
     draw, made = random.Random(seed), []
 
     def extend(segment, ids, sampled, images=()):
-        segment.token_ids += ids
-        segment.loss_mask += [sampled] * len(ids)
-        segment.logprobs += [-1.0 * sampled] * len(ids)
-        segment.versions += [sampled - 1] * len(ids)
+        added = Segment(ids, [sampled] * len(ids), [-1.0 * sampled] * len(ids), [sampled - 1] * len(ids))
+        for name in ("token_ids", "loss_mask", "logprobs", "versions"):
+            setattr(segment, name, np.append(getattr(segment, name), getattr(added, name)))
         segment.images += images
 
     def turn(segment, text, images):
@@ -214,7 +214,9 @@ def test_a_critic_reads_the_pictures(path, tmp_path):
     values = critic.score(trajectories)
     assert (values[0, 0] - values[1, 0]).abs() > 1e-3
     for row, (segment,) in zip(values, (t.segments for t in trajectories), strict=True):
-        hidden = oracle.model.model(**oracle.inputs(segment.token_ids, segment.images)).last_hidden_state[0, :-1]
+        hidden = oracle.model.model(**oracle.inputs(segment.token_ids.tolist(), segment.images)).last_hidden_state[
+            0, :-1
+        ]
         expected = hidden[torch.tensor(segment.loss_mask[1:])] @ head["weight"][0] + head["bias"]
         torch.testing.assert_close(row[: len(expected)], expected, atol=2e-5, rtol=1e-5)
 

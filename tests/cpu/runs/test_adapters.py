@@ -75,7 +75,7 @@ def test_an_adapter_s_template_end_token_and_added_tokens_serve_training_evaluat
 
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "ab"}], add_generation_prompt=True)["input_ids"]
     trajectories = assert_sampled_from(run, adapted)
-    assert all(t.segments[0].token_ids[: len(prompt)] == prompt for t in trajectories)
+    assert all(t.segments[0].token_ids[: len(prompt)].tolist() == prompt for t in trajectories)
     assert any(t.sampled_ids[-1] == TURN for t in trajectories)
     assert not any(TURN in t.sampled_ids[:-1] for t in trajectories)
 

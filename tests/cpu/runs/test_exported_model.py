@@ -137,4 +137,4 @@ def test_the_exported_processor_shows_pictures_as_the_run_did(train, family, sid
         text = processor.apply_chat_template([message], add_generation_prompt=True)
         for trajectory in rollout_files.read(run / "rollouts/step_1.parquet"):
             shown = processor(text=text, images=[Image.open(BytesIO(pictures[trajectory.row]))])
-            assert list(shown["input_ids"][0]) == trajectory.segments[0].token_ids[:-1]
+            assert list(shown["input_ids"][0]) == trajectory.segments[0].token_ids[:-1].tolist()

@@ -33,7 +33,9 @@ def test_a_sample_only_run_resumes_and_a_train_only_run_reads_it(train, monkeypa
     assert not (samples / "model").exists() and not list(samples.rglob("*.safetensors"))
     for step in (1, 2, 3):
         ours, theirs = (rollout_files.read(run / f"rollouts/step_{step}.parquet") for run in (samples, unmoved))
-        assert [(t.sampled_ids, t.reward, t.row) for t in ours] == [(t.sampled_ids, t.reward, t.row) for t in theirs]
+        assert [([*t.sampled_ids], t.reward, t.row) for t in ours] == [
+            ([*t.sampled_ids], t.reward, t.row) for t in theirs
+        ]
         assert {version for trajectory in ours for version in trajectory.sampled_versions} == {0}
     rows = tiny.read_metrics(train("trained", **{"rollout.load": samples / "rollouts"}))
     assert rows[0]["logprob_gap"] < 1e-4 and all(row["grad_norm"] > 0 for row in rows)

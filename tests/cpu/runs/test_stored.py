@@ -96,7 +96,7 @@ def test_the_final_model_adapter_and_critic_hold_the_last_checkpoints_weights(st
 
     trajectory = rollout_files.read(stored / "lora/rollouts/step_2.parquet")[0]
     [segment], head = trajectory.segments, last("lora", "critic")
-    hidden = tiny.load_oracle(stored / "lora/critic").model(torch.tensor([segment.token_ids])).last_hidden_state[0]
+    hidden = tiny.load_oracle(stored / "lora/critic").model(torch.tensor(segment.token_ids)[None]).last_hidden_state[0]
     values = (hidden @ head["value_head.weight"][0] + head["value_head.bias"])[:-1][segment.loss_mask[1:]]
     assert values.all()
     critic = tiny.make_backend(str(stored / "lora/critic"), "critic")

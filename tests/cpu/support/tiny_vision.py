@@ -169,6 +169,6 @@ class Oracle:
         """Log-probs at the sampled tokens."""
         scores = []
         for s in trajectory.segments:
-            logprobs = (self.logits(s.token_ids, s.images)[:-1] / temperature).log_softmax(-1)
+            logprobs = (self.logits(s.token_ids.tolist(), s.images)[:-1] / temperature).log_softmax(-1)
             scores.append(logprobs.gather(1, torch.tensor(s.token_ids[1:])[:, None])[torch.tensor(s.loss_mask[1:]), 0])
         return torch.cat(scores)

@@ -97,7 +97,7 @@ def write_rollouts():
 
     first = Segment.from_turn([0, 2], [7], [-0.5], [3], experts([0, 1], [2, 3], [-1, -1]), (b"one", b"two"))
     second = Segment.from_turn([0], [8, 1], [-1.0, -2.0], [3, 4], experts([1, 0], [3, 1], [-1, -1]))
-    second.rewards = [0.0, 0.25, 0.0]
+    second.rewards = np.array([0.0, 0.25, 0.0])
     third = Segment.from_turn([0], [9], [-0.25], [4], experts([2, 0], [-1, -1]), (b"one",))
     trajectories = [
         Trajectory([first, second], 1.5, StopReason.TURNS, 0, 11, reward_parts={"format": 1.0}),

@@ -152,7 +152,7 @@ def test_every_step_shows_its_lowest_rewards_and_one_can_be_had_in_full(browser,
         assert f"The whole step: mean reward {mean:.3g}. For all 128" in browser.texts(".extent")[0]
 
     opened(browser, folder, "--step", 2)
-    written = [bytes(one.segments[0].token_ids[1:121]).decode() for one in saved[2]]
+    written = [bytes(one.segments[0].token_ids[1:121].tolist()).decode() for one in saved[2]]
     assert sorted(browser.texts(".said")) == sorted(written)
     assert_quiet(browser)
 

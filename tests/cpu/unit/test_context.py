@@ -83,7 +83,7 @@ def test_training_sees_the_sampled_ids_and_the_templates_tokens_between_turns_ma
     a, b, c, ab, end = tokenizer.convert_tokens_to_ids(["a", "b", "c", "ab", ENDS[name]])
     assert tokenizer.encode("ab") == [ab]
     assert [segment.token_ids[i] for i in segment.sampled_positions] == [a, b, end, c, end]
-    assert segment.token_ids == [*engine.requests[1].token_ids, c, end]
+    assert segment.token_ids.tolist() == [*engine.requests[1].token_ids, c, end]
     said = [*QUESTION, {"role": "assistant", "content": "ab"}, {"role": "user", "content": "Sure?"}]
     whole = tokenizer.apply_chat_template(said, tokenize=False, add_generation_prompt=True)
     assert tokenizer.decode(segment.token_ids) == f"{whole}c{ENDS[name]}"
@@ -161,7 +161,7 @@ def test_two_turns_that_continue_one_context_at_once_train_its_tokens_once():
 
     (first, second), _, _ = converse("qwen2_5", [[*text, "<|im_end|>"] for text in ("ab", "b", "c")], agent)
     assert (sum(first.loss_mask), sum(second.loss_mask)) == (5, 2)
-    assert first.token_ids[: first.sampled_positions[2]] == second.token_ids[: first.sampled_positions[2]]
+    assert (first.token_ids[: first.sampled_positions[2]] == second.token_ids[: first.sampled_positions[2]]).all()
 
 
 @pytest.mark.parametrize("answer", ["ab", "b", ""])
@@ -216,7 +216,7 @@ def test_a_run_trains_exactly_the_ids_that_each_turn_sampled(train, tmp_path, mo
     trajectories, trained = rollout_files.read(folder / "rollouts/step_1.parquet"), []
     for trajectory in trajectories:
         for segment in trajectory.segments:
-            ids, mask = segment.token_ids, [*segment.loss_mask, False]
+            ids, mask = segment.token_ids.tolist(), [*segment.loss_mask, False]
             starts = [i for i in segment.sampled_positions if not mask[i - 1]]
             trained += [(ids[:start], ids[start : mask.index(False, start)]) for start in starts]
         logprobs, _ = tiny.oracle_scores(oracle, trajectory)
