@@ -39,7 +39,7 @@ class Outputs:
     """The model's results for one micro-batch of whole trajectories."""
 
     indices: list[int]
-    """Which of the trajectories given to `Backend.step` these rows are."""
+    """Which of the trajectories given to `Backend.forward_backward` these rows are."""
     mask: Tensor
     scores: Tensor
     """Log-probs from a policy; values from a critic."""
@@ -55,12 +55,12 @@ class Loss(Protocol):
 
 
 @dataclass(frozen=True)
-class StepResult:
+class PassResult:
+    """The result of one forward and backward pass."""
+
     metrics: dict[str, float]
-    grad_norm: float
-    """Before clipping."""
     scores: Tensor
-    """What `score` would have returned just before the step."""
+    """What `score` would have returned."""
 
 
 class Scorer(Protocol):
@@ -72,11 +72,21 @@ class Scorer(Protocol):
 
 
 class Backend(Scorer, Protocol):
-    def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
-        """One optimizer step; with no trajectories, on a zero gradient.
+    def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss, weight: float = 1.0) -> PassResult:
+        """Adds `weight` times the loss's gradient to the accumulated gradient. The metrics are not weighted.
 
-        If the loss or its gradient is not finite, changes nothing and raises `RunStoppedError`.
+        If it raises, the accumulated gradient is dropped. `load` and `zero_grad` drop it too; other calls keep it.
         """
+
+    def optim_step(self, lr: float, grad_scale: float = 1.0) -> dict[str, float]:
+        """One optimizer step on `grad_scale` times the accumulated gradient, which is zero afterwards.
+
+        Returns `grad_norm`, before clipping, and the same of any layers that are clipped apart. If a loss or the
+        gradient is not finite, changes no weight and raises `RunStoppedError`.
+        """
+
+    def zero_grad(self) -> None:
+        """Drops the accumulated gradient."""
 
     def halt(self) -> int:
         """Refuses all further steps, and returns how many have begun to change the model since it was built."""

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from rltrain.backends.protocol import Loss, NamedTensors, StepResult, T
+from rltrain.backends.protocol import Loss, NamedTensors, PassResult, T
 from rltrain.errors import RltrainError
 from rltrain.types import Trajectory
 
-_NEED_NO_ROOM = ("halt", "trained_parameters", "rest", "send_weights")
+_NEED_NO_ROOM = ("zero_grad", "halt", "trained_parameters", "rest", "send_weights")
 """An engine that asks for the last two has made room already."""
 
 
@@ -27,8 +27,14 @@ class Proxy:
     def rest(self) -> None:
         self.call("rest")
 
-    def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
-        return cast(StepResult, self.call("step", trajectories, loss, lr))
+    def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss, weight: float = 1.0) -> PassResult:
+        return cast(PassResult, self.call("forward_backward", trajectories, loss, weight))
+
+    def optim_step(self, lr: float, grad_scale: float = 1.0) -> dict[str, float]:
+        return cast(dict[str, float], self.call("optim_step", lr, grad_scale))
+
+    def zero_grad(self) -> None:
+        self.call("zero_grad")
 
     def halt(self) -> int:
         return cast(int, self.call("halt"))

@@ -94,10 +94,11 @@ class Learner:
             rows = [row for row in minibatch if active[row]]
             given = replace(targets, old_logprobs=before if number else None).take(rows)
             loss = PolicyLoss(config, given, self._aggregation(batch, minibatch), self.custom_loss)
-            result = self.policy.step([batch.trajectories[row] for row in rows], loss, lr)
+            result = self.policy.forward_backward([batch.trajectories[row] for row in rows], loss)
+            norms = self.policy.optim_step(lr)
             if number == 0 and targets.old_logprobs is None:
                 _fill(before, rows, result.scores)
-            results.append({"loss/policy": 0.0, "clip_fraction": 0.0, **result.metrics, "grad_norm": result.grad_norm})
+            results.append({"loss/policy": 0.0, "clip_fraction": 0.0, **result.metrics, **norms})
         return {**_means(results), "lr": lr}
 
     def _update_critic(self, critic: Backend, batch: Batch, minibatches: list[list[int]], step: int) -> Metrics:
@@ -105,8 +106,8 @@ class Learner:
         lr = self._rate(self.critic_config.lr, step, self.steps)
         for rows in minibatches:
             loss = ValueLoss(self.critic_config.value_clip, targets.take(rows), self._aggregation(batch, rows))
-            result = critic.step([batch.trajectories[row] for row in rows], loss, lr)
-            results.append({**result.metrics, "critic/grad_norm": result.grad_norm})
+            result = critic.forward_backward([batch.trajectories[row] for row in rows], loss)
+            results.append({**result.metrics, "critic/grad_norm": critic.optim_step(lr)["grad_norm"]})
         assert targets.old_values is not None and targets.returns is not None
         values, returns = targets.old_values[targets.mask], targets.returns[targets.mask]
         variance = float(returns.var(correction=0))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rltrain.backends.fsdp.optimizer import Optimizer, local, whole
 from rltrain.backends.fsdp.scorer import FsdpScorer, load_for
 from rltrain.backends.fsdp.shard_group import FsdpShardGroup, ShardGroup
-from rltrain.backends.protocol import Compute, Loss, NamedTensors, StepResult, T
+from rltrain.backends.protocol import Compute, Loss, NamedTensors, PassResult, T
 from rltrain.backends.results import WorkerResult, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
@@ -54,8 +54,10 @@ class FsdpBackend(FsdpScorer):
         parameters = {name: p for name, p in (*network.model.named_parameters(), *heads) if p.requires_grad}
         self._optimizer = Optimizer(parameters, masters, optim)
         self._trained_shards = [local(parameter) for parameter in parameters.values()]
+        self._loss = 0.0
+        """This worker's share of the losses whose gradient has accumulated."""
 
-    def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
+    def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss, weight: float = 1.0) -> PassResult:
         team, tally = self._team, WorkerResult.of(trajectories, self._team.reports)
         try:
             with self._working(), self.network.replaying():
@@ -63,16 +65,29 @@ class FsdpBackend(FsdpScorer):
                     share = tally.apply(loss, outputs)
                     team.before_backward(self._root, last)
                     # FSDP averages the workers' gradients, and shares are meant to be added.
-                    (share * team.size).backward()
-            own = tally.loss, tally.metrics, self._optimizer.grad_norm() ** 2
-            losses, counted, squares = zip(*team.gather(own), strict=True)
-            grad_norm = math.sqrt(sum(squares) / team.copies)
-            check_finite(self._role, sum(losses), grad_norm)
-            self._optimizer.step(lr, grad_norm)
-        finally:
-            self._optimizer.zero_grad()
+                    (share * (weight * team.size)).backward()
+        except BaseException:
+            self.zero_grad()
+            raise
+        self._optimizer.collect_gradients()
+        self._loss += weight * tally.loss
         team.add_up(tally.scores)
-        return StepResult(add_metrics(counted), grad_norm, tally.scores)
+        return PassResult(add_metrics(team.gather(tally.metrics)), tally.scores)
+
+    def optim_step(self, lr: float, grad_scale: float = 1.0) -> dict[str, float]:
+        try:
+            with self._working():
+                losses, squares = zip(*self._team.gather((self._loss, self._optimizer.grad_norm() ** 2)), strict=True)
+                grad_norm = abs(grad_scale) * math.sqrt(sum(squares) / self._team.copies)
+                check_finite(self._role, grad_scale * sum(losses), grad_norm)
+                self._optimizer.step(lr, grad_scale, grad_norm)
+        finally:
+            self.zero_grad()
+        return {"grad_norm": grad_norm}
+
+    def zero_grad(self) -> None:
+        self._optimizer.zero_grad()
+        self._loss = 0.0
 
     def trained_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self._optimizer.parameters.values())
@@ -109,6 +124,7 @@ class FsdpBackend(FsdpScorer):
         shapes = {name: tuple(parameter.shape) for name, parameter in self._optimizer.parameters.items()}
         with self._working():
             self._optimizer.load(*open_shards(folder, shapes, self._frozen), self._team.shard)
+        self.zero_grad()
 
     def export(self, folder: Path) -> None:
         with self._working():

@@ -37,24 +37,32 @@ class Optimizer:
         )
         self.updates = UpdateCount()
 
-    def grad_norm(self) -> float:
-        """Of this worker's shards."""
+    def collect_gradients(self) -> None:
+        """After a backward pass: gives each master its shard of the gradient, over the same memory."""
         for name, parameter in self.parameters.items():
             if isinstance(parameter.grad, DTensor):
                 self._masters[name].grad = local(parameter.grad)
-        gradients = [master.grad for master in self._masters.values() if master.grad is not None]
+
+    def _gradients(self) -> list[Tensor]:
+        return [master.grad for master in self._masters.values() if master.grad is not None]
+
+    def grad_norm(self) -> float:
+        """Of this worker's shards."""
         # Row by row: one fp32 sum over a whole embedding loses digits.
-        norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+        norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in self._gradients()]
         return float(torch.cat(norms).double().norm()) if norms else 0.0
 
     @torch.no_grad()
-    def step(self, lr: float, grad_norm: float) -> None:
+    def step(self, lr: float, scale: float, grad_norm: float) -> None:
+        """`scale` multiplies the gradient, whose norm is then `grad_norm`."""
+        if self._max_norm is not None and grad_norm > self._max_norm:
+            scale *= self._max_norm / grad_norm
         for master in self._masters.values():
             if master.grad is None:
                 # AdamW would skip the tensor, so its momentum would depend on which rows were left out as idle.
                 master.grad = torch.zeros_like(master)
-            elif self._max_norm is not None and grad_norm > self._max_norm:
-                master.grad *= self._max_norm / grad_norm
+            elif scale != 1:
+                master.grad *= scale
         self._adam.param_groups[0]["lr"] = lr
         self.updates.begin()
         self._adam.step()
@@ -69,7 +77,8 @@ class Optimizer:
             self.parameters[name].data.copy_(self._masters[name])
 
     def tensors(self) -> list[Tensor]:
-        return [*self._masters.values(), *(tensor for state in self._adam.state.values() for tensor in state.values())]
+        moments = [tensor for state in self._adam.state.values() for tensor in state.values()]
+        return [*self._masters.values(), *moments, *self._gradients()]
 
     def whole_masters(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():

@@ -16,7 +16,7 @@ from rltrain.backends.megatron.optimizer import MOMENTS, Optimizer
 from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.scorer import MegatronScorer
 from rltrain.backends.megatron.whole_tensors import whole_tensors
-from rltrain.backends.protocol import Compute, Loss, NamedTensors, Outputs, StepResult, T
+from rltrain.backends.protocol import Compute, Loss, NamedTensors, Outputs, PassResult, T
 from rltrain.backends.results import WorkerResult, add_metrics, check_finite
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
@@ -52,42 +52,72 @@ class MegatronBackend(MegatronScorer):
         frozen = [name for name in self._base if name not in self._trained_shapes][grid.rank :: grid.size]
         sampled = (self._files.rows(name, 0, 1 if len(self._files.shapes[name]) == 3 else None) for name in frozen)
         self._frozen = sum(grid.gather(frozen_checksum(sampled)))
+        self._has_mtp = "mtp_num_layers" in self._plan.settings
+        self._loss = 0.0
+        """This worker's share of the losses whose gradient has accumulated."""
+        self._token_counts: list[int] = []
+        """How many sampled tokens each of those passes had."""
 
     def _assign(self, tensor: Tensor, value: Tensor) -> None:
         super()._assign(tensor, value)
         if tensor.requires_grad:
             self._optimizer.set("master", tensor, value)
 
-    def step(self, trajectories: Sequence[Trajectory], loss: Loss, lr: float) -> StepResult:
-        self._wake()
-        grid, optimizer, tally = self._grid, self._optimizer, WorkerResult.of(trajectories, self._grid.reports)
+    def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss, weight: float = 1.0) -> PassResult:
+        """Multi-token prediction has layers of its own, and its loss is always the mean over all passes' tokens."""
+        grid, tally = self._grid, WorkerResult.of(trajectories, self._grid.reports)
         tokens = sum(trajectory.sampled_count for trajectory in trajectories)
 
         def finish(outputs: Outputs, drafts: Tensor | None) -> Tensor:
-            share = tally.apply(loss, outputs)
+            share = weight * tally.apply(loss, outputs)
             if drafts is None:
                 return share
-            drafting = -drafts.sum() * bool(outputs.indices) / tokens
-            tally.metrics.update({"loss/mtp": drafting.item() * grid.reports})
-            return share + drafting
+            drafting = -drafts.sum() * bool(outputs.indices)
+            tally.metrics.update({"loss/mtp": (drafting / tokens).item() * grid.reports})
+            return share + drafting / self._token_counts[0]
 
-        with optimizer.gradients():
-            if trajectories:
-                self._run(optimizer.wrapped, trajectories, finish, loss.needs_entropy, replay=True)
-                optimizer.add_up_gradients()
-            # Two norms, each with its own clipping: otherwise the drafts' gradient would shrink the policy's.
-            losses, counted, *squares = zip(
-                *grid.gather((tally.loss, tally.metrics, *map(self._squares, (False, True)))), strict=True
-            )
-            norms = [math.sqrt(sum(shares)) for shares in squares]
-            check_finite(self._role, sum(losses), sum(norms))
-            scales = [self._max_norm / norm if self._max_norm and norm > self._max_norm else 1.0 for norm in norms]
-            optimizer.step(lr, {t: scales[weight.is_mtp] for weight in self._trained for t in weight.tensors})
+        if trajectories:
+            try:
+                self._wake()
+                self._token_counts.append(tokens)
+                with self._optimizer.accumulating():
+                    self._run(self._optimizer.wrapped, trajectories, finish, loss.needs_entropy, replay=True)
+            except BaseException:
+                self.zero_grad()
+                raise
+        self._loss += weight * tally.loss
         dist.all_reduce(tally.scores)
-        metrics = add_metrics(counted)
-        if "mtp_num_layers" in self._plan.settings:
-            metrics = {"loss/mtp": 0.0, **metrics, "mtp/grad_norm": norms[1]}
-        return StepResult(metrics, norms[0], tally.scores)
+        metrics = add_metrics(grid.gather(tally.metrics))
+        return PassResult({"loss/mtp": 0.0, **metrics} if self._has_mtp else metrics, tally.scores)
+
+    def optim_step(self, lr: float, grad_scale: float = 1.0) -> dict[str, float]:
+        """The policy's layers and those of multi-token prediction are clipped apart, so neither shrinks the other."""
+        counts = self._token_counts or [1]
+        try:
+            self._wake()
+            self._optimizer.fill_buffers()
+            own = self._loss, self._squares(of_mtp=False), self._squares(of_mtp=True)
+            loss, squares, mtp_squares = map(sum, zip(*self._grid.gather(own), strict=True))
+            scale, norm = self._clip(grad_scale, squares)
+            mtp_scale, mtp_norm = self._clip(counts[0] / sum(counts), mtp_squares)
+            check_finite(self._role, grad_scale * loss, norm + mtp_norm)
+            self._optimizer.step(lr, {t: mtp_scale if w.is_mtp else scale for w in self._trained for t in w.tensors})
+        finally:
+            self.zero_grad()
+        return {"grad_norm": norm, "mtp/grad_norm": mtp_norm} if self._has_mtp else {"grad_norm": norm}
+
+    def _clip(self, scale: float, squares: float) -> tuple[float, float]:
+        """The factor that scales a gradient and then clips it, and its norm between the two."""
+        norm = abs(scale) * math.sqrt(squares)
+        return scale * (self._max_norm / norm if self._max_norm and norm > self._max_norm else 1.0), norm
+
+    def zero_grad(self) -> None:
+        self._optimizer.zero_grad()
+        self._loss, self._token_counts = 0.0, []
+
+    def rest(self) -> None:
+        self._optimizer.free_buffers()
+        super().rest()
 
     def _squares(self, of_mtp: bool) -> float:
         """This worker's share of the gradient's squared norm."""
@@ -138,6 +168,7 @@ class MegatronBackend(MegatronScorer):
     def load(self, folder: Path) -> None:
         self._wake()
         weights, state = open_shards(folder, self._trained_shapes, self._frozen)
+        self.zero_grad()
         self._read(self._trained, weights)
         if state.shapes:
             steps = Piece(torch.zeros(()))

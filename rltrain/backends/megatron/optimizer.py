@@ -43,6 +43,8 @@ class Optimizer:
         self._adam = torch.optim.AdamW(
             [{"params": masters}], betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
         )
+        self._in_buffers = False
+        """Where the accumulated gradient is: in Megatron's buffers, or else in the masters' `grad`, if anywhere."""
         self.steps = 0
         self.updates = UpdateCount()
 
@@ -64,20 +66,51 @@ class Optimizer:
             yield
 
     @contextmanager
-    def gradients(self) -> Iterator[None]:
-        """They are 0 at first, and take memory only in here."""
+    def accumulating(self) -> Iterator[None]:
+        """Adds the gradient of the backward passes in here, summed over the workers, to the accumulated gradient.
+
+        Megatron sums whole buffers in place, so what it has summed before must be kept out of them meanwhile.
+        """
+        self.free_buffers()
+        self._allocate_buffers()
+        yield
+        finalize_model_grads(self.wrapped)
+        self._add_kept()
+
+    def free_buffers(self) -> None:
+        """Keeps only this worker's slice of the accumulated gradient, beside the masters."""
+        if self._in_buffers:
+            for parameter, part in self._slices.items():
+                part.master.grad = self._gradient(parameter).to(part.master.device, copy=True)
+            self._release_buffers()
+
+    def fill_buffers(self) -> None:
+        """The reverse of `free_buffers`, which `squares` and `step` need."""
+        if not self._in_buffers:
+            self._allocate_buffers()
+            self._add_kept()
+
+    def zero_grad(self) -> None:
+        for part in self._slices.values():
+            part.master.grad = None
+        self._release_buffers()
+
+    def _allocate_buffers(self) -> None:
         for model in self.wrapped:
             model.restore_grad_buffers()
             model.zero_grad_buffer()
-        try:
-            yield
-        finally:
-            self._adam.zero_grad()
-            for model in self.wrapped:
-                model.offload_grad_buffers(empty_cache=False)
+        self._in_buffers = True
 
-    def add_up_gradients(self) -> None:
-        finalize_model_grads(self.wrapped)
+    def _release_buffers(self) -> None:
+        for model in self.wrapped:
+            model.offload_grad_buffers(empty_cache=False)
+        self._in_buffers = False
+
+    def _add_kept(self) -> None:
+        for parameter, part in self._slices.items():
+            if part.master.grad is not None:
+                self._gradient(parameter).add_(part.master.grad.to(parameter.device))
+                part.master.grad = None
 
     def squares(self, parameters: Iterable[Tensor]) -> float:
         """The squared norm of this worker's slices of their gradients."""
@@ -124,4 +157,5 @@ class Optimizer:
 
     def tensors(self) -> list[Tensor]:
         states = [tensor for state in self._adam.state.values() for tensor in state.values()]
-        return [*(part.master for part in self._slices.values()), *states]
+        masters = [part.master for part in self._slices.values()]
+        return [*masters, *states, *(master.grad for master in masters if master.grad is not None)]

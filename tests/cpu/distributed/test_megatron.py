@@ -2,17 +2,19 @@
 
 import functools
 import json
+import math
 import os
 import shutil
 import sys
 from contextlib import ExitStack, contextmanager
+from statistics import fmean
 
 import pytest
 import tiny
 import torch
 import warm
 from failing_code import failing_loss
-from parity import EXACT, assert_same_training, assert_saved_step_two, save_rollouts, stored
+from parity import EXACT, assert_passes_add_up, assert_same_training, assert_saved_step_two, save_rollouts, stored
 from reference_models import Mimo, assert_every_expert_was_used, make_checkpoint, make_fine_routers
 from safetensors.torch import load_file, save_file
 from test_routing import own_experts, replayed_scores, routed_trajectories
@@ -259,6 +261,16 @@ def test_recomputation_and_megatrons_own_settings_change_no_gradient(replay, fam
     assert_same_gradients(gradients(replay(family, recipe, layout, **setting), 2), gradients(replay(family, recipe), 2))
 
 
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("qwen2", "pipeline and data"), ("qwen3_moe", "tensor, context and expert"), ("llama", "offloaded")],
+)
+def test_gradients_accumulate_over_passes(workers, checkpoints, tmp_path, family, layout):
+    second_model = {"algorithm.kl.coef": 0.5} if layout == "offloaded" else {}
+    policy = workers(checkpoints(family), layout, optim=EXACT["optim"], **second_model)[0]["policy"]
+    assert_passes_add_up(policy, checkpoints(family), tmp_path, policy.rest)
+
+
 def test_settings_reach_megatron_and_recomputation_runs_a_layer_twice(workers, checkpoints):
     args = {"recompute_method": "block", "overlap_grad_reduce": True, "bucket_size": 1000}
     settings = {"model.gradient_checkpointing": True, "trainer.megatron.args": args}
@@ -271,7 +283,7 @@ def test_settings_reach_megatron_and_recomputation_runs_a_layer_twice(workers, c
         return len(policy._optimizer.wrapped[0].bucket_groups)
 
     assert in_workers(count_calls)[0] > 1
-    models["policy"].step(tiny.make_trajectories(0, 1, 1), Total(), 0.0)
+    tiny.step(models["policy"], tiny.make_trajectories(0, 1, 1), Total(), 0.0)
     assert in_workers(lambda actor: actor.calls) == [[0, 1, 0]]
 
 
@@ -471,13 +483,16 @@ def test_the_multi_token_loss_has_its_gradient_in_its_own_layers_alone(workers, 
     loss.backward()
     assert oracle.tensors["model.layers.0.mlp.up_proj.weight"].grad.any()  # Where nothing stops it.
     policy = workers(path, layout, **MTP, optim=EXACT["optim"])[0]["policy"]
-    result = policy.step(trajectories, Total(0.0), 0.0)
+    parts = trajectories[:3], trajectories[3:]
+    means = [policy.forward_backward(part, Total(0.0), weight=2.0).metrics["loss/mtp"] for part in parts]
+    norms = policy.optim_step(0.0, grad_scale=0.3)
     policy.save(tmp_path / "checkpoints/step_1/policy")
     found = gradients(tmp_path, 1)
     own = {name: tensor.grad for name, tensor in oracle.tensors.items() if name.startswith("model.mtp_layers.")}
     assert_same_gradients({name: found.pop(name) for name in own}, own)
-    assert found and not any(gradient.any() for gradient in found.values()) and result.grad_norm == 0
-    assert result.metrics["loss/mtp"] == pytest.approx(loss.item(), rel=1e-5)
+    assert found and not any(gradient.any() for gradient in found.values()) and norms["grad_norm"] == 0
+    assert norms["mtp/grad_norm"] == pytest.approx(math.hypot(*(float(g.norm()) for g in own.values())), rel=1e-4)
+    assert fmean(means, [sum(t.sampled_count for t in part) for part in parts]) == pytest.approx(loss.item(), rel=1e-5)
 
 
 def test_a_tied_head_is_exported_as_trained_beside_multi_token_layers(replay, tmp_path):

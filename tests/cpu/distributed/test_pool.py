@@ -93,7 +93,7 @@ class Rig:
         return self.links[-1]
 
     def update(self, version):
-        self.backend.step(tiny.make_trajectories(version), Weighted(), 0.01)
+        tiny.step(self.backend, tiny.make_trajectories(version), Weighted(), 0.01)
         self.weight_sync.sync(version)
 
     def sample(self, batch, meanwhile=lambda: None):
@@ -146,7 +146,7 @@ def test_groups_are_spread_over_the_servers_and_each_stays_whole(rig):
 @pytest.mark.parametrize("bucket_bytes", [1, 5000])
 def test_weights_arrive_whatever_the_size_of_a_bucket(rig, bucket_bytes):
     made = rig()
-    made.backend.step(tiny.make_trajectories(0), Weighted(), 0.01)
+    tiny.step(made.backend, tiny.make_trajectories(0), Weighted(), 0.01)
     made.log.clear()
     sender = replace(made.pool.sender(), bucket_bytes=bucket_bytes)
     made.pool.accept(made.backend.send_weights(lambda weights: sender(weights, 1)), PROBE)
@@ -172,7 +172,7 @@ def test_an_answer_that_a_sync_interrupts_goes_on_to_its_limit_under_the_new_wei
 def test_each_token_of_an_interrupted_answer_keeps_the_experts_of_the_weights_that_read_it_first(models, tmp_path):
     path = biased(models("deepseek_v3"), tmp_path)
     with closing(Rig(path, count=1, routing_replay=True)) as made:
-        made.backend.step(tiny.make_trajectories(1), Weighted(), 0.01)
+        tiny.step(made.backend, tiny.make_trajectories(1), Weighted(), 0.01)
         batch = requests(replace(LONG, record_experts=True), samples=1)
         trajectories = made.sample(batch, lambda: made.once_under_way(lambda: made.weight_sync.sync(1)))
     assert any(set(t.sampled_versions) == {0, 1} for t in trajectories)
@@ -261,7 +261,7 @@ def test_on_a_shared_device_each_side_makes_room_before_the_other_works(rig):
 
     assert events(lambda: made.sample(requests(Sampling(2))))[:1] == ["submit"]
     assert events(lambda: policy.score(tiny.make_trajectories(0))) == ["sleep"]
-    assert events(lambda: policy.step(tiny.make_trajectories(0), Weighted(), 0.01)) == []
+    assert events(lambda: tiny.step(policy, tiny.make_trajectories(0), Weighted(), 0.01)) == []
     assert events(lambda: made.weight_sync.sync(1)) == ["rest", "receive", "rest", "wake", "submit"]
     assert events(policy.snapshot) == ["sleep"]
     assert events(lambda: made.sample(requests(Sampling(2))))[:3] == ["rest", "wake", "submit"]
@@ -272,7 +272,9 @@ def test_a_parked_backend_holds_no_memory_and_then_trains_on_as_before(models, m
     monkeypatch.setattr("rltrain.models.cpu_offload._SLAB_BYTES", 5000)
     parked, other = (tiny.make_backend(models(), "critic", dtype=dtype) for _ in range(2))
     for seed in range(3):
-        first, second = (backend.step(tiny.make_trajectories(seed), Weighted(), 0.01) for backend in (parked, other))
+        first, second = (
+            tiny.step(backend, tiny.make_trajectories(seed), Weighted(), 0.01) for backend in (parked, other)
+        )
         assert torch.equal(first.scores, second.scores) and first.grad_norm == second.grad_norm > 0
         parked._parking.park(parked._tensors())  # `rest` does this for those that are on a GPU.
         storages = [tensor.untyped_storage() for tensor in parked._tensors()]

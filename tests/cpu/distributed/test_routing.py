@@ -160,7 +160,7 @@ def test_scores_and_gradients_are_those_of_the_recorded_experts(paths, tmp_path,
     torch.cat(expected).sum().backward()
     padded = torch.nn.utils.rnn.pad_sequence(expected, batch_first=True)
     torch.testing.assert_close(backend.score(trajectories), padded, atol=1e-5, rtol=0)
-    gradients = tiny.take_gradients(backend, lambda: backend.step(trajectories, Total(), 0.0), tmp_path)
+    gradients = tiny.take_gradients(backend, lambda: tiny.step(backend, trajectories, Total(), 0.0), tmp_path)
     assert all(router.weight.grad.any() for router in routers(oracle))
     tiny.assert_same_tensors(gradients, {name: parameter.grad for name, parameter in oracle.named_parameters()})
 
@@ -189,7 +189,7 @@ def test_after_the_router_has_moved_only_replay_keeps_the_samplers_experts(paths
     critic, bare = make_backend(path, "critic"), copy.deepcopy(trajectories)
     for trajectory in bare:
         trajectory.segments[0].experts = None
-    critic.step(bare, Total(), 0.1)
+    tiny.step(critic, bare, Total(), 0.1)
     assert critic.score(bare).any() and critic.score(trajectories).equal(critic.score(bare))
 
 

@@ -81,7 +81,7 @@ def assert_like_transformers(base, checkpoint, tmp_path):
             compute = Compute(torch.device("cpu"), torch.float32, micro_batch_tokens=70)
             policy = site.build_models(ModelSpecs.of(config, compute), "ppo")["policy"]
             torch.testing.assert_close(policy.score(trajectories), wanted, atol=1e-5, rtol=0)
-            policy.step(trajectories, PolicyLoss(AlgorithmConfig(), targets, aggregation), 0.0)
+            tiny.step(policy, trajectories, PolicyLoss(AlgorithmConfig(), targets, aggregation), 0.0)
             policy.save(tmp_path / "saved")
         state = stored(tmp_path / "saved", "optimizer")
         gradients = {name.removesuffix("/exp_avg"): t for name, t in state.items() if name.endswith("/exp_avg")}

@@ -142,7 +142,7 @@ def test_log_probs_and_gradients_equal_transformers_own(path, tmp_path, settings
     backend = tiny.make_backend(path, optim={"max_grad_norm": None}, **settings)
     assert backend.network.tuned == (not settings)
     assert_scores(backend, oracle, trajectories)
-    actual = tiny.take_gradients(backend, lambda: backend.step(trajectories, Weighted(), 0.0), tmp_path / "a")
+    actual = tiny.take_gradients(backend, lambda: tiny.step(backend, trajectories, Weighted(), 0.0), tmp_path / "a")
     assert all(gradient.any() for name, gradient in actual.items() if name.endswith("weight"))
     tiny.assert_same_tensors(actual, {name: parameter.grad for name, parameter in oracle.model.named_parameters()})
 
@@ -177,7 +177,7 @@ def test_rows_that_fork_after_pictures_decode_as_transformers_reads_them(path, d
 
 def test_the_export_and_the_synced_names_are_those_of_the_checkpoint(path, tmp_path):
     backend, trajectories = tiny.make_backend(path), make_trajectories(Oracle(path), PROMPTS[2:4])
-    backend.step(trajectories, Weighted(), 0.01)
+    tiny.step(backend, trajectories, Weighted(), 0.01)
     backend.export(tmp_path)
     Oracle(path).processor.save_pretrained(tmp_path)
     assert_scores(backend, Oracle(tmp_path), trajectories)
@@ -190,7 +190,7 @@ def test_the_export_and_the_synced_names_are_those_of_the_checkpoint(path, tmp_p
 def test_lora_adapts_only_the_language_model_and_its_export_loads(path, tmp_path, targets):
     oracle, backend = Oracle(path), tiny.make_backend(path, lora={"rank": 2, "target_modules": targets})
     trajectories = make_trajectories(oracle, PROMPTS[2:4])
-    backend.step(trajectories, Weighted(), 0.05)
+    tiny.step(backend, trajectories, Weighted(), 0.05)
     names = backend.send_weights(lambda weights: [name for name, _ in weights])
     assert len(names) == 2 * oracle.model.config.text_config.num_hidden_layers * (len(targets) or 7)
     assert all(name.startswith(("model.language_model.", "model.text_model.")) for name in names)
@@ -207,7 +207,7 @@ def test_lora_adapts_only_the_language_model_and_its_export_loads(path, tmp_path
 def test_a_critic_reads_the_pictures(path, tmp_path):
     critic, trajectories = tiny.make_backend(path, "critic"), make_trajectories(Oracle(path), PROMPTS[:2])[::2]
     for _ in range(2):
-        critic.step(trajectories, Weighted(), 0.01)
+        tiny.step(critic, trajectories, Weighted(), 0.01)
     critic.export(tmp_path)
     Oracle(path).processor.save_pretrained(tmp_path)
     oracle, head = Oracle(tmp_path), load_file(tmp_path / "value_head.safetensors")
@@ -224,7 +224,7 @@ def test_a_critic_reads_the_pictures(path, tmp_path):
 def test_bf16_agrees_with_fp32(path):
     trajectories = make_trajectories(Oracle(path), PROMPTS[2:4])
     reduced, exact = (tiny.make_backend(path, dtype=dtype) for dtype in (torch.bfloat16, torch.float32))
-    reduced, exact = (backend.step(trajectories, Weighted(), 0.0) for backend in (reduced, exact))
+    reduced, exact = (tiny.step(backend, trajectories, Weighted(), 0.0) for backend in (reduced, exact))
     assert reduced.grad_norm == pytest.approx(exact.grad_norm, rel=0.1)
     assert (reduced.scores - exact.scores).abs().max() < 0.1
 

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -10,12 +11,16 @@ import tiny_vision
 import torch
 import warm
 from failing_code import failing_loss
-from parity import EXACT, assert_same_training, assert_saved_step_two, save_rollouts, stored
+from parity import EXACT, assert_passes_add_up, assert_same_training, assert_saved_step_two, save_rollouts, stored
 from reference_models import assert_every_expert_was_used, make_fine_routers
 
 import rltrain
 from rltrain import InputError, RunStoppedError
+from rltrain.backends.model_specs import ModelSpecs
+from rltrain.backends.protocol import Compute
 from rltrain.cli import main
+from rltrain.config.load import load_config
+from rltrain.distributed.cluster import Cluster
 
 pytestmark = pytest.mark.ray
 
@@ -90,6 +95,22 @@ def test_gradients_do_not_depend_on_the_layout(replay, recipe, layout):
     shards = LAYOUTS[layout].get("fsdp.shard_size", LAYOUTS[layout]["workers"])
     assert len(list(folder.glob("checkpoints/step_3/policy/weights*"))) == shards
     assert_same_training(folder, alone)
+
+
+@pytest.mark.parametrize("layout", ["hybrid in sequence", "gathered once", "offloaded"])
+def test_gradients_accumulate_over_passes(base, tmp_path, layout):
+    def offload(actor):
+        policy = actor._worker._models["policy"]
+        policy._parking.park(policy._tensors())  # `rest` does this for those that are on a GPU.
+
+    config = load_config({**base, "optim": EXACT["optim"], "trainer": LAYOUTS[layout]})
+    with ExitStack() as stack:
+        cluster = Cluster(config, stack)
+        cluster.reserve(tmp_path)
+        specs = ModelSpecs.of(config, Compute(torch.device("cpu"), torch.float32, micro_batch_tokens=40))
+        policy = cluster.build_models(specs, "ppo")["policy"]
+        links = policy.call.func.__self__._links
+        assert_passes_add_up(policy, config.model.path, tmp_path, partial(warm.in_actors, links, offload))
 
 
 @pytest.mark.parametrize("layout", [None, "3"])
@@ -194,6 +215,8 @@ def test_a_worker_that_hangs_ends_the_run_at_the_deadline_and_the_step_before_is
     """Last, as it uses the workers up. The other is left waiting in a collective."""
     recipe = "a tied head and a loss from a file"
     whole = replay(recipe, "2")
-    with pytest.raises(RunStoppedError, match=r"did not finish the policy's step within 6 s.*cluster\.timeout_s"):
+    with pytest.raises(
+        RunStoppedError, match=r"did not finish the policy's forward_backward within 6 s.*cluster\.timeout_s"
+    ):
         replay(recipe, "2", **failing_loss(tmp_path, "sleep"), **{"cluster.timeout_s": 6})
     assert_saved_step_two(tmp_path / "run", whole)

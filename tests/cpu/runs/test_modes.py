@@ -118,7 +118,7 @@ def test_flash_attn_gets_packed_sequences_that_give_the_same_gradients(models, t
     backends[1] = tiny.make_backend(models(family), flash_attn=True)
     assert [backend.network.flash for backend in backends] == [False, True] and "with flash-attn" in caplog.text
     for index, backend in enumerate(backends):
-        step = lambda backend=backend: backend.step(trajectories, Weighted(), 0.0)  # noqa: E731
+        step = lambda backend=backend: tiny.step(backend, trajectories, Weighted(), 0.0)  # noqa: E731
         results.append(tiny.take_gradients(backend, step, tmp_path / str(index)))
     tiny.assert_same_tensors(*results)
     with pytest.raises(InputError, match=r"model\.flash_attn=true.*model\.forward=plain"):

@@ -148,7 +148,7 @@ def test_a_run_equals_the_oracle(train, models, tmp_path, settings, micro_batch_
 def calls(monkeypatch):
     """What the run asks of its backends: (method, trajectories)."""
     made = []
-    for name, real in [("score", FsdpBackend.score), ("step", FsdpBackend.step)]:
+    for name, real in [("score", FsdpBackend.score), ("step", FsdpBackend.forward_backward)]:
 
         def spy(self, trajectories, *rest, name=name, real=real):
             made.append((name, list(trajectories)))

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from safetensors import safe_open
+from user_code import Total
 
 from rltrain.runs import rollout_files
 
@@ -45,6 +46,32 @@ def assert_same_training(folder, expected, steps=(2, 3), tolerance=1e-5):
     for row, other in zip(tiny.read_metrics(folder)[::-1], tiny.read_metrics(expected)[::-1], strict=False):
         row, other = ({key: value for key, value in r.items() if value is not None} for r in (row, other))
         assert row == pytest.approx(other, rel=1e-3, abs=1e-5)
+
+
+def assert_passes_add_up(policy, path, folder, rest, tolerance=1e-4):
+    """Weighted passes give transformers' gradient, whatever is called between them. Needs `EXACT`'s optimizer."""
+    trajectories, oracle = tiny.make_trajectories(3, agents=True), tiny.load_oracle(path)
+    passes = [(trajectories[:5], 1.0), (trajectories[5:6], 3.0), ([], 1.0), (trajectories[6:], 0.5)]
+    sum(0.1 * weight * tiny.oracle_scores(oracle, t)[0].sum() for part, weight in passes for t in part).backward()
+    expected = {f"{name}/exp_avg": parameter.grad for name, parameter in oracle.named_parameters()}
+    policy.forward_backward(trajectories[:2], Total(7.0))
+    rest()
+    policy.zero_grad()
+    for number, (part, weight) in enumerate(passes):
+        policy.forward_backward(part, Total(), weight)
+        if number:
+            rest()
+            policy.send_weights(lambda weights: len(list(weights)))
+        if number == 1:
+            policy.score(trajectories[:2])
+            policy.save(folder / "between")
+            policy.export(folder / "model")
+    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    assert policy.optim_step(0.0, 0.1)["grad_norm"] == pytest.approx(float(norm), rel=tolerance)
+    policy.save(folder / "after")
+    found = {name: tensor for name, tensor in stored(folder / "after", "optimizer").items() if "_sq" not in name}
+    tiny.assert_same_tensors(found, expected, tolerance)
+    assert policy.optim_step(0.0)["grad_norm"] == 0
 
 
 def assert_saved_step_two(run, whole):

@@ -4,6 +4,7 @@ import json
 import random
 import string
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file
@@ -138,6 +139,12 @@ def oracle_scores(model, trajectory, temperature=1.0):
         logprobs.append(distribution.log_prob(ids[1:])[sampled])
         entropies.append(distribution.entropy()[sampled])
     return torch.cat(logprobs), torch.cat(entropies)
+
+
+def step(backend, trajectories, loss, lr):
+    """One pass and one optimizer step, with the results of both."""
+    result, norms = backend.forward_backward(trajectories, loss), backend.optim_step(lr)
+    return SimpleNamespace(scores=result.scores, metrics=result.metrics | norms, grad_norm=norms["grad_norm"])
 
 
 def take_gradients(backend, update, folder):

@@ -132,7 +132,7 @@ def test_weights_optimizer_and_gradients_are_those_that_the_backend_holds(models
     with register_optimizer_step_pre_hook(note_gradients):
         for role, model in built(config).items():
             if role == "critic" or (role == "policy" and not config.critic.only):
-                model.step(unshared(2), Total(), 0.0)
+                tiny.step(model, unshared(2), Total(), 0.0)
             if hasattr(model, "network"):  # A LoRA run's reference is the policy without its adapter.
                 held[role] = size_of(state_of(model))
     estimated = terms(estimate(config, PROMPT).worker)
@@ -183,9 +183,9 @@ def test_the_peak_of_an_update_is_close_to_what_it_allocates(small, monkeypatch,
         monkeypatch.setitem(head.CHUNK_LOGITS, device, 2**17)
     config = configured(small(), **changes, **{"trainer.micro_batch_tokens": 256, "rollout.prompts_per_step": 16})
     policy = built(config)["policy"]
-    policy.step(unshared(2), Total(), 0.0)
+    tiny.step(policy, unshared(2), Total(), 0.0)
     with Allocations(state_of(policy)) as allocations:
-        policy.step(unshared(32), Total(), 0.0)
+        tiny.step(policy, unshared(32), Total(), 0.0)
     ratio = estimate(config, PROMPT).worker.bytes / (size_of(state_of(policy)) + allocations.peak)
     assert 0.95 < ratio < 1.1
 

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import tiny_vision
 import torch
+from parity import EXACT, assert_passes_add_up
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -36,7 +37,7 @@ class Weighted:
 
 
 def gradients(backend, trajectories, folder, with_entropy=False):
-    return tiny.take_gradients(backend, lambda: backend.step(trajectories, Weighted(with_entropy), 0.0), folder)
+    return tiny.take_gradients(backend, lambda: tiny.step(backend, trajectories, Weighted(with_entropy), 0.0), folder)
 
 
 @pytest.mark.parametrize("forward", ["auto", "plain"])
@@ -97,7 +98,7 @@ def test_gradient_does_not_depend_on_how_it_is_computed(models, tmp_path, role, 
     # A value head and an adapter start at zero, where they would hide the gradient of all that lies beneath.
     moved = tiny.make_backend(models(), role, lora={"rank": lora}, optim={"betas": (0, 0)})
     for _ in range(2):
-        moved.step(trajectories, Weighted(), 0.01)
+        tiny.step(moved, trajectories, Weighted(), 0.01)
     moved.save(tmp_path / "start")
     for index, settings in enumerate([{}, change]):
         backend = tiny.make_backend(models(), role, lora={"rank": lora}, optim={"betas": (0, 0)}, **settings)
@@ -128,7 +129,7 @@ def peak_memory(path, length, **settings):
     backend = tiny.make_backend(path, tokens=10**6, **settings)
     segments = [Segment.from_turn([3, 4], [5 + i] * length, [0.0] * length, [0] * length) for i in range(4)]
     with PeakMemory() as memory:
-        backend.step([Trajectory([s], 1.0, StopReason.STOP, 0, 0) for s in segments], Weighted(True), 0.0)
+        tiny.step(backend, [Trajectory([s], 1.0, StopReason.STOP, 0, 0) for s in segments], Weighted(True), 0.0)
     return memory.peak
 
 
@@ -147,7 +148,7 @@ def test_a_shared_prompt_is_computed_once_and_padding_never(models):
     backend, seen = tiny.make_backend(models()), []
     backend.network.model.get_input_embeddings().register_forward_hook(lambda _, x, y: seen.append(x[0].numel()))
     segments = [Segment.from_turn([3] * 20, [5 + n] * n, [0.0] * n, [0] * n) for n in (2, 3, 9)]
-    backend.step([Trajectory([segment], 1.0, StopReason.STOP, 0, 0) for segment in segments], Weighted(), 0.0)
+    tiny.step(backend, [Trajectory([segment], 1.0, StopReason.STOP, 0, 0) for segment in segments], Weighted(), 0.0)
     assert seen == [20 + 1 + 2 + 8]
 
 
@@ -162,7 +163,7 @@ def test_steps_equal_adamw_with_clipping_and_go_on_through_an_empty_batch(models
             (0.01 * (i - 4.5) * tiny.oracle_scores(oracle, trajectory)[0].sum()).backward()
         norm = float(torch.nn.utils.clip_grad_norm_(oracle.parameters(), 0.5))
         adam.step()
-        assert backend.step(trajectories, Weighted(), 0.01).grad_norm == pytest.approx(norm, rel=1e-4)
+        assert tiny.step(backend, trajectories, Weighted(), 0.01).grad_norm == pytest.approx(norm, rel=1e-4)
         assert norm > 0.5 or not trajectories
     backend.export(tmp_path / "model")
     tiny.assert_same_tensors(
@@ -172,13 +173,33 @@ def test_steps_equal_adamw_with_clipping_and_go_on_through_an_empty_batch(models
     )
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_gradients_accumulate_over_passes_and_leave_the_device_with_the_weights(models, tmp_path, dtype, tolerance):
+    backend = tiny.make_backend(models(), dtype=dtype, tokens=40, optim=EXACT["optim"])
+
+    def offload():
+        backend._parking.park(backend._tensors())  # `rest` does this for those that are on a GPU.
+        gradients = backend._optimizer._gradients()
+        assert gradients and not any(gradient.untyped_storage().nbytes() for gradient in gradients)
+
+    assert_passes_add_up(backend, models(), tmp_path, offload, tolerance)
+
+
+def test_a_pass_that_raises_drops_what_had_accumulated(models):
+    backend, trajectories = tiny.make_backend(models()), tiny.make_trajectories(0)
+    backend.forward_backward(trajectories, Weighted())
+    with pytest.raises(TypeError):
+        backend.forward_backward(trajectories, Weighted(scale=None))
+    assert backend.optim_step(0.1) == {"grad_norm": 0}
+
+
 @pytest.mark.parametrize("scale", [float("nan"), float("inf")])
 def test_a_non_finite_loss_changes_nothing(models, scale):
     backend, trajectories = tiny.make_backend(models()), tiny.make_trajectories(0)
     before = backend.score(trajectories)
     with pytest.raises(RunStoppedError, match="not finite"):
-        backend.step(trajectories, Weighted(scale=scale), 0.1)
-    assert torch.equal(backend.step(trajectories, Weighted(), 0.1).scores, before)
+        tiny.step(backend, trajectories, Weighted(scale=scale), 0.1)
+    assert torch.equal(tiny.step(backend, trajectories, Weighted(), 0.1).scores, before)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -186,11 +207,11 @@ def test_a_non_finite_loss_changes_nothing(models, scale):
 def test_a_loaded_backend_continues_exactly(models, tmp_path, dtype, lora):
     first, second = (tiny.make_backend(models(), dtype=dtype, lora={"rank": lora}) for _ in range(2))
     trajectories = tiny.make_trajectories(0)
-    start = first.step(trajectories, Weighted(), 0.01).scores
+    start = tiny.step(first, trajectories, Weighted(), 0.01).scores
     first.save(tmp_path / "saved")
     second.load(tmp_path / "saved")
     for backend in (first, second):
-        backend.step(trajectories, Weighted(), 0.01)
+        tiny.step(backend, trajectories, Weighted(), 0.01)
     assert torch.equal(first.score(trajectories), second.score(trajectories))
     assert not torch.equal(first.score(trajectories), start)
 
@@ -201,7 +222,7 @@ def test_bf16_computes_in_bf16_and_keeps_updates_too_small_for_it(models, tmp_pa
     assert backend.network.tuned and {p.dtype for p in backend.network.model.parameters()} == {torch.bfloat16}
     exact = gradients(tiny.make_backend(models(), optim=UNCLIPPED), trajectories, tmp_path / "exact")
     tiny.assert_same_tensors(gradients(backend, trajectories, tmp_path / "reduced"), exact, 0.05)
-    backend.step(trajectories, Weighted(), 1e-5)
+    tiny.step(backend, trajectories, Weighted(), 1e-5)
     backend.export(tmp_path / "model")
     moved = tiny.read_weights(tmp_path)["model.norm.weight"] - 1
     assert moved.abs().median() == pytest.approx(1e-5, rel=0.05)
@@ -214,7 +235,7 @@ def test_an_exported_adapter_loads_in_peft_and_the_reference_is_the_adapter_off(
     reference = AdapterOff(backend)
     base = tiny.oracle_scores(tiny.load_oracle(models(family)), trajectories[0])[0]
     for _ in range(2):
-        assert backend.step(trajectories, Weighted(), 0.02).grad_norm > 0
+        assert tiny.step(backend, trajectories, Weighted(), 0.02).grad_norm > 0
         torch.testing.assert_close(reference.score(trajectories)[0], base)
     backend.export(tmp_path / "model")
     adapted = peft.PeftModel.from_pretrained(tiny.load_oracle(models(family)), tmp_path / "model").eval()
@@ -236,7 +257,7 @@ def test_lora_trains_fp32_adapters_on_the_named_layers_of_a_bf16_base(models):
 def test_an_exported_critic_loads_with_its_values(models, tmp_path, family, lora):
     critic, trajectories = tiny.make_backend(models(family), "critic", lora={"rank": lora}), tiny.make_trajectories(0)
     for _ in range(3):
-        critic.step(trajectories, Weighted(), 0.02)
+        tiny.step(critic, trajectories, Weighted(), 0.02)
     values = critic.score(trajectories)
     critic.export(tmp_path / "critic")
     assert values.std() > 0.01
@@ -246,7 +267,7 @@ def test_an_exported_critic_loads_with_its_values(models, tmp_path, family, lora
 
 def test_a_value_depends_only_on_the_tokens_before_its_own(models):
     critic = tiny.make_backend(models(), "critic")
-    critic.step(tiny.make_trajectories(0), Weighted(), 0.1)
+    tiny.step(critic, tiny.make_trajectories(0), Weighted(), 0.1)
     segments = [Segment.from_turn([3, 4], [5, token, 9], [0.0] * 3, [0] * 3) for token in (6, 7)]
     first, second = (critic.score([Trajectory([s], 0.0, StopReason.STOP, 0, 0)])[0] for s in segments)
     assert torch.isclose(first, second).tolist() == [True, True, False]
