@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from rlgym import names
+
 
 def copy_args(value: Any) -> Any:
-    """Any other object stays itself, since it may be large or impossible to copy."""
+    """An object's name gives way to the object. That is not copied, since it may be large or impossible to copy."""
     if type(value) is dict:
-        return {key: copy_args(item) for key, item in value.items()}
-    return list(map(copy_args, value)) if type(value) is list else value
+        return {copy_args(key): copy_args(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(copy_args, value))
+    return names.load(value) if names.is_object_name(value) else value

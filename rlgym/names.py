@@ -1,8 +1,9 @@
-"""Finds the object that `file.py:name` or `module:name` refers to."""
+"""Finds the object that a name refers to: `file.py:name`, `module:name`, or one that carries its object."""
 
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,14 +12,35 @@ from typing import Any
 
 from rlgym import pinning
 
-FILE_MODULE_PREFIX = "_user_"
+OBJECT_PREFIX = "python:"
+_OBJECT_NAME = re.compile(rf"{OBJECT_PREFIX}\w+#[0-9a-f]+")
 
 
 class UnknownNameError(LookupError):
     """A name refers to nothing."""
 
 
+class NamedObject(str):
+    """A name that carries its object, for one that no file or module offers. A copy of its text refers to nothing."""
+
+    value: Any
+    is_data = False
+    """Whether it holds rows, which are sent to no other process."""
+
+
+def is_object_name(name: object) -> bool:
+    """Whether it is a `NamedObject`, or the text of one, as stored settings have it."""
+    return isinstance(name, str) and bool(_OBJECT_NAME.fullmatch(name))
+
+
 def load(reference: str) -> Any:
+    if isinstance(reference, NamedObject):
+        return reference.value
+    if is_object_name(reference):
+        raise UnknownNameError(
+            f"{reference} was given as a Python object, which stored settings cannot repeat. Call rltrain.train with "
+            "it as before, or put it in a file and name that here."
+        )
     source, _, name = reference.rpartition(":")
     if not source or not name.isidentifier():
         raise UnknownNameError(f'"{reference}" should be file.py:name or module:name.')
@@ -36,7 +58,7 @@ def _load_file(path: Path) -> ModuleType:
         code = path.read_bytes()
     path = path.resolve()
     # Named for its path and content, so it shadows no real module and an edited file is read again.
-    name = f"{FILE_MODULE_PREFIX}{path.stem}_{hashlib.sha256(bytes(path) + code).hexdigest()[:8]}"
+    name = f"{pinning.FILE_MODULE_PREFIX}{path.stem}_{hashlib.sha256(bytes(path) + code).hexdigest()[:8]}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # The file may import its neighbours.
@@ -57,7 +79,5 @@ def pinned() -> dict[str, bytes]:
 
 
 def pin(sources: Mapping[str, bytes]) -> None:
-    """From now on, these files load as they are given here, whatever becomes of them on disk."""
-    if pinning.hold(sources):
-        for name in [name for name in sys.modules if name.startswith(FILE_MODULE_PREFIX)]:
-            del sys.modules[name]
+    """For a worker: from now on, these files load as they are given here, whatever becomes of them on disk."""
+    pinning.hold(sources)

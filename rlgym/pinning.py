@@ -3,14 +3,23 @@
 import ast
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
+FILE_MODULE_PREFIX = "_user_"
+"""Of the name of a module that was loaded as `file.py:name`."""
+_LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(__file__).parent, Path(__file__).parents[1] / "rltrain")
+
 sources: dict[str, bytes] = {}
-"""By resolved path."""
+"""By resolved path. Where two runs of this process hold the same file, the later one's version."""
+_held: dict[object, dict[str, bytes]] = {}
+"""The files of each run that is alive in this process."""
+_lock = threading.Lock()
 _imported: dict[str, tuple[str, bytes]] = {}
 """The modules that were imported from those, each with its path and its source."""
 
@@ -37,18 +46,39 @@ class _Finder(MetaPathFinder):
 _FINDER = _Finder()
 
 
-def hold(files: Mapping[str, bytes]) -> bool:
-    """Returns whether it dropped modules that an earlier run of this process imported, since one has been edited."""
-    sources.clear()
-    sources.update(files)
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), _FINDER)
-    if not any(files.get(path, source) != source for path, source in _imported.values()):
-        return False
-    for name in _imported:
-        sys.modules.pop(name, None)
-    _imported.clear()
-    return True
+def hold(files: Mapping[str, bytes]) -> None:
+    """For the whole process, until the next call."""
+    _update(None, files)
+
+
+@contextmanager
+def holding(files: Mapping[str, bytes]) -> Iterator[None]:
+    """For one run. Its start and its end leave other runs' files held."""
+    _update(run := object(), files)
+    try:
+        yield
+    finally:
+        _update(run, {})
+
+
+def _update(holder: object, files: Mapping[str, bytes]) -> None:
+    global sources
+    with _lock:
+        _held.pop(holder, None)
+        _held.update({holder: dict(files)} if files else {})
+        sources = {path: source for held in _held.values() for path, source in held.items()}
+        if _FINDER not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), _FINDER)
+        if any(files.get(path, source) != source for path, source in _imported.values()):
+            # One that an earlier run imported has been edited, and any of the others may hold a part of it.
+            for name in [*_imported, *(name for name in list(sys.modules) if name.startswith(FILE_MODULE_PREFIX))]:
+                sys.modules.pop(name, None)
+            _imported.clear()
+
+
+def is_library(path: Path) -> bool:
+    """Whether it belongs to Python, to an installed package or to this project, and so not to the user."""
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, _LIBRARIES))
 
 
 def read_sources(references: Iterable[str]) -> dict[str, bytes]:
@@ -85,13 +115,11 @@ def _imports(source: bytes) -> Iterator[tuple[int, str]]:
 
 def _files_of(module: str, search: Sequence[str]) -> Iterator[Path]:
     """Of the module and the packages above it, without importing any."""
-    libraries = [Path(sysconfig.get_path("stdlib")), Path(__file__).parent, Path(__file__).parents[1] / "rltrain"]
     for part in module.split("."):
         if not (spec := PathFinder.find_spec(part, search)):
             return
         search = list(spec.submodule_search_locations or ())
-        for place in map(Path, [spec.origin] if spec.origin else search):
-            if {"site-packages", "dist-packages"} & set(place.parts) or any(map(place.is_relative_to, libraries)):
-                return
+        if any(is_library(Path(place)) for place in ([spec.origin] if spec.origin else search)):
+            return
         if spec.origin and spec.origin.endswith(".py"):
             yield Path(spec.origin)

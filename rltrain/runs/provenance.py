@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rltrain.config.secrets import without_secrets
+from rltrain.redaction import without_secrets
 from rltrain.runs import atomic
 
 log = logging.getLogger(__name__)

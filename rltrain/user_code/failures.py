@@ -8,8 +8,9 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from rlgym import OutageError, ToolError, names
+from rlgym import OutageError, ToolError
 from rlgym.text.sandbox import SandboxError
+from rltrain.user_code import sources
 
 NETWORK_CLIENTS = frozenset(
     {"aiohttp", "anthropic", "botocore", "grpc", "http", "httpcore", "httpcore2", "httpx", "httpx2", "litellm"}
@@ -96,5 +97,5 @@ def _runs_text(frame: FrameType) -> bool:
     if file == "<string>" or (frame.f_code.co_name == "<module>" and not os.path.isfile(file)):
         return True
     # A module whose import has failed is not among those that are loaded.
-    is_source = os.path.realpath(file) in names.pinned() or "site-packages" in file
+    is_source = sources.is_known(file) or "site-packages" in file
     return not is_source and frame.f_globals.get("__name__") not in sys.modules

@@ -1,14 +1,14 @@
-"""A user's advantage, loss or filter: it gets its arguments by name, and has a deadline."""
+"""A user's advantage, loss, filter or callback: it gets its arguments by name, and has a deadline."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-from rlgym import names
+from rlgym import names, pinning
 from rltrain.errors import InputError, RunStoppedError, is_out_of_memory, suggest
-from rltrain.user_code import deadlines
-from rltrain.user_code.errors import locate, user_code_errors
+from rltrain.user_code import deadlines, objects, pickling
+from rltrain.user_code.errors import locate, user_code_errors, user_frames
 
 
 class RaisedError(Exception):
@@ -16,36 +16,72 @@ class RaisedError(Exception):
 
 
 class UserFunction:
-    """Making one refuses a function that could not be called. `**kwargs` receives all that is offered."""
+    """A function of the user's, by name or as the object. Making one refuses a function that could not be called.
 
-    def __init__(self, key: str, name: str, offered: Collection[str], timeout_s: float) -> None:
-        """`key` is the setting that holds `name`."""
+    Its pickle holds all that another process needs to call it, so a worker serves each caller's own function.
+    """
+
+    def __init__(
+        self, key: str, target: str | Callable[..., Any], offered: Collection[str], timeout_s: float | None
+    ) -> None:
+        """`key` is the setting that holds `target`. `**kwargs` receives all that is `offered`."""
         self._key, self._timeout_s = key, timeout_s
+        self._name = target if isinstance(target, str) and not isinstance(target, names.NamedObject) else None
+        self._pickled: bytes | None = None
         with user_code_errors(key):
-            self._function = function = names.load(name)
+            self._function = function = names.load(target) if isinstance(target, str) else target
+            self._files = pinning.read_sources([self._name] if self._name else []) | names.pinned()
             if not callable(function) or inspect.isclass(function) or _is_deferred(function):
-                raise InputError(f"{key}: {name} should be a plain function.")
-            # A torch module takes anything, and hands it to its `forward`.
-            parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+                raise InputError(f"{key}: {self._name or objects.name_of(function)} should be a plain function.")
+            parameters = _parameters(function)
+        named = _named(parameters).values()
         by_name = f"Arguments go by name: {', '.join(offered)}."
         for unknown in (p.name for p in named if p.name not in offered and p.default is p.empty):
             raise InputError(f'{key}: nothing supplies its argument "{unknown}".{suggest(unknown, offered)} {by_name}')
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.takes_all = takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         if not takes_all and len(named) < len(parameters):
             raise InputError(f"{key}: nothing supplies its *args. {by_name}")
         self.takes = [name for name in offered if takes_all or any(p.name == name for p in named)]
-        self._leading = {p.name: p.default for p in named if p.kind is p.POSITIONAL_ONLY}
+
+    @cached_property
+    def _function(self) -> Any:
+        """In the process that it was sent to."""
+        names.pin(names.pinned() | self._files)
+        with user_code_errors(self._key):
+            return pickling.loads(self._pickled) if self._pickled else names.load(str(self._name))
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Those that have a name of their own."""
+        return _named(_parameters(self._function))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in ("_function", "parameters")}
+        try:
+            return state if self._name else state | {"_pickled": objects.dumps(self._function)}
+        except ValueError as error:
+            raise InputError(f"{self._key}: {error}.") from None
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         """`values` has at least those that it `takes`."""
         given = {name: values[name] for name in self.takes}
-        leading = [given.pop(name, default) for name, default in self._leading.items()]
+        leading = [given.pop(name, p.default) for name, p in self.parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        work = partial(_guarded, partial(self._function, *leading, **given))
         try:
-            return deadlines.call(partial(_guarded, partial(self._function, *leading, **given)), self._timeout_s)
+            return work() if self._timeout_s is None else deadlines.call(work, self._timeout_s)
         except deadlines.OverdueError as error:
-            cause = locate(error).partition(": ")[2]
-            raise RunStoppedError(f"{self._key}: {cause}. If it needs longer, raise algorithm.timeout_s.") from None
+            raise RunStoppedError(
+                f"{self._key}: {error}{user_frames(error)}. If it needs longer, raise algorithm.timeout_s."
+            ) from None
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    # A torch module takes anything, and hands it to its `forward`.
+    return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+
+
+def _named(parameters: list[inspect.Parameter]) -> dict[str, inspect.Parameter]:
+    return {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
 
 
 def _guarded(work: Callable[[], Any]) -> Any:
@@ -59,4 +95,4 @@ def _guarded(work: Callable[[], Any]) -> Any:
 
 def _is_deferred(function: Callable[..., Any]) -> bool:
     tests = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    return any(test(function) for test in tests)
+    return any(test(function) or test(type(function).__call__) for test in tests)
