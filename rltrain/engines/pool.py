@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rltrain.data.order import derive_seed
-from rltrain.engines.replica import Replica
+from rltrain.engines.client import Replica
 from rltrain.errors import LostError, RltrainError, RunStoppedError
 from rltrain.rpc.client import RpcClient
 from rltrain.types import Completion, Request
 from rltrain.weight_sync.buckets import SyncManifest, WeightSender
-from rltrain.weight_sync.transport import BucketSender, Receiver
+from rltrain.weight_sync.sender import BucketSender, Receiver
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
