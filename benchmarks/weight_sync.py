@@ -21,11 +21,12 @@ from rltrain.backends.fsdp import Compute, FsdpBackend
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.launch import make_server
-from rltrain.engines.pool import EnginePool, Updates
+from rltrain.engines.pool import EnginePool
 from rltrain.engines.server import ServerSpec
 from rltrain.models.loading import choose_device, choose_dtype
 from rltrain.rpc.client import ProcessClient
 from rltrain.types import Request, Sampling
+from rltrain.weight_sync.transfer import PoolTransfer
 
 REPEATS = 7
 
@@ -44,8 +45,9 @@ def median_s(work: Callable[[], object]) -> float:
 def sync_s(backend: FsdpBackend, spec: ServerSpec, through_cpu: bool) -> float:
     launch = partial(ProcessClient, cloudpickle.dumps(partial(make_server, spec)), {"OMP_NUM_THREADS": "1"})
     probe = Request([3], Sampling(1), group=0, seed=0)
-    with closing(EnginePool({"main/0": launch}, Updates(through_cpu=through_cpu), 600, 0)) as pool:
-        whole = median_s(lambda: pool.accept(backend.send_weights(partial(pool.sender(), version=0)), probe))
+    with closing(EnginePool({"main/0": launch}, 600, 0, synced=True)) as pool:
+        transfer = PoolTransfer(backend.send_weights, pool, through_cpu=through_cpu)
+        whole = median_s(lambda: transfer(0, probe))
         return whole - median_s(lambda: asyncio.run(pool.generate(probe)))
 
 

@@ -23,7 +23,7 @@ from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed.cluster import Cluster
 from rltrain.distributed.teacher import ServedTeacher
 from rltrain.engines.launch import make_server
-from rltrain.engines.pool import EnginePool, Updates
+from rltrain.engines.pool import EnginePool
 from rltrain.engines.protocol import Engine
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch import TorchEngine
@@ -32,7 +32,7 @@ from rltrain.errors import InputError
 from rltrain.models.adapters import check_base, is_other_base
 from rltrain.models.loading import inspect_model
 from rltrain.models.on_policy import deterministic_kernels
-from rltrain.weight_sync.sync import SendWeights
+from rltrain.weight_sync.transfer import PoolTransfer, SharedTensors
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Parts:
     engine: Engine | None
     """None in a run that samples nothing."""
     frozen: Mapping[str, Engine]
-    send: SendWeights | None
+    transfer: PoolTransfer | SharedTensors | None
     """Gives `engine` its weights, if it needs any."""
     teacher: Scorer | None = None
     """Whether the workers hold it or a frozen group serves it."""
@@ -135,7 +135,8 @@ class Deployment:
         policy = models.get("policy") or FsdpScorer.frozen("policy", config.model.path, config.model, compute)
         engine = TorchEngine(policy.network, decode, rollout.cache_tokens) if self._layout.engines else None
         teacher = models.pop("teacher", None)
-        return Parts(compute, models, engine, {}, models["policy"].send_weights if models else None, teacher)
+        transfer = SharedTensors(models["policy"].send_weights, engine) if models and engine else None
+        return Parts(compute, models, engine, {}, transfer, teacher)
 
     def _start_apart(self, compute: Compute, max_length: MaxLength) -> Parts:
         config, layout, site = self._config, self._layout, self._site
@@ -146,34 +147,35 @@ class Deployment:
             for model in built.values():
                 model.rest()
 
-        def pool(frozen_group: str | None, updates: Updates | None) -> EnginePool:
+        def pool(frozen_group: str | None, synced: bool) -> EnginePool:
             launchers = {
                 name: site.launcher(name, self._recipe(group, compute, max_length(frozen_group)))
                 for name, group in layout.engines.items()
                 if (group.name if group.frozen else None) == frozen_group
             }
-            made = EnginePool(launchers, updates, config.cluster.timeout_s, config.cluster.max_restarts)
+            rest = rest_trainer if synced and layout.shares else None
+            made = EnginePool(launchers, config.cluster.timeout_s, config.cluster.max_restarts, synced, rest)
             self._stack.callback(made.close)
             # They load while the trainer does. On its GPUs, they have to wait until it has made room.
-            if not (updates and layout.shares and site.device == "cuda"):
+            if not (rest and site.device == "cuda"):
                 made.launch()
-            if not updates:
+            if not synced:
                 fixed.append(made)
             return made
 
-        updates = Updates(site.sender_host, config.rollout.transport == "cpu", rest_trainer if layout.shares else None)
-        engine = pool(None, updates if layout.workers else None) if layout.samples else None
-        frozen = {name: pool(name, None) for name in {g.name for g in layout.engines.values() if g.frozen}}
+        engine = pool(None, bool(layout.workers)) if layout.samples else None
+        frozen = {name: pool(name, False) for name in {g.name for g in layout.engines.values() if g.frozen}}
         built |= site.build_models(ModelSpecs.of(config, compute), config.algorithm.loss)
         for (
             each
         ) in fixed:  # No weight sync waits for these, and their loading must not count towards an episode's time.
             each.await_launch()
-        send = built["policy"].send_weights if built else None
+        route = site.sender_host, config.rollout.transport == "cpu"
+        transfer = PoolTransfer(built["policy"].send_weights, engine, *route) if built and engine else None
         models = {role: colocated(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
         served = config.distill.engine_group
         teacher = ServedTeacher(frozen[served]) if served and layout.workers else models.pop("teacher", None)
-        return Parts(compute, models, engine, frozen, send, teacher)
+        return Parts(compute, models, engine, frozen, transfer, teacher)
 
     def _recipe(self, group: EngineGroupConfig, compute: Compute, max_length: int) -> bytes:
         rollout = self._config.rollout

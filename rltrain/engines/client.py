@@ -1,9 +1,11 @@
-"""A pool's end of one server: the requests that it owes, and the watch on whether it still answers."""
+"""The driver's end of one engine server."""
 
 import asyncio
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from rltrain.errors import LostError, RltrainError
@@ -14,106 +16,103 @@ from rltrain.types import Completion, Request
 _GATHER_S = 0.003
 
 
-class Replica:
-    """Lives on the pool's event loop, from the launch of a server's process until that process is lost."""
+class EngineClient:
+    """Sends requests to an `EngineServer` in batches, polls it for completions, and notices when it is lost.
 
-    def __init__(self, name: str, link: RpcClient, timeout_s: float, on_loss: Callable[["Replica"], None]) -> None:
-        self.name, self.link, self._timeout_s, self._on_loss = name, link, timeout_s, on_loss
-        self.places: list[str] = []
+    It lives on the pool's event loop, for as long as the server's process.
+    """
+
+    def __init__(self, name: str, rpc: RpcClient, timeout_s: float, on_loss: Callable[["EngineClient"], None]) -> None:
+        self.name, self.rpc, self._timeout_s, self._on_loss = name, rpc, timeout_s, on_loss
+        self.devices: list[str] = []
         self.serving = False
-        """Whether it holds the current weights."""
+        """Whether the server holds the current weights."""
         self.failure: LostError | RltrainError | None = None
-        self._numbers = itertools.count()
-        self._owed: dict[int, asyncio.Future[Completion]] = {}
-        self.groups: dict[int, int] = {}
-        """How many requests it owes, by group."""
+        self.groups = Counter[int]()
+        """How many of each group's requests are pending."""
+        self._ids = itertools.count()
+        self._pending: dict[int, asyncio.Future[Completion]] = {}
         self._unsent: dict[int, Request] = {}
         self._aborted: list[int] = []
-        self._due, self._flushing, self._progress = asyncio.Event(), asyncio.Lock(), 0.0
-        self._tasks: list[asyncio.Task[None]] = []
+        self._has_news, self._flushing, self._last_progress = asyncio.Event(), asyncio.Lock(), 0.0
 
     @property
     def load(self) -> float:
-        return len(self._owed) / len(self.places)
+        return len(self._pending) / len(self.devices)
 
     async def start(self) -> None:
-        self.places = await self.call("start")
-        self._tasks = [asyncio.create_task(self._until_lost(work)) for work in (self._send, self._receive)]
+        self.devices = await self.call("start")
+        self._tasks = [asyncio.create_task(self._keep_sending()), asyncio.create_task(self._keep_polling())]
 
-    async def call(self, method: str, *args: Any) -> Any:
+    async def generate(self, request: Request) -> Completion:
         if self.failure:
             raise self.failure
+        if not self._pending:
+            self._last_progress = time.monotonic()
+        request_id = next(self._ids)
+        self._pending[request_id], self._unsent[request_id] = asyncio.get_running_loop().create_future(), request
+        self.groups[request.group] += 1
+        self._has_news.set()
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self.link.call(method, *args)), self._timeout_s)
-        except TimeoutError:
-            self.lose(LostError(f"it did not answer for {self._timeout_s:g} s (cluster.timeout_s)"))
-        except (LostError, RltrainError) as error:
-            self.lose(error)
-        assert self.failure
-        raise self.failure
-
-    async def ask(self, request: Request) -> Completion:
-        number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
-        if self.failure:
-            raise self.failure
-        if not self._owed:
-            self._progress = time.monotonic()
-        self._owed[number], self._unsent[number] = answer, request
-        self.groups[request.group] = self.groups.get(request.group, 0) + 1
-        self._due.set()
-        try:
-            completion: Completion = await answer
+            return await self._pending[request_id]
         except asyncio.CancelledError:
-            if self._unsent.pop(number, None) is None:
-                self._aborted.append(number)
-                self._due.set()
+            if self._unsent.pop(request_id, None) is None:
+                self._aborted.append(request_id)
+                self._has_news.set()
             raise
         finally:
-            del self._owed[number]
+            del self._pending[request_id]
             self.groups[request.group] -= 1
-        return completion
 
     async def pause(self) -> None:
         await self._flush()
         await self.call("pause")
 
+    async def call(self, method: str, *args: Any) -> Any:
+        """Calls the server's method. If that fails or takes too long, the server is lost."""
+        if not self.failure:
+            try:
+                return await asyncio.wait_for(asyncio.wrap_future(self.rpc.call(method, *args)), self._timeout_s)
+            except TimeoutError:
+                self.lose(LostError(f"it did not answer for {self._timeout_s:g} s (cluster.timeout_s)"))
+            except (LostError, RltrainError) as error:
+                self.lose(error)
+        assert self.failure
+        raise self.failure
+
     def lose(self, failure: LostError | RltrainError) -> None:
-        """Fails all that it owes. Only a `LostError` can be mended by a restart."""
+        """Ends the server, and fails its pending requests. Only a `LostError` can be mended by a restart."""
         if self.failure is None:
             self.failure, self.serving = failure, False
-            self.link.close()
-            for answer in self._owed.values():
-                if not answer.done():
-                    answer.set_exception(failure)
-            self._due.set()
+            self.rpc.close()
+            for future in self._pending.values():
+                if not future.done():
+                    future.set_exception(failure)
+            self._has_news.set()
             self._on_loss(self)
 
-    async def _until_lost(self, work: Callable[[], Any]) -> None:
-        try:
-            while True:
-                await work()
-        except (LostError, RltrainError) as error:
-            self.lose(error)
-
-    async def _send(self) -> None:
-        await self._due.wait()
-        count = -1
-        while count != len(self._unsent):
-            count = len(self._unsent)
-            await asyncio.sleep(_GATHER_S)
-        await self._flush()
+    async def _keep_sending(self) -> None:
+        with suppress(LostError, RltrainError):
+            while not self.failure:
+                await self._has_news.wait()
+                count = -1
+                while count != len(self._unsent):
+                    count = len(self._unsent)
+                    await asyncio.sleep(_GATHER_S)
+                await self._flush()
 
     async def _flush(self) -> None:
         async with self._flushing:
-            self._due.clear()
+            self._has_news.clear()
             requests, aborted, self._unsent, self._aborted = self._unsent, self._aborted, {}, []
-            if requests or aborted or self.failure:
+            if requests or aborted:
                 await self.call("submit", requests, aborted)
 
-    async def _receive(self) -> None:
-        for number, completion in (await self.call("poll")).items():
-            self._progress = time.monotonic()
-            if number in self._owed and not (answer := self._owed[number]).done():
-                answer.set_result(completion)
-        if self._owed and time.monotonic() - self._progress > self._timeout_s:
-            raise LostError(f"it finished no request for {self._timeout_s:g} s (cluster.timeout_s)")
+    async def _keep_polling(self) -> None:
+        with suppress(LostError, RltrainError):
+            while not self._pending or time.monotonic() - self._last_progress <= self._timeout_s:
+                for request_id, completion in (await self.call("poll")).items():
+                    self._last_progress = time.monotonic()
+                    if (future := self._pending.get(request_id)) and not future.done():
+                        future.set_result(completion)
+            self.lose(LostError(f"it finished no request for {self._timeout_s:g} s (cluster.timeout_s)"))

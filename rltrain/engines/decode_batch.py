@@ -16,7 +16,7 @@ from rltrain.types import Experts, Images, Request, StopReason
 
 
 @dataclass(eq=False)
-class Job:
+class SequenceState:
     """A request and what has been sampled for it so far."""
 
     request: Request
@@ -30,7 +30,7 @@ class Job:
     def __post_init__(self) -> None:
         # A stream of its own makes a request's draws independent of what it is batched with.
         self.random = random.Random(self.request.seed)
-        self.answer = self.request.token_ids[len(self.request.token_ids) - self.request.begun :]
+        self.response = self.request.token_ids[len(self.request.token_ids) - self.request.begun :]
 
     @property
     def context(self) -> list[int]:
@@ -42,43 +42,46 @@ class Job:
 
 
 class DecodeBatch:
-    """Jobs whose sampling differs only in its limit. Those with the same tokens and images share a decoder's row."""
+    """Sequences that are decoded together, since their sampling differs only in its limit.
+
+    Those with the same tokens and images share a row of the decoder.
+    """
 
     def __init__(
-        self, jobs: Sequence[Job], network: Network, decoder: Decoder, decode: Callable[[list[int]], str]
+        self, sequences: Sequence[SequenceState], network: Network, decoder: Decoder, decode: Callable[[list[int]], str]
     ) -> None:
         self._network = network
-        self._decoder, self._decode, self._sampling = decoder, decode, jobs[0].request.sampling
-        by_prompt: dict[tuple[tuple[int, ...], Images], list[Job]] = {}
-        for job in jobs:
-            by_prompt.setdefault((tuple(job.context), job.request.images), []).append(job)
+        self._decoder, self._decode, self._sampling = decoder, decode, sequences[0].request.sampling
+        by_prompt: dict[tuple[tuple[int, ...], Images], list[SequenceState]] = {}
+        for sequence in sequences:
+            by_prompt.setdefault((tuple(sequence.context), sequence.request.images), []).append(sequence)
         self.rows = list(by_prompt.values())
-        self._most_tokens = max(job.tokens_left for job in jobs)
+        self._most_tokens = max(sequence.tokens_left for sequence in sequences)
         self._parents: list[int] | None = None
 
     @property
-    def jobs(self) -> list[Job]:
+    def sequences(self) -> list[SequenceState]:
         """Those that go on."""
-        return [job for row in self.rows for job in row if not job.aborted]
+        return [sequence for row in self.rows for sequence in row if not sequence.aborted]
 
     @torch.no_grad()
-    def step(self) -> list[Job]:
-        """Samples one more token for every job, and returns those that it finished."""
+    def step(self) -> list[SequenceState]:
+        """Samples one more token for every sequence, and returns those that it finished."""
         logits = self._score() if self._sampling.score_prompt and self._parents is None else None
         if logits is None:
             logits = self._read_and_record() if self._sampling.record_experts else self._read()
         finished = []
-        branches: dict[tuple[int, int], list[Job]] = {}
+        branches: dict[tuple[int, int], list[SequenceState]] = {}
         for parent, (row, tokens, logprobs) in enumerate(zip(self.rows, *self._sample(logits), strict=True)):
-            for job, token, logprob in zip(row, tokens, logprobs, strict=False):
-                job.token_ids.append(token)
-                job.logprobs.append(logprob)
-                job.answer.append(token)
-                job.stop_reason = job.request.sampling.stop_reason(job.answer, self._decode)
-                if job.stop_reason:
-                    finished.append(job)
-                elif not job.aborted:
-                    branches.setdefault((parent, token), []).append(job)
+            for sequence, token, logprob in zip(row, tokens, logprobs, strict=False):
+                sequence.token_ids.append(token)
+                sequence.logprobs.append(logprob)
+                sequence.response.append(token)
+                sequence.stop_reason = sequence.request.sampling.stop_reason(sequence.response, self._decode)
+                if sequence.stop_reason:
+                    finished.append(sequence)
+                elif not sequence.aborted:
+                    branches.setdefault((parent, token), []).append(sequence)
         order = _keep_in_place(list(branches))
         self.rows, self._parents = [branches[key] for key in order], [parent for parent, _ in order]
         return finished
@@ -87,8 +90,8 @@ class DecodeBatch:
         """Returns the next token's logits, if they spare the decoder from reading the prompts again."""
         scores, logits = score_prompts(self._network, [row[0].request for row in self.rows])
         for row, own in zip(self.rows, scores, strict=True):
-            for job in row:
-                job.prompt_logprobs = [0.0, *own.tolist()]
+            for sequence in row:
+                sequence.prompt_logprobs = [0.0, *own.tolist()]
         return None if self._sampling.record_experts or self._most_tokens > 1 else logits
 
     def _read(self) -> Tensor:
@@ -105,12 +108,12 @@ class DecodeBatch:
         experts = chosen()
         for row, places in zip(self.rows, self._decoder.places(), strict=True):
             own = experts[places if self._parents is None else places[-1:]]
-            for job in row:
-                job.experts.append(own[-1:] if job.experts else own[job.request.recorded :])
+            for sequence in row:
+                sequence.experts.append(own[-1:] if sequence.experts else own[sequence.request.recorded :])
         return logits
 
     def _sample(self, logits: Tensor) -> tuple[list[list[int]], list[list[float]]]:
-        """Tokens and log-probs as [rows, the most jobs in a row]."""
+        """Tokens and log-probs as [rows, the most sequences in a row]."""
         temperature, width = self._sampling.temperature, max(map(len, self.rows))
         distribution = log_distribution(logits, temperature or 1.0)
         if distribution[:, 0].isnan().any():
@@ -120,7 +123,7 @@ class DecodeBatch:
         else:
             # In fp32, a running total near 1 would round the rarest tokens' shares away.
             cumulative = distribution.exp().cumsum(-1, dtype=torch.float64)
-            draws = [[job.random.random() for job in row] + [0.0] * (width - len(row)) for row in self.rows]
+            draws = [[sequence.random.random() for sequence in row] + [0.0] * (width - len(row)) for row in self.rows]
             points = cumulative.new_tensor(draws) * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
         return tokens.tolist(), distribution.gather(1, tokens).tolist()

@@ -2,10 +2,10 @@
 
 import os
 
-from rltrain.engines.server import Server, ServerSpec
+from rltrain.engines.server import EngineServer, ServerSpec
 
 
-def make_server(spec: ServerSpec) -> Server:
+def make_server(spec: ServerSpec) -> EngineServer:
     if spec.kind == "torch":
         from rltrain.engines.torch_server import TorchServer
 

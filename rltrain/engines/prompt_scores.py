@@ -13,7 +13,7 @@ from rltrain.types import Request, Segment
 def score_prompts(network: Network, requests: Sequence[Request]) -> tuple[list[Tensor], Tensor | None]:
     """From each prompt's second token on. Where the head can be applied apart, also the next token's logits."""
     reserved = network.sight.vision.reserved_ids if network.sight else frozenset()
-    segments = [_as_answer(request, reserved) for request in requests]
+    segments = [_as_response(request, reserved) for request in requests]
     if not (network.tuned or network.sight):  # All logits are made at once, so one prompt at a time.
         return [network.logprobs([segment], 1.0)[0][:-1] for segment in segments], None
     hidden, head = network.hidden(segments), network.model.get_output_embeddings()
@@ -24,9 +24,9 @@ def score_prompts(network: Network, requests: Sequence[Request]) -> tuple[list[T
     return [own[:-1] for own in scores.split(lengths)], head(hidden[network.tensor(lengths).cumsum(0) - 1])
 
 
-def _as_answer(request: Request, reserved: frozenset[int]) -> Segment:
+def _as_response(request: Request, reserved: frozenset[int]) -> Segment:
     """With one more token, so that the model reads the whole prompt."""
     ids = request.token_ids
-    if ids[-1] in reserved:  # An answer ends where the policy samples a placeholder. It is scored, but cannot be read.
+    if ids[-1] in reserved:  # A response ends where the policy samples a placeholder. It is scored, but cannot be read.
         ids = [*ids[:-1], 0]
     return Segment.from_turn(ids[:1], [*ids[1:], 0], [0.0] * len(ids), [0] * len(ids), images=request.images)

@@ -1,12 +1,11 @@
 """The torch engine on its own copy of the model, for runs whose trainer is sharded, elsewhere, or busy meanwhile."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 
 import torch
 
-from rltrain.engines.server import ServerSpec
+from rltrain.engines.server import EngineServer, ServerSpec
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
 from rltrain.models.cpu_offload import CpuOffload
@@ -17,13 +16,18 @@ from rltrain.models.lora import add_lora
 from rltrain.models.on_policy import deterministic_kernels, use_fp32_head
 from rltrain.models.paths import choose_path, watch_routers
 from rltrain.types import Completion, Request
-from rltrain.weight_sync.buckets import WeightBucket, checksum, place
+from rltrain.weight_sync.buckets import WeightBucket
+from rltrain.weight_sync.checksums import Checksums, checksum
+from rltrain.weight_sync.shared_memory import device_uid
 
 
-class TorchServer:
+class TorchServer(EngineServer):
+    """A `TorchEngine` behind the calls of a server."""
+
     def __init__(self, spec: ServerSpec) -> None:
-        self._spec, self._device, self._dtype = spec, torch.device(spec.device), getattr(torch, spec.dtype)
-        self._parking, self._settings = CpuOffload(), ExitStack()
+        super().__init__(spec)
+        self._device, self._dtype = torch.device(spec.device), getattr(torch, spec.dtype)
+        self._offload, self._settings = CpuOffload(), ExitStack()
         self._sent_as: dict[str, torch.dtype] = {}
 
     async def start(self) -> list[str]:
@@ -45,7 +49,7 @@ class TorchServer:
         decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._engine = TorchEngine(network, decode, spec.cache_tokens)
         self._parameters = {name: parameter.data for name, parameter in network.model.named_parameters()}
-        return [place(self._device)]
+        return [device_uid(self._device)]
 
     async def generate(self, request: Request) -> Completion:
         return await self._engine.generate(request)
@@ -54,10 +58,10 @@ class TorchServer:
         await self._engine.pause()
 
     async def begin_update(self) -> None:
-        self._parking.restore()
+        self._offload.restore()
 
-    async def receive(self, parcel: WeightBucket) -> None:
-        for name, tensor in parcel.open(0, self._device):
+    async def receive(self, bucket: WeightBucket) -> None:
+        for name, tensor in bucket.open(0, self._device):
             if (within := place_of(name)) and within.fused in self._parameters:
                 self._parameters[name] = self._parameters[within.fused][within.expert].chunk(within.parts)[within.part]
             if name not in self._parameters or self._parameters[name].shape != tensor.shape:
@@ -67,16 +71,16 @@ class TorchServer:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
 
-    async def commit(self, version: int, checksums: Mapping[str, int]) -> list[str]:
+    async def commit(self, version: int, checksums: Checksums) -> list[str]:
         self._engine.version = version
         held = {name: checksum(self._parameters[name].to(dtype)) for name, dtype in self._sent_as.items()}
         return [name for name, sent in checksums.items() if held.get(name) != sent]
 
     async def sleep(self) -> None:
-        self._parking.park(tensor for tensor in self._parameters.values() if tensor.is_cuda)
+        self._offload.park(tensor for tensor in self._parameters.values() if tensor.is_cuda)
 
     async def wake(self) -> None:
-        self._parking.restore()
+        self._offload.restore()
 
     async def check(self) -> None:
         """It depends on no other process."""

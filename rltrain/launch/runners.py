@@ -14,7 +14,8 @@ from rltrain.rollout.agent import Agent
 from rltrain.rollout.episodes import EpisodeRunner
 from rltrain.rollout.policy import Limits
 from rltrain.types import Sampling
-from rltrain.weight_sync.sync import PROBE_TOKENS, WeightSync, make_probe
+from rltrain.weight_sync.probe import PROBE_TOKENS, make_probe
+from rltrain.weight_sync.sync import WeightSync
 
 
 class EpisodeRunners:
@@ -32,7 +33,7 @@ class EpisodeRunners:
         rollout, full_precision = self._config.rollout, parts.compute.dtype == torch.float32
         encode = partial(self._prompts.chat.tokenizer.encode, add_special_tokens=False)
         probe = make_probe(encode, self._probe_tokens, rollout.temperature, full_precision, rollout.routing_replay)
-        return WeightSync(parts.send, parts.engine, probe, bool(self._config.model.lora.rank), full_precision)
+        return WeightSync(parts.transfer, probe, bool(self._config.model.lora.rank), full_precision)
 
     def player(
         self, engine: Engine, given: PromptSet, evaluating: bool = False, env_alone: bool = False

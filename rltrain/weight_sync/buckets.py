@@ -1,60 +1,70 @@
-"""How weights get from a backend to an engine, without either knowing the other's kind."""
+"""Buckets: many tensors packed into one buffer, so that a sync takes few messages and little extra memory."""
 
-import os
-import socket
-import sys
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Protocol
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-_CHECKSUM_BLOCK = 2**24
+from rltrain.errors import LostError
+from rltrain.rpc.client import RpcClient
+
+BUCKET_BYTES = {"cpu": 2**26, "cuda": 2**29}
+_ALIGNMENT = 256
 
 
-@dataclass(frozen=True)
-class SyncManifest:
-    """What a sender sent."""
+class TensorSlot(NamedTuple):
+    """Where a tensor lies in a bucket's buffer, in bytes."""
 
-    version: int
-    checksums: dict[str, int] = field(default_factory=dict)
-    """By tensor name. Empty where nothing was copied."""
-    failures: dict[str, str] = field(default_factory=dict)
-    """Why the transfer broke off, by the name of each server that it left in doubt."""
-
-
-class WeightSender(Protocol):
-    """Made by an engine, pickled if need be, and called where the backend's weights live.
-
-    Every worker of the default process group calls it, with the same whole tensors in the same order.
-    """
-
-    def __call__(self, weights: Iterable[tuple[str, Tensor]], version: int) -> SyncManifest: ...
+    name: str
+    dtype: torch.dtype
+    shape: torch.Size
+    start: int
+    stop: int
 
 
 class WeightBucket(Protocol):
-    """A small picklable notice of a bucket of tensors, which themselves travel by another way."""
+    """A bucket as a server is told of it. This is small and picklable; the tensors travel by another way."""
 
     def open(self, rank: int, device: torch.device) -> list[tuple[str, Tensor]]:
         """Whole tensors, for the server's tensor-parallel `rank`. They are views of a buffer that is soon reused."""
 
 
-def checksum(tensor: Tensor) -> int:
-    """The sum of the elements' bit patterns, modulo 2**32.
+class SyncTarget(NamedTuple):
+    """A server that buckets are sent to."""
 
-    It does not change when elements are moved or zeros are added, and the checksums of parts add up to the whole's.
-    So it can be compared across fused, transposed, padded and sharded layouts.
-    """
-    bits = tensor.detach().reshape(-1).view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
-    return int(sum(block.sum(dtype=torch.int32).long() for block in bits.split(_CHECKSUM_BLOCK))) % 2**32
+    rpc: RpcClient
+    devices: list[str]
+    """The `device_uid` of each tensor-parallel rank."""
 
 
-def place(device: torch.device) -> str:
-    """Equal for two processes that can share memory on `device`."""
-    if device.type == "cuda":
-        return str(torch.cuda.get_device_properties(device).uuid)
-    if sys.platform != "linux":
-        return f"{socket.gethostname()} {os.getpid()}"
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+def split(weights: Iterable[tuple[str, Tensor]], size: int) -> Iterator[tuple[list[TensorSlot], list[Tensor]]]:
+    """Into buckets of at most `size` bytes. A larger tensor has a bucket to itself."""
+    slots: list[TensorSlot] = []
+    tensors: list[Tensor] = []
+    for name, tensor in weights:
+        used = slots[-1].stop if slots else 0
+        start = used + -used % _ALIGNMENT
+        if slots and start + tensor.nbytes > size:
+            yield slots, tensors
+            slots, tensors, start = [], [], 0
+        slots.append(TensorSlot(name, tensor.dtype, tensor.shape, start, start + tensor.nbytes))
+        tensors.append(tensor)
+    yield slots, tensors
+
+
+def views(buffer: Tensor, slots: list[TensorSlot]) -> list[tuple[str, Tensor]]:
+    return [(slot.name, buffer[slot.start : slot.stop].view(slot.dtype).view(slot.shape)) for slot in slots]
+
+
+def await_servers(calls: Mapping[str, Future[None]], timeout_s: float) -> dict[str, str]:
+    """Waits for each server's call of `receive`. Returns the cause of each failure, by server."""
+    deadline, failures = time.monotonic() + timeout_s, {}
+    for server, call in calls.items():
+        try:
+            call.result(max(0.0, deadline - time.monotonic()))
+        except (LostError, TimeoutError) as error:
+            failures[server] = str(error) or f"it took no weights for {timeout_s:g} s"
+    return failures

@@ -11,8 +11,11 @@ from rltrain.models.vision import Vision, fingerprint
 from rltrain.types import Request
 
 
-class Prompts:
-    """vLLM writes an image's placeholders itself. It is given one for each, and must arrive at the request's ids."""
+class PromptRenderer:
+    """Makes vLLM's input for a request.
+
+    vLLM writes an image's placeholders itself. It is given one for each, and must arrive at the request's ids.
+    """
 
     def __init__(self, renderer: Any, vision: Vision | None, path: str) -> None:
         self._renderer, self._vision, self._path = renderer, vision, path

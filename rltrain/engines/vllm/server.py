@@ -1,10 +1,10 @@
-"""A `Server` on vLLM's asynchronous engine."""
+"""The engine server on vLLM's asynchronous engine."""
 
 import asyncio
 import itertools
 import math
 import pickle
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,25 +19,26 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
-from rltrain.engines.server import ServerSpec
+from rltrain.engines.server import EngineServer, ServerSpec
 from rltrain.engines.vllm.arguments import engine_config
-from rltrain.engines.vllm.prompts import Prompts
+from rltrain.engines.vllm.prompts import PromptRenderer
 from rltrain.engines.vllm.updates import AdapterFile, adapter_request
 from rltrain.errors import InputError, LostError, RunStoppedError
 from rltrain.models.loading import inspect_model
 from rltrain.types import Completion, Experts, Request, StopReason
-from rltrain.weight_sync.buckets import WeightBucket, checksum
+from rltrain.weight_sync.buckets import WeightBucket
+from rltrain.weight_sync.checksums import Checksums, checksum
 
 T = TypeVar("T")
 _CORE_DIED = "vLLM's engine core died"
 _NOT_FINITE = "The model's logits are not finite. Its weights are damaged or have diverged."
 
 
-class VllmServer:
-    """No request outlives a change of weights, so all of a completion's tokens have one version."""
+class VllmServer(EngineServer):
+    """A server on vLLM. No request outlives a change of weights, so all of a completion's tokens have one version."""
 
     def __init__(self, spec: ServerSpec) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._version = 0
         self._adapter: LoRARequest | None = None
         self._serials = itertools.count(1)
@@ -63,24 +64,23 @@ class VllmServer:
             ) from error
         # Once it knows these, vLLM registers a request without yielding, so `pause` cannot miss one.
         await self._alive(self._engine.get_supported_tasks())
-        self._prompts = Prompts(self._engine.renderer, self._model.vision, config.model_config.model)
+        self._prompts = PromptRenderer(self._engine.renderer, self._model.vision, config.model_config.model)
         if self._model.vision:  # Waits for the thread in which vLLM warms its processor up.
             await self._alive(self._engine.reset_mm_cache())
-        places = await self._workers("rltrain_start")
+        devices = await self._workers("rltrain_start")
         if self._spec.routing_replay:
             self._routed_layers, *_ = await self._workers("rltrain_routed_layers")
         if self._spec.tp > 1:
             _unlink_shared_memory()
         if model.lora.init:
             await self._load_adapter(AdapterFile(model.lora.init))
-        return places
+        return devices
 
     async def _load_adapter(self, file: AdapterFile) -> None:
         await self.begin_update()
         await self.receive(file)
-        if wrong := await self.commit(
-            0, {name: checksum(tensor) for name, tensor in file.open(0, torch.device("cpu"))}
-        ):
+        checksums = {name: checksum(tensor) for name, tensor in file.open(0, torch.device("cpu"))}
+        if wrong := await self.commit(0, checksums):
             raise RunStoppedError(f"vLLM does not hold the {wrong[0]} of {file.folder}.")
 
     async def generate(self, request: Request) -> Completion:
@@ -117,10 +117,10 @@ class VllmServer:
         lora = self._spec.model.lora
         await self._workers("rltrain_begin", lora.rank, lora.alpha or 2 * lora.rank)
 
-    async def receive(self, parcel: WeightBucket) -> None:
-        await self._workers("rltrain_receive", pickle.dumps(parcel))
+    async def receive(self, bucket: WeightBucket) -> None:
+        await self._workers("rltrain_receive", pickle.dumps(bucket))
 
-    async def commit(self, version: int, checksums: Mapping[str, int]) -> list[str]:
+    async def commit(self, version: int, checksums: Checksums) -> list[str]:
         serial = next(self._serials)
         reports = await self._workers("rltrain_commit", dict(checksums), serial)
         for report in reports:
@@ -173,7 +173,7 @@ class VllmServer:
         )
 
     async def _collect(self, name: str, request: Request, outputs: RequestOutputCollector, version: int) -> Completion:
-        answer = request.token_ids[len(request.token_ids) - request.begun :]
+        response = request.token_ids[len(request.token_ids) - request.begun :]
         logprobs: list[float] = []
         reason, finish, cached, scores = None, None, 0, None
         while not (reason or finish):
@@ -186,9 +186,9 @@ class VllmServer:
             for token, logprob in zip(new.token_ids, new.logprobs.logprobs, strict=True):
                 if not math.isfinite(logprob):
                     raise RunStoppedError(_NOT_FINITE)
-                answer.append(token)
+                response.append(token)
                 logprobs.append(logprob)
-                if reason := request.sampling.stop_reason(answer, self._decode):
+                if reason := request.sampling.stop_reason(response, self._decode):
                     break
         if not reason and finish == "length":
             reason = StopReason.LENGTH  # The context is full.
@@ -201,7 +201,9 @@ class VllmServer:
             while not output.finished:
                 output = await outputs.get()
             experts = self._experts(output, len(request.token_ids) - request.recorded + len(logprobs) - 1)
-        return Completion(answer[request.begun :], logprobs, [version] * len(logprobs), reason, cached, experts, scores)
+        return Completion(
+            response[request.begun :], logprobs, [version] * len(logprobs), reason, cached, experts, scores
+        )
 
     def _experts(self, last: Any, count: int) -> Experts:
         """vLLM may have sampled on past a stop string."""

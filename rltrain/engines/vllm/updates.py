@@ -19,12 +19,12 @@ from rltrain.errors import describe
 from rltrain.models.adapters import PREFIX, read_tensors
 from rltrain.models.architecture import drops_towers
 from rltrain.models.experts import apart
-from rltrain.weight_sync.buckets import checksum
+from rltrain.weight_sync.checksums import checksum
 
 _MIXTRAL_NAMES = {"experts.gate_up_proj": "experts.w13", "experts.down_proj": "experts.w2"}
 
 
-class Report(TypedDict):
+class UpdateReport(TypedDict):
     """One rank's account of an update. vLLM carries only plain values between its processes."""
 
     wrong: list[str]
@@ -51,18 +51,19 @@ class AdapterFile:
         return [(name.removeprefix(PREFIX), tensor) for name, tensor in read_tensors(self.folder).items()]
 
 
-Parts = dict[str, list[tuple[tuple[slice, ...], Tensor]] | None]
+LoadPlan = dict[str, list[tuple[tuple[slice, ...], Tensor]] | None]
 """By vLLM's name: each part that this rank needs, and the view of a parameter that it goes to. None: unknown."""
 
 
 class FullUpdate:
-    """vLLM loads the tensors. Its load plan, a trace of the model's own loader, says where to find each afterwards.
+    """An update of the model's own weights, which vLLM loads.
 
-    That holds for any fusing, transposing, sharding and padding. A tensor that a loader computes with, as in
-    quantisation, has no such place, and is checked only as it was received.
+    Its load plan, a trace of the model's own loader, says where to find each tensor afterwards, through any fusing,
+    transposing, sharding and padding. One that a loader computes with, as in quantisation, has no such place, and is
+    checked only as it was received.
     """
 
-    def __init__(self, runner: Any, device: torch.device, parts: Parts) -> None:
+    def __init__(self, runner: Any, device: torch.device, parts: LoadPlan) -> None:
         self._runner, self._model, self._device, self._parts = runner, runner.get_model(), device, parts
         self._expected: dict[str, list[tuple[Tensor, int]]] = {}
         conversions = get_checkpoint_conversion_mapping(runner.model_config.hf_text_config.model_type) or []
@@ -92,7 +93,7 @@ class FullUpdate:
         except (KeyError, ValueError, AttributeError, AssertionError) as error:
             self._refusal = f"vLLM cannot load this model's updates. Set rollout.engine=torch. {describe(error)}"
 
-    def finish(self, report: Report, serial: int) -> None:
+    def finish(self, report: UpdateReport, serial: int) -> None:
         # The views are in the checkpoint's layout only until vLLM repacks the parameters for its kernels.
         for name, views in self._expected.items():
             if not views:
@@ -138,7 +139,7 @@ class AdapterUpdate:
         for name, tensor in tensors:
             self._tensors[name] = (tensor * (self._scale if ".lora_B." in name else 1)).to("cpu", self._dtype)
 
-    def finish(self, report: Report, serial: int) -> None:
+    def finish(self, report: UpdateReport, serial: int) -> None:
         if report["wrong"] or not self._tensors:
             return
         layers = self._layers()

@@ -12,23 +12,24 @@ from vllm.model_executor.layers.fused_moe.routed_experts_capturer import RoutedE
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.utils.nccl import unpinned_nccl_env
 
-from rltrain.engines.vllm.updates import AdapterUpdate, FullUpdate, Parts, Report
-from rltrain.weight_sync.buckets import checksum, place
+from rltrain.engines.vllm.updates import AdapterUpdate, FullUpdate, LoadPlan, UpdateReport
+from rltrain.weight_sync.checksums import checksum
+from rltrain.weight_sync.shared_memory import device_uid
 
 # vLLM 0.35 sets this off on every rank, and the user can do nothing about it.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 
 class WorkerExtension:
-    """vLLM adds this class to its worker's bases, so `self` is the worker."""
+    """The methods that load weights on one rank. vLLM adds this class to its worker's bases, so `self` is that."""
 
     device: torch.device
     vllm_config: Any
     model_runner: Any
 
     def rltrain_start(self) -> str:
-        self._rltrain_parts: Parts = {}
-        return place(self.device)
+        self._rltrain_parts: LoadPlan = {}
+        return device_uid(self.device)
 
     def rltrain_routed_layers(self) -> list[int]:
         """vLLM's record of experts also has a place for each dense layer, which it leaves at 0."""
@@ -46,20 +47,20 @@ class WorkerExtension:
                 else FullUpdate(self.model_runner, self.device, self._rltrain_parts)
             )
 
-    def rltrain_receive(self, parcel: bytes) -> None:
+    def rltrain_receive(self, bucket: bytes) -> None:
         on_gpu = self.device.type == "cuda"
         # Batch invariance changes NCCL's settings here. A communicator with a trainer that lacks them would hang.
         with unpinned_nccl_env() if on_gpu else nullcontext():
-            tensors = pickle.loads(parcel).open(get_tensor_model_parallel_rank(), self.device)
+            tensors = pickle.loads(bucket).open(get_tensor_model_parallel_rank(), self.device)
         self._rltrain_received |= {name: checksum(tensor) for name, tensor in tensors}
         with set_current_vllm_config(self.vllm_config), torch.no_grad():
             self._rltrain_update.load(tensors, self._rltrain_received)
         if on_gpu:
             torch.cuda.synchronize(self.device)
 
-    def rltrain_commit(self, checksums: dict[str, int], serial: int) -> Report:
+    def rltrain_commit(self, checksums: dict[str, int], serial: int) -> UpdateReport:
         wrong = [name for name, expected in checksums.items() if self._rltrain_received.get(name) != expected]
-        report = Report(wrong=wrong, unused=[], adapter=False, refusal=None)
+        report = UpdateReport(wrong=wrong, unused=[], adapter=False, refusal=None)
         with set_current_vllm_config(self.vllm_config), torch.no_grad():
             self._rltrain_update.finish(report, serial)
         del self._rltrain_update

@@ -11,7 +11,7 @@ from rltrain.engines.torch import BYTES_PER_LOGIT, PROMPT_TOKENS
 from rltrain.engines.vllm.arguments import gpu_share
 from rltrain.tools.rehearsal.model_shape import ModelShape, count
 from rltrain.tools.rehearsal.worker_memory import Term, Workers, amount, total
-from rltrain.weight_sync.sender import BUCKET_BYTES
+from rltrain.weight_sync.buckets import BUCKET_BYTES
 
 # vLLM's defaults on a GPU of 70 GiB or more.
 _VLLM_DEFAULTS = {"max_num_batched_tokens": 16384, "max_num_seqs": 1024}

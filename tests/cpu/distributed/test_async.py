@@ -45,7 +45,7 @@ def slow_down(server):
 
     async def start():
         places = await real()
-        server._engine._network.model.base_model.register_forward_hook(lambda *_: time.sleep(0.005))
+        server._engine.network.model.base_model.register_forward_hook(lambda *_: time.sleep(0.005))
         return places
 
     server.start = start

@@ -17,7 +17,7 @@ from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.models.loading import inspect_model
 from rltrain.types import Request, Sampling
-from rltrain.weight_sync.buckets import checksum
+from rltrain.weight_sync.checksums import checksum
 
 TEXT = "abcdefgh" * 4  # So that an image's tokens fill blocks of vLLM's prefix cache.
 SCENES = [
@@ -90,8 +90,8 @@ async def enlarge_images(server):
 
 def sync(run, weights, version, then=()):
     tensors = [(name, tensor.clone()) for name, tensor in weights.items()]
-    parcels = [Inline(tensors[i : i + 4]) for i in range(0, len(tensors), 4)]
-    return run(update, [*parcels, *then], version, {name: checksum(tensor) for name, tensor in weights.items()})
+    buckets = [Inline(tensors[i : i + 4]) for i in range(0, len(tensors), 4)]
+    return run(update, [*buckets, *then], version, {name: checksum(tensor) for name, tensor in weights.items()})
 
 
 def trained(oracle, only=""):

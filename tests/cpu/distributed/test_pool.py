@@ -1,6 +1,7 @@
-"""A pool of real torch servers. Most run in threads of this process, behind the same host as in their own."""
+"""A pool of real torch servers. Most run in threads of this process."""
 
 import asyncio
+import itertools
 import pickle
 import threading
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,14 +22,15 @@ from test_routing import biased, own_experts
 from rltrain import InputError, RunStoppedError
 from rltrain.backends.proxy import colocated
 from rltrain.config.schema.model import ModelConfig
-from rltrain.engines.pool import EnginePool, Updates
+from rltrain.engines.pool import EnginePool
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import LostError, RltrainError
 from rltrain.rpc.client import RpcClient, pending
-from rltrain.rpc.server import RpcServer
 from rltrain.types import Request, Sampling, Trajectory
+from rltrain.weight_sync.buckets import BUCKET_BYTES
 from rltrain.weight_sync.sync import WeightSync
+from rltrain.weight_sync.transfer import PoolTransfer
 
 PROBE = Request([6 + i % 20 for i in range(40)], Sampling(8), -1, 0)
 LONG = Sampling(150)
@@ -37,7 +40,7 @@ LOADING = threading.Lock()  # transformers patches its classes while it loads, a
 class ThreadLink(RpcClient):
     def __init__(self, spec, log):
         self.server, self.log, self.frozen, self.open_calls = TorchServer(spec), log, False, []
-        self.host, self.loop, self.ended = RpcServer(self.server), asyncio.new_event_loop(), asyncio.Event()
+        self.loop, self.ended = asyncio.new_event_loop(), asyncio.Event()
         threading.Thread(target=self.run, daemon=True).start()
 
     def run(self):
@@ -56,7 +59,7 @@ class ThreadLink(RpcClient):
         self.log.append(method)
         try:
             with LOADING if method == "start" else nullcontext():
-                reply = None, await getattr(self.host, method)(*arguments)
+                reply = None, await getattr(self.server, method)(*arguments)
         except RltrainError as error:
             reply = error, None
         except Exception as error:
@@ -81,9 +84,10 @@ class Rig:
     def __init__(self, path, count=2, timeout_s=60, restarts=3, trained=True, shares=False, **spec):
         self.links, self.log, self.backend = [], [], tiny.make_backend(path)
         self.spec = ServerSpec("torch", ModelConfig(path=path), "cpu", "float32", 512, **spec)
-        updates = Updates(rest_trainer=partial(self.log.append, "rest") if shares else None) if trained else None
-        self.pool = EnginePool({f"main/{i}": self.launch for i in range(count)}, updates, timeout_s, restarts)
-        self.weight_sync = WeightSync(self.backend.send_weights if trained else None, self.pool, PROBE, adapter=False)
+        rest = partial(self.log.append, "rest") if shares else None
+        self.pool = EnginePool({f"main/{i}": self.launch for i in range(count)}, timeout_s, restarts, trained, rest)
+        transfer = PoolTransfer(self.backend.send_weights, self.pool) if trained else None
+        self.weight_sync = WeightSync(transfer, PROBE, adapter=False)
         self.pool.launch()
         self.weight_sync.sync(0)
         self.pool.await_launch()
@@ -144,12 +148,12 @@ def test_groups_are_spread_over_the_servers_and_each_stays_whole(rig):
 
 
 @pytest.mark.parametrize("bucket_bytes", [1, 5000])
-def test_weights_arrive_whatever_the_size_of_a_bucket(rig, bucket_bytes):
+def test_weights_arrive_whatever_the_size_of_a_bucket(rig, monkeypatch, bucket_bytes):
     made = rig()
     tiny.step(made.backend, tiny.make_trajectories(0), Weighted(), 0.01)
     made.log.clear()
-    sender = replace(made.pool.sender(), bucket_bytes=bucket_bytes)
-    made.pool.accept(made.backend.send_weights(lambda weights: sender(weights, 1)), PROBE)
+    monkeypatch.setitem(BUCKET_BYTES, "cpu", bucket_bytes)
+    made.weight_sync.sync(1)
     assert made.log.count("receive") > 20
     made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
 
@@ -208,11 +212,43 @@ def test_a_server_that_lives_but_finishes_nothing_is_restarted(rig, caplog):
 def test_a_server_that_breaks_in_the_middle_of_a_sync_is_replaced_within_it(rig, method):
     made = rig()
     setattr(made.links[1].server, method, None)
-    senders, real = [], made.pool.sender
-    made.pool.sender = lambda: senders.append(real()) or senders[-1]
+    targets, real = [], made.pool.targets
+    made.pool.targets = lambda: targets.append(real()) or targets[-1]
     made.update(1)
-    assert len(made.links) == 3 and not made.pool.needs_weights
-    assert method not in ("pause", "begin_update") or [*senders[0].receivers] == ["main/0"]
+    assert len(made.links) == 3 and not made.pool.has_lost_servers
+    assert method not in ("pause", "begin_update") or [*targets[0]] == ["main/0"]
+    made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
+
+
+def test_syncing_older_or_the_same_weights_without_sampling_is_no_fault(rig, tmp_path):
+    made, versions = rig(count=1), itertools.count(1)
+    made.backend.save(tmp_path)
+
+    def train():
+        made.backend.step(tiny.make_trajectories(0), Weighted(), 0.01)
+
+    for change in [train, partial(made.backend.load, tmp_path), partial(made.backend.load, tmp_path), train, train]:
+        assert made.weight_sync.check(made.backend)["probe_gap"] < 1e-4
+        change()
+        made.weight_sync.sync(next(versions))
+    made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
+
+
+def test_a_probe_that_repeats_is_no_fault_while_the_synced_weights_repeat_too(rig):
+    made = rig(count=1)
+    made.weight_sync.check(made.backend)
+    made.weight_sync.sync(1)
+    made.backend.step(tiny.make_trajectories(0), Weighted(), 0.01)
+    assert made.weight_sync.check(made.backend)["probe_gap"] > 1e-3
+
+
+def test_a_sync_that_was_interrupted_can_be_made_again(rig, monkeypatch):
+    made = rig(count=1)
+    made.backend.step(tiny.make_trajectories(0), Weighted(), 0.01)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(made.pool, "targets", Mock(side_effect=KeyboardInterrupt))
+        made.weight_sync.sync(1)
+    made.weight_sync.sync(1)
     made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
 
 
@@ -232,9 +268,9 @@ def test_restarts_run_out(rig):
 
 def test_a_server_that_cannot_load_its_model_says_why(models):
     spec = ServerSpec("torch", ModelConfig(path="./nowhere"), "cpu", "float32", 512)
-    pool = EnginePool({"main/0": partial(ThreadLink, spec, [])}, Updates(), 60, 3)
+    pool = EnginePool({"main/0": partial(ThreadLink, spec, [])}, 60, 3, synced=True)
     with closing(pool), pytest.raises(InputError, match=r"Cannot load the model \./nowhere"):
-        pool.sender()
+        pool.pause()
 
 
 def test_cancelling_aborts_the_request_in_the_server(rig):
@@ -247,7 +283,7 @@ def test_cancelling_aborts_the_request_in_the_server(rig):
 
     asyncio.run(cancel())
     made.sample(requests(Sampling(2)))
-    assert not made.links[0].host._running
+    assert not made.links[0].server._submitted
 
 
 def test_on_a_shared_device_each_side_makes_room_before_the_other_works(rig):

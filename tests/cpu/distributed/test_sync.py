@@ -107,17 +107,17 @@ async def do_nothing(real, *given):
 
 
 class Corrupted:
-    def __init__(self, parcel):
-        self.parcel = parcel
+    def __init__(self, bucket):
+        self.bucket = bucket
 
     def open(self, rank, device):
-        tensors = [(name, tensor.clone()) for name, tensor in self.parcel.open(rank, device)]
+        tensors = [(name, tensor.clone()) for name, tensor in self.bucket.open(rank, device)]
         next(tensor for name, tensor in tensors if "1.mlp.up_proj" in name).view(torch.int32)[3, 1] ^= 1
         return tensors
 
 
-async def corrupt_one_bit(real, parcel):
-    await real(Corrupted(parcel))
+async def corrupt_one_bit(real, bucket):
+    await real(Corrupted(bucket))
 
 
 async def keep_the_old_adapter_and_report_success(real, method, *given):

@@ -31,7 +31,7 @@ from rltrain.engines.server import ServerSpec
 from rltrain.engines.vllm.arguments import environment
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.types import Request, Sampling, StopReason
-from rltrain.weight_sync.buckets import checksum
+from rltrain.weight_sync.checksums import checksum
 
 pytestmark = pytest.mark.vllm
 
@@ -83,11 +83,11 @@ async def generate(server, *requests):
     return await asyncio.gather(*map(server.generate, requests))
 
 
-async def update(server, parcels, version, checksums):
+async def update(server, buckets, version, checksums):
     await server.pause()
     await server.begin_update()
-    for parcel in parcels:
-        await server.receive(parcel)
+    for bucket in buckets:
+        await server.receive(bucket)
     return await server.commit(version, checksums)
 
 
@@ -114,14 +114,14 @@ async def cancel(server):
     return task.cancelled(), await server._engine.reset_prefix_cache()
 
 
-async def update_asleep(server, parcels, version, checksums):
+async def update_asleep(server, buckets, version, checksums):
     await server.sleep()
     dismissed = asyncio.create_task(server.generate(ask()))
     await server.pause()
     await server.begin_update()
     held = asyncio.create_task(server.generate(ask()))
-    for parcel in parcels:
-        await server.receive(parcel)
+    for bucket in buckets:
+        await server.receive(bucket)
     wrong = await server.commit(version, checksums)
     waited = not held.done()
     await server.wake()
@@ -147,7 +147,7 @@ async def kill_core(server):
 
 @dataclass
 class Inline:
-    """Like a real parcel's, its tensors are spoilt when the next one is opened."""
+    """Like a real bucket's, its tensors are spoilt when the next one is opened."""
 
     tensors: list
     opened = ()
@@ -217,8 +217,8 @@ class Served:
 
     def sync(self, weights, sent=None, then=(), by=update):
         tensors = list((weights if sent is None else sent).items())
-        parcels = [Inline(tensors[i : i + 4]) for i in range(0, len(tensors), 4)]  # This divides fused layers.
-        return self.run(by, [*parcels, *then], self.version, {name: checksum(t) for name, t in weights.items()})
+        buckets = [Inline(tensors[i : i + 4]) for i in range(0, len(tensors), 4)]  # This divides fused layers.
+        return self.run(by, [*buckets, *then], self.version, {name: checksum(t) for name, t in weights.items()})
 
     @torch.no_grad()
     def distribution(self, tokens, temperature=1.0):

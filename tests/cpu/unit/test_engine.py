@@ -11,6 +11,7 @@ from rltrain.engines.torch import TorchEngine
 from rltrain.models.loading import inspect_model
 from rltrain.models.paths import watch_routers
 from rltrain.types import Request, Sampling, Segment, StopReason, Trajectory
+from rltrain.weight_sync.transfer import SharedTensors
 
 PROMPTS = [[0, 2, 7, 8, 9, 1, 3], [0, 2, 7, 1, 3], [0, 2, 16, 17, 18, 19, 20, 21, 1, 3]]
 
@@ -202,7 +203,7 @@ def test_late_requests_join_a_long_answer_and_change_no_token(models, family):
         assert completion.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
 
 
-def test_experts_stay_with_their_tokens_when_an_answer_moves_to_another_wave(models):
+def test_experts_stay_with_their_tokens_when_a_response_moves_to_another_batch(models):
     engine, backend = make_engine(models("qwen3_moe"))
     watch_routers(backend.network)
     seen, batch = count_tokens(backend), requests(Sampling(20, record_experts=True), samples=1)
@@ -223,10 +224,10 @@ def test_experts_stay_with_their_tokens_when_an_answer_moves_to_another_wave(mod
 
 def test_tokens_carry_the_synced_version_and_foreign_weights_are_refused(models):
     engine, backend = make_engine(models())
-    engine.accept(backend.send_weights(lambda weights: engine.sender()(weights, 7)), None)
+    SharedTensors(backend.send_weights, engine)(7, None)
     assert generate(engine, requests(Sampling(2), samples=1))[0].versions == [7, 7]
     with pytest.raises(RunStoppedError, match="sampler check failed"):
-        tiny.make_backend(models()).send_weights(lambda weights: engine.sender()(weights, 8))
+        SharedTensors(tiny.make_backend(models()).send_weights, engine)(8, None)
 
 
 def test_broken_weights_fail_every_request_and_hang_none(models):
