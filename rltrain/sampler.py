@@ -7,7 +7,7 @@ from time import perf_counter
 from rltrain.data.order import derive_seed
 from rltrain.errors import AbandonedError
 from rltrain.evaluation.evaluator import Evaluator
-from rltrain.rollout.sources import Source
+from rltrain.rollout.sources import RolloutSource
 from rltrain.runs.health import Health
 from rltrain.runs.recorder import Recorder
 from rltrain.runs.seeding import seeded
@@ -17,7 +17,7 @@ from rltrain.weight_sync.sync import WeightSync
 
 @dataclass
 class Sampler:
-    source: Source
+    source: RolloutSource
     weight_sync: WeightSync
     evaluator: Evaluator | None
     recorder: Recorder

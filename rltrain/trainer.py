@@ -10,7 +10,7 @@ from rltrain.evaluation.evaluator import Evaluator
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.learner import Learner
 from rltrain.learning.rollback import Rollback
-from rltrain.rollout.sources import Source
+from rltrain.rollout.sources import RolloutSource
 from rltrain.rollout.summary import staleness
 from rltrain.runs.health import Health
 from rltrain.runs.recorder import Recorder
@@ -22,7 +22,7 @@ from rltrain.weight_sync.sync import WeightSync
 
 @dataclass
 class Trainer:
-    source: Source
+    source: RolloutSource
     estimator: Estimator
     learner: Learner
     rollback: Rollback

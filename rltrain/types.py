@@ -13,7 +13,7 @@ TokenIds = Sequence[int] | NDArray[np.int32]
 Experts = NDArray[np.int16]
 """[tokens, layers that have a router, top-k]: the experts that each token went to when it was the model's input.
 
-A token's entry is all -1 where nothing was recorded, as for the last of an answer.
+A token's entry is all -1 where nothing was recorded, as for the last of a response.
 """
 Images = tuple[bytes, ...]
 """Image files, such as PNG or JPEG, in the order of their placeholders among the token ids.
@@ -23,10 +23,12 @@ The ids hold every placeholder that the model's processor writes for an image.
 
 
 class StopReason(StrEnum):
+    """Why a response or an episode ended."""
+
     STOP = "stop"
     """The policy sampled an end token or a stop string."""
     LENGTH = "length"
-    """The answer, or the episode's context, was cut off at the token limit."""
+    """The response, or the episode's context, was cut off at the token limit."""
     TURNS = "turns"
     """The episode would have gone on past the limit on turns."""
     TIME = "time"
@@ -46,7 +48,7 @@ class Failure(StrEnum):
 
 @dataclass(frozen=True)
 class Routing:
-    """What a record of experts must fit."""
+    """The shape of a mixture of experts' routing, which a record of experts must fit."""
 
     layers: int
     """Only those that have a router."""
@@ -188,6 +190,8 @@ class Trajectory:
 
 @dataclass(frozen=True)
 class Sampling:
+    """The sampling parameters of a request."""
+
     max_new_tokens: int
     temperature: float = 1.0
     """0 takes the most likely token."""
@@ -198,26 +202,28 @@ class Sampling:
     score_prompt: bool = False
     """Also return the log-probs of the prompt's own tokens, as a teacher does."""
 
-    def stop_reason(self, answer: list[int], decode: Callable[[list[int]], str]) -> StopReason | None:
-        """Whether the answer's last token ends it."""
-        if answer[-1] in self.stop_ids:
+    def stop_reason(self, response: list[int], decode: Callable[[list[int]], str]) -> StopReason | None:
+        """Whether the response's last token ends it."""
+        if response[-1] in self.stop_ids:
             return StopReason.STOP
         for stop in self.stop_strings:
             # A token is at least a byte. One more keeps the leading space, which some tokenizers drop from the first.
-            if stop in decode(answer[-len(stop.encode()) - 1 :]):
+            if stop in decode(response[-len(stop.encode()) - 1 :]):
                 return StopReason.STOP
-        return StopReason.LENGTH if len(answer) >= self.max_new_tokens else None
+        return StopReason.LENGTH if len(response) >= self.max_new_tokens else None
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt for an engine to continue."""
+
     token_ids: list[int]
     sampling: Sampling
     group: int
     """Requests of one group share a prompt, so an engine keeps them together."""
     seed: int
     begun: int = 0
-    """How many of the last `token_ids` are the answer so far, from before an interruption. The limit counts them."""
+    """How many of the last `token_ids` are the response so far, from before an interruption. The limit counts them."""
     images: Images = ()
 
     @property
@@ -228,13 +234,15 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
+    """What an engine sampled for a `Request`."""
+
     token_ids: list[int]
     """What was sampled, up to and including the token that stopped it."""
     logprobs: list[float]
     """Under the distribution that was sampled from, temperature included."""
     versions: list[int]
     stop_reason: StopReason | None
-    """None only from a `Server`, for an answer that `pause` interrupted."""
+    """None only from a `Server`, for a response that `pause` interrupted."""
     cached: int = 0
     """How many of the prompt's tokens were served from the prefix cache."""
     experts: Experts | None = field(default=None, compare=False)

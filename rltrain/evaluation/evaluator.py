@@ -16,7 +16,9 @@ from rltrain.types import Metrics, Sampling, Trajectory
 
 @dataclass(frozen=True)
 class EvalSet:
-    player: EpisodeRunner
+    """One evaluation set's prompts, and how they are sampled and judged."""
+
+    runner: EpisodeRunner
     prompts: Sequence[TokenizedPrompt]
     sampling: Sampling
     samples: int = 1
@@ -27,6 +29,8 @@ class EvalSet:
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Samples and scores every evaluation set, with the same seeds at each evaluation."""
+
     sets: Mapping[str, EvalSet]
     seed: int
 
@@ -34,22 +38,20 @@ class Evaluator:
         metrics: Metrics = {}
         answers = []
         for name, given in self.sets.items():
-            player, prompts = given.player, given.prompts
-            episodes = player.play(prompts, given.samples, given.sampling, derive_seed(self.seed, "eval", name), tick)
-            values = _measure(given, [episode.trajectory for episode in episodes])
-            metrics |= {f"eval/{name}/{key}": value for key, value in values.items()}
-            for episode in episodes:
-                prompt = prompts[episode.trajectory.group]
+            seed = derive_seed(self.seed, "eval", name)
+            trajectories = given.runner.run(given.prompts, given.samples, given.sampling, seed, tick)
+            metrics |= {f"eval/{name}/{key}": value for key, value in _measure(given, trajectories).items()}
+            for trajectory in trajectories:
+                prompt, decode = given.prompts[trajectory.group], given.runner.chat.decode
                 question = prompt.task.messages[-1]["content"]
-                said = name, prompt.row, question, episode.response
-                answers.append(of_episode(*said, episode.trajectory, len(prompt.messages), player.chat.decode))
+                answers.append(of_episode(name, question, trajectory, len(prompt.messages), decode))
         return metrics, answers
 
 
 def _measure(given: EvalSet, trajectories: Sequence[Trajectory]) -> Metrics:
-    """Answers to one prompt are not independent, so each prompt gives one value to each estimate.
+    """Responses to one prompt are not independent, so each prompt gives one value to each estimate.
 
-    Every answer counts. One without a score counts as the set's lowest, and at most 0, so that no failure is a gain.
+    Every response counts. One without a score counts as the set's lowest, and at most 0, so that no failure is a gain.
     """
     earned = [trajectory.reward for trajectory in trajectories if trajectory.reward is not None]
     worst = min([0.0, *earned])
@@ -73,7 +75,7 @@ def _measure(given: EvalSet, trajectories: Sequence[Trajectory]) -> Metrics:
 
 
 def _repeats(prompts: Sequence[TokenizedPrompt]) -> list[list[int]]:
-    """The places of each distinct problem. Rows without an answer may differ in what only the environment knows."""
+    """Each distinct problem's places. Rows with no reference answer may differ in what the environment knows."""
     places: dict[object, list[int]] = {}
     for place, prompt in enumerate(prompts):
         key = place if prompt.task.answer is None else (prompt.env, fingerprint([prompt]))

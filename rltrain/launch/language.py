@@ -30,7 +30,7 @@ from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent
 from rltrain.rollout.filter_process import FilterProcess
 from rltrain.rollout.filters import Filter, varied
-from rltrain.rollout.sources import AheadSource, LiveSource, SavedSource, Source
+from rltrain.rollout.sources import AheadSource, LiveSource, RolloutSource, SavedSource
 from rltrain.runs import atomic, rollout_files
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.display import excerpt
@@ -188,7 +188,7 @@ class Job:
             eval_every=config.eval.every,
         )
 
-    def _source(self, parts: Parts) -> Source:
+    def _source(self, parts: Parts) -> RolloutSource:
         rollout, chat = self._config.rollout, self._prompts.chat
         if rollout.load:
             return SavedSource(Path(rollout.load), self._prompts.model.vocabulary, self._routing)
@@ -198,7 +198,7 @@ class Job:
             rollout.max_new_tokens, rollout.temperature, chat.stop_ids, tuple(rollout.stop), rollout.routing_replay
         )
         source = LiveSource(
-            player=player,
+            runner=player,
             prompts=self._prompts.train,
             order=self._course.order,
             group_size=rollout.group_size,

@@ -11,48 +11,49 @@ from rltrain.types import Completion, Segment
 
 
 @dataclass(frozen=True)
-class Turn:
-    """What the engine is to read."""
+class TurnInput:
+    """What the engine reads for one turn, and the segment that this continues, if any."""
 
     rendered: Rendered
     token_ids: list[int]
     continues: Segment | None
     place: int
-    """Of its answer among the messages."""
+    """Of its response among the messages."""
 
 
 @dataclass(frozen=True)
 class _Text:
-    """What a segment says."""
+    """A segment as text, to compare with what the chat template renders later."""
 
     prompt: str
-    answer: str
+    response: str
     """The last one, without its end, and escaped as `prompt` is."""
     end_text: str
     """What was sampled after it, where the template ends a turn with text and not with a token."""
     place: int
 
     def is_extended_in(self, messages: list[Message]) -> bool:
-        """Whether the agent has added to the answer, which would then go on past its end token."""
+        """Whether the agent has added to the response, which would then go on past its end token."""
         said = (messages[self.place].get("content") or "").strip() if self.place < len(messages) else ""
-        answer = unescape(self.answer).strip()
-        return said.startswith(answer) and said != answer
+        response = unescape(self.response).strip()
+        return said.startswith(response) and said != response
 
     def rest_of(self, text: str) -> str | None:
-        """None if `text` says otherwise. Templates trim or pad an answer, which does not count."""
+        """None if `text` says otherwise. Templates trim or pad a response, which does not count."""
         after = text.removeprefix(self.prompt).lstrip()
-        if not (text.startswith(self.prompt) and after.startswith(self.answer.strip())):
+        if not (text.startswith(self.prompt) and after.startswith(self.response.strip())):
             return None
-        rest = after.removeprefix(self.answer.strip())
+        rest = after.removeprefix(self.response.strip())
         if self.end_text:
             rest, end = rest.lstrip(), self.end_text.lstrip()
             return rest.removeprefix(end) if rest.startswith(end) else None
-        return rest.removeprefix(self.answer[len(self.answer.rstrip()) :])
+        return rest.removeprefix(self.response[len(self.response.rstrip()) :])
 
 
 class Context:
-    """A turn continues a segment if its rendered text begins with all that the segment says. Only the rest is encoded.
+    """The segments of one episode, built turn by turn.
 
+    A turn continues a segment if its rendered text begins with all that the segment says. Only the rest is encoded.
     Otherwise the template or the agent has rewritten the past, and the turn starts a segment in which it is all given.
     """
 
@@ -63,19 +64,21 @@ class Context:
         self._sampled: dict[str, str] = {}
         """From each response as it was written to its escaped form."""
 
-    def prepare(self, messages: list[Message], tools: Schemas) -> Turn:
+    def prepare(self, messages: list[Message], tools: Schemas) -> TurnInput:
         chat, rendered = self._chat, self._chat.render(messages, tools, self._sampled)
-        for segment, text in sorted(zip(self.segments, self._texts, strict=True), key=lambda x: -len(x[0].token_ids)):
+        longest_first = sorted(zip(self.segments, self._texts, strict=True), key=lambda pair: -len(pair[0].token_ids))
+        for segment, text in longest_first:
             rest, last = text.rest_of(rendered.text), int(segment.token_ids[-1])
             ended = last in chat.stop_ids
             if not rest or last in chat.reserved_ids or (ended and text.is_extended_in(messages)):
                 continue
             if rendered.images[: len(segment.images)] == segment.images:
                 token_ids = segment.token_ids.tolist() + chat.tokenize_rest(rest, ended)
-                return Turn(rendered, token_ids, segment, len(messages))
-        return Turn(rendered, chat.tokenize(rendered.text), None, len(messages))
+                return TurnInput(rendered, token_ids, segment, len(messages))
+        return TurnInput(rendered, chat.tokenize(rendered.text), None, len(messages))
 
-    def record(self, turn: Turn, completion: Completion) -> None:
+    def record(self, turn: TurnInput, completion: Completion) -> str:
+        """Adds what was sampled for the turn, and returns it as it was written."""
         segment = completion.segment(turn.token_ids, turn.rendered.images)
         chat, ids = self._chat, completion.token_ids
         written = chat.written(ids)
@@ -88,6 +91,7 @@ class Context:
             self._texts.append(text)
         else:
             self.segments[place], self._texts[place] = _joined(self.segments[place], segment), text
+        return written
 
 
 def _joined(old: Segment, new: Segment) -> Segment:

@@ -1,10 +1,9 @@
-"""Plays prompts against an engine and scores the answers."""
+"""Runs episodes on an engine and scores them."""
 
 import logging
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.data.order import derive_seed
@@ -21,17 +20,11 @@ from rltrain.types import Failure, Request, Sampling, StopReason, Trajectory
 
 log = logging.getLogger(__name__)
 
-_IN_PLAY = "while it was played, "
-
-
-class Episode(NamedTuple):
-    trajectory: Trajectory
-    response: str
-    failure_detail: str
+_DURING_EPISODE = "while it ran, "
 
 
 @dataclass
-class _Played:
+class _Finished:
     """An episode that is over, while its group may not be."""
 
     trajectory: Trajectory
@@ -43,6 +36,8 @@ class _Played:
 
 @dataclass(frozen=True)
 class EpisodeRunner:
+    """Turns prompts into scored trajectories: an agent runs each episode on the engine, and the rewards score it."""
+
     engine: Engine
     chat: Chat
     agent: Agent
@@ -54,58 +49,58 @@ class EpisodeRunner:
     """Whether the environment scores an episode even if the rollout function returns a reward."""
     total_steps: int = 0
 
-    def play(
+    def run(
         self,
         prompts: Sequence[TokenizedPrompt],
         samples: int,
         sampling: Sampling,
         seed: int,
         tick: Tick = lambda: None,
-    ) -> list[Episode]:
+    ) -> list[Trajectory]:
         """`samples` episodes for each prompt, in order. Each runs at its own pace."""
         groups = [self._group(prompt, group, samples, sampling, seed) for group, prompt in enumerate(prompts)]
-        played = run_all(groups, tick)
-        earned = [[item.outcome.score for item in group if item.outcome.score is not None] for group in played]
+        finished = run_all(groups, tick)
+        earned = [[item.outcome.score for item in group if item.outcome.score is not None] for group in finished]
         # Where a whole group has failed, 0 could be the best reward of the batch, which a critic would see.
         batch = [score for scores in earned for score in scores]
-        episodes = [
-            self._settle(item, worst=min([0.0, *(scores or batch)]))
-            for group, scores in zip(played, earned, strict=True)
-            for item in group
-        ]
+        for group, scores in zip(finished, earned, strict=True):
+            worst = min([0.0, *(scores or batch)])
+            for item in group:
+                self._set_reward(item, worst)
+        episodes = [item for group in finished for item in group]
         _warn_of_failures(episodes)
-        return episodes
+        return [item.trajectory for item in episodes]
 
     async def _group(
         self, prompt: TokenizedPrompt, group: int, samples: int, sampling: Sampling, seed: int
-    ) -> list[_Played]:
+    ) -> list[_Finished]:
         seeds = [derive_seed(seed, group, prompt.row, sample) for sample in range(samples)]
-        played = await gather([self._episode(prompt, group, sampling, own) for own in seeds])
-        if scored := [item for item in played if item.scored]:
+        finished = await gather([self._episode(prompt, group, sampling, own) for own in seeds])
+        if scored := [item for item in finished if item.scored]:
             outcomes = await self.rewards.finish([item.call for item in scored], [item.outcome for item in scored])
             for item, outcome in zip(scored, outcomes, strict=True):
                 item.outcome = outcome
-        return played
+        return finished
 
-    async def _episode(self, prompt: TokenizedPrompt, group: int, sampling: Sampling, seed: int) -> _Played:
-        def question(ending: Ending) -> RewardCall | None:
-            is_open = ending.policy.last is not None and self._given(ending) is None
-            return self._call(prompt, ending, seed) if is_open else None
+    async def _episode(self, prompt: TokenizedPrompt, group: int, sampling: Sampling, seed: int) -> _Finished:
+        def pending_call(ending: Ending) -> RewardCall | None:
+            is_open = ending.policy.last is not None and self._preset_outcome(ending) is None
+            return self._reward_call(prompt, ending, seed) if is_open else None
 
         policy = Policy(self.engine, self.chat, sampling, self.limits, group, seed)
-        ending = await self.agent.play(policy, prompt, derive_seed(seed, "agent"), question)
-        policy, call = ending.policy, self._call(prompt, ending, seed)
+        ending = await self.agent.play(policy, prompt, derive_seed(seed, "agent"), pending_call)
+        policy, call = ending.policy, self._reward_call(prompt, ending, seed)
         if policy.last is None:
-            return await self._unplayed(prompt, group, sampling, ending, call)
-        segments, given = policy.context.segments, self._given(ending)
+            return await self._without_response(prompt, group, sampling, ending, call)
+        segments, preset = policy.context.segments, self._preset_outcome(ending)
         trajectory = Trajectory(
             segments, None, policy.stop_reason, group, prompt.row, None, ending.counts, call.response
         )
-        if given:
-            return _Played(trajectory, call, given, given.final)
-        return _Played(trajectory, call, await self.rewards.score(call, ending.env_score), True)
+        if preset:
+            return _Finished(trajectory, call, preset, preset.final)
+        return _Finished(trajectory, call, await self.rewards.score(call, ending.env_score), True)
 
-    def _call(self, prompt: TokenizedPrompt, ending: Ending, seed: int) -> RewardCall:
+    def _reward_call(self, prompt: TokenizedPrompt, ending: Ending, seed: int) -> RewardCall:
         policy = ending.policy
         task, seed = replace(prompt.task, transcript=policy.transcript), derive_seed(seed, "reward")
         if policy.last is None:
@@ -117,53 +112,53 @@ class EpisodeRunner:
         cut_off, step = policy.stop_reason.cut_off, int(last.versions.max())
         return RewardCall(response, task, seed, prompt.env, tokens, ids, start, cut_off, step, self.total_steps)
 
-    def _given(self, ending: Ending) -> Outcome | None:
+    def _preset_outcome(self, ending: Ending) -> Outcome | None:
         """The outcome of an episode that is not for the reward to score."""
         if ending.failure:
-            return replace(ending.failure, detail=_IN_PLAY + ending.failure.detail)
+            return replace(ending.failure, detail=_DURING_EPISODE + ending.failure.detail)
         on_truncated = self.config.on_truncated
-        # In an evaluation, leaving out the answers that ran on would flatter the model.
+        # In an evaluation, leaving out the responses that ran on would flatter the model.
         is_scored = on_truncated == "score" or (self.evaluating and on_truncated == "drop")
         if ending.policy.stop_reason.cut_off and not is_scored:
-            return Outcome(_fixed(on_truncated))
+            return Outcome(_fixed_reward(on_truncated))
         return ending.result if isinstance(ending.result, Outcome) and not self.env_alone else None
 
-    async def _unplayed(
+    async def _without_response(
         self, prompt: TokenizedPrompt, group: int, sampling: Sampling, end: Ending, call: RewardCall
-    ) -> _Played:
-        """An episode in which the policy never answered still has to be counted, and a trajectory needs a token."""
+    ) -> _Finished:
+        """An episode in which the policy never responded still has to be counted, and a trajectory needs a token."""
         given, images = prompt.token_ids.tolist(), self.chat.render(prompt.messages).images
         request = Request(given, replace(sampling, max_new_tokens=1), group, call.seed, images=images)
         segment = (await self.engine.generate(request)).segment(given, images)
-        late = Outcome(failure=Failure.TIMEOUT, detail="agent.timeout_s passed before any answer")
+        late = Outcome(failure=Failure.TIMEOUT, detail="agent.timeout_s passed before any response")
         cause = end.failure or (late if end.timed_out else Outcome(failure=Failure.ERROR, detail="nothing was sampled"))
         failure, detail = cause.failure, cause.detail
         trajectory = Trajectory([segment], None, StopReason.STOP, group, prompt.row, failure)
-        return _Played(trajectory, call, Outcome(detail=_IN_PLAY + detail), False)
+        return _Finished(trajectory, call, Outcome(detail=_DURING_EPISODE + detail), False)
 
-    def _settle(self, played: _Played, worst: float) -> Episode:
+    def _set_reward(self, finished: _Finished, worst: float) -> None:
         """An evaluation leaves a failure without a reward, and makes up for it over its whole set."""
-        trajectory, outcome, env = played.trajectory, played.outcome, played.call.env
+        trajectory, outcome, env = finished.trajectory, finished.outcome, finished.call.env
         trajectory.reward = outcome.score
         if outcome.failure:
             setting = self.config.on_timeout if outcome.failure is Failure.TIMEOUT else self.config.on_error
-            penalty = worst if setting == "worst" and not self.evaluating else _fixed(setting)
+            penalty = worst if setting == "worst" and not self.evaluating else _fixed_reward(setting)
             trajectory.failure, trajectory.reward = outcome.failure, None if outcome.excused else penalty
         trajectory.reward_parts = outcome.parts | trajectory.reward_parts
         counted = worst if self.evaluating and trajectory.reward is None else trajectory.reward
         if self.agent.script.mixed and not self.env_alone and counted is not None:
             trajectory.reward_parts[f"env/{env if env and ':' not in env else 'default'}"] = counted
-        return Episode(trajectory, played.call.response, outcome.detail)
 
 
-def _warn_of_failures(episodes: Sequence[Episode]) -> None:
+def _warn_of_failures(episodes: Sequence[_Finished]) -> None:
     kinds = [(Failure.TIMEOUT, "timed out"), (Failure.ERROR, "failed"), (None, "failed in a term of weight 0")]
     for failure, what in kinds:
-        if failed := [e for e in episodes if e.failure_detail and e.trajectory.failure is failure]:
-            first = f"row {failed[0].trajectory.row}: {failed[0].failure_detail}"
-            who = "The episode" if failed[0].failure_detail.startswith(_IN_PLAY) else "The reward"
-            log.warning(f"{who} {what} on {len(failed)} of {len(episodes)} answers. The first was for {first}")
+        if failed := [e for e in episodes if e.outcome.detail and e.trajectory.failure is failure]:
+            row, detail = failed[0].trajectory.row, failed[0].outcome.detail
+            who = "The episode" if detail.startswith(_DURING_EPISODE) else "The reward"
+            count = f"{len(failed)} of {len(episodes)} responses"
+            log.warning(f"{who} {what} on {count}. The first was for row {row}: {detail}")
 
 
-def _fixed(setting: str | float) -> float | None:
+def _fixed_reward(setting: str | float) -> float | None:
     return None if isinstance(setting, str) else setting

@@ -19,11 +19,10 @@ from rltrain.user_code.function import RaisedError, UserFunction
 
 @dataclass(frozen=True)
 class Group:
-    """The scored answers to one prompt. There is at least one."""
+    """The scored trajectories of one prompt, as a filter judges them. There is at least one."""
 
     task: Task
     trajectories: Sequence[Trajectory]
-    responses: Sequence[str]
 
 
 Filter = Callable[[Group], bool]
@@ -32,7 +31,7 @@ Filter = Callable[[Group], bool]
 _OFFERED: dict[str, Callable[[Group], Any]] = {
     "rewards": lambda group: [trajectory.reward for trajectory in group.trajectories],
     "parts": lambda group: [dict(trajectory.reward_parts) for trajectory in group.trajectories],
-    "responses": lambda group: list(group.responses),
+    "responses": lambda group: [trajectory.response for trajectory in group.trajectories],
     "trajectories": lambda group: [with_lists(trajectory) for trajectory in group.trajectories],
     "messages": lambda group: deepcopy(group.task.messages),
     "answer": lambda group: deepcopy(group.task.answer),

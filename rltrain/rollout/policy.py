@@ -12,16 +12,18 @@ from rlgym.text.tools.calls import ToolCall
 from rltrain.data.order import derive_seed
 from rltrain.engines.protocol import Engine
 from rltrain.models.chat import Chat
-from rltrain.rollout.context import Context, Turn
+from rltrain.rollout.context import Context, TurnInput
 from rltrain.rollout.remote_policy import LimitError, Reply
 from rltrain.types import Completion, Request, Sampling, StopReason
 
 
 @dataclass(frozen=True)
 class Limits:
+    """How far one episode may go."""
+
     turns: int = 1
     tokens: int | None = None
-    """Of any one context, with its answer."""
+    """Of any one context, with its response."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,12 @@ class Draft:
 
     reply: Reply
     messages: list[Message]
-    turn: Turn
+    turn: TurnInput
     completion: Completion
 
 
 class Policy:
-    """Make it, and use it, on the loop that samples."""
+    """One episode's access to the engine, and its record of turns. Make it, and use it, on the loop that samples."""
 
     def __init__(self, engine: Engine, chat: Chat, sampling: Sampling, limits: Limits, group: int, seed: int) -> None:
         self._engine, self._chat, self._sampling, self._limits = engine, chat, sampling, limits
@@ -128,8 +130,8 @@ class Policy:
     def accept(self, draft: Draft) -> Reply:
         """The agent has received it, so it is trained on."""
         reply = self.last = draft.reply
-        self.context.record(draft.turn, draft.completion)
-        self._written[_identity(len(draft.messages), reply.message)] = self._chat.written(draft.completion.token_ids)
+        written = self.context.record(draft.turn, draft.completion)
+        self._written[_identity(len(draft.messages), reply.message)] = written
         self.transcript = [*draft.messages, dict(reply.message)]
         return reply
 
@@ -147,7 +149,7 @@ class Policy:
         return self._completions[key]
 
     async def _read(
-        self, completion: Completion, turn: Turn, number: int, stops: tuple[str, ...], has_tools: bool
+        self, completion: Completion, turn: TurnInput, number: int, stops: tuple[str, ...], has_tools: bool
     ) -> Reply:
         assert completion.stop_reason
         text = self._chat.response_text(completion.token_ids, stops, turn.token_ids)

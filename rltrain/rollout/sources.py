@@ -14,7 +14,7 @@ from rltrain.data.large import LazyPrompts
 from rltrain.data.order import Order, derive_seed
 from rltrain.data.prompts import TokenizedPrompt
 from rltrain.errors import AbandonedError, InputError
-from rltrain.rollout.episodes import Episode, EpisodeRunner
+from rltrain.rollout.episodes import EpisodeRunner
 from rltrain.rollout.event_loop import TICK_S, Tick
 from rltrain.rollout.filters import Filter, Group
 from rltrain.rollout.summary import summarize
@@ -24,7 +24,9 @@ from rltrain.user_code import deadlines
 
 
 @dataclass(frozen=True)
-class Collected:
+class Rollouts:
+    """One step's trajectories, and their metrics."""
+
     trajectories: list[Trajectory]
     """What is saved. Where a filter kept nothing, the step's own batch without its rewards."""
     metrics: Metrics
@@ -37,13 +39,17 @@ class Collected:
         return [] if self.metrics.get("filter/groups") == 0 else self.trajectories
 
 
-class Source(Protocol):
-    def collect(self, step: int, tick: Tick) -> Collected: ...
+class RolloutSource(Protocol):
+    """What the training loop gets each step's rollouts from."""
+
+    def collect(self, step: int, tick: Tick) -> Rollouts: ...
 
 
 @dataclass(frozen=True)
 class LiveSource:
-    player: EpisodeRunner
+    """Samples each step's batch from the policy. With a filter, it samples more prompts for the groups rejected."""
+
+    runner: EpisodeRunner
     prompts: Sequence[TokenizedPrompt]
     order: Order
     group_size: int
@@ -52,7 +58,7 @@ class LiveSource:
     filter: Filter | None = None
     max_oversampling: float = 1.0
 
-    def collect(self, step: int, tick: Tick) -> Collected:
+    def collect(self, step: int, tick: Tick) -> Rollouts:
         rows, seed = self.order.batch(step), derive_seed(self.order.seed, "step", step)
         prompts = [self.prompts[index] for index in rows]
         counts: Metrics = {}
@@ -60,7 +66,7 @@ class LiveSource:
             counts["data/replaced_rows"] = sum(prompt.row != row for prompt, row in zip(prompts, rows, strict=True))
         own, passed = self._round(prompts, seed, tick)
         if self.filter is None:
-            return Collected(own, summarize(own) | counts)
+            return Rollouts(own, summarize(own) | counts)
         wanted = sampled = len(rows)
         most = int(round(self.max_oversampling * wanted, 6))  # 1.15 * 100 is just under 115.
         spares, rounds = self.order.spares(step), 1
@@ -68,8 +74,8 @@ class LiveSource:
         while len(passed) < wanted and sampled < most:
             count = _round_size(wanted - len(passed), len(passed) / sampled, most - sampled)
             prompts = [self.prompts[index] for index in islice(spares, count)]
-            played, more = self._round(prompts, derive_seed(seed, "round", rounds), tick)
-            replacements += played
+            extra, more = self._round(prompts, derive_seed(seed, "round", rounds), tick)
+            replacements += extra
             passed += more
             sampled, rounds = sampled + count, rounds + 1
         groups = passed[:wanted]
@@ -83,30 +89,28 @@ class LiveSource:
         }
         kept = [replace(trajectory, group=number) for number, group in enumerate(groups) for trajectory in group]
         trained = {id(trajectory) for group in groups for trajectory in group}
-        everything = [*own, *replacements]
-        starts = range(0, len(everything), self.group_size)
-        rejected = [everything[i : i + self.group_size] for i in starts if id(everything[i]) not in trained]
-        return Collected(kept or [replace(trajectory, reward=None) for trajectory in own], metrics, rejected)
+        rejected = [group for group in self._groups(own + replacements) if id(group[0]) not in trained]
+        return Rollouts(kept or [replace(trajectory, reward=None) for trajectory in own], metrics, rejected)
 
     def _round(
         self, prompts: list[TokenizedPrompt], seed: int, tick: Tick
     ) -> tuple[list[Trajectory], list[list[Trajectory]]]:
         """Every trajectory, and the groups that pass the filter."""
-        episodes, draw = self.player.play(prompts, self.group_size, self.sampling, seed, tick), random.Random(seed)
-        groups: list[list[Episode]] = [[] for _ in prompts]
-        for episode in episodes:
-            if self.reward_noise:
-                episode = episode._replace(trajectory=_with_noise(episode.trajectory, draw.gauss(0, self.reward_noise)))
-            groups[episode.trajectory.group].append(episode)
-        passed = [group for prompt, group in zip(prompts, groups, strict=True) if self._passes(prompt, group)]
-        return [e.trajectory for group in groups for e in group], [[e.trajectory for e in group] for group in passed]
+        trajectories = self.runner.run(prompts, self.group_size, self.sampling, seed, tick)
+        if self.reward_noise:
+            draw = random.Random(seed)
+            trajectories = [_with_noise(trajectory, draw.gauss(0, self.reward_noise)) for trajectory in trajectories]
+        groups = zip(prompts, self._groups(trajectories), strict=True)
+        return trajectories, [group for prompt, group in groups if self._passes(prompt, group)]
 
-    def _passes(self, prompt: TokenizedPrompt, episodes: list[Episode]) -> bool:
+    def _groups(self, trajectories: list[Trajectory]) -> list[list[Trajectory]]:
+        return [trajectories[start : start + self.group_size] for start in range(0, len(trajectories), self.group_size)]
+
+    def _passes(self, prompt: TokenizedPrompt, group: list[Trajectory]) -> bool:
         if self.filter is None:
             return True
-        scored = [episode for episode in episodes if episode.trajectory.reward is not None]
-        group = Group(prompt.task, [e.trajectory for e in scored], [e.response for e in scored])
-        return bool(scored) and self.filter(group)
+        scored = [trajectory for trajectory in group if trajectory.reward is not None]
+        return bool(scored) and self.filter(Group(prompt.task, scored))
 
 
 def _round_size(missing: int, share: float, most: int) -> int:
@@ -129,13 +133,13 @@ class AheadSource:
     gets the nth batch, so a checkpoint needs no record of what was in flight: a resumed run samples it again.
     """
 
-    def __init__(self, source: Source, staleness: int, steps: int) -> None:
+    def __init__(self, source: RolloutSource, staleness: int, steps: int) -> None:
         self._source, self._staleness, self._steps = source, staleness, steps
         self._threads = ThreadPoolExecutor(staleness + 1, thread_name_prefix="rollout")
-        self._batches: dict[int, Future[Collected]] = {}
+        self._batches: dict[int, Future[Rollouts]] = {}
         self._closed = threading.Event()
 
-    def collect(self, step: int, tick: Tick) -> Collected:
+    def collect(self, step: int, tick: Tick) -> Rollouts:
         for ahead in range(step, min(step + self._staleness, self._steps) + 1):
             if ahead not in self._batches:
                 self._batches[ahead] = self._threads.submit(self._sample, ahead)
@@ -148,7 +152,7 @@ class AheadSource:
         self._closed.set()
         self._threads.shutdown()
 
-    def _sample(self, step: int) -> Collected:
+    def _sample(self, step: int) -> Rollouts:
         with deadlines.abandoning_when(self._closed.is_set):
             return self._source.collect(step, self._unless_closed)
 
@@ -159,15 +163,17 @@ class AheadSource:
 
 @dataclass(frozen=True)
 class SavedSource:
+    """Reads each step's batch from the rollout files of an earlier run."""
+
     folder: Path
     vocabulary: int
     routing: Routing | None = None
     """The model's, if experts are replayed."""
 
-    def collect(self, step: int, tick: Tick) -> Collected:
+    def collect(self, step: int, tick: Tick) -> Rollouts:
         path = rollout_files.path_for(self.folder, step)
         trajectories = rollout_files.read(path, self.routing)
         ids = [segment.token_ids for trajectory in trajectories for segment in trajectory.segments]
         if any(own.min() < 0 or own.max() >= self.vocabulary for own in ids):
             raise InputError(f"{path} has token ids outside the model's {self.vocabulary}. Another model sampled it.")
-        return Collected(trajectories, summarize(trajectories) | rollout_files.read_metrics(path))
+        return Rollouts(trajectories, summarize(trajectories) | rollout_files.read_metrics(path))

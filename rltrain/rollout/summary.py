@@ -12,7 +12,7 @@ from rltrain.types import Failure, Metrics, StopReason, Trajectory
 _TAKEN = {"mean", "std", "tied_groups", "unscored", "timeouts", "errors", "truncated", "reward", "tokens"}
 _TAKEN |= {"reward_low", "reward_high", "dropped"}
 _NOT_EARNED = ("tools/", "env/", LENGTH_PENALTY)
-"""Parts that the run adds, and which a failed answer either has or has no share in."""
+"""Parts that the run adds, and which a failed response either has or has no share in."""
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -31,7 +31,7 @@ def parts(trajectories: Sequence[Trajectory], missed: Sequence[Trajectory]) -> M
 
 
 def faults(trajectories: Sequence[Trajectory]) -> Metrics:
-    """How many answers went wrong in each way."""
+    """How many responses went wrong in each way."""
     return {
         "unscored": sum(t.reward is None for t in trajectories),
         "dropped": sum(t.reward is None and t.failure is not None for t in trajectories),
@@ -48,6 +48,7 @@ def cut_offs(trajectories: Sequence[Trajectory]) -> Metrics:
 
 
 def shape(trajectories: Sequence[Trajectory]) -> Metrics:
+    """An episode's mean number of turns and of segments."""
     return {
         "episode/turns": mean(trajectory.turns for trajectory in trajectories),
         "episode/segments": mean(len(trajectory.segments) for trajectory in trajectories),

@@ -25,14 +25,12 @@ class Answer(NamedTuple):
     """All that the policy read and wrote. Empty where the question and the response are all there was."""
 
 
-def of_episode(
-    dataset: str, row: int, question: str, response: str, trajectory: Trajectory, messages: int, decode: Decode
-) -> Answer:
+def of_episode(dataset: str, question: str, trajectory: Trajectory, messages: int, decode: Decode) -> Answer:
     """`messages` is how many the prompt has."""
     is_bare = messages == trajectory.turns == 1 and "tools/calls" not in trajectory.reward_parts
     said = [] if is_bare else turns.of(trajectory, decode)
     ending = trajectory.reward, trajectory.stop_reason, trajectory.failure
-    return Answer(dataset, row, question, redact(response), *ending, said)
+    return Answer(dataset, trajectory.row, question, redact(trajectory.response), *ending, said)
 
 
 def write(folder: Path, step: int, answers: Sequence[Answer]) -> None:

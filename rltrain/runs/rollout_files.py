@@ -38,7 +38,7 @@ _OPTIONAL = {
 _PER_TOKEN = ("token_ids", "loss_mask", "logprobs", "versions", "token_rewards")
 # A reader holds a row group's experts in one array, whose length must fit 32 bits.
 _ROWS_WITH_EXPERTS = 32
-# While a column's dictionary stays below this, the file holds a picture once, however many answers saw it.
+# While a column's dictionary stays below this, the file holds a image once, however many responses saw it.
 _DICTIONARY_BYTES = 2**29
 
 
@@ -73,13 +73,13 @@ def write(
     metadata = {"format_version": str(FORMAT_VERSION), "temperature": repr(temperature)}
     schema = pa.schema(_REQUIRED | _OPTIONAL, metadata | ({"metrics": json.dumps(metrics)} if metrics else {}))
     table, group = pa.Table.from_pylist(rows, schema), None
-    if pictured := any(row["images"] for row in rows):
+    if has_images := any(row["images"] for row in rows):
         table = table.append_column("images", pa.array([row["images"] for row in rows], pa.list_(pa.large_binary())))
     if shape := next((row["experts"].shape[1:] for row in rows if row["experts"] is not None), None):
         column = pa.chunked_array([_experts_cell(row["experts"], *shape) for row in rows])
         table, group = table.append_column("experts", column), _ROWS_WITH_EXPERTS
     with atomic.staged(path) as partial:
-        limit = _DICTIONARY_BYTES if pictured else None
+        limit = _DICTIONARY_BYTES if has_images else None
         pq.write_table(table, partial, row_group_size=group, compression="zstd", dictionary_pagesize_limit=limit)
 
 
@@ -210,7 +210,7 @@ def _rows(path: Path, routing: Routing | None) -> Iterator[dict[str, Any]]:
 def read(path: Path, routing: Routing | None = None) -> list[Trajectory]:
     """Experts are read only for a `routing`, which they must fit."""
     trajectories: dict[int, Trajectory] = {}
-    pictures: dict[bytes, bytes] = {}
+    seen: dict[bytes, bytes] = {}
     with _reading(path):
         for number, row in enumerate(_rows(path, routing)):
             if row["reward"] is not None and not math.isfinite(row["reward"]):
@@ -220,14 +220,14 @@ def read(path: Path, routing: Routing | None = None) -> list[Trajectory]:
             new = Trajectory(
                 [], row["reward"], StopReason(row["stop_reason"]), int(row["group"]), row["row"], failure, parts
             )
-            trajectories.setdefault(row["trajectory"], new).segments.append(_segment(number, row, pictures))
+            trajectories.setdefault(row["trajectory"], new).segments.append(_segment(number, row, seen))
         if not trajectories:
             raise ValueError("it has no rows")
     return list(trajectories.values())
 
 
-def _segment(number: int, row: dict[str, Any], pictures: dict[bytes, bytes]) -> Segment:
-    """`pictures` lets segments share one copy of each."""
+def _segment(number: int, row: dict[str, Any], seen: dict[bytes, bytes]) -> Segment:
+    """`seen` lets segments share one copy of each image."""
     arrays, mask, images = [row.get(name) for name in _PER_TOKEN], row["loss_mask"], row.get("images") or ()
     if any(len(values) != len(mask) for values in arrays if values is not None):
         raise ValueError(f"the lists of row {number} differ in length or have gaps")
@@ -235,7 +235,7 @@ def _segment(number: int, row: dict[str, Any], pictures: dict[bytes, bytes]) -> 
         raise ValueError(f"row {number} should start with a prompt and hold a sampled token")
     if not all(isinstance(image, bytes) for image in images):
         raise ValueError(f"the images of row {number} should be the bytes of image files")
-    shared = tuple(pictures.setdefault(image, image) for image in images)
+    shared = tuple(seen.setdefault(image, image) for image in images)
     return Segment(
         row["token_ids"], mask, row["logprobs"], row["versions"], row.get("token_rewards"), row.get("experts"), shared
     )

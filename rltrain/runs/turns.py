@@ -21,7 +21,7 @@ MAX_CHARACTERS = 24_000
 """Of a shortened episode, shared among its turns."""
 _MAX_TURNS = 120
 _REPEATED_TAG = re.compile(r"(<[^<>]{1,40}>)\1{3,}")
-"""Such as the placeholders of a picture."""
+"""Such as the placeholders of an image."""
 
 
 def of(trajectory: Trajectory, decode: Decode) -> list[Turn]:

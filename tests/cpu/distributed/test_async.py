@@ -120,7 +120,7 @@ def test_a_frozen_group_answers_with_its_own_model_and_never_changes(base, train
 
 
 def test_no_episode_begins_while_an_engine_that_gets_no_weights_is_loading(train, engines, tmp_path, monkeypatch):
-    loaded, play, seen = tmp_path / "loaded", EpisodeRunner.play, []
+    loaded, play, seen = tmp_path / "loaded", EpisodeRunner.run, []
 
     def load_slowly(server):
         real = server.start
@@ -134,7 +134,7 @@ def test_no_episode_begins_while_an_engine_that_gets_no_weights_is_loading(train
         server.start = start
 
     engines.plant = load_slowly
-    monkeypatch.setattr(EpisodeRunner, "play", lambda *given: seen.append(loaded.exists()) or play(*given))
+    monkeypatch.setattr(EpisodeRunner, "run", lambda *given: seen.append(loaded.exists()) or play(*given))
     train(**{"rollout.only": True, "trainer.steps": 1})
     assert seen == [True]
 

@@ -24,7 +24,6 @@ from rltrain.config.schema.reward import RewardConfig
 from rltrain.config.schema.run import CheckConfig
 from rltrain.data.order import Order, derive_seed
 from rltrain.data.prompts import TokenizedPrompt
-from rltrain.rollout.episodes import Episode
 from rltrain.rollout.filters import load_filter, varied
 from rltrain.rollout.sources import AheadSource, LiveSource
 from rltrain.rollout.summary import summarize
@@ -37,12 +36,12 @@ ROOT = Path(__file__).parents[3]
 
 
 class Scripted:
-    """A player whose rewards are `score(row, sample)`. A `Failure` leaves the answer unscored."""
+    """A runner whose rewards are `score(row, sample)`. A `Failure` leaves the answer unscored."""
 
     def __init__(self, score):
         self.score, self.rounds = score, []
 
-    def play(self, prompts, samples, sampling, seed, tick):
+    def run(self, prompts, samples, sampling, seed, tick):
         self.rounds.append([prompt.row for prompt in prompts])
         return [self.episode(p.row, g, s, seed) for g, p in enumerate(prompts) for s in range(samples)]
 
@@ -50,8 +49,8 @@ class Scripted:
         score = self.score(row, sample)
         reward, failure = (None, score) if isinstance(score, Failure) else (score, None)
         segment = Segment.from_turn([0], [derive_seed(seed, group, sample) % 1000], [-1.0], [0])
-        trajectory = Trajectory([segment], reward, StopReason.STOP, group, row, failure, {"sample": sample})
-        return Episode(trajectory, f"{row}.{sample}", "")
+        parts, response = {"sample": sample}, f"{row}.{sample}"
+        return Trajectory([segment], reward, StopReason.STOP, group, row, failure, parts, response)
 
 
 def make_prompts(count):
@@ -85,14 +84,14 @@ def user_file(code):
 def test_rejected_groups_are_replaced_by_the_first_new_prompts_that_pass():
     live = source(every_third)
     collected = collect(live)
-    asked = [row for rows in live.player.rounds for row in rows]
+    asked = [row for rows in live.runner.rounds for row in rows]
     passing = [row for row in asked if row % 3 == 0]
-    assert live.player.rounds[0] == live.order.batch(1) and len(set(asked)) == len(asked) > 8
+    assert live.runner.rounds[0] == live.order.batch(1) and len(set(asked)) == len(asked) > 8
     assert [(t.group, t.row) for t in collected.kept] == [pair for pair in enumerate(passing[:8]) for _ in range(2)]
     assert {key: value for key, value in collected.metrics.items() if key.startswith("filter/")} == {
         "filter/kept": len(passing) / len(asked),
         "filter/prompts": len(asked),
-        "filter/rounds": len(live.player.rounds),
+        "filter/rounds": len(live.runner.rounds),
         "filter/groups": 8,
         "filter/missing": 0,
     }
@@ -118,7 +117,7 @@ def test_a_batch_fills_in_few_rounds_and_with_little_waste():
 def test_at_the_bound_a_step_trains_on_what_it_kept_and_warns(caplog, bound, most):
     live = source(every_third, rows=900, batch=100, bound=bound)
     collected = collect(live)
-    asked = [row for rows in live.player.rounds for row in rows]
+    asked = [row for rows in live.runner.rounds for row in rows]
     kept = sum(row % 3 == 0 for row in asked)
     assert len(asked) == most and len(collected.kept) == 2 * kept
     health().observe(1, collected.metrics)

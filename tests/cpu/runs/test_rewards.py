@@ -160,7 +160,7 @@ def test_failures_are_counted_and_dropped_or_given_a_fixed_score(train, capsys, 
     assert [(row["row"], row["reward"]) for row in rows if row["failure"] == kind] == [(bad_row, expected)] * 2
     [metrics] = tiny.read_metrics(folder)
     assert (metrics[f"reward/{kind}s"], metrics["reward/unscored"]) == (2, 2 if expected is None else 0)
-    assert f"on 2 of 6 answers. The first was for row {bad_row}" in capsys.readouterr().err
+    assert f"on 2 of 6 responses. The first was for row {bad_row}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("score", 1), ("drop", None), (-2, -2)])

@@ -21,9 +21,9 @@ from rltrain.types import Failure, Sampling
 
 def evaluate(table, prompts=None, **settings):
     """`table` has a list of rewards for each prompt."""
-    player = Scripted(lambda row, sample: table[row][sample])
-    player.chat = SimpleNamespace(decode=str)
-    given = EvalSet(player, prompts or make_prompts(len(table)), Sampling(4, 1.0, (), ()), len(table[0]), **settings)
+    runner = Scripted(lambda row, sample: table[row][sample])
+    runner.chat = SimpleNamespace(decode=str)
+    given = EvalSet(runner, prompts or make_prompts(len(table)), Sampling(4, 1.0, (), ()), len(table[0]), **settings)
     metrics, answers = Evaluator({"e": given}, seed=0).evaluate(lambda: None)
     return {key.removeprefix("eval/e/"): value for key, value in metrics.items()}, metrics, answers
 
