@@ -1,18 +1,13 @@
-"""Parses the command line, calls a command, and turns its errors into messages."""
+"""The command line: it parses, calls and prints, and turns errors into messages. Nothing imports it."""
 
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 import rltrain
 from rltrain.errors import InputError, RltrainError, suggest
 from rltrain.redaction import redact
-
-if TYPE_CHECKING:
-    from rltrain.config.load import AnyConfig
 
 _USAGE = """\
 usage: rltrain train [CONFIG.yaml] [key=value ...]    also: python -m rltrain.main_ppo ...; takes verl's keys too
@@ -35,8 +30,12 @@ examples:
   rltrain train env.id=gymnasium:CartPole-v1
 
 exit status: 0 finished, 1 stopped by a check, 2 bad input, 129, 130 or 143 interrupted, 138 out of time"""
-_COMMANDS = {name: name for name in ("eval", "export", "doctor", "prepare", "video")} | {"report": "report.command"}
-"""Each has a module in `rltrain.tools`, whose `main` takes the arguments."""
+_COMMANDS = {
+    **dict.fromkeys(["train", "rehearse"], "train"),
+    "eval": "eval",
+    **dict.fromkeys(["export", "report", "doctor", "prepare", "video"], "tools"),
+}
+"""The module of this package that has a function of the command's name."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -63,43 +62,12 @@ def _dispatch(arguments: Sequence[str]) -> None:
             print(_USAGE)
         case _ if "--version" in arguments:
             print(f"rltrain {rltrain.__version__}")
-        case ["train", *rest]:
-            if config := _load(rest or ["preset=quickstart"]):
-                from rltrain.launch.train import run
-
-                run(config)
-        case ["rehearse"]:
-            raise InputError("rehearse needs a config: rltrain rehearse CONFIG.yaml [key=value ...]")
-        case ["rehearse", *rest]:
-            if not (config := _load(rest, for_gpus=True)):
-                return
-            if config.kind == "control":
-                raise InputError("rehearse is for language models. Try a control run with trainer.total_env_steps=1.")
-            from rltrain.tools.rehearsal.rehearse import rehearse
-
-            rehearse(config)
         case [command, *rest] if command in _COMMANDS:
-            import_module(f"rltrain.tools.{_COMMANDS[command]}").main(rest)
+            getattr(import_module(f"rltrain.cli.{_COMMANDS[command]}"), command)(rest)
         case ["settings"] | ["settings", "control"]:
             from rltrain.tools import settings
 
             print(settings.render_control() if "control" in arguments else settings.render())
         case _:
-            hint = suggest(arguments[0], {"train", "rehearse", "settings", *_COMMANDS} - {arguments[0]})
+            hint = suggest(arguments[0], {"settings", *_COMMANDS} - {arguments[0]})
             raise InputError(f'"{" ".join(arguments)}" is not a command.{hint} See rltrain --help.')
-
-
-def _load(arguments: Sequence[str], for_gpus: bool = False) -> "AnyConfig | None":
-    """None if the command only asks to see it."""
-    from rltrain.cli import verl
-    from rltrain.compat.verl import is_verl
-    from rltrain.config.load import load_config
-    from rltrain.tools.arguments import import_from_here
-
-    import_from_here()
-    if is_verl(arguments):
-        return verl.load(arguments, for_gpus)
-    if flag := next((argument for argument in arguments if argument.startswith("-")), None):
-        raise InputError(f"{flag}: settings are written key=value, without dashes. See --help.")
-    has_file = "=" not in arguments[0] or os.path.isfile(arguments[0])
-    return load_config(arguments[0], arguments[1:]) if has_file else load_config(None, arguments)

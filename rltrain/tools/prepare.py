@@ -1,8 +1,6 @@
 """Writes a data set as parquet files in verl's layout, which both rltrain and verl train from. Loads no torch."""
 
-import json
 import re
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from decimal import Decimal
@@ -21,10 +19,11 @@ from rltrain.data.rows import DataRow, read_rows
 from rltrain.data.tasks import to_tasks
 from rltrain.errors import InputError, describe
 from rltrain.runs.atomic import staged
-from rltrain.tools.arguments import Parser
 
 
-class _DataSet(NamedTuple):
+class DatasetRecipe(NamedTuple):
+    """Where a data set comes from, and how its rows are converted."""
+
     hub_name: str
     subset: str | None
     columns: Callable[[Sequence[DataRow]], list[dict[str, Any]]]
@@ -32,17 +31,21 @@ class _DataSet(NamedTuple):
     credit: str
 
 
-def main(arguments: Sequence[str]) -> None:
-    parser = Parser("rltrain prepare gsm8k|geo3k [--to DIR] [--from SOURCE]")
-    parser.add_argument("name", choices=_DATA_SETS)
-    parser.add_argument("--to", metavar="DIR", help="default: data/NAME")
-    parser.add_argument("--from", dest="source", help="a Hub name, or a folder with train and test files")
-    given = parser.parse_args(arguments)
-    if "" in (given.to, given.source):
-        parser.error(f"{'--to' if given.to == '' else '--from'} is empty")
-    data_set, folder = _DATA_SETS[given.name], Path(given.to or f"data/{given.name}").expanduser()
-    source = given.source or data_set.hub_name
-    tables = {folder / f"{split}.parquet": _table(data_set, source, split) for split in ("train", "test")}
+class PreparedFile(NamedTuple):
+    """The file of one split."""
+
+    path: Path
+    rows: int
+    is_new: bool
+
+
+def prepare(name: str, to: str | Path | None = None, source: str | Path | None = None) -> list[PreparedFile]:
+    """Writes a train and a test file to the folder `to`. `source` is a Hub name, or a folder that has both splits."""
+    if name not in DATASETS:
+        raise InputError(f'"{name}" cannot be prepared. Choose {" or ".join(DATASETS)}.')
+    dataset, folder = DATASETS[name], Path(to or f"data/{name}").expanduser()
+    source = str(source or dataset.hub_name)
+    tables = {folder / f"{split}.parquet": _table(dataset, source, split) for split in ("train", "test")}
     try:
         missing = [path for path, table in tables.items() if not _is_there(path, table)]
         with ExitStack() as stack:  # Neither file gets its name until both are written.
@@ -50,11 +53,7 @@ def main(arguments: Sequence[str]) -> None:
                 pyarrow.parquet.write_table(tables[path], stack.enter_context(staged(path)))
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {describe(error)}. Choose another folder with --to.") from None
-
-    for path, table in tables.items():
-        print(f"{path}: {table.num_rows:,} rows{'' if path in missing else ', already there'}")
-    print(data_set.credit)
-    print(f"Train with: {_settings(given.name, folder)}")
+    return [PreparedFile(path, table.num_rows, path in missing) for path, table in tables.items()]
 
 
 def _read(source: str, split: str, subset: str | None) -> Sequence[DataRow]:
@@ -69,10 +68,10 @@ def _read(source: str, split: str, subset: str | None) -> Sequence[DataRow]:
         raise InputError(f"{str(error).rstrip('.')}. --from takes a folder with train and test files.") from None
 
 
-def _table(data_set: _DataSet, source: str, split: str) -> pyarrow.Table:
+def _table(dataset: DatasetRecipe, source: str, split: str) -> pyarrow.Table:
     records = [
-        {"data_source": data_set.hub_name, **own, "extra_info": {"split": split, "index": index, **own["extra_info"]}}
-        for index, own in enumerate(data_set.columns(_read(source, split, data_set.subset)))
+        {"data_source": dataset.hub_name, **own, "extra_info": {"split": split, "index": index, **own["extra_info"]}}
+        for index, own in enumerate(dataset.columns(_read(source, split, dataset.subset)))
     ]
     return pyarrow.Table.from_pylist(records)
 
@@ -139,17 +138,9 @@ def _is_there(path: Path, table: pyarrow.Table) -> bool:
     raise InputError(f"{path} is already there, with other content. Remove it, or choose another folder with --to.")
 
 
-def _settings(data_set: str, folder: Path) -> str:
-    """Quoted for YAML, then for a shell, where the folder's name needs it."""
-    name = folder.as_posix()
-    if not re.fullmatch(r"[\w.-]*/[\w./-]*", name):
-        name = json.dumps(name, ensure_ascii=False)
-    return shlex.join([f"data.train={name}", f"eval.datasets=[{{name: {data_set}, path: {name}}}]"])
-
-
-_DATA_SETS = {
-    "gsm8k": _DataSet(
+DATASETS = {
+    "gsm8k": DatasetRecipe(
         "openai/gsm8k", "main", _gsm8k, "GSM8K is by Cobbe et al., 2021 (arXiv:2110.14168), under the MIT licence."
     ),
-    "geo3k": _DataSet("hiyouga/geometry3k", None, _geo3k, "Geometry3K is by Lu et al., 2021 (arXiv:2105.04165)."),
+    "geo3k": DatasetRecipe("hiyouga/geometry3k", None, _geo3k, "Geometry3K is by Lu et al., 2021 (arXiv:2105.04165)."),
 }

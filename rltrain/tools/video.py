@@ -2,11 +2,12 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +28,6 @@ from rltrain.data.order import derive_seed
 from rltrain.errors import InputError
 from rltrain.launch.control import open_env
 from rltrain.runs.atomic import staged
-from rltrain.tools.arguments import Parser
 from rltrain.user_code.errors import locate
 
 Frame = NDArray[np.uint8]
@@ -36,17 +36,23 @@ GIF_STEPS = 2000
 """Pillow keeps a GIF's frames in memory until the last has come."""
 
 
-def main(arguments: Sequence[str]) -> None:
-    parser = Parser("rltrain video RUN [--to FILE] [--seed N]")
-    parser.add_argument("run", metavar="RUN")
-    parser.add_argument("--to")
-    parser.add_argument("--seed", type=int)
-    given = parser.parse_args(arguments)
-    run = Path(given.run).expanduser()
-    path = run / "video.gif" if given.to is None else Path(given.to).expanduser()
+class Video(NamedTuple):
+    """A film that was written, and how its episode went."""
+
+    path: Path
+    steps: int
+    returns: list[float]
+    """Each agent's."""
+    cut_off_by: Literal["gif", "max_steps"] | None
+
+
+def record_video(run: str | Path, to: str | Path | None = None, seed: int | None = None) -> Video:
+    """Films one episode of a finished run's policy, as a GIF or an MP4."""
+    run = Path(run).expanduser()
+    path = run / "video.gif" if to is None else Path(to).expanduser()
     config, film = _settings(run), _format(path)
     policy, description = export.load(run / "model")
-    seed = derive_seed(config.seed, "eval") if given.seed is None else given.seed
+    seed = derive_seed(config.seed, "eval") if seed is None else seed
     limit = min(config.eval.max_steps, GIF_STEPS) if film is _gif else config.eval.max_steps
 
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
@@ -71,10 +77,10 @@ def main(arguments: Sequence[str]) -> None:
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file with --to.") from None
 
-    returns = ", ".join(f"{ended.total_reward:.5g}" for ended in sorted(played))
-    print(f"{path}: {steps:,} steps, return {returns}")
-    if steps == limit:
-        print("A GIF ends there. An MP4 holds more." if limit < config.eval.max_steps else "That is eval.max_steps.")
+    returns = [ended.total_reward for ended in sorted(played)]
+    if steps < limit:
+        return Video(path, steps, returns, None)
+    return Video(path, steps, returns, "gif" if limit < config.eval.max_steps else "max_steps")
 
 
 def _settings(run: Path) -> ControlConfig:

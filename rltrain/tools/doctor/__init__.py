@@ -4,10 +4,9 @@ It has to work where a library is broken. So this package imports only the stand
 rest to a child process.
 """
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
-from rltrain.errors import InputError, RltrainError, describe
+from rltrain.errors import describe
 from rltrain.tools.doctor import libraries, machine, packages
 from rltrain.tools.doctor.finding import Finding
 
@@ -27,26 +26,11 @@ CHECKS: dict[str, Callable[[], Iterable[Finding]]] = {
 }
 
 
-def main(arguments: Sequence[str]) -> None:
-    if arguments:
-        raise InputError("rltrain doctor takes no arguments.")
-    levels = []
-    for topic, finding in _findings():
-        lines = f"{finding.level:8} {topic:18} {finding.text}" + (
-            f"\n{'':27} Fix: {finding.fix}" if finding.fix else ""
-        )
-        encoding = sys.stdout.encoding or "utf-8"
-        print(lines.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-        levels.append(finding.level)
-    if problems := levels.count("problem"):
-        raise RltrainError(f"{problems} problem{'s' * (problems > 1)} will break runs. Each has its fix above.")
-    print("\nNo problems." + (" A warning matters only to the runs that it names." if "warning" in levels else ""))
-
-
-def _findings() -> Iterator[tuple[str, Finding]]:
+def diagnose() -> Iterator[Finding]:
+    """Runs every check."""
     for topic, check in CHECKS.items():
         try:
             for finding in check():
-                yield finding.topic or topic, finding
+                yield finding._replace(topic=finding.topic or topic)
         except Exception as error:  # One check that cannot run must not hide the others.
-            yield topic, Finding("warning", f"Not checked. {describe(error)}")
+            yield Finding("warning", f"Not checked. {describe(error)}", topic=topic)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rltrain.config.keys import flatten, within
-from rltrain.config.load import AnyConfig, given_settings, load_config, merge_settings
+from rltrain.config.load import AnyConfig, Source, given_settings, load_config, merge_settings
 from rltrain.errors import InputError
 from rltrain.tools.saved import Saved, Settings, load_without_data, select, without
 
@@ -31,14 +31,14 @@ _INSTEAD = {
 }
 
 
-def eval_config(saved: Saved, file: str | None, overrides: Sequence[str]) -> AnyConfig:
+def eval_config(saved: Saved, source: Source, overrides: Sequence[str]) -> AnyConfig:
     """What only training reads is dropped, or refused if it was typed."""
     typed = given_settings(None, [override for override in overrides if not override.startswith("preset=")])
     reads = _control_reads if saved.is_control else _language_reads
     for key in flatten(typed):
         if not reads(key):
             raise InputError(f"{key} has no effect on an evaluation. {_INSTEAD.get(key, '')}".rstrip())
-    stored, given = without(select(saved.settings, reads), *_PLACE), given_settings(file, overrides)
+    stored, given = without(select(saved.settings, reads), *_PLACE), given_settings(source, overrides)
     kind = "control" if saved.is_control else "language"
     if (given.get("kind") or kind) != kind:
         raise InputError(f"kind={given['kind']} does not fit {saved.name}, which is of kind={kind}.")

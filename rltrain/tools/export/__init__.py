@@ -3,14 +3,13 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rltrain.config.adapter import base_of
 from rltrain.config.keys import flatten
 from rltrain.config.load import given_settings, load_config, merge_settings
 from rltrain.errors import InputError
-from rltrain.runs.display import logging_to_console
-from rltrain.runs.signals import unwinding_on_sigterm
-from rltrain.tools.arguments import Output, Parser, import_from_here
+from rltrain.tools.destination import Destination
 from rltrain.tools.saved import Saved, Settings, find, load_without_data, only, without
 
 _LANGUAGE = ("model.path", "model.trust_remote_code", "chat.template")
@@ -18,19 +17,21 @@ _CONTROL = ("env.id", "env.args", "data.train")
 """What may be given, since it may have moved."""
 
 
-def main(arguments: Sequence[str]) -> None:
-    parser = Parser("rltrain export SOURCE --to DIR [--merge] [key=value ...]")
-    parser.add_argument("source", metavar="SOURCE")
-    parser.add_argument("settings", nargs="*", default=[])
-    parser.add_argument("--to", required=True)
-    parser.add_argument("--merge", action="store_true")
-    given = parser.parse_intermixed_args(arguments)
-    saved, typed, output = find(given.source), given_settings(None, given.settings), Output(given.to)
-    _check(saved, typed, given.merge)
-    import_from_here()
-    with logging_to_console(), unwinding_on_sigterm(), output.writing() as folder:
-        form = write(saved, typed, folder, given.merge)
-    print(f"The {form}{f' of step {saved.step}' if saved.step else ''} is in {output.path}")
+class Exported(NamedTuple):
+    """What an export wrote."""
+
+    path: Path
+    form: str
+    step: int | None
+
+
+def export(source: str | Path, to: str | Path, merge: bool = False, overrides: Sequence[str] = ()) -> Exported:
+    """Writes a run, a checkpoint or an adapter to the new folder `to`. `overrides` are key=value, for what moved."""
+    saved, typed, destination = find(str(source)), given_settings(None, overrides), Destination(to)
+    _check(saved, typed, merge)
+    with destination.writing() as folder:
+        form = write(saved, typed, folder, merge)
+    return Exported(destination.path, form, saved.step)
 
 
 def _check(saved: Saved, typed: Settings, merge: bool) -> None:

@@ -17,6 +17,8 @@ import rltrain
 from rltrain.cli import main
 from rltrain.config.load import given_settings
 from rltrain.data.order import derive_seed
+from rltrain.tools.eval import evaluate
+from rltrain.tools.export import export
 
 ECHO = f"{tiny.REWARDS}:Echo"
 
@@ -69,6 +71,14 @@ def test_it_gives_what_the_run_logged_and_changes_nothing(runs, monkeypatch, tmp
     assert [path.name for path in tmp_path.iterdir()] == ["scores.json"]
 
 
+def test_python_can_export_a_checkpoint_and_score_the_export(runs):
+    run = runs["lora"]
+    path, form, step = export(run / "checkpoints/step_1", "exported")
+    scores = evaluate(path, run / "config.yaml")
+    assert (form, step, scores.metrics, scores.rows) == ("adapter", 1, logged(run, 1), answers(run, 1))
+    assert scores.sets["greedy"]["reward"] == logged(run, 1)["eval/greedy/reward"]
+
+
 def test_a_run_s_config_scores_the_untrained_model_and_the_table_has_the_figures(runs, capsys):
     run, figures = runs["lora"], logged(runs["lora"], 0)
     capsys.readouterr()
@@ -110,7 +120,7 @@ def test_typed_settings_replace_the_stored_ones_and_those_of_a_lost_cluster_are_
 def test_a_reward_that_always_fails_is_an_error_and_the_answers_are_kept(runs, capsys):
     failing = [f"reward.function={tiny.REWARDS}:fails_from_row", "reward.args.first=0"]
     assert main(["eval", str(runs["full"]), *failing, "--to", "scores.json"]) == 1
-    assert "No answer to greedy was scored" in capsys.readouterr().err
+    assert "No response to greedy was scored" in capsys.readouterr().err
     assert len(json.loads(Path("scores.json").read_text())["answers"]) == 60
 
 

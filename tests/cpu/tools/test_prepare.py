@@ -17,9 +17,9 @@ from PIL import Image
 
 from rlgym.text.gsm8k import Gsm8k
 from rltrain import InputError
+from rltrain.cli.tools import prepare as main
 from rltrain.config.load import load_config
 from rltrain.launch.inputs import read_inputs
-from rltrain.tools.prepare import main
 
 TRAIN = [
     {"question": "Zoë buys 3 bags of 400 beads. How many beads?", "answer": "3 * 400 = <<3*400=1200>>1200\n#### 1,200"},
@@ -218,6 +218,8 @@ def test_bad_arguments_are_refused(arguments, message):
 
 
 def test_preparing_loads_no_torch():
-    code = "import sys; from rltrain.tools.prepare import main; main(sys.argv[1:]); print('torch' in sys.modules)"
+    code = (
+        "import sys; from rltrain.cli.tools import prepare; prepare(sys.argv[1:]); print('torch' in sys.modules)"
+    )
     printed = subprocess.check_output([sys.executable, "-c", code, "gsm8k", "--from", source()], text=True)
     assert printed.endswith("False\n") and len(prepared()) == 5

@@ -1,31 +1,14 @@
-"""What commands share in reading their arguments, and in writing where `--to` says."""
+"""Where a tool writes its result. Nothing is replaced, and nothing is left half written."""
 
-import argparse
 import os
-import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
 from rltrain.errors import InputError, RunStoppedError, describe_file_error, error_number
 from rltrain.runs import atomic
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, usage: str) -> None:
-        super().__init__(usage=usage, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. Usage: {self.usage}")
-
-
-def import_from_here() -> None:
-    """For a setting's module:name, as under `python -m`."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
 
 
 @contextmanager
@@ -42,10 +25,10 @@ def explaining_files(path: Path, advice: str = "") -> Iterator[None]:
         raise RunStoppedError(f"{cause} {advice}".rstrip()) from None
 
 
-class Output:
+class Destination:
     """A new file or folder. Making one refuses a place that is taken or cannot be written, before any long work."""
 
-    def __init__(self, given: str) -> None:
+    def __init__(self, given: str | Path) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(given)))
         self._check_free()
         try:

@@ -1,0 +1,50 @@
+"""`rltrain train` and `rltrain rehearse`, which take a run's settings, or verl's."""
+
+import os
+from collections.abc import Sequence
+
+from rltrain.cli.arguments import import_from_here
+from rltrain.compat.verl import Machine, is_verl, translate
+from rltrain.config.load import AnyConfig, load_config
+from rltrain.errors import InputError
+
+
+def train(arguments: Sequence[str]) -> None:
+    if config := _load(arguments or ["preset=quickstart"], for_gpus=False):
+        from rltrain.launch.train import run
+
+        run(config)
+
+
+def rehearse(arguments: Sequence[str]) -> None:
+    if not arguments:
+        raise InputError("rehearse needs a config: rltrain rehearse CONFIG.yaml [key=value ...]")
+    if config := _load(arguments, for_gpus=True):
+        if config.kind == "control":
+            raise InputError("rehearse is for language models. Try a control run with trainer.total_env_steps=1.")
+        from rltrain.tools.rehearsal.rehearse import rehearse
+
+        rehearse(config)
+
+
+def _load(arguments: Sequence[str], for_gpus: bool) -> AnyConfig | None:
+    """None if the command only asks to see it. `for_gpus` translates verl's keys as if this machine had them."""
+    import_from_here()
+    if is_verl(arguments):
+        command = translate(arguments, _machine(for_gpus))
+        config = load_config(command.settings, command.overrides)
+        print(command.describe(config.model_dump(mode="json", exclude_defaults=True)), flush=True)
+        return None if command.only_prints else config
+    if flag := next((argument for argument in arguments if argument.startswith("-")), None):
+        raise InputError(f"{flag}: settings are written key=value, without dashes. See --help.")
+    has_file = "=" not in arguments[0] or os.path.isfile(arguments[0])
+    return load_config(arguments[0], arguments[1:]) if has_file else load_config(None, arguments)
+
+
+def _machine(for_gpus: bool) -> Machine:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if for_gpus or os.environ.get("RAY_ADDRESS"):  # A cluster's head often has no GPU of its own.
+        return Machine(True, cores)
+    import torch
+
+    return Machine(torch.cuda.device_count() > 0, cores)
