@@ -12,11 +12,11 @@ from rltrain.algorithms import losses
 from rltrain.algorithms.batch import Batch, padded
 from rltrain.algorithms.custom import TensorFunction
 from rltrain.algorithms.losses import Aggregation
-from rltrain.algorithms.objectives import PolicyLoss, ValueLoss
 from rltrain.algorithms.schedules import lr_factor
 from rltrain.backends.protocol import Backend
 from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, OptimConfig
 from rltrain.data.order import derive_seed, permutation
+from rltrain.learning.objectives import PolicyLoss, ValueLoss
 from rltrain.types import Metrics, Trajectory
 
 # How many trajectories are scored just for the sampler check, when the update scores none.

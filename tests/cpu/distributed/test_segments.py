@@ -14,13 +14,13 @@ from transformers import AutoConfig
 from rltrain import InputError
 from rltrain.algorithms.batch import Targets, padded
 from rltrain.algorithms.losses import Aggregation
-from rltrain.algorithms.objectives import PolicyLoss
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute
 from rltrain.config.load import load_config
 from rltrain.config.schema.algorithm import AlgorithmConfig
 from rltrain.distributed.cluster import Cluster
 from rltrain.learning.estimator import Estimator
+from rltrain.learning.objectives import PolicyLoss
 from rltrain.types import Segment, StopReason, Trajectory
 
 

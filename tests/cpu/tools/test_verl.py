@@ -14,7 +14,6 @@ import yaml
 from rltrain import cli
 from rltrain.algorithms.batch import padded
 from rltrain.algorithms.losses import Aggregation
-from rltrain.algorithms.objectives import PolicyLoss, ValueLoss
 from rltrain.backends.protocol import Outputs
 from rltrain.compat.verl import Machine, is_verl, translate
 from rltrain.compat.verl.hydra import parse_value
@@ -22,6 +21,7 @@ from rltrain.config.keys import flatten
 from rltrain.config.load import load_config
 from rltrain.errors import InputError
 from rltrain.learning.estimator import Estimator
+from rltrain.learning.objectives import PolicyLoss, ValueLoss
 from rltrain.types import Segment, StopReason, Trajectory
 
 # What the functions of verl/trainer/ppo/core_algos.py returned, at verl's commit b178a3c, for these inputs.
