@@ -25,6 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that a bare checkout will do.
 
+from rltrain.algorithms.registry import find_loss
 from rltrain.backends.fsdp import Compute, FsdpBackend
 from rltrain.config.load import load_config
 from rltrain.config.schema import Config
@@ -84,8 +85,9 @@ class Step:
         policy = FsdpBackend("policy", path, config.model, config.optim, compute, seed=0)
         self.network, self._anatomy = policy.network, ModelShape.of(path, config.model)
         self._engine = TorchEngine(policy.network, str, rollout.cache_tokens)
-        self._estimator = Estimator(algorithm, policy, None, None, None)
-        self._learner = Learner(policy, None, algorithm, config.critic, config.optim, 1, 0, rollout.max_new_tokens)
+        self._estimator = Estimator(algorithm, policy, None, None)
+        settings = algorithm, config.critic, config.optim
+        self._learner = Learner(policy, None, *settings, 1, 0, rollout.max_new_tokens, find_loss(algorithm))
         self._positions: list[torch.Tensor] = []
         policy.network.model.base_model.register_forward_pre_hook(
             lambda module, args, kwargs: self._positions.append(kwargs["position_ids"][0]), with_kwargs=True

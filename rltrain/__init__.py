@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rltrain.errors import InputError, RunInterruptedError, RunStoppedError
 
 if TYPE_CHECKING:
+    from rltrain.algorithms.registry import register_advantage, register_loss
     from rltrain.config.control import ControlConfig
     from rltrain.config.schema import Config
     from rltrain.control.replay import PrioritizedReplayBuffer, ReplayBuffer
@@ -25,11 +26,15 @@ __all__ = [
     "RunInterruptedError",
     "RunStoppedError",
     "__version__",
+    "register_advantage",
+    "register_loss",
     "train",
 ]
 
 _LAZY = {
     "train": "rltrain.launch.train",
+    "register_advantage": "rltrain.algorithms.registry",
+    "register_loss": "rltrain.algorithms.registry",
     "Config": "rltrain.config.schema",
     "ControlConfig": "rltrain.config.control",
     "ReplayBuffer": "rltrain.control.replay",

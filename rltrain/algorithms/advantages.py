@@ -1,19 +1,80 @@
-"""Advantage estimators."""
+"""The built-in advantages, and the estimators that they are made of.
+
+An advantage returns one number per trajectory or per token. One that takes a critic's `values` also returns the
+critic's targets. These take `rewards_fp64`, because in float32 the rewards 100000000 and 100000001 would tie.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import torch
-from torch import Tensor
-
+from rltrain.algorithms.registry import register_advantage
 from rltrain.algorithms.shapes import check_tokens
 from rltrain.algorithms.ties import is_tie
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _EPSILON = 1e-6
 _SMALL_REWARD = 1e-2
 
 
-def unit_of(rewards: Sequence[float]) -> float:
+@register_advantage("grpo")
+def grpo(rewards_fp64: Tensor, groups: Tensor, normalize: bool | None, reward_scale: float) -> Tensor:
+    """GRPO (arXiv:2402.03300): (r - mean(group)) / (std(group) + 1e-6), with the sample standard deviation."""
+    return group_relative(rewards_fp64.sum(1), groups, None if normalize is False else "std", scale=reward_scale)
+
+
+@register_advantage("dr_grpo")
+def dr_grpo(rewards_fp64: Tensor, groups: Tensor, normalize: bool | None, reward_scale: float) -> Tensor:
+    """Dr. GRPO (arXiv:2503.20783): r - mean(group). It is GRPO with `normalize` off."""
+    return grpo(rewards_fp64, groups, bool(normalize), reward_scale)
+
+
+@register_advantage("rloo")
+def rloo(rewards_fp64: Tensor, groups: Tensor, normalize: bool | None, reward_scale: float) -> Tensor:
+    """RLOO (arXiv:2402.14740): r - mean(the rest of the group). `normalize` divides by the whole group's deviation."""
+    divide_by: Literal["std"] | None = "std" if normalize else None
+    return group_relative(rewards_fp64.sum(1), groups, divide_by, leave_one_out=True, scale=reward_scale)
+
+
+@register_advantage("maxrl")
+def maxrl(rewards_fp64: Tensor, groups: Tensor, normalize: bool | None, reward_scale: float) -> Tensor:
+    """MaxRL (arXiv:2602.02710): (r - mean(group)) / (mean(group) + 1e-6).
+
+    With rewards of 0 and 1, this follows the gradient of log P(success), so a prompt that is seldom solved counts as
+    much as any. In a group with a reward outside 0 to 1, the divisor counts from the lowest reward, so any two values
+    for failure and success act as 0 and 1 do.
+    """
+    return group_relative(rewards_fp64.sum(1), groups, None if normalize is False else "mean", scale=reward_scale)
+
+
+@register_advantage("reinforce_pp")
+def reinforce_pp(
+    rewards_fp64: Tensor, mask: Tensor, gamma: float, normalize: bool | None, reward_scale: float
+) -> Tensor:
+    """REINFORCE++ (arXiv:2501.03262): discounted returns, whitened over the batch."""
+    returns = discounted_returns(rewards_fp64, mask, gamma)
+    return returns if normalize is False else whiten(returns, mask, reward_scale)
+
+
+@register_advantage("gae")
+def whitened_gae(
+    rewards_fp64: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    gamma: float,
+    gae_lambda: float,
+    normalize: bool | None,
+    reward_scale: float,
+) -> tuple[Tensor, Tensor]:
+    """PPO's advantages, whitened over the batch, and the critic's targets."""
+    advantages, returns = gae(rewards_fp64, values.double(), mask, gamma, gae_lambda)
+    return advantages if normalize is False else whiten(advantages, mask, reward_scale), returns
+
+
+def scale_of(rewards: Sequence[float]) -> float:
     """What multiplies the constants that guard a division: 1, unless they would outweigh rewards this small."""
     largest = max(map(abs, rewards))
     return 1.0 if is_tie([0.0, largest]) else min(1.0, largest / _SMALL_REWARD)
@@ -24,23 +85,15 @@ def group_relative(
     groups: Tensor,
     divide_by: Literal["std", "mean"] | None,
     leave_one_out: bool = False,
-    unit: float = 1.0,
+    scale: float = 1.0,
 ) -> Tensor:
-    """One advantage per trajectory, against the other attempts at its prompt.
-
-    GRPO (arXiv:2402.03300):      (r - mean(group)) / (std(group) + 1e-6), with the sample standard deviation.
-    Dr. GRPO (arXiv:2503.20783):  the same, undivided.
-    RLOO (arXiv:2402.14740):      r - mean(the rest of the group). A divisor is still the whole group's.
-    MaxRL (arXiv:2602.02710):     (r - mean(group)) / (mean(group) + 1e-6). With rewards of 0 and 1, this follows the
-                                  gradient of log P(success), so a prompt that is seldom solved counts as much as any.
-                                  In a group with a reward outside 0 to 1, the divisor counts from the lowest reward,
-                                  so any two values for failure and success act as 0 and 1 do.
+    """One advantage per trajectory, against the other responses to its prompt.
 
     A group of one, or of rewards that are equal but for rounding, gets exactly 0.
     """
     if rewards.dim() != 1 or rewards.shape != groups.shape:
         raise ValueError(f"rewards and groups should be [trajectories], not {rewards.shape} and {groups.shape}")
-    advantages = torch.zeros_like(rewards, dtype=torch.float64)
+    advantages = rewards.new_zeros(rewards.shape).double()
     for group in groups.unique():
         members = groups == group
         values = rewards[members].double()
@@ -50,7 +103,8 @@ def group_relative(
         if leave_one_out:
             centred *= len(values) / (len(values) - 1)
         if divide_by is not None:
-            centred /= (values.std() if divide_by == "std" else values.mean() - _failure(values)) + _EPSILON * unit
+            divisor = values.std() if divide_by == "std" else values.mean() - _failure(values)
+            centred /= divisor + _EPSILON * scale
         advantages[members] = centred
     return advantages.to(rewards.dtype)
 
@@ -67,7 +121,7 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
     after the last token is 0. The target is A_t + V_t.
     """
     check_tokens(mask, rewards=rewards, values=values)
-    advantages = torch.zeros_like(rewards)
+    advantages = rewards.new_zeros(rewards.shape)
     next_value = next_advantage = rewards.new_zeros(len(rewards))
     for t in reversed(range(mask.shape[1])):
         advantage = rewards[:, t] + gamma * next_value - values[:, t] + gamma * lam * next_advantage
@@ -77,8 +131,8 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
 
 
 def discounted_returns(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
-    """G_t = r_t + gamma G_{t+1}. Whitened over the batch, this is REINFORCE++ (arXiv:2501.03262)."""
-    return gae(rewards, torch.zeros_like(rewards), mask, gamma, lam=1.0)[0]
+    """G_t = r_t + gamma G_{t+1}."""
+    return gae(rewards, rewards.new_zeros(rewards.shape), mask, gamma, lam=1.0)[0]
 
 
 def distillation(logprobs: Tensor, teacher: Tensor, mask: Tensor) -> Tensor:
@@ -91,11 +145,11 @@ def distillation(logprobs: Tensor, teacher: Tensor, mask: Tensor) -> Tensor:
     return (teacher - logprobs).where(mask, 0)
 
 
-def whiten(values: Tensor, mask: Tensor, unit: float = 1.0) -> Tensor:
+def whiten(values: Tensor, mask: Tensor, scale: float = 1.0) -> Tensor:
     """(x - mean) / sqrt(variance + 1e-8) over all sampled tokens, with the sample variance. Equal values give 0."""
     check_tokens(mask, values=values)
     sampled = values[mask].double()
     if len(sampled) == 0 or is_tie([float(sampled.min()), float(sampled.max())]):
-        return torch.zeros_like(values)
-    deviation = (sampled.var() + 1e-8 * unit**2).sqrt()
+        return values.new_zeros(values.shape)
+    deviation = (sampled.var() + 1e-8 * scale**2).sqrt()
     return ((values.double() - sampled.mean()) / deviation).where(mask, 0).to(values.dtype)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rltrain.algorithms.registry import needs_critic, needs_reference
 from rltrain.backends import megatron
 from rltrain.backends.fsdp import AdapterOff, FsdpBackend, FsdpScorer
 from rltrain.backends.fsdp.shard_group import ShardGroup
@@ -32,8 +33,8 @@ class ModelSpecs:
 
     @classmethod
     def of(cls, config: Config, compute: Compute) -> "ModelSpecs":
-        critic = (config.critic.path or config.model.path) if config.algorithm.advantage == "gae" else None
-        has_reference = config.algorithm.kl.coef > 0
+        critic = (config.critic.path or config.model.path) if needs_critic(config.algorithm) else None
+        has_reference = needs_reference(config.algorithm)
         return cls(config.model, config.optim, compute, config.seed, critic, has_reference, config.distill.teacher)
 
     def build(self, team: ShardGroup) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from rltrain.redaction import ENV_REFERENCE, snake_case
 
 _SECRET_PARAMETER = re.compile(r"(key|token|secret|pass(word|wd)?|pwd|auth|sig|signature|^code)$")
 _UNBROKEN_KEY = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{20}")
-ARGUMENTS = ("args", "template_args", "vllm")
+ARGUMENTS = ("args", "advantage_args", "loss_args", "template_args", "vllm")
 """The settings whose keys are the user's own."""
 
 

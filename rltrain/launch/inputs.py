@@ -11,7 +11,7 @@ from rlgym import Task, names
 from rlgym.text import tools
 from rlgym.text.tools.calls import choose_format
 from rlgym.text.tools.tool import tools_of
-from rltrain.algorithms.custom import TensorFunction, load_advantage, load_loss
+from rltrain.algorithms.registry import check_algorithm
 from rltrain.config.schema import Config
 from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.data.columns import ColumnKeys
@@ -41,8 +41,6 @@ class Inputs:
     script: EpisodeSpec
     filter: Filter | None
     saved_steps: range | None
-    custom_advantage: TensorFunction | None
-    custom_loss: TensorFunction | None
     large: LargeData | None = None
 
     def has_turns(self, posed: Sequence[Prompt]) -> bool:
@@ -53,6 +51,8 @@ class Inputs:
 
 def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
     """Without a `run_dir` nothing trains, so only the evaluation sets are read."""
+    if run_dir:
+        check_algorithm(config)
     load = config.rollout.load
     saved_steps, samples = None, run_dir is not None and not load
     if load and run_dir:
@@ -80,11 +80,9 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
     if script.function and reward:
         script.function.check(reward.columns)
 
-    algorithm = config.algorithm
-    custom = load_advantage(algorithm), load_loss(algorithm)
-    chosen = load_filter(config.rollout.filter, algorithm.timeout_s) if config.rollout.filter else None
+    chosen = load_filter(config.rollout.filter, config.algorithm.timeout_s) if config.rollout.filter else None
     large = LargeData(sources, posers) if is_large(sources) else None
-    inputs = Inputs(posed, evaluation, reward, script, chosen, saved_steps, *custom, large)
+    inputs = Inputs(posed, evaluation, reward, script, chosen, saved_steps, large)
     if posed:
         _refuse_idle_settings(config, inputs, everything)
     return inputs

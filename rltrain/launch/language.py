@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from rltrain.algorithms.registry import compares_groups, find_loss
 from rltrain.backends.protocol import CHECKPOINT_BYTES
 from rltrain.config.schema import Config
-from rltrain.config.schema.algorithm import GROUP_ADVANTAGES
 from rltrain.data.prompts import fingerprint
 from rltrain.distributed.deployment import Deployment, Parts
 from rltrain.errors import InputError
@@ -156,7 +156,7 @@ class Job:
         return longest + 1  # An engine scores a context by sampling a token after it.
 
     def _loop(self, parts: Parts, recorder: Recorder, stop: StopRequest, rollback: Rollback) -> Trainer | Sampler:
-        config, inputs = self._config, self._inputs
+        config = self._config
         algorithm, rollout, weight_sync = config.algorithm, config.rollout, self._players.weight_sync(parts)
         source, evaluator, health = self._source(parts), self._players.evaluator(parts), self._health(parts)
         if rollout.only:
@@ -165,9 +165,7 @@ class Job:
         assert policy
         return Trainer(
             source=source,
-            estimator=Estimator(
-                algorithm, policy, critic, reference, inputs.custom_advantage, parts.teacher, config.distill
-            ),
+            estimator=Estimator(algorithm, policy, critic, reference, parts.teacher, config.distill),
             learner=Learner(
                 policy=policy,
                 critic=critic,
@@ -177,7 +175,7 @@ class Job:
                 steps=self._steps,
                 seed=config.seed,
                 max_new_tokens=rollout.max_new_tokens,
-                custom_loss=inputs.custom_loss,
+                loss=find_loss(algorithm),
             ),
             rollback=rollback,
             weight_sync=weight_sync,
@@ -236,7 +234,7 @@ class Job:
             check=config.check,
             gap_limit=gap_limit,
             steps=self._steps,
-            compares_groups=config.algorithm.advantage in GROUP_ADVANTAGES and not config.distill.on,
+            compares_groups=compares_groups(config.algorithm.advantage) and not config.distill.on,
             replay=bool(rollout.load),
             max_staleness=rollout.max_staleness,
             on_policy=rollout.on_policy,

@@ -1,36 +1,35 @@
 """Turns rewards, and a teacher's log-probs, into advantages."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rltrain.algorithms import advantages, losses
 from rltrain.algorithms.batch import Batch, Targets, padded
-from rltrain.algorithms.custom import TensorFunction
+from rltrain.algorithms.registry import find_advantage
 from rltrain.backends.protocol import Scorer
 from rltrain.config.schema.algorithm import AlgorithmConfig, DistillConfig
-from rltrain.errors import RunStoppedError
+from rltrain.errors import InputError, RunStoppedError
 from rltrain.types import Trajectory
 from rltrain.user_code.errors import user_code_errors
 
 
 class Estimator:
+    """Makes a batch of trajectories: their advantages, and the other models' scores that the losses need."""
+
     def __init__(
         self,
         config: AlgorithmConfig,
         policy: Scorer,
         critic: Scorer | None,
         reference: Scorer | None,
-        custom: TensorFunction | None,
         teacher: Scorer | None = None,
         distill: DistillConfig | None = None,
     ) -> None:
-        self._config, self._custom, self._distill = config, custom, distill or DistillConfig()
+        self._advantage, self._kl, self._distill = find_advantage(config), config.kl, distill or DistillConfig()
         self._policy, self._critic, self._reference, self._teacher = policy, critic, reference, teacher
-        default = config.advantage not in ("dr_grpo", "rloo")
-        self._normalize = default if config.normalize is None else config.normalize
 
     def estimate(self, trajectories: Sequence[Trajectory]) -> Batch | None:
         """Of the scored trajectories or, with `distill.only`, of all. None if there are none."""
@@ -46,8 +45,8 @@ class Estimator:
             targets.advantages = self._from_rewards(kept, targets)
         if self._teacher is not None:
             targets.teacher_logprobs = self._teacher.score(kept)
-            lead = advantages.distillation(self._policy_logprobs(kept, targets), targets.teacher_logprobs, mask)
-            targets.advantages = targets.advantages + self._distill.coef * lead
+            log_ratio = advantages.distillation(self._policy_logprobs(kept, targets), targets.teacher_logprobs, mask)
+            targets.advantages = targets.advantages + self._distill.coef * log_ratio
         return Batch(kept, targets)
 
     def _policy_logprobs(self, trajectories: list[Trajectory], targets: Targets) -> Tensor:
@@ -61,46 +60,42 @@ class Estimator:
         return targets.old_logprobs
 
     def _from_rewards(self, scored: list[Trajectory], targets: Targets) -> Tensor:
+        """The advantages. With a critic, it also fills in the old values and the critic's targets."""
         # As doubles: in float32, 100000000 and 100000001 would tie.
-        rewards, kl = padded([trajectory.sampled_rewards for trajectory in scored], torch.float64), self._config.kl
-        totals = rewards.sum(1).tolist()
+        rewards = padded([trajectory.sampled_rewards for trajectory in scored], torch.float64)
         _check_finite(rewards, scored, "The reward", "Mend the reward, so that it stays within about 1e38.")
-        if targets.reference_logprobs is not None and kl.where == "reward":
+        scale, kl, mask = advantages.scale_of(rewards.sum(1).tolist()), self._kl, targets.mask
+        if kl.coef > 0 and kl.where == "reward":
+            assert targets.reference_logprobs is not None
             logprobs = self._policy_logprobs(scored, targets)
-            rewards -= kl.coef * losses.kl(logprobs, targets.reference_logprobs, targets.mask, kl.estimator, kl.cap)
+            rewards -= kl.coef * losses.kl(logprobs, targets.reference_logprobs, mask, kl.estimator, kl.cap)
         if self._critic is not None:
             targets.old_values = self._critic.score(scored)
-        groups = torch.tensor([trajectory.group for trajectory in scored])
-        if self._custom is None:
-            result = self._built_in(rewards, groups, targets, advantages.unit_of(totals)).where(targets.mask, 0)
-        else:
-            result = _ask(self._custom, rewards.float(), targets.mask, groups).where(targets.mask, 0)
-            _check_finite(result, scored, "algorithm.advantage: its result", "Does it divide by a deviation of 0?")
-        return result.float()
-
-    def _built_in(self, rewards: Tensor, groups: Tensor, targets: Targets, unit: float) -> Tensor:
-        config, mask = self._config, targets.mask
-        if targets.old_values is not None:
-            result, returns = advantages.gae(
-                rewards, targets.old_values.double(), mask, config.gamma, config.gae_lambda
-            )
-            targets.returns = returns.float()
-        elif config.advantage == "reinforce_pp":
-            result = advantages.discounted_returns(rewards, mask, config.gamma)
-        else:
-            divisor: Literal["mean", "std"] = "mean" if config.advantage == "maxrl" else "std"
-            divide_by, leave_one_out = divisor if self._normalize else None, config.advantage == "rloo"
-            return advantages.group_relative(rewards.sum(1), groups, divide_by, leave_one_out, unit)[:, None]
-        return advantages.whiten(result, mask, unit) if self._normalize else result
+        result = self._advantage(
+            rewards=rewards.float(),
+            rewards_fp64=rewards,
+            reward_scale=scale,
+            mask=mask,
+            groups=torch.tensor([trajectory.group for trajectory in scored]),
+            values=targets.old_values,
+        )
+        if "values" in self._advantage.takes:
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise InputError('algorithm.advantage: it takes "values", so it should return (advantages, returns).')
+            result, returns = result
+            targets.returns = _per_token(returns, scored, mask)
+        return _per_token(result, scored, mask)
 
 
-def _ask(custom: TensorFunction, rewards: Tensor, mask: Tensor, groups: Tensor) -> Tensor:
-    given = custom.compute(rewards=rewards, mask=mask, groups=groups)
+def _per_token(result: Any, trajectories: Sequence[Trajectory], mask: Tensor) -> Tensor:
+    """What an advantage returned, one per trajectory or per token, as float32 of the mask's shape."""
     with user_code_errors("algorithm.advantage"):
-        result = torch.as_tensor(given).detach().to("cpu", torch.float32)
-        if result.shape not in (groups.shape, mask.shape):
-            raise ValueError(f"it should return {list(groups.shape)} or {list(mask.shape)}, not {list(result.shape)}")
-    return result.reshape(len(groups), -1)
+        values = torch.as_tensor(result).detach().to("cpu", torch.float32)
+        if values.shape not in (mask.shape[:1], mask.shape):
+            raise ValueError(f"it should return [{len(mask)}] or {list(mask.shape)}, not {list(values.shape)}")
+    values = values.reshape(len(mask), -1).where(mask, 0)
+    _check_finite(values, trajectories, "algorithm.advantage: its result", "Does it divide by a deviation of 0?")
+    return values
 
 
 def _check_finite(values: Tensor, trajectories: Sequence[Trajectory], what: str, advice: str) -> None:

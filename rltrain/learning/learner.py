@@ -10,13 +10,13 @@ from torch import Tensor
 
 from rltrain.algorithms import losses
 from rltrain.algorithms.batch import Batch, padded
-from rltrain.algorithms.custom import TensorFunction
+from rltrain.algorithms.function import TensorFunction
 from rltrain.algorithms.losses import Aggregation
 from rltrain.algorithms.schedules import lr_factor
 from rltrain.backends.protocol import Backend
 from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, OptimConfig
 from rltrain.data.order import derive_seed, permutation
-from rltrain.learning.objectives import PolicyLoss, ValueLoss
+from rltrain.learning.objectives import PolicyLoss, ValueLoss, skips_zero_advantages
 from rltrain.types import Metrics, Trajectory
 
 # How many trajectories are scored just for the sampler check, when the update scores none.
@@ -33,7 +33,7 @@ class Learner:
     steps: int
     seed: int
     max_new_tokens: int
-    custom_loss: TensorFunction | None = None
+    loss: TensorFunction
 
     def update(self, batch: Batch | None, step: int) -> Metrics:
         """Losses and gradient norms are means over the step's mini-batches."""
@@ -77,9 +77,8 @@ class Learner:
 
     def _active(self, batch: Batch) -> list[bool]:
         """A trajectory with no advantage adds no gradient, unless another term of the loss reaches it."""
-        config = self.algorithm
-        every_row = config.entropy_coef > 0 or (config.kl.coef > 0 and config.kl.where == "loss") or self.custom_loss
-        return [bool(every_row) or moves for moves in (batch.targets.advantages != 0).any(1).tolist()]
+        every_row = not skips_zero_advantages(self.algorithm, self.loss)
+        return [every_row or moves for moves in (batch.targets.advantages != 0).any(1).tolist()]
 
     def _update_policy(self, batch: Batch, minibatches: list[list[int]], before: Tensor, step: int) -> Metrics:
         config, targets, late = self.algorithm, batch.targets, self.critic_config.warmup_steps
@@ -93,7 +92,7 @@ class Learner:
         for number, minibatch in enumerate(minibatches):
             rows = [row for row in minibatch if active[row]]
             given = replace(targets, old_logprobs=before if number else None).take(rows)
-            loss = PolicyLoss(config, given, self._aggregation(batch, minibatch), self.custom_loss)
+            loss = PolicyLoss(config, given, self._aggregation(batch, minibatch), self.loss, step)
             result = self.policy.forward_backward([batch.trajectories[row] for row in rows], loss)
             norms = self.policy.optim_step(lr)
             if number == 0 and targets.old_logprobs is None:
@@ -158,4 +157,5 @@ def _fill(into: Tensor, rows: list[int], scores: Tensor) -> None:
 
 
 def _means(results: list[dict[str, float]]) -> Metrics:
-    return {name: fmean(result[name] for result in results) for name in results[0]}
+    names = dict.fromkeys(name for result in results for name in result)
+    return {name: fmean(result[name] for result in results if name in result) for name in names}

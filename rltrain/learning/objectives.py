@@ -1,13 +1,16 @@
 """The losses that a backend is handed. Each knows its whole mini-batch, and sees one micro-batch at a time."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from rltrain.algorithms import losses
 from rltrain.algorithms.batch import Targets
-from rltrain.algorithms.custom import TensorFunction
+from rltrain.algorithms.function import TensorFunction
 from rltrain.algorithms.losses import Aggregation
 from rltrain.algorithms.shapes import check_tokens
 from rltrain.backends.protocol import Outputs
@@ -16,60 +19,83 @@ from rltrain.redaction import excerpt
 from rltrain.user_code.errors import user_code_errors
 
 
+def skips_zero_advantages(config: AlgorithmConfig, function: TensorFunction) -> bool:
+    """Whether a trajectory with no advantage adds no gradient, and so need not be computed."""
+    return function.built_in and not config.entropy_coef and not _kl_in_loss(config)
+
+
+def _kl_in_loss(config: AlgorithmConfig) -> bool:
+    return config.kl.coef > 0 and config.kl.where == "loss"
+
+
 @dataclass(frozen=True)
 class PolicyLoss:
+    """The policy's objective: the chosen loss under its importance weights, the KL penalty and the entropy bonus."""
+
     config: AlgorithmConfig
     targets: Targets
     aggregate: Aggregation
-    custom: TensorFunction | None = None
+    function: TensorFunction
+    step: int = 1
 
     @property
     def needs_entropy(self) -> bool:
-        return self.config.entropy_coef > 0
+        return self.config.entropy_coef > 0 or "entropy" in self.function.takes
+
+    @property
+    def skips_zero_advantages(self) -> bool:
+        return skips_zero_advantages(self.config, self.function)
+
+    def take(self, rows: list[int]) -> Self:
+        """The same loss on some of its rows. The denominators stay the whole mini-batch's."""
+        return replace(self, targets=self.targets.take(rows))
 
     def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
         config, mask, logprobs = self.config, outputs.mask, outputs.scores
         targets = self.targets.take(outputs.indices, mask.device)
         old = logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs
-        per_token, clipped = self._surrogate(logprobs, old, targets.advantages, mask)
+        result = self.function(
+            logprobs=logprobs,
+            old_logprobs=old,
+            advantages=targets.advantages,
+            mask=mask,
+            entropy=outputs.entropy,
+            reference_logprobs=targets.reference_logprobs,
+            sampler_logprobs=targets.sampler_logprobs,
+            teacher_logprobs=targets.teacher_logprobs,
+            token_ids=getattr(outputs, "token_ids", None),
+            step=self.step,
+        )
+        with user_code_errors("algorithm.loss"):
+            per_token, reported = _unpack(result, mask)
+            metrics = {_log_name(name): _token_sum(name, value, mask) for name, value in reported.items()}
+        metrics = {name: total / self.aggregate.tokens for name, total in metrics.items()}
         if config.tis_cap is not None:
             per_token = per_token * losses.truncated_importance(old, targets.sampler_logprobs, mask, config.tis_cap)
-        loss = self.aggregate(per_token, mask)
-        clipped = clipped & mask & (targets.advantages != 0)
-        metrics = {"loss/policy": loss, "clip_fraction": clipped.sum() / self.aggregate.tokens}
-        if targets.reference_logprobs is not None and config.kl.where == "loss":
+        loss = metrics["loss/policy"] = self.aggregate(per_token, mask)
+        if _kl_in_loss(config):
+            assert targets.reference_logprobs is not None
             divergence = losses.kl(logprobs, targets.reference_logprobs, mask, config.kl.estimator, config.kl.cap)
             metrics["loss/kl"] = self.aggregate(divergence, mask)
             loss = loss + config.kl.coef * metrics["loss/kl"]
-        if outputs.entropy is not None:
+        if config.entropy_coef > 0:
+            assert outputs.entropy is not None
             metrics["loss/entropy"] = self.aggregate(outputs.entropy, mask)
             loss = loss - config.entropy_coef * metrics["loss/entropy"]
         return loss, metrics
 
-    def _surrogate(self, logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        config = self.config
-        if self.custom is not None:
-            per_token = self.custom.compute(logprobs=logprobs, old_logprobs=old, advantages=advantages, mask=mask)
-            with user_code_errors("algorithm.loss"):
-                if not isinstance(per_token, Tensor):
-                    raise ValueError(f"it should return a tensor, not {excerpt(per_token)}")
-                check_tokens(mask, result=per_token)
-                if not per_token.requires_grad:
-                    raise ValueError("its result does not depend on the log-probs, so it has no gradient")
-            return per_token, torch.zeros_like(mask)
-        low, high = config.clip, config.clip_high or config.clip
-        if config.loss == "cispo":
-            return losses.cispo(logprobs, old, advantages, mask, low, high)
-        function = losses.gspo if config.loss == "gspo" else losses.ppo
-        return function(logprobs, old, advantages, mask, low, high, config.dual_clip)
-
 
 @dataclass(frozen=True)
 class ValueLoss:
+    """The critic's objective: the clipped squared error of its values."""
+
     clip: float | None
     targets: Targets
     aggregate: Aggregation
     needs_entropy: bool = False
+
+    def take(self, rows: list[int]) -> Self:
+        return replace(self, targets=self.targets.take(rows))
 
     def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
         targets = self.targets.take(outputs.indices, outputs.mask.device)
@@ -77,3 +103,35 @@ class ValueLoss:
         errors = losses.value_loss(outputs.scores, targets.old_values, targets.returns, outputs.mask, self.clip)
         loss = self.aggregate(errors, outputs.mask)
         return loss, {"loss/value": loss}
+
+
+def _unpack(result: Any, mask: Tensor) -> tuple[Tensor, Mapping[Any, Any]]:
+    """A loss function's per-token losses and its metrics."""
+    per_token, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(per_token, Tensor):
+        raise ValueError(f"it should return a tensor, or a tensor and a dict of metrics, not {excerpt(result)}")
+    if not isinstance(metrics, Mapping):
+        raise ValueError(f"its metrics should be a dict, not {excerpt(metrics)}")
+    check_tokens(mask, result=per_token)
+    if not per_token.requires_grad:
+        raise ValueError("its result does not depend on the log-probs, so it has no gradient")
+    return per_token, metrics
+
+
+def _log_name(name: Any) -> str:
+    """A loss's metrics have a section of their own, where none can take the place of one of the run's."""
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise ValueError(f"the name of a metric should be a line of text, not {excerpt(name)}")
+    return name if name == "clip_fraction" else f"policy/{name}"
+
+
+def _token_sum(name: str, value: Any, mask: Tensor) -> Tensor:
+    """A metric's sum over the sampled tokens. One number stands for each of them, as their mean does."""
+    if not isinstance(value, Tensor | Real):
+        raise ValueError(f'its metric "{name}" should be a number or a tensor, not {excerpt(value)}')
+    values = torch.as_tensor(value).detach().to(mask.device, torch.float32)
+    if values.dim() and values.shape != mask.shape:
+        raise ValueError(
+            f'its metric "{name}" should be one number or one per token, {list(mask.shape)}, not {list(values.shape)}'
+        )
+    return values.where(mask, 0).sum()

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rltrain.config.schema.algorithm import GROUP_ADVANTAGES
+from rltrain.algorithms.registry import compares_groups
 from rltrain.runs import samples
 from rltrain.runs.health import limits_hit
 
@@ -55,8 +55,8 @@ def _obstacles(settings: Mapping[str, Any], steps: Sequence[Row]) -> Iterator[st
         yield f"{unscored:.0%} of the responses got no score, and were not trained on: give a wrong one 0, not None."
     scored = [row for row in late if "reward/mean" in row and "distill/kl" not in row]
     # A critic learns from a group that ties, as long as some other group scores differently.
-    compares_groups = settings.get("algorithm.advantage") in GROUP_ADVANTAGES
-    ties = [row.get("reward/tied_groups", 0) if compares_groups else row.get("reward/std") == 0 for row in scored]
+    by_group = compares_groups(settings.get("algorithm.advantage"))
+    ties = [row.get("reward/tied_groups", 0) if by_group else row.get("reward/std") == 0 for row in scored]
     if ties and (tied := fmean(ties)) >= _NEARLY_ALL:
         mean = fmean(row["reward/mean"] for row in scored)
         finding = f"{tied:.0%} of the groups tied, at a mean reward of {mean:.3g}, and a tie teaches nothing"

@@ -162,7 +162,7 @@ def _layout(model: dict[str, Any], trainer: TrainerConfig) -> dict[str, Any]:
 def check_run(config: Config, on_gpus: bool) -> None:
     """Refuses in the driver, before anything starts, all that does not depend on a worker's GPU or on Megatron."""
     models = {"policy": config.model}
-    if config.algorithm.advantage == "gae" and config.critic.path:
+    if config.critic.path:
         models["critic"] = model_at(config.model, config.critic.path)
     if config.distill.teacher:
         models["teacher"] = model_at(config.model, config.distill.teacher)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 from typing import Literal
 
 from rltrain.config.keys import within
-from rltrain.config.rules import RootConfig, Rules
-from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, DistillConfig, OptimConfig
+from rltrain.config.rules import NoEffect, RootConfig, Rules
+from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, DistillConfig, FunctionSignature, OptimConfig
 from rltrain.config.schema.data import ChatConfig, DataConfig
 from rltrain.config.schema.episodes import AgentConfig, EnvConfig
 from rltrain.config.schema.evaluation import EvalConfig
@@ -49,16 +49,13 @@ class Config(RootConfig):
         yield from self.data.rules(is_required=needs_data and not (self.env.id or rollout.load))
         yield from self.env.rules(self.data.env_key)
         yield from distill.rules(algorithm, rollout)
-        yield from algorithm.rules(rollout.max_staleness, trains_policy=not self.critic.only)
+        yield from algorithm.rules()
         if needs_data:
-            yield from algorithm.batch_rules(rollout, uses_rewards=not distill.only)
+            yield from algorithm.batch_rules(rollout)
             yield from rollout.batch_rules()
         yield from self.critic.rules(algorithm.kl, has_teacher=distill.on)
         yield from self.optim.rules()
-        # Under a new adapter, the base model is the reference.
-        has_reference = algorithm.kl.coef > 0 and bool(lora.init or not lora.rank)
-        has_second_model = has_reference or algorithm.advantage == "gae" or bool(distill.teacher)
-        yield from self.trainer.rules(rollout, has_lora=lora.rank > 0, has_second_model=has_second_model)
+        yield from self.trainer.rules(rollout, has_lora=lora.rank > 0)
         yield from self.eval.rules(rollout.frozen_groups)
         yield from rollout.rules(used_groups={*self.eval.engine_groups, distill.engine_group or ""})
         yield from self.reward.rules(rollout.max_new_tokens)
@@ -66,6 +63,19 @@ class Config(RootConfig):
         yield from self.check.rules(rollout.on_policy)
         yield from self.run.rules(samples_only=rollout.only)
         yield from self.log.rules()
+
+    def function_rules(self, advantage: FunctionSignature, loss: FunctionSignature) -> Rules:
+        """The rules that follow from what the run's advantage and loss ask for."""
+        rollout, algorithm, distill, lora = self.rollout, self.algorithm, self.distill, self.model.lora
+        yield from algorithm.advantage_rules(advantage, rollout, uses_rewards=not distill.only)
+        yield from algorithm.loss_rules(loss, rollout.max_staleness > 0 and not self.critic.only, distill.on)
+        if advantage.built_in and loss.built_in and ":" not in (rollout.filter or ""):
+            yield NoEffect("algorithm.timeout_s", condition="without your own advantage, loss or filter")
+        has_reference = algorithm.kl.coef > 0 or "reference_logprobs" in loss.takes
+        # Under a new adapter, the base model is the reference.
+        loads_reference = has_reference and bool(lora.init or not lora.rank)
+        if not (loads_reference or "values" in advantage.takes or distill.teacher):
+            yield NoEffect("trainer.megatron.offload", condition="with one model, which already makes room for engines")
 
     def machine_rules(
         self, groups: Collection[EngineGroupConfig], *, with_vllm: bool, on_gpu: bool, shares_tensors: bool

@@ -1,23 +1,35 @@
 """The settings of the update."""
 
 import math
-from collections.abc import Iterator
-from typing import Annotated, Literal
+from collections.abc import Collection, Iterator
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.schema.rollout import RolloutConfig
 from rltrain.config.section import Beta, Section, Share, Text
-from rltrain.errors import suggest
 
-GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "maxrl")
-ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_pp", "gae")
-LOSSES = ("ppo", "gspo", "cispo")
-_CLIPS = ("algorithm.clip", "algorithm.clip_high", "algorithm.dual_clip")
+ADVANTAGE_SETTINGS = ("normalize", "gamma", "gae_lambda")
+LOSS_SETTINGS = ("clip", "clip_high", "dual_clip")
+
+
+class FunctionSignature(Protocol):
+    """What the rules must know of an advantage or a loss, once it is loaded."""
+
+    built_in: bool
+    parameters: list[str]
+    required: list[str]
+    """The parameters that have no default."""
+    takes: list[str]
+    """The run's inputs that it asks for, such as `entropy`."""
+    settings: list[str]
+    """The keys of `algorithm` that reach it."""
 
 
 class KlConfig(Section):
+    """The penalty for the policy's KL divergence from the reference."""
+
     coef: NonNegativeFloat = 0.0
     """The weight of the penalty for leaving the starting model. 0 needs no reference."""
     where: Literal["loss", "reward"] = Field("loss", alias="in")
@@ -33,8 +45,12 @@ class KlConfig(Section):
 
 
 class AlgorithmConfig(Section):
+    """The advantage, the loss, and how a step's batch is divided into updates."""
+
     advantage: Text = "grpo"
-    """`grpo`, `dr_grpo`, `rloo`, `maxrl`, `reinforce_pp`, `gae` (with a critic), or `file.py:name`."""
+    """`grpo`, `dr_grpo`, `rloo`, `maxrl`, `reinforce_pp`, `gae` (with a critic), `file.py:name`, or a registered name."""
+    advantage_args: dict[str, Any] = {}
+    """More arguments for your own advantage."""
     normalize: bool | None = None
     """Divide by the group's deviation or mean, or whiten over the batch. Unset: on, but for `dr_grpo` and `rloo`."""
     gamma: Share = 1.0
@@ -42,7 +58,9 @@ class AlgorithmConfig(Section):
     gae_lambda: Share = 1.0
     """GAE's lambda."""
     loss: Text = "ppo"
-    """`ppo`, `gspo`, `cispo`, or `file.py:name`."""
+    """`ppo`, `gspo`, `cispo`, or `file.py:name`, or a [registered](algorithms.md#your-own) name."""
+    loss_args: dict[str, Any] = {}
+    """More arguments for your own loss."""
     clip: PositiveFloat = 0.2
     """The ratio is clipped below at 1 - clip."""
     clip_high: PositiveFloat | None = None
@@ -56,7 +74,7 @@ class AlgorithmConfig(Section):
     aggregation: Literal["token_mean", "sequence_mean", "fixed_length"] = "token_mean"
     """Average over tokens, over trajectories, or over trajectories times `rollout.max_new_tokens`."""
     minibatch_size: PositiveInt | None = None
-    """Prompts, with all their answers, in each optimizer step. Unset: the whole batch."""
+    """Prompts, with all their responses, in each optimizer step. Unset: the whole batch."""
     update_epochs: PositiveInt = 1
     """Passes over each step's batch."""
     timeout_s: Annotated[float, Field(gt=0, le=86400)] = 300.0
@@ -66,41 +84,48 @@ class AlgorithmConfig(Section):
     def updates_per_step(self, prompts: int) -> int:
         return self.update_epochs * math.ceil(prompts / (self.minibatch_size or prompts))
 
-    def rules(self, max_staleness: int, trains_policy: bool) -> Rules:
-        advantage = self.advantage
-        for key, name, known in [("advantage", advantage, ADVANTAGES), ("loss", self.loss, LOSSES)]:
-            if name not in known and ":" not in name:
-                hint = suggest(name, known)
-                yield f'algorithm.{key}: there is no "{name}".{hint} Use {", ".join(known)} or file.py:name.'
-        if advantage == "dr_grpo" and self.normalize is True:
+    def rules(self) -> Rules:
+        if self.advantage == "dr_grpo" and self.normalize is True:
             yield "algorithm.normalize=true would turn dr_grpo into grpo. Choose one."
-        if max_staleness and self.tis_cap is None and trains_policy:
-            yield "rollout.max_staleness needs algorithm.tis_cap: that is what corrects the loss for a sample's age."
         if not self.kl.coef:
             yield NoEffect("algorithm.kl", condition="without algorithm.kl.coef")
-        if advantage != "gae":
-            yield NoEffect("critic", "algorithm.gae_lambda", condition="without algorithm.advantage=gae")
-        if advantage not in ("gae", "reinforce_pp"):
-            yield NoEffect("algorithm.gamma", condition=f"with algorithm.advantage={advantage}")
-        if advantage not in ADVANTAGES:
-            yield NoEffect("algorithm.normalize", condition="with your own advantage function")
-        if self.loss not in LOSSES:
-            yield NoEffect(*_CLIPS, condition="with your own loss function")
-        if self.loss == "cispo":
-            yield NoEffect("algorithm.dual_clip", condition="with algorithm.loss=cispo")
 
-    def batch_rules(self, rollout: RolloutConfig, uses_rewards: bool) -> Rules:
+    def batch_rules(self, rollout: RolloutConfig) -> Rules:
         """These hold where the settings decide each step's batch and loss, and not a loop of the user's own."""
-        compares = self.advantage in GROUP_ADVANTAGES and uses_rewards
-        if compares and rollout.group_size < 2 and not (rollout.load or rollout.only):
-            yield f"rollout.group_size should be at least 2: {self.advantage} compares answers to the same prompt."
         if (self.minibatch_size or 0) > rollout.prompts_per_step and not rollout.load:
             yield f"algorithm.minibatch_size counts prompts, and a step has only {rollout.prompts_per_step}."
-        if self.advantage in ADVANTAGES and self.loss in LOSSES and ":" not in (rollout.filter or ""):
-            yield NoEffect("algorithm.timeout_s", condition="without your own advantage, loss or filter")
+
+    def advantage_rules(self, advantage: FunctionSignature, rollout: RolloutConfig, uses_rewards: bool) -> Rules:
+        compares = advantage.built_in and "groups" in advantage.takes and uses_rewards
+        if compares and rollout.group_size < 2 and not (rollout.load or rollout.only):
+            yield f"rollout.group_size should be at least 2: {self.advantage} compares responses to the same prompt."
+        if "values" not in advantage.takes:
+            yield NoEffect("critic", condition="without algorithm.advantage=gae, or another that takes values")
+        elif not uses_rewards:
+            yield f"distill.only leaves a critic no reward to learn. Remove algorithm.advantage={self.advantage}."
+        yield from self._unread("advantage", advantage, ADVANTAGE_SETTINGS)
+
+    def loss_rules(self, loss: FunctionSignature, trains_on_stale: bool, has_teacher: bool) -> Rules:
+        if "teacher_logprobs" in loss.required and not has_teacher:
+            yield 'algorithm.loss: it asks for "teacher_logprobs". Set distill.teacher or distill.engine_group.'
+        if trains_on_stale and self.tis_cap is None and "sampler_logprobs" not in loss.takes:
+            yield "rollout.max_staleness needs algorithm.tis_cap: that is what corrects the loss for a sample's age."
+        yield from self._unread("loss", loss, LOSS_SETTINGS)
+
+    def _unread(self, kind: str, function: FunctionSignature, settings: Collection[str]) -> Rules:
+        for name in (name for name in settings if name not in function.settings):
+            if function.built_in:
+                condition = f"with algorithm.{kind}={getattr(self, kind)}"
+            elif name in function.parameters:
+                condition = f'with your own {kind} function, whose "{name}" is set by algorithm.{kind}_args.{name}'
+            else:
+                condition = f'with your own {kind} function, which takes no argument "{name}"'
+            yield NoEffect(f"algorithm.{name}", condition=condition)
 
 
 class DistillConfig(Section):
+    """On-policy distillation from a teacher."""
+
     teacher: Text | None = None
     """A model with the policy's tokenizer, which the trainer's workers hold."""
     engine_group: Text | None = None
@@ -124,14 +149,15 @@ class DistillConfig(Section):
         if not self.on:
             yield NoEffect("distill", condition="without distill.teacher or distill.engine_group")
         if self.only:
-            if algorithm.advantage == "gae":
-                yield "distill.only leaves a critic no reward to learn. Remove algorithm.advantage=gae."
-            yield NoEffect("algorithm.advantage", "algorithm.normalize", condition="with distill.only")
+            of_advantage = ("advantage", "advantage_args", *ADVANTAGE_SETTINGS)
+            yield NoEffect(*(f"algorithm.{name}" for name in of_advantage), condition="with distill.only")
             if algorithm.kl.where == "reward":
                 yield NoEffect("algorithm.kl", condition="in the reward with distill.only")
 
 
 class CriticConfig(Section):
+    """The value model, which a run has if its advantage asks for values."""
+
     path: Text | None = None
     """A model with the policy's tokenizer, or an earlier run's `critic` folder. Unset: `model.path`."""
     lr: NonNegativeFloat = 1e-5
@@ -148,13 +174,15 @@ class CriticConfig(Section):
             return
         if has_teacher:
             yield "critic.only rules out a teacher: only the policy learns from one."
-        of_policy = (*_CLIPS, "algorithm.loss", "algorithm.entropy_coef", "algorithm.tis_cap", "critic.warmup_steps")
-        yield NoEffect(*of_policy, "trainer.megatron.train_mtp", condition="with critic.only")
+        of_loss = [f"algorithm.{name}" for name in ("loss", "loss_args", *LOSS_SETTINGS, "entropy_coef", "tis_cap")]
+        yield NoEffect(*of_loss, "critic.warmup_steps", "trainer.megatron.train_mtp", condition="with critic.only")
         if kl.where == "loss":
             yield NoEffect("algorithm.kl", condition="in the loss with critic.only")
 
 
 class OptimConfig(Section):
+    """AdamW and the schedule of its learning rate."""
+
     lr: NonNegativeFloat | None = None
     """AdamW's peak learning rate. Unset: [derived](runs.md#default-rate-and-length) from the model and the run."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)

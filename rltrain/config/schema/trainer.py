@@ -88,8 +88,7 @@ class TrainerConfig(Section):
     fsdp: FsdpConfig = FsdpConfig()
     megatron: MegatronConfig = MegatronConfig()
 
-    def rules(self, rollout: RolloutConfig, *, has_lora: bool, has_second_model: bool) -> Rules:
-        """A second model is a critic, a reference or a teacher that the workers hold beside the policy."""
+    def rules(self, rollout: RolloutConfig, *, has_lora: bool) -> Rules:
         if self.backend == "megatron":
             if not rollout.only and not find_spec("megatron"):
                 yield (
@@ -100,10 +99,6 @@ class TrainerConfig(Section):
             yield from self.megatron.rules(self.parallel, self.workers)
             if self.megatron.train_mtp and has_lora:
                 yield "trainer.megatron.train_mtp rules out LoRA: an adapter has no place for those layers."
-            if not has_second_model:
-                yield NoEffect(
-                    "trainer.megatron.offload", condition="with one model, which already makes room for engines"
-                )
         else:
             for kind in ("tp", "pp", "ep"):
                 if (size := getattr(self.parallel, kind)) > 1:

@@ -6,6 +6,7 @@ import zlib
 from importlib.util import find_spec
 from pathlib import Path
 
+from rltrain.algorithms.registry import needs_critic
 from rltrain.backends.megatron.arguments import ENGINE, OF_MODEL
 from rltrain.config.schema.episodes import AgentConfig
 from rltrain.config.schema.rollout import EngineGroupConfig, RolloutConfig
@@ -168,7 +169,7 @@ def _models(draft: Draft, folder: Path) -> None:
     if lora.init:
         draft.leave_out(f"The adapter {lora.init}: a new one stood in")
         lora.init, lora.use_tokenizer = None, True
-        if config.trainer.megatron.offload and config.algorithm.advantage != "gae":
+        if config.trainer.megatron.offload and not needs_critic(config.algorithm):
             draft.leave_out("trainer.megatron.offload: a new adapter needs no second model as its reference")
             config.trainer.megatron.offload = False
     lora.target_modules = [
@@ -184,6 +185,6 @@ def _update(draft: Draft) -> None:
     if config.rollout.only:
         return
     config.optim.lr, config.optim.warmup_steps = _LR, min(config.optim.warmup_steps, 1)
-    if config.algorithm.advantage == "gae":
+    if needs_critic(config.algorithm):
         config.critic.lr, config.critic.warmup_steps = _LR, min(config.critic.warmup_steps, 1)
     config.check.max_logprob_gap, config.check.patience, config.check.on_breach = None, 1, "stop"

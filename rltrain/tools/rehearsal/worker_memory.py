@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from rltrain.algorithms.registry import needs_critic, needs_reference
 from rltrain.backends.batching import token_budget
 from rltrain.backends.megatron.arguments import with_recomputation
 from rltrain.backends.model_specs import critic_model
@@ -62,11 +63,11 @@ class Workers:
         self._sharded = config.trainer.workers > 1 or config.trainer.fsdp.cpu_offload
         assert model.path
         self.models = {"policy": ModelShape.of(model.path, model)}
-        if config.algorithm.advantage == "gae":
+        if needs_critic(config.algorithm):
             critic = critic_model(model, config.critic.path or model.path)
             self.models["critic"] = ModelShape.of(str(critic.path), critic, critic=True)
         self._learners = [role for role in self.models if role == "critic" or not config.critic.only]
-        if config.algorithm.kl.coef and (model.lora.init or not model.lora.rank):
+        if needs_reference(config.algorithm) and (model.lora.init or not model.lora.rank):
             self.models["reference"] = self.models["policy"]
         if config.distill.teacher:
             teacher = model_at(model, config.distill.teacher)

@@ -58,7 +58,7 @@ def test_advantages_are_those_of_a_plain_loop(base, models, tmp_path, family, sh
     built = ModelSpecs.of(config, Compute(torch.device("cpu"), torch.float32, temperature=0.7)).build(ShardGroup())
     trajectories = tiny.make_trajectories(0, agents=True)
     trajectories[1] = replace(trajectories[1], reward=None)
-    estimator = Estimator(config.algorithm, built["policy"], None, None, None, built["teacher"], config.distill)
+    estimator = Estimator(config.algorithm, built["policy"], None, None, built["teacher"], config.distill)
     batch = estimator.estimate(trajectories)
 
     assert batch.trajectories == [t for t in trajectories if only or t.reward is not None]

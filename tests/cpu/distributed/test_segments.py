@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from rltrain import InputError
 from rltrain.algorithms.batch import Targets, padded
 from rltrain.algorithms.losses import Aggregation
+from rltrain.algorithms.registry import find_loss
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute
 from rltrain.config.load import load_config
@@ -81,7 +82,8 @@ def assert_like_transformers(base, checkpoint, tmp_path):
             compute = Compute(torch.device("cpu"), torch.float32, micro_batch_tokens=70)
             policy = site.build_models(ModelSpecs.of(config, compute), "ppo")["policy"]
             torch.testing.assert_close(policy.score(trajectories), wanted, atol=1e-5, rtol=0)
-            tiny.step(policy, trajectories, PolicyLoss(AlgorithmConfig(), targets, aggregation), 0.0)
+            config = AlgorithmConfig()
+            tiny.step(policy, trajectories, PolicyLoss(config, targets, aggregation, find_loss(config)), 0.0)
             policy.save(tmp_path / "saved")
         state = stored(tmp_path / "saved", "optimizer")
         gradients = {name.removesuffix("/exp_avg"): t for name, t in state.items() if name.endswith("/exp_avg")}
@@ -125,7 +127,7 @@ def test_gae_at_sampled_tokens_ignores_the_values_between_turns(models, middle):
     critic.network.model.model.norm.register_forward_hook(lambda _, __, out: values[:, None].expand_as(out))
     turns = Trajectory([segment([7], [8], [9, 10], [11])], 1.0, StopReason.STOP, group=0, row=0)
     config = AlgorithmConfig(advantage="gae", gamma=0.9, gae_lambda=0.8, normalize=False)
-    targets = Estimator(config, tiny.make_backend(models()), critic, None, None).estimate([turns]).targets
+    targets = Estimator(config, tiny.make_backend(models()), critic, None).estimate([turns]).targets
     last = 1.0 - 0.5
     first = 0.9 * 0.5 - 0.25 + 0.9 * 0.8 * last
     assert targets.advantages.tolist() == [pytest.approx([first, last])]

@@ -14,6 +14,7 @@ import yaml
 from rltrain import cli
 from rltrain.algorithms.batch import padded
 from rltrain.algorithms.losses import Aggregation
+from rltrain.algorithms.registry import find_loss
 from rltrain.backends.protocol import Outputs
 from rltrain.compat.verl import Machine, is_verl, translate
 from rltrain.compat.verl.hydra import parse_value
@@ -60,12 +61,13 @@ def test_advantages_losses_and_gradients_equal_verls(case):
     )
     algorithm = config.algorithm
     critic, reference = critic if "value_loss" in case else None, reference if algorithm.kl.coef else None
-    targets = Estimator(algorithm, policy, critic, reference, None).estimate(trajectories).targets
+    targets = Estimator(algorithm, policy, critic, reference).estimate(trajectories).targets
     targets, mask = replace(targets, old_logprobs=given["old"]), targets.mask
     assert targets.advantages[mask].tolist() == pytest.approx(case["advantages"], abs=1e-5)
 
     aggregate, new = Aggregation(algorithm.aggregation, int(mask.sum()), 6, 4), given["new"].requires_grad_()
-    loss, _ = PolicyLoss(algorithm, targets, aggregate)(Outputs([*range(6)], mask, new, given["entropy"]))
+    policy_loss = PolicyLoss(algorithm, targets, aggregate, find_loss(algorithm))
+    loss, _ = policy_loss(Outputs([*range(6)], mask, new, given["entropy"]))
     assert loss.item() == pytest.approx(case["loss"], abs=1e-5)
     assert torch.autograd.grad(loss, new)[0][mask].tolist() == pytest.approx(case["gradient"], abs=1e-5)
     if critic:

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from rltrain.algorithms import losses
+from rltrain.algorithms.registry import LOSSES, find_loss
 from rltrain.algorithms.schedules import lr_factor
+from rltrain.config.schema.algorithm import AlgorithmConfig
 
 
 def inputs(seed):
@@ -24,8 +26,8 @@ def gradient(loss, of):
 @pytest.mark.parametrize("seed", range(5))
 def test_ppo_follows_its_formula_and_a_clipped_token_has_no_gradient(seed, dual):
     new, old, advantages, mask = inputs(seed)
-    loss, clipped = losses.ppo(new, old, advantages, mask, 0.2, 0.28, dual)
-    slopes = gradient(loss, new)
+    loss, metrics = losses.ppo(new, old, advantages, mask, 0.2, 0.28, dual)
+    slopes, clipped = gradient(loss, new), metrics["clip_fraction"]
     for i, t in mask.nonzero().tolist():
         ratio, advantage = math.exp(new[i, t].item() - old[i, t].item()), advantages[i, t].item()
         used = min(ratio, 1.28) if advantage > 0 else min(max(ratio, 0.8), dual or math.inf)
@@ -38,7 +40,7 @@ def test_ppo_follows_its_formula_and_a_clipped_token_has_no_gradient(seed, dual)
 @pytest.mark.parametrize("seed", range(5))
 def test_gspo_equals_the_sequence_form_in_value_and_gradient(seed):
     new, old, advantages, mask = inputs(seed)
-    per_token, _ = losses.gspo(new, old, advantages[:, :1].expand_as(mask), mask, 0.2, 0.3)
+    per_token, _ = losses.gspo(new, old, advantages[:, :1].expand_as(mask), mask, 0.2, 0.3, None)
     loss = losses.Aggregation("sequence_mean", int(mask.sum()), len(mask), 7)(per_token, mask)
     ratios = torch.stack([(new[i, row] - old[i, row]).mean().exp() for i, row in enumerate(mask)])
     expected = -torch.minimum(ratios * advantages[:, 0], ratios.clamp(0.8, 1.3) * advantages[:, 0]).mean()
@@ -49,20 +51,28 @@ def test_gspo_equals_the_sequence_form_in_value_and_gradient(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_cispo_keeps_a_bounded_gradient_on_clipped_tokens(seed):
     new, old, advantages, mask = inputs(seed)
-    loss, clipped = losses.cispo(new, old, advantages, mask, 0.2, 0.3)
+    loss, metrics = losses.cispo(new, old, advantages, mask, 0.2, 0.3)
     expected = -(new - old).exp().clamp(0.8, 1.3) * advantages
     torch.testing.assert_close(gradient(loss, new), expected.where(mask, 0))
-    assert clipped.any()
+    assert metrics["clip_fraction"].any()
 
 
-@pytest.mark.parametrize("function", [losses.ppo, losses.gspo, losses.cispo])
-def test_every_loss_is_the_policy_gradient_on_policy_and_finite_far_from_it(function):
-    new, _, advantages, mask = inputs(0)
-    torch.testing.assert_close(
-        gradient(function(new, new.detach(), advantages, mask, 0.2, 0.2)[0], new), -advantages.where(mask, 0)
-    )
-    far, _ = function(new.float(), new.detach().float() - 500, advantages.float(), mask, 0.2, 0.2)
+@pytest.mark.parametrize("name", sorted(LOSSES.built_in))
+def test_every_loss_is_the_policy_gradient_on_policy_and_finite_far_from_it(name):
+    (new, _, advantages, mask), function = inputs(0), find_loss(AlgorithmConfig(), name)
+    near, _ = function(logprobs=new, old_logprobs=new.detach(), advantages=advantages, mask=mask)
+    torch.testing.assert_close(gradient(near, new), -advantages.where(mask, 0))
+    old = new.detach().float() - 500
+    far, _ = function(logprobs=new.float(), old_logprobs=old, advantages=advantages.float(), mask=mask)
     assert far.isfinite().all() and gradient(far, new).isfinite().all()
+
+
+@pytest.mark.parametrize("name", sorted(LOSSES.built_in))
+def test_a_trajectory_without_an_advantage_can_be_skipped_by_every_built_in_loss(name):
+    (new, old, _, mask), function = inputs(0), find_loss(AlgorithmConfig(), name)
+    loss, metrics = function(logprobs=new, old_logprobs=old, advantages=torch.zeros_like(old), mask=mask)
+    assert not loss.any() and not gradient(loss, new).any()
+    assert not any(values[mask].any() for values in metrics.values())
 
 
 def test_kl_estimators_average_to_the_exact_divergence():

@@ -1,0 +1,110 @@
+"""An advantage or a loss, bound to the arguments that its signature asks for."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlgym import names
+from rlgym.arguments import copy_args
+from rltrain.config.schema.algorithm import AlgorithmConfig
+from rltrain.errors import InputError, suggest
+from rltrain.user_code.errors import user_code_errors
+from rltrain.user_code.function import RaisedError, UserFunction
+
+Target = str | Callable[..., Any]
+"""A function, or its place as `file.py:name`."""
+
+
+@dataclass(frozen=True)
+class OfferedArguments:
+    """What a run offers to every advantage, or to every loss."""
+
+    key: str
+    """The setting that names the function."""
+    basic: tuple[str, ...]
+    """The inputs that `**kwargs` receives."""
+    on_request: tuple[str, ...]
+    """The inputs that a function has to name, since some cost a model or a pass."""
+    settings: tuple[str, ...]
+    """Keys of `algorithm`. A parameter that has a default of its own keeps it, and gets none of these."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.basic + self.on_request
+
+
+class TensorFunction:
+    """An advantage or a loss with its settings filled in. Making one refuses a function that could not be called.
+
+    Its attributes are those of a `FunctionSignature`.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        offered: OfferedArguments,
+        config: AlgorithmConfig,
+        args: Mapping[str, Any],
+        built_in: bool,
+    ) -> None:
+        """`args` are the function's own arguments, such as `algorithm.loss_args`."""
+        self.key, self.built_in = offered.key, built_in
+        named, takes_all = parameters_of(self.key, target)
+        self.parameters = list(named)
+        self.required = [name for name, parameter in named.items() if parameter.default is parameter.empty]
+        self.takes = [name for name in offered.inputs if name in named or (takes_all and name in offered.basic)]
+        self.settings = [name for name in offered.settings if name in self.required and name not in args]
+        self._constants = {name: getattr(config, name) for name in self.settings} | dict(args)
+        self._function: Any = target
+        if not built_in:  # A user's code has a deadline, and its errors point into the user's file.
+            arguments = dict.fromkeys([*offered.basic, *self.takes, *self.required, *args])
+            self._function = UserFunction(self.key, target, arguments, config.timeout_s)
+        self._check_arguments(offered, args, takes_all)
+
+    def _check_arguments(self, offered: OfferedArguments, args: Mapping[str, Any], takes_all: bool) -> None:
+        own = [name for name in self.parameters if name not in offered.inputs]
+        for name in args:
+            key = f"{self.key}_args.{name}"
+            if name in offered.inputs:
+                raise InputError(f'{key}: the run supplies "{name}" itself. Choose another name.')
+            if name not in own and not takes_all:
+                raise InputError(f'{key}: {self.key} takes no argument "{name}".{suggest(name, own)}')
+            if self.built_in and name in offered.settings:
+                raise InputError(f"{key}: set algorithm.{name} instead.")
+        for name in self.required:
+            if name not in self.takes and name not in self._constants:
+                raise InputError(
+                    f'{self.key}: nothing supplies its argument "{name}".{suggest(name, offered.inputs)} Arguments go '
+                    f"by name: {', '.join(offered.inputs + offered.settings)}, and the keys of {self.key}_args."
+                )
+
+    def __call__(self, **inputs: Any) -> Any:
+        """An input that the run does not have is None, and leaves its parameter at the default."""
+        given = copy_args(self._constants)
+        for name in self.takes:
+            if (value := inputs[name]) is not None:
+                # A copy, so that a user who changes it in place changes nothing of the run's.
+                given[name] = value if self.built_in or isinstance(value, int | float) else value.clone()
+            elif name in self.required:
+                raise InputError(f'{self.key}: it asks for "{name}", and no model is loaded that gives them.')
+            elif not self.built_in:
+                given[name] = self._function.parameters[name].default
+        if self.built_in:
+            return self._function(**given)
+        try:
+            return self._function(given)
+        except RaisedError as error:
+            raise InputError(f"{self.key}: {error}") from error.__cause__
+
+
+def parameters_of(key: str, target: Target) -> tuple[dict[str, inspect.Parameter], bool]:
+    """Its named parameters, and whether it has `**kwargs`."""
+    with user_code_errors(key):
+        function = names.load(target) if isinstance(target, str) else target
+        if not callable(function):
+            raise InputError(f"{key}: {target} should be a plain function.")
+        # A torch module takes anything, and hands it to its `forward`.
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
