@@ -1,6 +1,5 @@
 """Opens a text file that a person saved, a config or data."""
 
-import codecs
 import logging
 from pathlib import Path
 from typing import TextIO
@@ -21,8 +20,6 @@ def open_text(path: Path) -> TextIO:
 
     with path.open("rb") as file:
         head = file.read(_EXAMINED_BYTES + 1)
-    if head.startswith(codecs.BOM_UTF8):  # chardet ignores this mark if a later byte is not UTF-8.
-        return path.open(encoding="utf-8-sig")
     found = chardet.detect(head, max_bytes=_EXAMINED_BYTES, include_encodings=_ENCODINGS, compat_names=False)
     encoding = "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
     if not encoding.startswith("utf"):

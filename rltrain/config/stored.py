@@ -10,7 +10,7 @@ from rltrain.errors import InputError
 
 def read_stored(path: Path) -> dict[str, Any]:
     """The settings, in today's keys. One that the file lacks gets the value at which it behaves as its run did."""
-    settings = yaml_text.read(path, as_written=True)
+    settings = yaml_text.read(path)
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold settings, such as `model: {{path: ...}}`.")
     if settings.get("kind") == "language" and "test" not in _section(settings, "data"):

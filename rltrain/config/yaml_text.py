@@ -1,6 +1,8 @@
 """Settings as YAML text, read as people write it and written so that it reads back the same."""
 
 import re
+from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ MAX_CHARACTERS = 2**20
 MAX_DEPTH = 64
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
+_NO_BREAK_LAYOUT = "a no-break space, as web pages have, stands where YAML needs a plain one. Type the spaces again"
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
 # PyYAML follows YAML 1.1, where 1e-6 is text, 010 is eight, 1:30 is ninety and 2026-01-31 is a date.
@@ -23,12 +26,12 @@ _NUMBERS = {
         r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.(inf|Inf|INF|nan|NaN|NAN))$"
     ),
 }
-_INDENT = re.compile(r"^[ \t]+", re.MULTILINE)
-_LEAD = re.compile(r"^(?:[^\S\n]|-)*(?:[\w.-]+:[^\S\n]*)?", re.MULTILINE)
-"""All that comes before a line's value."""
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
-class _Loader(yaml.CSafeLoader):  # Unlike the one in Python, it takes a tab after a colon.
+class _SettingsLoader(yaml.CSafeLoader):
+    """Reads numbers as YAML 1.2 does. It is libyaml's loader, which takes a tab after a colon, unlike PyYAML's own."""
+
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in known if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
         for first, known in yaml.SafeLoader.yaml_implicit_resolvers.items()
@@ -38,31 +41,32 @@ class _Loader(yaml.CSafeLoader):  # Unlike the one in Python, it takes a tab aft
         return super().construct_document(_without_repeats(node))
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes the texts that `_Loader` would take for numbers, or whose no-break spaces it would take for layout."""
+class _SettingsDumper(yaml.SafeDumper):
+    """Quotes the texts that the loader would take for numbers, or refuse for their no-break spaces."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar(_TAG + "str", data, '"' if "\N{NO-BREAK SPACE}" in data else None)
+        return self.represent_scalar(_TAG + "str", data, '"' if _NO_BREAK in data else None)
 
 
-_Dumper.add_representer(str, _Dumper.represent_str)
+_SettingsDumper.add_representer(str, _SettingsDumper.represent_str)
 
 
 for _tag, _pattern in _NUMBERS.items():
-    for _kind in (_Loader, _Dumper):
+    for _kind in (_SettingsLoader, _SettingsDumper):
         _kind.add_implicit_resolver(_tag, _pattern, list("-+.0123456789"))
 
 
 def dump(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(values, Dumper=_SettingsDumper, sort_keys=False, allow_unicode=True)
 
 
-def read(path: Path, as_written: bool = False) -> Any:
-    """`as_written` is for a file that `dump` wrote."""
+def read(path: Path) -> Any:
     try:
         with open_text(path) as file:
             text = file.read(MAX_CHARACTERS + 1)
-        return parse(text if as_written else _with_plain_layout(text))
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"it is over the limit of {MAX_CHARACTERS:,} characters")
+        return parse(_with_spaces_for_tabs(text))
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     except ValueError as error:
@@ -73,65 +77,45 @@ def parse(text: str, as_texts: bool = False) -> Any:
     """`as_texts` leaves every value as it was typed. Raises ValueError with the cause."""
     try:
         _check_limits(text)
-        return yaml.load(text, yaml.CBaseLoader if as_texts else _Loader)
+        return yaml.load(text, yaml.CBaseLoader if as_texts else _SettingsLoader)
     except yaml.MarkedYAMLError as error:
-        number, problem = error.problem_mark.line if error.problem_mark else 0, error.problem
-        if re.match(r"[ -]*\t", "".join(text.split("\n")[number : number + 1])):
-            problem = "this line is indented with a tab, and others with spaces. Use spaces throughout"
-        elif problem == "but found another document":
-            problem = "--- starts a second document, and a config is one"
-        elif problem == "exceeded maximum nesting depth":  # libyaml reads ahead, and can meet its own limit first.
-            problem = _TOO_DEEP
-        raise ValueError(f"{problem} (line {number + 1})") from None
+        raise ValueError(_explain(error, text.split("\n"))) from None
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from None
     except LookupError:
         raise ValueError("a value does not fit its !! tag") from None
 
 
-def _with_plain_layout(text: str) -> str:
-    """With spaces for the tabs and no-break spaces of the file's layout. Those inside a text stay as they are."""
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"it is over the limit of {MAX_CHARACTERS:,} characters")
-    if (spaced := _indented_with_spaces(text)) == text:
-        return text
-    typed, lines = text.split("\n"), spaced.split("\n")
-    texts = _lines_of_texts(text)
-    # With no-break spaces for indents, a file may still be YAML, of another meaning.
-    is_valid = texts is not None and not any(
-        typed[n].startswith("\xa0") for n in set(range(len(typed))).difference(*texts)
-    )
-    for numbers in (texts if is_valid else _lines_of_texts(spaced)) or []:
-        numbers = numbers[: max(len(typed) - numbers.start, 0)]  # YAML also counts line breaks that `split` does not.
-        first = next((typed[number] for number in numbers if typed[number].strip()), "")
-        indent = "" if is_valid else first[: len(first) - len(first.lstrip())]
-        for number in numbers:
-            if typed[number].startswith(indent):
-                lines[number] = _indented_with_spaces(f"{indent}x")[:-1] + typed[number].removeprefix(indent)
-    return "\n".join(lines)
+def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
+    number, problem = error.problem_mark.line if error.problem_mark else 0, error.problem
+    if "".join(lines[number : number + 1]).lstrip(" -").startswith("\t"):
+        problem = "this line is indented with a tab. Use spaces throughout"
+    elif any(map(_has_no_break_layout, lines[max(number - 1, 0) : number + 1])):
+        problem = f"{problem}: {_NO_BREAK_LAYOUT}"
+    elif problem == "but found another document":
+        problem = "--- starts a second document, and a config is one"
+    elif problem == "exceeded maximum nesting depth":  # libyaml reads ahead, and can meet its own limit first.
+        problem = _TOO_DEEP
+    return f"{problem} (line {number + 1})"
 
 
-def _lines_of_texts(text: str) -> list[range] | None:
-    """For each block or quoted text, the numbers of its lines after the first. None if it is not YAML."""
-    found, depth = [], 0
-    try:
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                return None
-            if isinstance(event, yaml.ScalarEvent) and event.style and event.start_mark and event.end_mark:
-                found.append(range(event.start_mark.line + 1, event.end_mark.line + bool(event.end_mark.column)))
-    except yaml.YAMLError:
-        return None
-    return found
+def _with_spaces_for_tabs(text: str) -> str:
+    """Where they can mean one thing only: in a file that is indented with tabs alone, and on lines without settings."""
+    lines = text.split("\n")
+    is_filled = [line.strip()[:1] not in ("", "#") for line in lines]
+    if any(line.startswith(" ") for line in compress(lines, is_filled)):
+        return "\n".join(line if filled else line.lstrip("\t") for line, filled in zip(lines, is_filled, strict=True))
+    spaced = "\n".join("  " * (len(line) - len(rest := line.lstrip("\t"))) + rest for line in lines)
+    with suppress(yaml.YAMLError):
+        for event in yaml.parse(spaced, _SettingsLoader) if spaced != text else ():
+            if isinstance(event, yaml.ScalarEvent) and event.style in ("|", ">") and "\n " in event.value:
+                return text  # The tabs inside that block are its own, so the parser is left to refuse the file.
+    return spaced
 
 
-def _indented_with_spaces(text: str) -> str:
-    """Tabs have one meaning only where no line begins with a space. No-break spaces come from web pages."""
-    text = _LEAD.sub(lambda lead: re.sub(r"(?<=-)\t|\N{NO-BREAK SPACE}", " ", lead[0]), text)
-    if re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE):
-        return re.sub(r"^\t[ \t]*(?=#|$)", "", text, flags=re.MULTILINE)
-    return _INDENT.sub(lambda indent: indent[0].expandtabs(2), text)
+def _has_no_break_layout(line: str) -> bool:
+    """Whether one stands in its indentation, or after its dash or its key."""
+    return _NO_BREAK in line.lstrip(" -").partition(" ")[0]
 
 
 def _check_limits(text: str) -> None:
@@ -139,7 +123,7 @@ def _check_limits(text: str) -> None:
     size = 0
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, _Loader):
+    for event in yaml.parse(text, _SettingsLoader):
         if (tag := getattr(event, "tag", None)) not in _PLAIN_TAGS:
             raise _problem(f"the tag {tag} has no meaning here", event)
         if isinstance(event, yaml.ScalarEvent):
@@ -171,6 +155,8 @@ def _without_repeats(node: yaml.Node) -> yaml.Node:
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise _problem("a key should be a name. Put quotes around a text that starts with { or [", key)
+        if not key.style and _has_no_break_layout(key.value):
+            raise _problem(_NO_BREAK_LAYOUT, key)
         entries.setdefault(key.value, []).append((key, value))
     return yaml.MappingNode(node.tag, list(map(_joined, entries.values())), node.start_mark)
 

@@ -1,6 +1,7 @@
 """Config files as people write them, past the limits, and damaged at random."""
 
 import random
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -35,8 +36,7 @@ VARIANTS = {
     "exponent": CLEAN.replace("0.000001", "1e-6"),
     "tagged": CLEAN.replace("0.000001", "!!float 1E-6"),
     "tabs": CLEAN.replace("  ", "\t"),
-    "tabs around values": CLEAN.replace(": ", ":\t").replace("8\n", "8\t# small\n\t\n").replace("- ", "-\t"),
-    "no-break spaces": CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0", 2),
+    "tabs around values": CLEAN.replace(": ", ":\t").replace("8\n", "8\t# small\n\t\n"),
     "marked": CLEAN.encode("utf-8-sig"),
     "powershell": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "windows": CLEAN.encode("cp1252"),
@@ -61,11 +61,24 @@ def test_what_only_looks_like_a_number_or_a_date_stays_as_typed_and_survives_a_d
     assert load(dump_config(config)).rollout.stop == config.rollout.stop
 
 
+def test_tabs_and_no_break_spaces_inside_a_text_stay_as_typed():
+    text = "-\ta\n\xa0b:\xa0c\td\n"
+    spaced = "model.path: m\nenv.id: gsm8k\nchat:\n  system_prompt: |\n" + textwrap.indent(text, "    ")
+    for content in (spaced, spaced.replace("  ", "\t")):
+        assert load(dump_config(load(content))).chat.system_prompt == text
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
 REFUSED = [
     (CLEAN + "optim:\n  lr: 0.1\n", r'"lr" is given twice \(line 15\)'),
     (CLEAN + "optim.lr: 0.1\n", "gives optim.lr twice, as 1e-06 and as 0.1"),
-    (CLEAN.replace("    rank", "\trank"), r"indented with a tab, and others with spaces.*\(line 4\)"),
+    (CLEAN.replace("    rank", "\trank"), r"indented with a tab. Use spaces.*\(line 4\)"),
+    (CLEAN.replace("- ", "-\t"), r"indented with a tab.*\(line 12\)"),
+    ("chat:\n\tsystem_prompt: |\n\t\tif a:\n\t\t\tb\n", r"indented with a tab.*\(line 2\)"),
+    (CLEAN.replace("  ", "\xa0\xa0"), r"a no-break space.*\(line 2\)"),
+    (CLEAN.replace("path: s", "path:\xa0s"), r"a no-break space.*\(line 3\)"),
+    (CLEAN + "seed:\xa01\n", r"a no-break space.*Type the spaces again"),
+    (CLEAN + "reward:\n  args:\n    a:\n    \xa0\xa0b: 1\n", r"a no-break space.*\(line 17\)"),
     (CLEAN + "---\nseed: 1\n", "second document"),
     ("chat: {template: {{ messages }}}", "Put quotes around a text that starts with {"),
     ("seed: !!python/object/apply:os.getpid []", "has no meaning here"),

@@ -172,7 +172,7 @@ REFUSED = [
     ("a.csv", "text,label\na,question\nb,remark\n", 'no prompt among the columns "text", "label"'),
     ("a.csv", "prompt,Answer,ANSWER\na,1,2\n", 'both "Answer" and "ANSWER" could be meant'),
     ("a.csv", "prompt\n\"[{'role': 'user', 'content': 'cut o\"\n", "row 2: .* list of messages"),
-    ("a.csv", b"\xef\xbb\xbfprompt\ncaf\xe9\n", "not text in one encoding, near .*caf"),
+    ("a.csv", b"prompt\n" + b"a" * 2**22 + b"\ncaf\xe9\n", "not text in one encoding, near .*caf"),
     ("a.jsonl", '{"prompt": "a"}\n{"prompt": "a", "prompt": "b"}', 'row 2: "prompt" is given twice'),
     ("a.json", '[{"prompt": "a"}, {"prompt": "a", "x": {"y": 1, "y": 2}}]', 'row 2: "y" is given twice'),
     ("a.json", '[\n{"prompt": "a"},\n// b\n]', "line 3 is not valid JSON .* near .*// b"),
