@@ -74,6 +74,14 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {first[:300]}" if lines else type(error).__name__
 
 
+def describe_with_cause(error: BaseException) -> str:
+    """`describe`, and then of the error that began its chain, which a library's own message often hides."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return " Caused by ".join(f"{describe(one).rstrip('.')}." for one in dict.fromkeys([error, chain[-1]]))
+
+
 def closing_message(error: BaseException) -> str:
     """What ended a run, with any notes that were added to it, such as where the run continues from."""
     cause = str(error) if isinstance(error, RltrainError) else f"{describe(error).rstrip('.')}."

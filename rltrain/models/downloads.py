@@ -1,7 +1,5 @@
-"""A model's download from the Hub, which transformers does: what it would skip in silence, and why it failed."""
+"""A model's download from the Hub, which transformers does: what it would skip in silence, and its errors."""
 
-import errno
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,12 +10,10 @@ from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 
-from rltrain.errors import InputError, describe, describe_file_error, error_number
+from rltrain.errors import InputError, describe, describe_with_cause
 
 _OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_TRANSFERS = ("http_get", "xet_get")
-"""huggingface_hub's functions that move a file's bytes."""
 
 
 @contextmanager
@@ -36,6 +32,7 @@ def quiet_transformers() -> Iterator[None]:
 
 @contextmanager
 def loading(path: str) -> Iterator[None]:
+    """Turns whatever fails while the model `path` is downloaded or read into an `InputError`."""
     try:
         with quiet_transformers():
             yield
@@ -43,10 +40,14 @@ def loading(path: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = describe(error)
+        if not Path(path).is_dir():
+            cause = (
+                f"It is not a folder here, so it was taken for a Hub name. {describe_with_cause(error)} If the "
+                "download broke off, run the same command again: files that arrived whole are kept in "
+                f"{constants.HF_HUB_CACHE}. HF_HOME chooses another place."
+            )
         if isinstance(error, SafetensorError):
             cause = f"A file of its weights is cut short or damaged: download or copy it again. {cause}"
-        if not Path(path).is_dir():
-            cause = f"It is not a folder here, so it was taken for a Hub name. {explain_failure(error) or cause}"
         raise InputError(f"Cannot load the model {path}. {cause}") from None
 
 
@@ -68,27 +69,6 @@ def _fetch_unless_absent(path: str, name: str) -> None:
     try:
         hf_hub_download(path, name)
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        if not any(isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404 for cause in _causes(error)):
+        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        if not (isinstance(refusal, HfHubHTTPError) and refusal.response.status_code == 404):
             raise
-
-
-def explain_failure(error: BaseException) -> str | None:
-    """None if the download is not to blame. transformers' own message hides the cause, and suggests a wrong name."""
-    chain = list(_causes(error))
-    for cause in chain:
-        if error_number(cause) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
-            return f"{describe_file_error(cause, path=constants.HF_HUB_CACHE)} HF_HOME chooses another place."
-    for cause in chain:
-        in_transfer = any(frame.f_code.co_name in _TRANSFERS for frame, _ in traceback.walk_tb(cause.__traceback__))
-        if in_transfer or (isinstance(cause, LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE):
-            return (
-                f"The download failed. {describe(cause if in_transfer else cause.__cause__ or cause).rstrip('.')}. "
-                "Check the connection, and run the same command again: files that arrived whole are kept."
-            )
-    return None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__

@@ -335,10 +335,10 @@ def test_a_download_that_fails_says_so_and_the_same_command_finishes_it(disk, hu
         hub.faults = {file: fault}
         outcome = disk.train(given)
         assert outcome.status == 2, outcome.output
-        assert re.search(rf"The download failed.*{cause}.*run the same command again", outcome.error)
+        assert re.search(rf"{cause}.*run the same command again", outcome.error)
     hub.faults = {}
     disk.leave(0)
-    assert re.search("hub: No space left on device.*HF_HOME", disk.train({**given, "run.dir": os.getcwd()}).error)
+    assert re.search("No space left on device.*hub.*HF_HOME", disk.train({**given, "run.dir": os.getcwd()}).error)
     disk.leave()
     hub.faults = {"tokenizer.json": "cut"}  # It has arrived whole since.
     assert disk.train(given).status == 0
