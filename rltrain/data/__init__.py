@@ -1,1 +1,4 @@
-"""Prompts in: reading rows, turning them into tasks, and the order they are trained in."""
+"""Data sets: `rows.py` opens one, `tasks.py` and `prompts.py` make prompts of its rows, and `order.py` batches them.
+
+A new format of file goes in `formats/`.
+"""

@@ -1,7 +1,8 @@
-"""The names under which data keeps its prompts, answers and environments."""
+"""The names under which data keeps its prompts, reference answers and environments."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 PROMPTS = ("prompt", "messages", "question", "problem")
 ANSWERS = ("reward_model.ground_truth", "reward_spec.ground_truth", "answer", "ground_truth", "label", "solution")
@@ -12,7 +13,7 @@ TOOLS = ("tools", "extra_info.tools")
 
 @dataclass(frozen=True)
 class ColumnKeys:
-    """The columns that the settings name."""
+    """The names that the settings give to the columns of prompts, reference answers and environments."""
 
     prompt: str | None = None
     answer: str | None = None
@@ -36,3 +37,9 @@ def spelling(name: str, columns: Iterable[str]) -> str | None:
     """The column of that name or, failing one, the only one that differs in case or outer spaces alone."""
     alike = [column for column in columns if str(column).strip().casefold() == name.strip().casefold()]
     return name if name in alike else alike[0] if len(alike) == 1 else None
+
+
+def kinds_of_rows(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> list[str]:
+    """A text for each row, which differs where those columns do."""
+    spelt = {names: [spelling(column, names) or column for column in columns] for names in set(map(tuple, rows))}
+    return [str([*map(row.get, spelt[tuple(row)])]) for row in rows]

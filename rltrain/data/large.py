@@ -39,6 +39,8 @@ def rows_to_check(sources: Sequence[RowSource]) -> list[list[DataRow]]:
 
 @dataclass(frozen=True)
 class LargeData:
+    """The sources of training data that is too large to render at the start, numbered as one."""
+
     sources: Sequence[RowSource]
     renderers: Sequence[Callable[[DataRow], Prompt]]
     """One for each source."""
@@ -56,10 +58,11 @@ class LargeData:
 
 
 class LazyPrompts(Sequence[TokenizedPrompt]):
-    """Item i is row i's prompt or, where that row cannot be trained, that of another row, which depends on i alone.
+    """The prompts of large data, each made when it is asked for.
 
-    So batches stay full, and a resumed run gets the same ones. `admit` raises InputError for a row to warn of, and
-    gives None for one that the user's own limit leaves out.
+    Where row i cannot be trained, item i is the prompt of another row, which depends on i alone. So batches stay full,
+    and a resumed run gets the same ones. `admit` raises InputError for a row to warn of, and gives None for one that
+    the user's own limit leaves out.
     """
 
     def __init__(

@@ -40,6 +40,8 @@ def _shuffled(index: int, size: int, seed: int) -> int:
 
 @dataclass(frozen=True)
 class Order:
+    """The batches of row indices that a run takes, by step."""
+
     rows: int
     batch_size: int
     seed: int

@@ -1,4 +1,4 @@
-"""A data set's way from rows to token ids."""
+"""Prompts: a task's messages as its environment renders them, and then their token ids."""
 
 import hashlib
 import json
@@ -36,6 +36,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
+    """A `Prompt` with the token ids that the chat template gives it."""
+
     row: int
     """The index among all rows, those left out included."""
     task: Task
@@ -89,7 +91,7 @@ def tokenize(
 
 
 def fingerprint(prompts: Sequence[TokenizedPrompt]) -> str:
-    """Changes when a prompt, an image, an answer or their order does."""
+    """Changes when a prompt, an image, a reference answer or their order does."""
     digest = hashlib.sha256()
     for prompt in prompts:
         digest.update(prompt.token_ids.astype("<i4").tobytes())

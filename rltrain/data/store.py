@@ -1,92 +1,62 @@
-"""Holds a source's rows packed, on disk once they are many, and gives back any one of them."""
+"""`FileRows`: a copy of the rows of data files, as compressed Arrow batches that go to disk once they are many.
+
+It uses pyarrow itself. The datasets library would take longer to import than most files take to read, and would not
+compress its copy.
+"""
 
 import hashlib
-import pickle
 import tempfile
 import threading
 import weakref
-from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple
 
 import pyarrow
 
 from rltrain.data.formats.blocks import RowBlock, RowError
+from rltrain.data.source import DataRow, RowSource
 from rltrain.errors import InputError
 
 _IN_MEMORY_BYTES = 2**23
-_MAX_KINDS = 1000
+_COMPRESSED = pyarrow.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
-class DataRow(NamedTuple):
-    place: str
-    """Where a user finds it, such as `train.csv row 14`."""
-    values: dict[str, Any]
-    folder: Path | None = None
-    """That of its file, where the paths in it start from."""
-    padded: bool = False
-    """Whether it comes from Arrow, where an object has the keys of every other row's too, as nulls."""
-
-
-class RowSource(Sequence[DataRow]):
-    """Each is made when it is asked for, which may raise InputError."""
-
-    def __init__(self) -> None:
-        self.first_of_kind: dict[str, int] = {}
-        """An index for each combination of values in the columns `Keys.kinds`."""
-
-    @abstractmethod
-    def _row(self, index: int) -> DataRow: ...
-
-    @abstractmethod
-    def digest(self) -> bytes:
-        """Changes when the source does."""
-
-    @overload
-    def __getitem__(self, index: int) -> DataRow: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[DataRow]: ...
-    def __getitem__(self, index: int | slice) -> DataRow | list[DataRow]:
-        chosen = range(len(self))[index]
-        return self._row(chosen) if isinstance(chosen, int) else list(map(self._row, chosen))
-
-    def _note_kinds(self, start: int, kinds: list[str]) -> None:
-        for kind in dict.fromkeys(kinds):
-            if kind not in self.first_of_kind and len(self.first_of_kind) < _MAX_KINDS:
-                self.first_of_kind[kind] = start + kinds.index(kind)
-
-
-class _Entry(NamedTuple):
+class _StoredBlock(NamedTuple):
     start: int
     """The index of the block's first row."""
     path: Path
+    block_type: type[RowBlock]
     offset: int
-    packed_size: int
     size: int
 
 
-class StoredRows(RowSource):
-    """A copy, so a file may change or go while a run reads its rows. Any thread may read."""
+class FileRows(RowSource):
+    """The rows of data files, which may change or go once they are added. Any thread may read."""
 
     def __init__(self, kinds: Sequence[str]) -> None:
         super().__init__()
         self._kinds, self._count = kinds, 0
-        self._entries: list[_Entry] = []
+        self._blocks: list[_StoredBlock] = []
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         self._lock = threading.Lock()
-        self._last: tuple[_Entry, RowBlock] | None = None
+        self._last: tuple[_StoredBlock, RowBlock] | None = None
         weakref.finalize(self, self._file.close)
 
     def add(self, path: Path, block: RowBlock) -> None:
-        content = pickle.dumps(block)
         self._note_kinds(self._count, block.kinds(self._kinds))
-        packed = pyarrow.compress(content, "zstd", asbytes=True)
-        self._entries.append(_Entry(self._count, path, self._file.tell(), len(packed), len(content)))
-        self._count += len(block.numbers)
+        batch = block.batch.add_column(0, "row number", pyarrow.array(block.numbers, pyarrow.int64()))
+        # A stream for each block, since files differ in their schemas.
+        with pyarrow.ipc.new_stream(
+            stream := pyarrow.BufferOutputStream(), batch.schema, options=_COMPRESSED
+        ) as writer:
+            writer.write_batch(batch)
+        content = stream.getvalue()
+        self._blocks.append(_StoredBlock(self._count, path, type(block), self._file.tell(), content.size))
+        self._count += batch.num_rows
         try:
-            self._file.write(packed)
+            self._file.write(content)
             self._file.flush()
         except OSError as error:
             raise InputError(
@@ -98,25 +68,25 @@ class StoredRows(RowSource):
         return self._count
 
     def _row(self, index: int) -> DataRow:
-        entry = self._entries[bisect_right(self._entries, index, key=lambda entry: entry.start) - 1]
-        block, inside = self._block(entry), index - entry.start
-        place = f"{entry.path.name} row {block.numbers[inside]}"
+        stored = self._blocks[bisect_right(self._blocks, index, key=lambda stored: stored.start) - 1]
+        block, inside = self._load(stored), index - stored.start
+        place = f"{stored.path.name} row {block.numbers[inside]}"
         try:
-            return DataRow(place, block.values(inside), entry.path.parent, entry.path.suffix.lower() == ".parquet")
+            return DataRow(place, block.values(inside), stored.path.parent, block.is_padded)
         except RowError as error:
             raise InputError(f"{place}: {error.args[1]}.") from None
 
-    def _block(self, entry: _Entry) -> RowBlock:
+    def _load(self, stored: _StoredBlock) -> RowBlock:
         with self._lock:
-            if self._last is None or self._last[0] is not entry:
-                self._file.seek(entry.offset)
-                content = pyarrow.decompress(self._file.read(entry.packed_size), entry.size, "zstd")
-                self._last = entry, pickle.loads(content)
+            if self._last is None or self._last[0] is not stored:
+                self._file.seek(stored.offset)
+                batch = pyarrow.ipc.open_stream(self._file.read(stored.size)).read_next_batch()
+                self._last = stored, stored.block_type(batch.column(0).to_pylist(), batch.remove_column(0))
             return self._last[1]
 
     def digest(self) -> bytes:
         digests = []
-        for path in dict.fromkeys(entry.path for entry in self._entries):
+        for path in dict.fromkeys(stored.path for stored in self._blocks):
             with path.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").digest())
         return b"".join(digests)

@@ -1,4 +1,4 @@
-"""Finds the prompt, the pictures, the tools and the answer in each row."""
+"""Finds the prompt, the pictures, the tools and the reference answer in each row."""
 
 import logging
 import math
@@ -38,13 +38,13 @@ _SKYRL_CLASSES = {"gsm8k": "gsm8k", "aime": "math"}
 
 @dataclass(frozen=True)
 class TaskReader:
-    """How a source's rows are read. Each is read by its own columns, and the others only show what it lacks."""
+    """Makes tasks of a source's rows. Each is read by its own columns, and the others only show what it lacks."""
 
     prompt_key: str | None
     answer_key: str | None
     image_key: str | None
     needed_answer: str | None
-    """A column of answers that some row has, and that none may go without."""
+    """A column of reference answers that some row has, and that none may go without."""
     pictured: frozenset[str] = frozenset()
     """The columns in which some row has a picture."""
     alternatives: frozenset[tuple[str, str]] = frozenset()

@@ -1,10 +1,13 @@
-"""What a reader yields, and the limits that all readers share."""
+"""`RowBlock`, which every reader yields, and the limits that all readers share."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TextIO, TypeVar
+from typing import Any, ClassVar, TextIO, TypeVar
+
+import pyarrow
 
 from rltrain.data.columns import spelling
+from rltrain.errors import describe
 
 MAX_ROW_SIZE = 2**28
 """In characters or bytes. A row may hold pictures, or a problem's test cases."""
@@ -15,37 +18,34 @@ _Record = TypeVar("_Record")
 
 
 class RowError(Exception):
-    """Its arguments are the row's number and the cause."""
-
-
-class RowBlock(Protocol):
-    """Some rows in a form that is quick to pickle."""
-
-    @property
-    def numbers(self) -> Sequence[int]:
-        """As a user counts the file's rows."""
-
-    def values(self, index: int) -> dict[str, Any]:
-        """Raises RowError."""
-
-    def kinds(self, columns: Sequence[str]) -> list[str]:
-        """A text for each row, which differs where those columns do. Raises RowError for a row that is not one."""
+    """A row of a file is not usable. The arguments are the row's number and the cause."""
 
 
 @dataclass(frozen=True)
-class Dicts:
-    numbers: Sequence[int]
-    rows: Sequence[Any]
+class RowBlock:
+    """Some consecutive rows of a file, as the columns of an Arrow record batch."""
 
-    def values(self, index: int) -> dict[str, Any]:
-        return dict(self.rows[index])
+    numbers: Sequence[int]
+    """As a user counts the file's rows."""
+    batch: Any
+    is_padded: ClassVar[bool] = True
+    """As `DataRow.padded`."""
+
+    def values(self, index: int) -> Any:
+        """One row, as a dict. Raises RowError."""
+        try:
+            return self.batch.slice(index, 1).to_pylist(maps_as_pydicts="strict")[0]
+        except (pyarrow.ArrowException, ValueError, OverflowError, KeyError) as error:  # Such as a date out of range.
+            raise RowError(self.numbers[index], describe(error)) from None
 
     def kinds(self, columns: Sequence[str]) -> list[str]:
-        for number, row in zip(self.numbers, self.rows, strict=True):
-            if not isinstance(row, dict):
-                raise RowError(number, 'expected named columns, such as {"prompt": ...}')
-        names = {keys: [spelling(column, keys) or column for column in columns] for keys in set(map(tuple, self.rows))}
-        return [str([*map(row.get, names[tuple(row)])]) for row in self.rows]
+        """A text for each row, which differs where those columns do. Raises RowError for a row that is not one."""
+        return kinds_of_batch(self.batch, columns)
+
+
+def kinds_of_batch(batch: Any, columns: Sequence[str]) -> list[str]:
+    found = [batch.column(name).to_pylist() for column in columns if (name := spelling(column, batch.schema.names))]
+    return list(map(str, zip(*found, strict=True))) if found else [""] * batch.num_rows
 
 
 def batched(

@@ -14,6 +14,7 @@ from rlgym.scoring.numbers import as_text
 from rltrain.data.columns import ColumnKeys, spelling
 from rltrain.data.formats import tables
 from rltrain.data.formats.blocks import RowBlock, RowError
+from rltrain.data.source import is_default_split
 from rltrain.errors import InputError, describe
 
 MAX_UNPACKED_BYTES = 2**30
@@ -63,7 +64,7 @@ def _choose_sheet(path: Path, sheets: list[Any], keys: ColumnKeys, split: str) -
     if name := spelling(split, found):
         return found[name]
     likely = [name for name, (_, header) in found.items() if header.prompt is not None] or list(found)[:1]
-    if len(likely) > 1 or (found and split not in ("train", "test")):
+    if len(likely) > 1 or (found and not is_default_split(split)):
         raise InputError(f"{path} has the sheets {', '.join(found)}. Set `split` to the one to use.")
     return found[likely[0]] if likely else None
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+import pyarrow
 from pydantic_core import from_json
 
 from rltrain.config.encoding import open_text
-from rltrain.data.columns import ColumnKeys, spelling
-from rltrain.data.formats.blocks import BLOCK_SIZE, Dicts, RowBlock, RowError, batched, lines
+from rltrain.data.columns import ColumnKeys, kinds_of_rows, spelling
+from rltrain.data.formats.blocks import BLOCK_SIZE, RowBlock, RowError, batched, lines
 from rltrain.errors import InputError
 
 MAX_DEPTH = 64
@@ -24,11 +25,12 @@ def read(path: Path, keys: ColumnKeys, split: str) -> Iterator[RowBlock]:
         by_line = _has_a_row_on_each_line(file, path.suffix.lower() != ".json")
         file.seek(0)
         if by_line:
-            filled = ((number, line) for number, line in enumerate(lines(file), 1) if not line.isspace())
-            yield from (_Lines(*block) for block in batched(filled, len))
+            rows = ((number, line) for number, line in enumerate(lines(file), 1) if not line.isspace())
         else:
-            rows = ((number, _checked(number, row)) for number, row in enumerate(_document(path, file, keys), 1))
-            yield from (Dicts(*block) for block in batched(rows, lambda row: 0))
+            listed = enumerate(_document(path, file, keys), 1)
+            rows = ((number, json.dumps(_checked(number, row))) for number, row in listed)
+        for numbers, texts in batched(rows, len):
+            yield _JsonBlock(numbers, pyarrow.record_batch({"json": pyarrow.array(texts, pyarrow.large_string())}))
 
 
 def _has_a_row_on_each_line(file: TextIO, is_named_so: bool) -> bool:
@@ -57,16 +59,16 @@ def _invalid(error: json.JSONDecodeError) -> str:
     return f"not valid JSON ({error.msg}, column {error.colno}), near {near!r}"
 
 
-@dataclass(frozen=True)
-class _Lines:
-    numbers: Sequence[int]
-    texts: Sequence[str]
+class _JsonBlock(RowBlock):
+    """One column, of each row's JSON text. Columns of their values would give all rows the same keys and types."""
+
+    is_padded = False
 
     def values(self, index: int) -> Any:
-        number = self.numbers[index]
+        number, text = self.numbers[index], self.batch.column(0)[index].as_py()
         try:
             # Where one file was appended to another, a byte-order mark is in the middle.
-            return _checked(number, _decode(self.texts[index].lstrip("\ufeff").rstrip()))
+            return _checked(number, _decode(text.lstrip("\ufeff").rstrip()))
         except json.JSONDecodeError as error:
             raise RowError(number, _invalid(error)) from None
         except RecursionError:
@@ -76,12 +78,14 @@ class _Lines:
 
     def kinds(self, columns: Sequence[str]) -> list[str]:
         rows = []
-        for index, text in enumerate(self.texts):
+        for index, text in enumerate(self.batch.column(0).to_pylist()):
             try:
                 rows.append(from_json(text))  # Five times as fast as `values`, which has the last word.
             except ValueError:
                 rows.append(self.values(index))
-        return Dicts(self.numbers, rows).kinds(columns)
+            if not isinstance(rows[-1], dict):
+                raise RowError(self.numbers[index], 'expected named columns, such as {"prompt": ...}')
+        return kinds_of_rows(rows, columns)
 
 
 @dataclass(frozen=True)

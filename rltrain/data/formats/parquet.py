@@ -1,15 +1,13 @@
 """Parquet files. Rows stay in Arrow's form until one is asked for."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
-from rltrain.data.columns import ColumnKeys, spelling
+from rltrain.data.columns import ColumnKeys
 from rltrain.data.formats.blocks import BLOCK_ROWS, BLOCK_SIZE, MAX_ROW_SIZE, RowBlock, RowError
 from rltrain.errors import InputError, describe
 
@@ -26,7 +24,8 @@ def read(path: Path, keys: ColumnKeys, split: str) -> Iterator[RowBlock]:
                 for part in _parts(_without_dictionaries(batch)):
                     if part.num_rows == 1 and part.nbytes > MAX_ROW_SIZE:
                         raise RowError(number, f"it is over the limit of {MAX_ROW_SIZE:,} bytes")
-                    yield _Batch(range(number, number + part.num_rows), _serialized(part))
+                    part.validate(full=True)
+                    yield RowBlock(range(number, number + part.num_rows), part)
                     number += part.num_rows
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         advice = "" if isinstance(error, PermissionError) else " If it was copied or downloaded, get it again."
@@ -55,35 +54,3 @@ def _parts(batch: Any) -> Iterator[Any]:
         yield from _parts(batch[batch.num_rows // 2 :])
     elif batch.num_rows:
         yield batch
-
-
-def _serialized(batch: Any) -> bytes:
-    batch.validate(full=True)
-    sink = pyarrow.BufferOutputStream()
-    with pyarrow.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return bytes(sink.getvalue())
-
-
-@dataclass(frozen=True)
-class _Batch:
-    numbers: Sequence[int]
-    stream: bytes
-
-    @cached_property
-    def _batch(self) -> Any:
-        return pyarrow.ipc.open_stream(self.stream).read_next_batch()
-
-    def values(self, index: int) -> Any:
-        try:
-            return self._batch.slice(index, 1).to_pylist(maps_as_pydicts="strict")[0]
-        except (pyarrow.ArrowException, ValueError, OverflowError, KeyError) as error:  # Such as a date out of range.
-            raise RowError(self.numbers[index], describe(error)) from None
-
-    def kinds(self, columns: Sequence[str]) -> list[str]:
-        return kinds_of(self._batch, columns)
-
-
-def kinds_of(batch: Any, columns: Sequence[str]) -> list[str]:
-    found = [batch.column(name).to_pylist() for column in columns if (name := spelling(column, batch.schema.names))]
-    return list(map(str, zip(*found, strict=True))) if found else [""] * batch.num_rows

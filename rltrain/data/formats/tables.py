@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import pyarrow
+
 from rltrain.data.columns import ColumnKeys, spelling
-from rltrain.data.formats.blocks import Dicts, RowBlock, RowError, batched
+from rltrain.data.formats.blocks import RowBlock, RowError, batched
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +18,8 @@ _FORMULA_ERRORS = frozenset({"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#R
 
 @dataclass(frozen=True)
 class Header:
+    """The row of a table that names its columns."""
+
     number: int
     """Rows are numbered as a spreadsheet shows them."""
     cells: list[str]
@@ -64,8 +68,12 @@ def blocks(file_name: str, header: Header, rows: Iterable[tuple[int, list[str]]]
         raise RowError(header.number, f'there are two columns called "{repeated[0]:.80}". Rename one')
     if header.has_title:
         log.info(f"{file_name}: the header is row {header.number}. What is above it is left out.")
-    for block in batched(_named(header, rows), lambda row: sum(map(len, row.values()))):
-        yield Dicts(*block)
+    for numbers, named in batched(_named(header, rows), lambda row: sum(map(len, row.values()))):
+        yield _TextBlock(numbers, pyarrow.RecordBatch.from_pylist(named))
+
+
+class _TextBlock(RowBlock):
+    is_padded = False
 
 
 def _named(header: Header, rows: Iterable[tuple[int, list[str]]]) -> Iterator[tuple[int, dict[str, str]]]:

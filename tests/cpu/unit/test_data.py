@@ -72,15 +72,15 @@ def test_a_hub_name_loads_its_subset_and_split(monkeypatch, tmp_path):
     with pytest.raises(InputError, match="Set `subset`"):
         read_rows("some/set", "train", None)
     (tmp_path / "repository/test.parquet").write_bytes((tmp_path / "repository/test.parquet").read_bytes()[:-20])
-    with pytest.raises(InputError, match=r"magic bytes.*Its copy may be damaged: delete"):
+    with pytest.raises(InputError, match=r"magic bytes.*If its copy is damaged, delete"):
         read_rows("some/set", "test", "other")
 
 
 @pytest.mark.parametrize(
     ("error", "advice"),
     [
-        (httpx.RemoteProtocolError("peer closed connection"), "did not finish. Check the connection"),
-        (OSError(28, "No space left on device"), "set HF_HOME to another disk"),
+        (httpx.RemoteProtocolError("peer closed connection"), "peer closed connection.*run the same command again"),
+        (OSError(28, "No space left on device"), "No space left on device.*HF_HOME chooses another place"),
     ],
 )
 def test_a_failed_download_says_what_to_do(monkeypatch, error, advice):
