@@ -1,8 +1,7 @@
-"""What runs inside Ray, and the link to it. An engine's actor only relays, so it loads no torch."""
+"""The Ray actors that hold a run's servers, and their client. An engine's only relays, so it loads no torch."""
 
 import asyncio
 import os
-import pickle
 import re
 import sys
 from collections.abc import Mapping
@@ -14,8 +13,9 @@ from typing import Any
 import psutil
 import ray
 
-from rltrain.errors import LostError, describe
-from rltrain.rpc.client import ProcessClient, RpcClient, in_background
+from rltrain.errors import describe
+from rltrain.rpc.client import ProcessClient, RpcClient, complete, in_background
+from rltrain.rpc.messages import DiedError
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,10 @@ class EngineActor:
 
     def __init__(self, make_server: bytes, *settings: Any) -> None:
         _adopt(*settings)
-        self._link = ProcessClient(make_server, {})
+        self._client = ProcessClient(make_server)
 
-    async def exchange(self, message: bytes) -> bytes:
-        try:
-            return await asyncio.wrap_future(self._link.exchange(message))
-        except LostError as error:
-            return pickle.dumps((error, None))
+    async def exchange(self, request: bytes) -> bytes:
+        return await asyncio.wrap_future(self._client.exchange(request))
 
 
 class WorkerActor:
@@ -60,35 +57,37 @@ class WorkerActor:
 
         self._worker = Worker()
 
-    def exchange(self, message: bytes) -> bytes:
-        return self._worker.answer(message)
+    def exchange(self, request: bytes) -> bytes:
+        return self._worker.handle(request)
 
     @ray.method(concurrency_group="aside")
-    def exchange_aside(self, message: bytes) -> bytes:
+    def exchange_aside(self, request: bytes) -> bytes:
         """In another thread, beside whatever `exchange` is doing."""
-        return self._worker.answer(message)
-
-
-class DiedError(LostError):
-    """The actor's process is gone. What its peers report after that is only a consequence."""
+        return self._worker.handle(request)
 
 
 @dataclass(frozen=True)
 class ActorClient(RpcClient):
-    """Picklable, so that a worker can reach an engine."""
+    """The client of a server in a Ray actor. It is picklable, so that a worker can reach an engine."""
 
     actor: Any
     entry: str = "exchange"
 
-    def exchange(self, message: Any) -> Future[bytes]:
+    def exchange(self, request: Any) -> Future[bytes]:
+        future: Future[bytes] = Future()
+
         def call() -> bytes:
             try:
-                reply: bytes = getattr(self.actor, self.entry).remote(message).future().result()
+                sent = getattr(self.actor, self.entry).remote(request)
+                future.add_done_callback(lambda done: done.cancelled() and in_background(lambda: ray.cancel(sent)))
+                reply: bytes = sent.future().result()
             except ray.exceptions.RayError as error:
                 raise DiedError(_cause(error)) from None
             return reply
 
-        return in_background(call)  # Even handing Ray a message can block, if this node's own Ray is stuck.
+        # Even handing Ray a request can block, if this node's own Ray is stuck.
+        in_background(call).add_done_callback(lambda done: complete(future, done.result))
+        return future
 
     def close(self) -> None:
         wait([in_background(lambda: ray.kill(self.actor))], timeout=5)

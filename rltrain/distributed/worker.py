@@ -2,8 +2,6 @@
 
 import logging
 import os
-import pickle
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from datetime import timedelta
@@ -20,15 +18,16 @@ from rltrain.backends.fsdp.shard_group import FsdpShardGroup, ShardGroup
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.spare_groups import SpareGroups
 from rltrain.config.schema.trainer import TrainerConfig
-from rltrain.errors import AbandonedError, LostError, RltrainError, describe, is_out_of_memory
+from rltrain.errors import describe, is_out_of_memory
 from rltrain.models.on_policy import deterministic_kernels
 from rltrain.rpc.rendezvous import Address, Rendezvous
+from rltrain.rpc.server import RpcServer
 from rltrain.runs.seeding import seeded
 from rltrain.user_code import deadlines
 from rltrain.user_code.errors import user_code_errors
 
 
-class Worker:
+class Worker(RpcServer):
     def __init__(self) -> None:
         self._models: dict[str, Any] = {}
         self._snapshots: dict[int, Callable[[Path], None]] = {}
@@ -37,19 +36,13 @@ class Worker:
         self._settings = ExitStack()
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
-    def answer(self, message: bytes) -> bytes:
-        try:
-            method, args = pickle.loads(message)
-            return pickle.dumps((None, getattr(self, method)(*args)))
-        except (RltrainError, AbandonedError, OSError) as error:
-            return pickle.dumps((error, None))
-        except SafetensorError as error:
-            return pickle.dumps((OSError(str(error)), None))
-        except Exception as error:
-            if is_out_of_memory(error):
-                return pickle.dumps((MemoryError(describe(error)), None))
-            traceback.print_exc()
-            return pickle.dumps((LostError(describe(error)), None))
+    def pack_error(self, error: BaseException) -> Exception:
+        """The driver explains a file's or the memory's failure as it would its own."""
+        if isinstance(error, OSError):
+            return error
+        if isinstance(error, SafetensorError):
+            return OSError(str(error))
+        return MemoryError(describe(error)) if is_out_of_memory(error) else super().pack_error(error)
 
     def ping(self) -> None:
         pass

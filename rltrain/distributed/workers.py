@@ -19,9 +19,10 @@ from rlgym import names
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.proxy import Proxy
 from rltrain.config.schema.trainer import TrainerConfig
-from rltrain.distributed.actors import ActorClient, DiedError
+from rltrain.distributed.actors import ActorClient
 from rltrain.errors import LostError, RunStoppedError, describe
 from rltrain.rpc.client import in_background, opened
+from rltrain.rpc.messages import DiedError
 from rltrain.user_code import deadlines
 
 log = logging.getLogger(__name__)

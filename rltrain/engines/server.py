@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from rltrain.config.schema.model import ModelConfig
+from rltrain.rpc.server import RpcServer
 from rltrain.types import Completion, Request
 from rltrain.weight_sync.buckets import WeightBucket
 from rltrain.weight_sync.checksums import Checksums
@@ -40,7 +41,7 @@ class ServerSpec:
     """vLLM's own engine arguments."""
 
 
-class EngineServer(ABC):
+class EngineServer(RpcServer, ABC):
     """One copy of a model that samples. A new engine is a subclass, with its line in `launch.make_server`.
 
     Its `EngineClient` submits requests and polls for completions in batches, to keep the messages few. A weight sync is

@@ -9,9 +9,9 @@ from functools import partial
 
 from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
-from rltrain.rewards.process import SharedWorker, Worker
-from rltrain.rewards.worker import ModelSource, Outcome, Source
-from rltrain.rpc import processes
+from rltrain.rewards.process import RewardProcess, SharedRewardProcess
+from rltrain.rewards.worker import ModelSource, Outcome, RewardWorker, Source
+from rltrain.rpc.startup import pack_startup
 
 # For a worker's imports and a model's download, which do not count against a call's deadline.
 _START_TIMEOUT_S = 300.0
@@ -19,8 +19,9 @@ _MODEL_START_TIMEOUT_S = 3600.0
 
 
 class WorkerPool:
-    """`start` starts one worker, to refuse a reward that cannot load. The others start when they are needed.
+    """The worker processes of one reward.
 
+    `start` starts one, to refuse a reward that cannot load. The others start when they are needed.
     A call that has a worker to itself holds one of `slots`, which several pools may share.
     """
 
@@ -28,14 +29,15 @@ class WorkerPool:
         self._timeout_s, self._slots, self._closed = timeout_s, slots, threading.Event()
         self.is_model = isinstance(source, ModelSource)
         start_timeout_s = _MODEL_START_TIMEOUT_S if self.is_model else _START_TIMEOUT_S
-        self._new_worker = partial(Worker, processes.first_message(source), start_timeout_s, self._closed)
+        startup = pack_startup("env.id", RewardWorker, source)
+        self._new_worker = partial(RewardProcess, startup, start_timeout_s, self._closed)
         self._workers = [self._new_worker() for _ in range(workers)]
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        self._idle: queue.LifoQueue[RewardProcess] = queue.LifoQueue()
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="reward")
         self._sender = ThreadPoolExecutor(1, thread_name_prefix="reward-requests")
-        self._shared: list[SharedWorker] = []
+        self._shared: list[SharedRewardProcess] = []
         """For an async reward. Only the last takes calls."""
-        self._starting: Worker | None = None
+        self._starting: RewardProcess | None = None
         self.per_group = self._is_async = False
 
     def start(self) -> Future[None]:
@@ -45,7 +47,7 @@ class WorkerPool:
         first = self._workers[-1]
         self.per_group, self._is_async = first.start()
         if self._is_async:
-            self._shared.append(SharedWorker(first, self._timeout_s))
+            self._shared.append(SharedRewardProcess(first, self._timeout_s))
             self._workers[-1] = self._new_worker()
         for worker in self._workers:
             self._idle.put(worker)
@@ -67,31 +69,28 @@ class WorkerPool:
             self._starting.start()
         except InputError:
             return None
-        alive = [shared for shared in self._shared if shared.reader.is_alive()]
-        self._shared = [*alive, SharedWorker(self._starting, self._timeout_s)]
+        alive = [shared for shared in self._shared if not shared.client.is_gone]
+        self._shared = [*alive, SharedRewardProcess(self._starting, self._timeout_s)]
         return self._shared[-1].send(calls)
 
     def _call(self, calls: Sequence[RewardCall]) -> list[Outcome]:
         worker = self._idle.get()
         try:
             with self._slots:
-                return worker.call(calls, self._timeout_s * (len(calls) if self.is_model else 1))
+                return worker.score(calls, self._timeout_s * (len(calls) if self.is_model else 1))
         finally:
             self._idle.put(worker)
 
     def stop(self) -> None:
         """Ends the calls that are running, and so frees their slots."""
         self._closed.set()
-        for worker in [*self._workers, *(shared.worker for shared in self._shared), self._starting]:
-            if worker:
-                worker.kill()
+        for worker in filter(None, [*self._workers, self._starting]):
+            worker.close()
+        for shared in self._shared:
+            shared.client.close()
 
     def close(self) -> None:
         self.stop()
         for threads in (self._sender, self._threads):
             threads.shutdown(cancel_futures=True)
-        for shared in self._shared:
-            shared.worker.kill()
-            shared.reader.join()
-        for worker in self._workers:
-            worker.reap()
+        self.stop()  # A worker may have finished its start meanwhile.

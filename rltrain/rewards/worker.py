@@ -1,34 +1,25 @@
-"""A process that scores responses, so that a reward that hangs or crashes can be ended alone.
-
-It reads pickles from standard input and answers on standard output: first a `Source`, with its `Traits` or a problem,
-then lists of `RewardCall`s, each with a list of `Outcome`s. After `OVERLAP`, lists come and go with a number.
-"""
+"""A process that scores responses, so that a reward that hangs or crashes can be ended alone."""
 
 import asyncio
-import faulthandler
 import inspect
-import pickle
-import sys
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rlgym import names
+from rlgym.arguments import copy_args
 from rltrain.compat.rewards import stand_in_for_slime
-from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
 from rltrain.rewards.function import RewardFunction, SlimeFunction, read_list, read_score
-from rltrain.rpc import processes
+from rltrain.rpc.processes import exit_unless_renewed
+from rltrain.rpc.server import RpcServer
 from rltrain.types import Failure
 from rltrain.user_code.env_instances import EnvInstances, EnvSpec, seed_generators
 from rltrain.user_code.errors import locate, user_code_errors
 from rltrain.user_code.failures import TooLongError, is_excused
 
-OVERLAP = "overlap"
 _BEAT_S = 0.1
 _GRACE_S = 2.0
 _THREADS = 256
@@ -79,8 +70,8 @@ class FunctionSource:
         stand_in_for_slime()
         with user_code_errors(f"{self.key}.function"):
             if SlimeFunction.fits(loaded := names.load(self.function)):
-                return SlimeFunction(loaded, self.args)
-            function = RewardFunction(loaded, self.args)
+                return SlimeFunction(loaded, copy_args(self.args))
+            function = RewardFunction(loaded, copy_args(self.args))
         function.check(self.key, self.columns, self.has_answers)
         return function
 
@@ -152,96 +143,55 @@ def _read(scorer: Scorer, result: Any, count: int) -> list[Outcome]:
     return list(map(read_one, read_list(result, count) if scorer.per_group else [result]))
 
 
-@dataclass
-class _Server:
-    scorer: Scorer
-    requests: BinaryIO
-    reply: Callable[[object], None]
-    nowhere: int
-    blocked_s: float = 0.0
-    """How long calls have kept the event loop from running, in all."""
+class RewardWorker(RpcServer):
+    """The server of one reward. It gets either calls of `score`, or one of `watch_loop` and those of `score_async`."""
 
-    def serve(self) -> None:
-        loop = asyncio.Runner()  # One for all calls: an HTTP client or a semaphore binds to the first it meets.
-        while True:
-            calls, timeout_s = pickle.load(self.requests)
-            if calls == OVERLAP:
-                try:
-                    loop.run(self._overlap(timeout_s))
-                finally:
-                    processes.end_self()  # After a SystemExit, the interpreter would wait for other calls' threads.
-            self._exit_after(timeout_s)
-            try:
-                result = _begin(self.scorer, calls)
-                outcomes = _read(self.scorer, loop.run(result) if inspect.iscoroutine(result) else result, len(calls))
-            except BaseException as error:  # No signal raises one here.
-                outcomes = [Outcome.of_error(error)] * len(calls)
-            faulthandler.cancel_dump_traceback_later()
-            self.reply(outcomes)
+    def __init__(self, source: Source) -> None:
+        self._scorer = source.load()
+        self._runner = asyncio.Runner()  # One for all calls: an HTTP client or a semaphore binds to the first it meets.
+        self._blocked_s = 0.0
+        """How long calls have kept the event loop from running, in all."""
 
-    def _exit_after(self, timeout_s: float) -> None:
-        """Acts even if the reward holds the GIL, where no thread of ours can."""
-        faulthandler.dump_traceback_later(timeout_s + _GRACE_S, exit=True, file=self.nowhere)
+    def traits(self) -> Traits:
+        return Traits(self._scorer.per_group, self._scorer.is_async)
 
-    async def _overlap(self, timeout_s: float) -> None:
-        loop = asyncio.get_running_loop()
+    def score(self, calls: Sequence[RewardCall], timeout_s: float) -> list[Outcome]:
+        """The caller keeps the deadline, by killing the process."""
+        exit_unless_renewed(timeout_s + _GRACE_S)
+        try:
+            result = _begin(self._scorer, calls)
+            return _read(self._scorer, self._runner.run(result) if inspect.iscoroutine(result) else result, len(calls))
+        except BaseException as error:  # No signal raises one here.
+            return [Outcome.of_error(error)] * len(calls)
+        finally:
+            exit_unless_renewed(None)
+
+    async def watch_loop(self, timeout_s: float) -> None:
+        """Never returns. Counts the time for which the event loop is blocked, and ends the process if that lasts."""
         # The default has a few threads, for which calls of asyncio.to_thread would wait against their deadlines.
-        loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-        running: set[asyncio.Task[None]] = set()
-
-        def start(number: int, calls: list[RewardCall]) -> None:
-            running.add(task := loop.create_task(self._answer(number, calls, timeout_s)))
-            task.add_done_callback(running.discard)
-
-        def listen() -> None:
-            try:
-                while True:
-                    loop.call_soon_threadsafe(start, *pickle.load(self.requests))
-            finally:
-                processes.end_self()
-
-        threading.Thread(target=listen, daemon=True).start()
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         while True:
-            self._exit_after(timeout_s)
+            exit_unless_renewed(timeout_s + _GRACE_S)
             due = time.monotonic() + _BEAT_S
             await asyncio.sleep(_BEAT_S)
             if (late := time.monotonic() - due) > _BEAT_S / 10:
-                self.blocked_s += late
+                self._blocked_s += late
 
-    async def _answer(self, number: int, calls: list[RewardCall], timeout_s: float) -> None:
-        """Replies None where other calls may have used up this one's time, so that it is run again alone."""
-        began, blocked_s = time.monotonic(), self.blocked_s
+    async def score_async(self, calls: Sequence[RewardCall], timeout_s: float) -> list[Outcome] | None:
+        """None where other calls may have used up this one's time, so that it is run again alone."""
+        began, blocked_s = time.monotonic(), self._blocked_s
 
         async def attempt() -> list[Outcome]:
             try:
-                return _read(self.scorer, await _begin(self.scorer, calls), len(calls))
+                return _read(self._scorer, await _begin(self._scorer, calls), len(calls))
             except BaseException as error:
                 return [Outcome.of_error(error)] * len(calls)
 
         task = asyncio.create_task(attempt())
         await asyncio.wait([task], timeout=timeout_s)  # Unlike wait_for, this ends even if the call will not.
         if task.done():
-            return self.reply((number, task.result() if time.monotonic() - began <= timeout_s else None))
+            return task.result() if time.monotonic() - began <= timeout_s else None
         task.cancel()
-        await asyncio.sleep(_BEAT_S)  # For the next beat to count a block that has only just ended.
-        crowded = self.blocked_s - blocked_s > timeout_s / 4
-        self.reply((number, None if crowded else failed(calls, Failure.TIMEOUT, f"it was ended after {timeout_s:g} s")))
-
-
-def main() -> None:
-    requests, replies, nowhere = processes.take_pipes()
-
-    def reply(message: object) -> None:
-        sys.stdout.flush()
-        replies.write(pickle.dumps(message))
-        replies.flush()
-
-    try:
-        with user_code_errors("env.id"):
-            source: Source = processes.read_first_message(requests)
-        scorer = source.load()
-    except InputError as error:
-        return reply(str(error))
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        reply(Traits(scorer.per_group, scorer.is_async))
-        _Server(scorer, requests, reply, nowhere).serve()
+        await asyncio.sleep(_BEAT_S)  # For `watch_loop` to count a block that has only just ended.
+        was_crowded = self._blocked_s - blocked_s > timeout_s / 4
+        return None if was_crowded else failed(calls, Failure.TIMEOUT, f"it was ended after {timeout_s:g} s")

@@ -14,20 +14,15 @@ from rltrain.rewards.worker import Outcome
 from rltrain.rollout.endpoint import Endpoint, most_agents
 from rltrain.rollout.episode_pool import RECOVERY_WORKERS, EpisodePool
 from rltrain.rollout.episode_spec import EpisodeSpec
+from rltrain.rollout.episode_worker import EpisodeCodeError
 from rltrain.rollout.function_requests import FunctionRequests
 from rltrain.rollout.policy import Policy
-from rltrain.rollout.remote_episode import (
-    CrashError,
-    History,
-    OverdueError,
-    RaisedError,
-    RemoteEpisode,
-    WorkerLostError,
-)
+from rltrain.rollout.remote_episode import CrashError, History, RemoteEpisode, WorkerLostError
 from rltrain.rollout.remote_policy import LimitError
 from rltrain.rollout.slots import Slots
 from rltrain.rollout.toolbox import names_of, with_row_tools
 from rltrain.types import Failure, StopReason
+from rltrain.user_code.deadlines import OverdueError
 from rltrain.user_code.errors import locate
 
 _SHARED_ATTEMPTS, _ATTEMPTS = 8, 40
@@ -133,8 +128,8 @@ class Agent:
         return ending
 
     def _is_limit(self, error: Exception, policy: Policy) -> bool:
-        if isinstance(error, RaisedError):  # A client has its own error for a refused request.
-            return error.raised.is_limit or bool(policy.cut and self._endpoint)
+        if isinstance(error, EpisodeCodeError):  # A client has its own error for a refused request.
+            return error.is_limit or bool(policy.cut and self._endpoint)
         return isinstance(error, LimitError)
 
     async def _converse(self, episode: RemoteEpisode | None, policy: Policy, prompt: TokenizedPrompt) -> None:
@@ -168,7 +163,7 @@ class Agent:
             with ExitStack() as stack:
                 base_url = stack.enter_context(self._endpoint.serving(policy)) if self._endpoint else None
                 result: str | Outcome | None = await episode.call(
-                    "play",
+                    "call_function",
                     (prompt.messages, seed, base_url),
                     self.config.idle_limit_s,
                     on_event=requests.handle,
@@ -187,7 +182,7 @@ class Agent:
                     raise OverdueError("agent.timeout_s passed in a call that could not be stopped")
                 asked = call.response, call.task.transcript, call.seed
                 ending.env_score = await episode.call("score", asked, self.script.reward.timeout_s)
-            except (OverdueError, CrashError, RaisedError) as error:
+            except (OverdueError, CrashError, EpisodeCodeError) as error:
                 ending.env_score = _failure(error)
         is_checked = episode.setup.shares_state and not episode.worker.end
         if is_checked and await episode.call("was_disturbed", (), self.config.idle_limit_s):
@@ -195,8 +190,8 @@ class Agent:
 
 
 def _failure(error: Exception) -> Outcome:
-    if isinstance(error, RaisedError):
-        return Outcome(failure=Failure.ERROR, detail=str(error), excused=error.raised.excused)
+    if isinstance(error, EpisodeCodeError):
+        return Outcome(failure=Failure.ERROR, detail=str(error), excused=error.excused)
     if isinstance(error, OverdueError):
         return Outcome(failure=Failure.TIMEOUT, detail=str(error))
     if isinstance(error, CrashError | WorkerLostError):

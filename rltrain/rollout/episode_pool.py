@@ -7,19 +7,21 @@ from contextlib import asynccontextmanager
 
 from rltrain.rollout.episode_process import EpisodeProcess
 from rltrain.rollout.episode_spec import EpisodePlan
+from rltrain.rollout.episode_worker import EpisodeWorker
 from rltrain.rollout.slots import Slots
-from rltrain.rpc import processes
+from rltrain.rpc.startup import pack_startup
 
 RECOVERY_WORKERS = min(max(os.cpu_count() or 1, 4), 8)
 """How many take over the episodes of a worker that was lost, and how many episodes may each have one alone."""
 
 
 class EpisodePool:
-    """Any thread's event loop may use it. The first worker starts at once, and the others when they are needed."""
+    """A run's episode workers, for any thread's event loop. The first starts at once, and others when needed."""
 
     def __init__(self, plan: EpisodePlan, silence_s: float) -> None:
         """A worker whose event loop does not run for `silence_s` ends itself."""
-        self._messages = {alone: processes.first_message((plan, alone, silence_s)) for alone in (False, True)}
+        self._startups = {alone: pack_startup("env.id", EpisodeWorker, plan, alone) for alone in (False, True)}
+        self._silence_s = silence_s
         self._kept, self._lock, self._slots = plan.workers, threading.Lock(), Slots(RECOVERY_WORKERS)
         self._all: list[EpisodeProcess] = []
         self._shared = [self._start(alone=False)]
@@ -61,8 +63,9 @@ class EpisodePool:
         for worker in self._all:
             worker.kill()
         for worker in self._all:
-            worker.join()
+            worker.client.close()
 
     def _start(self, alone: bool) -> EpisodeProcess:
-        self._all = [*(worker for worker in self._all if not worker.is_gone()), EpisodeProcess(self._messages[alone])]
+        self._all = [worker for worker in self._all if not worker.client.is_gone]
+        self._all.append(EpisodeProcess(self._startups[alone], self._silence_s))
         return self._all[-1]

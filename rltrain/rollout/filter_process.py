@@ -3,28 +3,26 @@
 That run filters in threads. There, nothing could end a call that holds the interpreter, as a regular expression does.
 """
 
-import io
-import pickle
 from concurrent.futures import wait
-from functools import partial
 
 from rltrain.errors import AbandonedError, LostError, RunStoppedError
 from rltrain.rollout.filters import Group, load_filter
-from rltrain.rpc import processes
 from rltrain.rpc.client import ProcessClient
+from rltrain.rpc.server import RpcServer
+from rltrain.rpc.startup import pack_startup
 from rltrain.user_code import deadlines
 
 _TICK_S = 0.1
 
 
 class FilterProcess:
-    """It takes one call at a time, and keeps their deadline itself."""
+    """A `Filter` that runs in a child process, which takes one call at a time and keeps their deadline itself."""
 
     def __init__(self, name: str, timeout_s: float) -> None:
-        self._link = ProcessClient(pickle.dumps(partial(_Server, processes.first_message((name, timeout_s)))), {})
+        self._client = ProcessClient(pack_startup("rollout.filter", _FilterWorker, name, timeout_s), name="filter")
 
     def __call__(self, group: Group) -> bool:
-        verdict = self._link.call("keeps", group)
+        verdict = self._client.call("keeps", group)
         while not wait([verdict], _TICK_S).done:
             if deadlines.is_stopping():
                 raise AbandonedError
@@ -35,12 +33,9 @@ class FilterProcess:
             raise RunStoppedError(f"rollout.filter failed on the group of row {row}: {error}.") from None
 
     def close(self) -> None:
-        self._link.close()
+        self._client.close()
 
 
-class _Server:
-    def __init__(self, first_message: bytes) -> None:
-        self._filter = load_filter(*processes.read_first_message(io.BytesIO(first_message)))
-
-    async def keeps(self, group: Group) -> bool:
-        return self._filter(group)
+class _FilterWorker(RpcServer):
+    def __init__(self, name: str, timeout_s: float) -> None:
+        self.keeps = load_filter(name, timeout_s)

@@ -7,14 +7,15 @@ from typing import Any
 
 from rlgym import OutageError
 from rltrain.errors import describe
-from rltrain.rollout.episode_process import RemoteCall
-from rltrain.rollout.episode_worker import Event
+from rltrain.rollout.episode_worker import CallEvent, EpisodeCodeError
 from rltrain.rollout.policy import Draft, Policy
-from rltrain.rollout.remote_episode import RaisedError, RemoteEpisode, WorkerLostError
+from rltrain.rollout.remote_episode import RemoteEpisode, WorkerLostError
 from rltrain.rollout.remote_policy import LimitError
 
 
 class FunctionRequests:
+    """One rollout function's requests. A response becomes part of the episode only when the function receives it."""
+
     def __init__(self, episode: RemoteEpisode, policy: Policy) -> None:
         self._episode, self._policy = episode, policy
         self._serving: dict[int, asyncio.Task[None]] = {}
@@ -25,15 +26,15 @@ class FunctionRequests:
         """When the function last had to wait for the policy or a tool."""
         return monotonic() if self._serving or self._policy.is_busy else max(self._served_at, self._policy.answered_at)
 
-    def handle(self, call: RemoteCall, event: Event, value: Any) -> None:
-        if event is Event.ASK:
-            self._serving[value[0]] = task = asyncio.create_task(self._serve(call, *value))
+    def handle(self, event: CallEvent, value: Any) -> None:
+        if event is CallEvent.REQUEST:
+            self._serving[value[0]] = task = asyncio.create_task(self._serve(*value))
             task.add_done_callback(lambda _: self._serving.pop(value[0]))
-        elif event is Event.RECEIVED and value in self._sent:
+        elif event is CallEvent.RECEIVED and value in self._sent:
             self._policy.accept(self._sent.pop(value))
-        elif event is Event.WITHDRAWN and value in self._sent:
+        elif event is CallEvent.WITHDRAWN and value in self._sent:
             self._policy.discard(self._sent.pop(value))
-        elif event is Event.WITHDRAWN and value in self._serving:
+        elif event is CallEvent.WITHDRAWN and value in self._serving:
             self._serving[value].cancel()
 
     async def close(self) -> None:
@@ -42,20 +43,20 @@ class FunctionRequests:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    async def _serve(self, call: RemoteCall, question: int, kind: str, arguments: bytes) -> None:
+    async def _serve(self, request: int, kind: str, arguments: bytes) -> None:
         result: Any = None
         raised: Exception | None = None
         try:
             if kind == "tool":
                 result = await self._episode.call_tool(*pickle.loads(arguments))
             else:
-                draft = self._sent[question] = await self._policy.sample(*pickle.loads(arguments))
+                draft = self._sent[request] = await self._policy.sample(*pickle.loads(arguments))
                 result = draft.reply
         except LimitError as error:
             raised = LimitError(str(error))
-        except (RaisedError, WorkerLostError) as error:
+        except (EpisodeCodeError, WorkerLostError) as error:
             raised = OutageError(str(error))
         except Exception as error:
             raised = ValueError(describe(error))
         self._served_at = monotonic()
-        self._episode.worker.send(call.number, Event.ANSWER, (question, result, raised))
+        self._episode.worker.client.call("respond", request, result, raised)

@@ -120,7 +120,7 @@ class HostedEpisode:
         assert self.key and self.instance
         return bool(await run(partial(self.code.envs[self.key].was_disturbed, self.instance), on_main=True))
 
-    async def play(
+    async def call_function(
         self, run: Run, ask: Ask, messages: list[Message], seed: int, base_url: str | None
     ) -> str | Outcome | None:
         """What the rollout function returned: a response to score, or a reward."""

@@ -22,7 +22,7 @@ from rltrain.rpc import processes
 INTERRUPT_SIGNAL: int | None = getattr(signal, "SIGVTALRM", None)
 """Ends the call on the main thread. Only a signal interrupts a regular expression, and only on that thread."""
 _UNWIND_S = 0.5
-_current: ContextVar["Call | None"] = ContextVar("call", default=None)
+_current: ContextVar["InterruptibleCall | None"] = ContextVar("call", default=None)
 
 
 class Interrupted(BaseException):
@@ -34,7 +34,7 @@ class MainThread:
 
     def __init__(self) -> None:
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.running: Call | None = None
+        self.running: InterruptibleCall | None = None
         if INTERRUPT_SIGNAL:
             signal.signal(INTERRUPT_SIGNAL, self._interrupt)
 
@@ -49,12 +49,15 @@ class MainThread:
             raise Interrupted
 
 
-class Call:
-    """Async code runs on one event loop, since a client or a lock binds to the first loop that it meets."""
+class InterruptibleCall:
+    """The user's code that the present task runs, and the processes that this code starts.
+
+    Async code runs on one event loop, since a client or a lock binds to the first loop that it meets.
+    """
 
     def __init__(self, on_begin: Callable[[bool], None]) -> None:
         """`on_begin` is told, before any of the user's code runs, whether it runs on the main thread."""
-        self.task: asyncio.Task[None] | None = None
+        self.task = asyncio.current_task()
         self.children: list[int] = []
         self.was_interrupted = False
         """By the signal, which leaves its processes for `stop` to kill."""

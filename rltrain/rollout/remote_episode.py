@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
@@ -13,12 +12,13 @@ from rlgym import Task
 from rlgym.text.env import Message
 from rlgym.text.tools.calls import ToolCall
 from rltrain.config.schema.episodes import AgentConfig
-from rltrain.errors import InputError
+from rltrain.errors import AbandonedError, InputError, LostError
 from rltrain.rollout.episode_process import EpisodeProcess, RemoteCall
-from rltrain.rollout.episode_worker import BEAT_S, Event, Raised
+from rltrain.rollout.episode_worker import HEARTBEAT_S, CallEvent, EpisodeCodeError
 from rltrain.rollout.hosted_episode import Setup
 from rltrain.rollout.slots import Slots
 from rltrain.rollout.toolbox import observation, show_error
+from rltrain.user_code.deadlines import OverdueError
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +29,8 @@ Step = tuple[str, str]
 """A call, as another attempt at the episode would know it: its method, and what sets it apart from the others."""
 
 
-class OverdueError(Exception):
-    """A call passed its deadline. Unlike a TimeoutError, it never comes from the user's own code."""
-
-
 class CrashError(Exception):
     """A call ended its process."""
-
-
-class RaisedError(Exception):
-    def __init__(self, raised: Raised) -> None:
-        super().__init__(raised.detail)
-        self.raised = raised
 
 
 class WorkerLostError(Exception):
@@ -59,13 +49,15 @@ class History:
 
 
 class RemoteEpisode:
+    """One attempt at an episode, in one worker process."""
+
     def __init__(self, worker: EpisodeProcess, history: History, config: AgentConfig, tool_slots: Slots) -> None:
         self.worker, self._history, self._config, self._tool_slots = worker, history, config, tool_slots
         self._number, self._is_alone = next(_numbers), history.alone
         self._to_close: list[int] = []
         self.setup = Setup([], [], {}, False)
         self.calls = self.errors = 0
-        self.outage: RaisedError | None = None
+        self.outage: EpisodeCodeError | None = None
         """Of a tool. It counts even if a rollout function swallows it."""
         self.lost: WorkerLostError | None = None
 
@@ -82,7 +74,8 @@ class RemoteEpisode:
     async def close(self) -> None:
         """Finishes even if the episode is cancelled meanwhile."""
         if not self._to_close:
-            return self.worker.send(0, Event.FORGET, self._number)
+            self.worker.client.call("forget", self._number)
+            return
         closing = asyncio.create_task(self._close_tools())
         try:
             await asyncio.shield(closing)
@@ -95,9 +88,9 @@ class RemoteEpisode:
             place = self._to_close.pop()
             try:
                 await self.call("open_or_close", (place, "close"), self._config.tool_timeout_s)
-            except (OverdueError, CrashError, RaisedError, WorkerLostError) as error:
+            except (OverdueError, CrashError, EpisodeCodeError, WorkerLostError) as error:
                 log.warning(f"The tool {self.setup.closed[place]} could not be closed: {error}")
-        self.worker.send(0, Event.FORGET, self._number)
+        self.worker.client.call("forget", self._number)
 
     async def call_tool(self, call: ToolCall) -> Message:
         """The message that answers the call. A fault of the call or of the tool is such a message too."""
@@ -108,7 +101,7 @@ class RemoteEpisode:
                 shown, failed = await self.call("call_tool", (call,), self._config.tool_timeout_s, label)
         except (OverdueError, CrashError) as error:
             shown, failed = show_error(str(error)), True
-        except RaisedError as error:
+        except EpisodeCodeError as error:
             self.outage = error
             raise
         self.errors += failed
@@ -130,7 +123,7 @@ class RemoteEpisode:
         arguments: tuple[Any, ...],
         timeout_s: float,
         label: str = "",
-        on_event: Callable[[RemoteCall, Event, Any], None] | None = None,
+        on_event: Callable[[CallEvent, Any], None] | None = None,
         waited_until: Callable[[], float] = lambda: 0.0,
     ) -> Any:
         """The deadline counts from when the user's code begins, or from `waited_until` if that is later."""
@@ -152,14 +145,12 @@ class RemoteEpisode:
                         overdue = OverdueError(f"it took longer than {timeout_s:g} s")
                         stopped = await self.worker.stop(call)
                         raise overdue if stopped else self._lose(call, step, overdue, working_since())
-                elif told[0] is Event.RETURNED:
-                    return pickle.loads(told[1])
-                elif told[0] is Event.RAISED:
-                    raise RaisedError(told[1])
-                elif told[0] is Event.LOST:
-                    raise self._lose(call, step, CrashError(told[1]), working_since())
+                elif told[0] is CallEvent.FINISHED:
+                    if isinstance(told[1], LostError | AbandonedError):
+                        raise self._lose(call, step, CrashError(str(told[1])), working_since())
+                    return call.reply.result()
                 elif on_event:
-                    on_event(call, *told)
+                    on_event(*told)
         except asyncio.CancelledError:
             if not await self.worker.stop(call) and not self._is_alone:
                 self._lose(call, step, CrashError(self.worker.end), working_since())
@@ -174,7 +165,7 @@ class RemoteEpisode:
             return InputError(worker.refusal)
         is_overdue = isinstance(error, OverdueError)
         # A rollout function that was still waiting for the policy when the worker fell silent did not silence it.
-        was_working = (working_since or 0) <= (worker.heard_at or 0) + 2 * BEAT_S
+        was_working = (working_since or 0) <= (worker.heard_at or 0) + 2 * HEARTBEAT_S
         if worker.end and call.is_running and (was_working or is_overdue or self._is_alone):
             self._history.alone, is_only_call = True, worker.running_at_end == 1
             if self._is_alone or (is_overdue and is_only_call):

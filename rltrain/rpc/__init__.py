@@ -1,1 +1,1 @@
-"""Calls to an object in another process."""
+"""Remote procedure calls: an `RpcClient` calls the methods of an `RpcServer` in a child process or a Ray actor."""

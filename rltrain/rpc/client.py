@@ -1,34 +1,37 @@
-"""Calls to an object in another process."""
+"""`RpcClient`, and `ProcessClient`, which starts its server in a child process."""
 
 import itertools
-import os
 import pickle
-import signal
-import socket
+import queue
 import subprocess
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Any
 
 import cloudpickle
 
-from rltrain.errors import LostError
+from rltrain.rpc import processes
+from rltrain.rpc.messages import STARTUP, DiedError, MessageKind, error_reply, read_reply
+
+_EXIT_STATUS_S = 2.0
+"""How long a supervisor has to pass its child's exit status on."""
+_CLOSE_S = 30.0
 
 
 class RpcClient(ABC):
-    """A message is a pickled (method, arguments), and a reply a pickled (error, result). A relay opens neither."""
+    """Calls the methods of an `RpcServer` in another process. Any thread may use it, and no call blocks."""
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        """The future fails with an `RltrainError` that the method raised, or with `LostError` for anything else."""
+        """The future fails with the server's `pack_error`, or `DiedError`. Cancelling it cancels an async method."""
         return opened(self.exchange(cloudpickle.dumps((method, args))))
 
     @abstractmethod
-    def exchange(self, message: bytes) -> Future[bytes]: ...
+    def exchange(self, request: bytes) -> Future[bytes]:
+        """The reply to a request. A relay passes both on without unpickling them."""
 
     @abstractmethod
     def close(self) -> None:
@@ -45,94 +48,117 @@ def pending() -> Future[Any]:
 def in_background(work: Callable[[], Any]) -> Future[Any]:
     """For a call that has no deadline of its own. If it never returns, the process can still end."""
     future = pending()
+    threading.Thread(target=complete, args=(future, work), daemon=True).start()
+    return future
 
-    def run() -> None:
+
+def complete(future: Future[Any], work: Callable[[], Any]) -> None:
+    """Gives the future what `work` returns or raises, unless it has been cancelled."""
+    if future.running() or future.set_running_or_notify_cancel():
         try:
             future.set_result(work())
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
 
 def opened(reply: Future[bytes]) -> Future[Any]:
-    future = pending()
-
-    def settle(reply: Future[bytes]) -> None:
-        try:
-            error, result = pickle.loads(reply.result())
-        except Exception as failure:
-            error, result = failure, None
-        future.set_exception(error) if error else future.set_result(result)
-
-    reply.add_done_callback(settle)
+    """The result or the error in a reply. Cancelling this future cancels that one."""
+    future: Future[Any] = Future()
+    future.add_done_callback(lambda done: done.cancelled() and reply.cancel())
+    reply.add_done_callback(lambda done: complete(future, lambda: read_reply(done.result())))
     return future
 
 
 class ProcessClient(RpcClient):
-    """To a server in a child process, which ends when this process does. `engines/host.py` is the other end."""
+    """The client of a server in a child process, which ends when this process does. Calls may precede its start."""
 
-    def __init__(self, make_server: bytes, environment: Mapping[str, str]) -> None:
-        """`make_server` is a pickled function, for the child to call."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # Not multiprocessing: a fork copies torch's threads' locks, and a spawn runs the user's script again.
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", "from rltrain.rpc.server import main; main()", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,
-            )
-        self._connection = Connection(ours.detach())
-        self._connection.send_bytes(make_server)
-        self._calls: dict[int, Future[bytes]] = {}
-        self._numbers, self._sending = itertools.count(), threading.Lock()
-        self._ended = threading.Event()
-        for target in (self._read, self._watch):
-            threading.Thread(target=target, daemon=True, name="engine-link").start()
+    def __init__(self, make_server: bytes, environment: Mapping[str, str] | None = None, name: str = "engine") -> None:
+        """`make_server` is a pickled function for the child to call. If it raises, every call fails with that error."""
+        self._process = processes.start(name, environment or {})
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._outbox.put(make_server)
+        self._calls: dict[int, tuple[Future[bytes], Callable[..., None] | None]] = {}
+        self._numbers, self._lock = itertools.count(STARTUP + 1), threading.Lock()
+        self._last_reply: bytes | None = None
+        """Once the process has ended: what every call gets."""
+        self._reader = threading.Thread(target=self._read, daemon=True, name="rpc")
+        self._reader.start()
+        threading.Thread(target=self._write, daemon=True, name="rpc").start()
 
-    def exchange(self, message: bytes) -> Future[bytes]:
-        number = next(self._numbers)
-        future = self._calls[number] = pending()
-        # A stopped process reads nothing, and a caller's deadline must still run.
-        in_background(lambda: self._send(pickle.dumps((number, message))))
-        if self._ended.is_set():
-            self._fail_calls()
-        return future
+    def exchange(self, request: bytes) -> Future[bytes]:
+        return self._send(request, None)
+
+    def stream(self, on_event: Callable[..., None], method: str, *args: Any) -> Future[Any]:
+        """As `call`, but the method's first argument is a function that calls `on_event` here, in a reading thread."""
+        return opened(self._send(cloudpickle.dumps((method, args)), on_event))
+
+    def kill(self, why: str = "its process was closed") -> None:
+        """As `close`, but does not wait. Calls fail with `why`."""
+        self._end(error_reply(DiedError(why)))
 
     def close(self) -> None:
-        if not self._ended.is_set():
-            self._kill()
-            self._ended.wait(30)
+        self.kill()
+        if threading.current_thread() is not self._reader:
+            self._reader.join(_CLOSE_S)
 
-    def _send(self, message: bytes) -> None:
-        with self._sending, suppress(OSError):
-            self._connection.send_bytes(message)
+    @property
+    def is_gone(self) -> bool:
+        return not self._reader.is_alive()
+
+    def _send(self, request: bytes, on_event: Callable[..., None] | None) -> Future[bytes]:
+        future: Future[bytes] = Future()
+        with self._lock:
+            if self._last_reply:
+                future.set_result(self._last_reply)
+                return future
+            self._calls[number := next(self._numbers)] = future, on_event
+            self._outbox.put((number, int(MessageKind.STREAM if on_event else MessageKind.CALL), request))
+        future.add_done_callback(partial(self._pass_on_cancel, number))
+        return future
+
+    def _pass_on_cancel(self, number: int, future: Future[bytes]) -> None:
+        if future.cancelled():
+            self._outbox.put((number, int(MessageKind.CANCEL), b""))
+
+    def _write(self) -> None:
+        """In a thread, since a frozen process reads nothing and its caller's deadline must still run."""
+        assert self._process.stdin
+        with suppress(OSError), self._process.stdin as requests:
+            while message := self._outbox.get():
+                pickle.dump(message, requests)
+                requests.flush()
 
     def _read(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                number, reply = self._connection.recv()
-                if future := self._calls.pop(number, None):
-                    future.set_result(reply)
+        assert self._process.stdout
+        try:
+            with suppress(OSError, EOFError, pickle.UnpicklingError), self._process.stdout as replies:
+                while True:
+                    self._receive(*pickle.load(replies))
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_STATUS_S)
+        finally:
+            self.kill(f"its process {processes.describe_exit(self._process.returncode)}")
+            self._process.wait()
 
-    def _watch(self) -> None:
-        self._process.wait()
-        self._kill()
-        assert self._process.stdin
-        self._process.stdin.close()
-        self._ended.set()
-        self._fail_calls()
+    def _receive(self, number: int, kind: int, body: bytes) -> None:
+        if number == STARTUP:
+            return self._end(body)
+        with self._lock:
+            call = self._calls.pop(number, None) if kind == MessageKind.REPLY else self._calls.get(number)
+        if call is None:  # It was sent just before the process was killed.
+            return
+        future, on_event = call
+        if kind == MessageKind.REPLY:
+            complete(future, lambda: body)
+        elif on_event:
+            on_event(*pickle.loads(body))
 
-    def _kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-
-    def _fail_calls(self) -> None:
-        status = self._process.returncode
-        cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        for number in list(self._calls):
-            if future := self._calls.pop(number, None):
-                future.set_exception(LostError(f"its process {cause}"))
+    def _end(self, last_reply: bytes) -> None:
+        with self._lock:
+            if self._last_reply:
+                return
+            self._last_reply, calls, self._calls = last_reply, self._calls, {}
+        processes.kill(self._process)
+        self._outbox.put(None)
+        for future, _ in calls.values():
+            complete(future, lambda: last_reply)

@@ -1,8 +1,8 @@
-"""Starts and kills the worker processes that run the user's code, and sets one up from the inside."""
+"""The life of a server's process: its start, its supervisor, its pipes, and its end with all that it has started."""
 
 import ctypes
+import faulthandler
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -10,46 +10,49 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, BinaryIO
+from functools import cache
+from typing import BinaryIO, NoReturn
 
 import psutil
 
-from rlgym import names
-from rltrain.errors import InputError, describe
 from rltrain.runs.signals import STOP_SIGNALS
-from rltrain.user_code import pickling
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def start(module: str, environment: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
-    """Runs the module's `main` under a supervisor."""
-    code = f"from {__name__} import supervise; supervise(); from {module} import main; main()"
+def start(name: str, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """Runs `server.main` under a supervisor, in a process group of its own. `ps` shows it as rltrain-NAME."""
+    code = f"from {__name__} import supervise; supervise(); from rltrain.rpc.server import main; main()"
     # Not multiprocessing: a fork copies torch's threads' locks, and a spawn runs the user's script again.
     return subprocess.Popen(
-        [sys.executable, "-c", code],
+        [sys.executable, "-c", f"{code}  # rltrain-{name}"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         start_new_session=True,
     )
 
 
-def first_message(value: object) -> bytes:
-    """`value`, after the user's source files as the run began with them. `read_first_message` reads both."""
-    try:
-        return pickle.dumps((names.pinned(), pickling.dumps(value)))
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        raise InputError(
-            "An environment, a tool or a function of your script uses something that cannot be sent to its worker "
-            f"process: {describe(error)}. Define it in a file of its own, and name it as file.py:name."
-        ) from None
+def describe_exit(status: int | None) -> str:
+    """A supervisor reports a signal as a shell does, by 128 plus its number."""
+    if status is None:
+        return "closed its connection"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-status if status < 0 else status - 128).name}"
+    return f"ended with status {status}"
 
 
-def read_first_message(requests: BinaryIO) -> Any:
-    sources, value = pickle.load(requests)
-    names.pin(sources)
-    return pickling.loads(value)
+def exit_unless_renewed(seconds: float | None) -> None:
+    """Ends this process after that long, even if a thread holds the GIL. A later call resets or stops the timer."""
+    if seconds is None:
+        faulthandler.cancel_dump_traceback_later()
+    else:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=_null_device())
+
+
+@cache
+def _null_device() -> int:
+    return os.open(os.devnull, os.O_RDWR)
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -75,7 +78,7 @@ def kill(worker: subprocess.Popen[bytes]) -> None:
     kill_each(started)
 
 
-def end_self() -> None:
+def end_self() -> NoReturn:
     """With its supervisor, which leads its process group, and the orphans that this has adopted."""
     leader = os.getpid() if sys.platform == "win32" else os.getpgrp()
     kill_each(process for process in descendants(leader) if process.pid != os.getpid())
@@ -106,10 +109,10 @@ def supervise() -> None:
     os._exit(code if code >= 0 else 128 - code)
 
 
-def take_pipes() -> tuple[BinaryIO, BinaryIO, int]:
-    """The worker's requests, its replies, and the null device. The user's print() and input() reach neither pipe."""
+def take_pipes() -> tuple[BinaryIO, BinaryIO]:
+    """A server's requests and replies. The user's print() and input() reach neither pipe."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    nowhere = os.open(os.devnull, os.O_RDWR)
+    nowhere = _null_device()
     os.dup2(nowhere, 0)
     os.dup2(2, 1)
     _outlive_stop_signals()
@@ -124,7 +127,7 @@ def take_pipes() -> tuple[BinaryIO, BinaryIO, int]:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=after_fork)
         threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    return requests, replies, nowhere
+    return requests, replies
 
 
 def _outlive_stop_signals() -> None:

@@ -20,6 +20,7 @@ from rltrain.config.keys import flatten
 from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed import ray_runtime
 from rltrain.distributed.layout import Layout, assign_devices
+from rltrain.rpc.server import RpcServer
 from rltrain.runs import rollout_files
 
 pytestmark = [pytest.mark.ray, pytest.mark.vllm]
@@ -148,7 +149,7 @@ def test_each_process_is_shown_its_own_gpus(tmp_path, monkeypatch):
     """Ray hands out GPU numbers without touching a GPU, so this much runs anywhere."""
     from rltrain.distributed.placement import Placement, free_devices
 
-    class Reporter:
+    class Reporter(RpcServer):
         async def gpus(self):
             return os.environ["CUDA_VISIBLE_DEVICES"]
 
@@ -184,7 +185,7 @@ def test_killing_an_engine_a_worker_or_the_driver_loses_no_prompt_and_trains_non
 
     first = command(**settings, **{"trainer.workers": 2})
     first.until(lambda: (first.folder / "checkpoints/step_2").exists())
-    first.find("rltrain.rpc.server")[0].kill()
+    first.find("rltrain-engine")[0].kill()
     first.until(lambda: "Restarting it" in first.log.read_text())
     release(2)
     first.until(lambda: "step 5/8" in first.log.read_text())

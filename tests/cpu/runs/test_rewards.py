@@ -15,7 +15,6 @@ from rltrain import InputError, RunStoppedError
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.rewards.call import RewardCall
 from rltrain.rewards.scoring import EnvSpec, RewardPlan, Rewards
-from rltrain.rpc import processes
 
 ROW = {"level": 3, "data_source": "four", "extra_info": {"index": 7}}
 TASK = rlgym.Task([{"role": "user", "content": "q"}], "42", ROW)
@@ -105,12 +104,8 @@ def test_a_timeout_also_ends_a_daemon_that_the_reward_started(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
 def test_a_worker_that_has_lost_its_run_ends_its_daemons_too(tmp_path):
-    (tmp_path / "orphaned.py").write_text(
-        "import os\nfrom rltrain.rpc.processes import end_self as main\n"
-        "os.system('(setsid sleep 60 >/dev/null & echo $! > pid); sleep 0.3')"
-    )
-    with processes.start("orphaned"):
-        pass
+    end = "__import__('rltrain.rpc.processes').rpc.processes.end_self()"
+    score("obeys", f"os.system('(setsid sleep 60 >/dev/null & echo $! > pid); sleep 0.3') or {end}")
     time.sleep(0.2)
     assert not running(int((tmp_path / "pid").read_text()))
 

@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from rltrain.rpc.client import ProcessClient, RpcClient
+from rltrain.rpc.server import RpcServer
 
 
-class Switchable:
+class Switchable(RpcServer):
     """In an engine's process: stands for whichever server the present run asked for."""
 
     server = None

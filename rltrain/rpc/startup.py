@@ -1,0 +1,31 @@
+"""How a server that runs the user's code is made: with the user's files and objects as the run began with them."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from rlgym import names
+from rltrain.errors import InputError, describe
+from rltrain.rpc.server import RpcServer
+from rltrain.user_code import pickling
+from rltrain.user_code.errors import user_code_errors
+
+
+def pack_startup(key: str, factory: Callable[..., RpcServer], *args: Any) -> bytes:
+    """For a `ProcessClient`, whose child will call `factory(*args)`. A failure to unpickle names `key`."""
+    try:
+        return pickle.dumps(partial(_start, key, names.pinned(), pickling.dumps((factory, args))))
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise InputError(
+            "An environment, a tool or a function of your script uses something that cannot be sent to its worker "
+            f"process: {describe(error)}. Define it in a file of its own, and name it as file.py:name."
+        ) from None
+
+
+def _start(key: str, sources: Mapping[str, bytes], pickled: bytes) -> RpcServer:
+    names.pin(sources)
+    with user_code_errors(key):
+        factory, args = pickling.loads(pickled)
+    server: RpcServer = factory(*args)
+    return server
