@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rltrain.errors import InputError
 from rltrain.tools.report.curves import curves
-from rltrain.tools.report.run import Run
+from rltrain.tools.report.run import ReportedRun
 
 WIDTH, HEIGHT = 640, 270
 LEFT, RIGHT, TOP, BOTTOM = 44, WIDTH - 16, 52, HEIGHT - 42
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--title", help="unset: the model's name")
     given = parser.parse_args()
     try:
-        run = Run.open(given.run)
+        run = ReportedRun.open(given.run)
     except InputError as error:
         sys.exit(str(error))
     series = {name: curve["points"] for name, curve in curves(run)["series"].items()}

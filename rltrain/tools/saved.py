@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedModel:
     name: str
     """A folder, or a model on the Hub."""
     form: Literal["checkpoint", "model", "adapter", "policy"]
@@ -57,12 +57,12 @@ class Saved:
         return {"path": base, "lora": {"init": self.name}}
 
 
-def find(name: str) -> Saved:
+def find(name: str) -> SavedModel:
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if not os.path.exists(path):
         if not name or name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1:
             raise InputError(f'"{name}" does not exist.')
-        return Saved(name, "model", {})
+        return SavedModel(name, "model", {})
     if not path.is_dir():
         raise InputError(f"{name} is a file. Name a model's folder, a run's, or RUN/checkpoints/step_N.")
     if os.path.exists(RunFolder(path).record):
@@ -75,7 +75,7 @@ def find(name: str) -> Saved:
     return _exported(path, {}, None)
 
 
-def _of_run(run: RunFolder) -> Saved:
+def _of_run(run: RunFolder) -> SavedModel:
     """Its latest weights. A finished run's whole model needs no export, and a checkpoint vouches best for its base."""
     model, steps = run.path / "model", run.checkpoints.steps()
     if run.finished_at is not None and model.is_dir() and not (steps and (model / ADAPTER_CONFIG).exists()):
@@ -85,7 +85,7 @@ def _of_run(run: RunFolder) -> Saved:
     return _checkpoint(run.checkpoints.path_for(steps[-1]), run.config)
 
 
-def _checkpoint(path: Path, config: Path | None = None) -> Saved:
+def _checkpoint(path: Path, config: Path | None = None) -> SavedModel:
     with _naming_damage(path):
         manifest = read_manifest(path)
     if not any(name.startswith("policy/") for name in manifest.files):
@@ -93,7 +93,7 @@ def _checkpoint(path: Path, config: Path | None = None) -> Saved:
     settings, run = read_stored(config or path / "config.yaml"), RunFolder(path.parent.parent)
     if run.record.exists():
         settings = _with_template(settings, run.chat_template)
-    return Saved(str(path), "checkpoint", settings, manifest.step)
+    return SavedModel(str(path), "checkpoint", settings, manifest.step)
 
 
 def _with_template(settings: Settings, kept: Path) -> Settings:
@@ -103,15 +103,15 @@ def _with_template(settings: Settings, kept: Path) -> Settings:
     return settings
 
 
-def _exported(path: Path, settings: Settings, step: int | None) -> Saved:
+def _exported(path: Path, settings: Settings, step: int | None) -> SavedModel:
     settings = _with_template(settings, path / "chat_template.jinja")
     if (path / "policy.json").exists():
-        return Saved(str(path), "policy", settings or {"kind": "control"}, step)
+        return SavedModel(str(path), "policy", settings or {"kind": "control"}, step)
     if (path / ADAPTER_CONFIG).exists():
-        return Saved(str(path), "adapter", settings, step)
+        return SavedModel(str(path), "adapter", settings, step)
     if not (path / "config.json").exists():
         raise InputError(f"{path} is not a model, an adapter, a run or a checkpoint (RUN/checkpoints/step_N).")
-    return Saved(str(path), "model", settings, step)
+    return SavedModel(str(path), "model", settings, step)
 
 
 @contextmanager

@@ -18,10 +18,10 @@ from scenarios import HERE, ROOT
 
 from rltrain.config.load import load_config
 from rltrain.distributed.layout import Layout
-from rltrain.tools.rehearsal.draft import Draft
 from rltrain.tools.rehearsal.full_size import check_layout
 from rltrain.tools.rehearsal.models import make_model
 from rltrain.tools.rehearsal.problems import DATA
+from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 from rltrain.tools.rehearsal.reward_stand_ins import stand_in_for_rewards
 from rltrain.tools.rehearsal.shrink import shrink
 from rltrain.tools.rehearsal.stand_ins import reading, stand_in_for_data, stand_in_for_models
@@ -104,7 +104,7 @@ class Stage:
         return load_config(values)
 
     def _with_stand_ins(self, config, weights):
-        draft = Draft(config, self.gaps)
+        draft = RehearsalRecipe(config, self.gaps)
         if self.rehearsing or weights != "real":
             stand_in_for_data(draft, self.folder, offline=True)
             stand_in_for_models(draft, self.folder, offline=True)

@@ -20,7 +20,7 @@ from rltrain.rewards.scoring import Rewards
 from rltrain.tools import export
 from rltrain.tools.destination import Destination, explaining_files
 from rltrain.tools.eval.settings import eval_config
-from rltrain.tools.saved import Saved, find
+from rltrain.tools.saved import SavedModel, find
 from rltrain.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def _under(prefix: str, metrics: Metrics) -> Metrics:
     return {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
 
 
-def _exported(saved: Saved, settings: dict[str, Any], scratch: Path) -> Path:
+def _exported(saved: SavedModel, settings: dict[str, Any], scratch: Path) -> Path:
     """A checkpoint is scored as it would be exported, so no engine has to read one."""
     if saved.form != "checkpoint":
         return Path(saved.name)
@@ -78,14 +78,14 @@ def _exported(saved: Saved, settings: dict[str, Any], scratch: Path) -> Path:
     return scratch / "model"
 
 
-def _score_control(saved: Saved, config: ControlConfig, scratch: Path) -> tuple[Metrics, Rows]:
+def _score_control(saved: SavedModel, config: ControlConfig, scratch: Path) -> tuple[Metrics, Rows]:
     from rltrain.tools.eval.control import score_policy  # Loads torch.
 
     moved = {"env": {"id": config.env.id}} if saved.trained_on(config.env.id) else {}
     return score_policy(config, _exported(saved, moved, scratch))
 
 
-def _score_language(saved: Saved, config: Config, scratch: Path, stack: ExitStack) -> tuple[Metrics, Rows]:
+def _score_language(saved: SavedModel, config: Config, scratch: Path, stack: ExitStack) -> tuple[Metrics, Rows]:
     inputs, model = read_inputs(config, None), config.model
     assert inputs.reward
     rewards = stack.enter_context(closing(Rewards(inputs.reward, config.reward, config.rollout.max_new_tokens)))

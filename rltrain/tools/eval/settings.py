@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rltrain.config.keys import flatten, within
 from rltrain.config.load import AnyConfig, Source, given_settings, load_config, merge_settings
 from rltrain.errors import InputError
-from rltrain.tools.saved import Saved, Settings, load_without_data, select, without
+from rltrain.tools.saved import SavedModel, Settings, load_without_data, select, without
 
 _TRAINING = {
     "": "algorithm buffer critic distill optim trainer check run log",
@@ -31,7 +31,7 @@ _INSTEAD = {
 }
 
 
-def eval_config(saved: Saved, source: Source, overrides: Sequence[str]) -> AnyConfig:
+def eval_config(saved: SavedModel, source: Source, overrides: Sequence[str]) -> AnyConfig:
     """What only training reads is dropped, or refused if it was typed."""
     typed = given_settings(None, [override for override in overrides if not override.startswith("preset=")])
     reads = _control_reads if saved.is_control else _language_reads
@@ -71,7 +71,7 @@ def _control(stored: Settings, given: Settings) -> AnyConfig:
     return config
 
 
-def _without_copies(stored: Settings, saved: Saved) -> Settings:
+def _without_copies(stored: Settings, saved: SavedModel) -> Settings:
     """In the run, a group's own copy of the policy received the trained weights, and a frozen group did not."""
     flat, untrained = flatten(stored), saved.setting("model.lora.init") or saved.setting("model.path")
     groups = [

@@ -10,7 +10,7 @@ from rltrain.config.keys import flatten
 from rltrain.config.load import given_settings, load_config, merge_settings
 from rltrain.errors import InputError
 from rltrain.tools.destination import Destination
-from rltrain.tools.saved import Saved, Settings, find, load_without_data, only, without
+from rltrain.tools.saved import SavedModel, Settings, find, load_without_data, only, without
 
 _LANGUAGE = ("model.path", "model.trust_remote_code", "chat.template")
 _CONTROL = ("env.id", "env.args", "data.train")
@@ -34,7 +34,7 @@ def export(source: str | Path, to: str | Path, merge: bool = False, overrides: S
     return Exported(destination.path, form, saved.step)
 
 
-def _check(saved: Saved, typed: Settings, merge: bool) -> None:
+def _check(saved: SavedModel, typed: Settings, merge: bool) -> None:
     is_copied = saved.form in ("model", "policy")
     if is_copied and saved.step is None:
         raise InputError(f"{saved.name} is not a run, a checkpoint or an adapter, so there is nothing to export.")
@@ -46,7 +46,7 @@ def _check(saved: Saved, typed: Settings, merge: bool) -> None:
         raise InputError(f"--merge has no effect: {saved.name} has no adapter.")
 
 
-def write(saved: Saved, typed: Settings, folder: Path, merge: bool = False) -> str:
+def write(saved: SavedModel, typed: Settings, folder: Path, merge: bool = False) -> str:
     """Makes `folder`, and says what it holds. `typed` replaces stored settings."""
     if saved.form in ("model", "policy"):
         _copy(Path(saved.name), folder)

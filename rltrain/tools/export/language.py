@@ -21,10 +21,10 @@ from rltrain.models.export import load_untrained, write_trained
 from rltrain.models.export_tokenizer import save_tokenizer
 from rltrain.models.image_processor import IMAGE_SETTINGS, image_settings
 from rltrain.models.loading import ModelInfo, inspect_model
-from rltrain.tools.saved import Saved
+from rltrain.tools.saved import SavedModel
 
 
-def export_language(saved: Saved, model: ModelConfig, chat: ChatConfig, folder: Path, merge: bool) -> None:
+def export_language(saved: SavedModel, model: ModelConfig, chat: ChatConfig, folder: Path, merge: bool) -> None:
     model, initial = model.model_copy(deep=True), Path(saved.name, "policy", InitialAdapter.FOLDER)
     assert model.path
     if saved.form == "adapter":
@@ -46,7 +46,7 @@ def export_language(saved: Saved, model: ModelConfig, chat: ChatConfig, folder: 
     save_tokenizer(info, own_chat, folder, _image_settings(saved, info))
 
 
-def _image_settings(saved: Saved, info: ModelInfo) -> dict[str, Any]:
+def _image_settings(saved: SavedModel, info: ModelInfo) -> dict[str, Any]:
     if not info.vision or saved.form == "adapter":  # An adapter's processor has its own.
         return {}
     if (recorded := Path(saved.name).parent.parent / IMAGE_SETTINGS).is_file():
@@ -54,7 +54,7 @@ def _image_settings(saved: Saved, info: ModelInfo) -> dict[str, Any]:
     return image_settings(info.vision, (), saved.setting("data.max_image_side"))
 
 
-def _write_checkpoint(saved: Saved, model: ModelConfig, folder: Path, whole: bool) -> None:
+def _write_checkpoint(saved: SavedModel, model: ModelConfig, folder: Path, whole: bool) -> None:
     assert model.path
     policy = Path(saved.name, "policy")
     stored = PieceReader(policy, "weights").shapes

@@ -10,7 +10,7 @@ from rltrain.distributed.layout import Layout
 from rltrain.engines.torch import BYTES_PER_LOGIT, PROMPT_TOKENS
 from rltrain.engines.vllm.arguments import gpu_share
 from rltrain.tools.rehearsal.model_shape import ModelShape, count
-from rltrain.tools.rehearsal.worker_memory import Term, Workers, amount, total
+from rltrain.tools.rehearsal.worker_memory import MemoryTerm, WorkerEstimator, amount, total
 from rltrain.weight_sync.buckets import BUCKET_BYTES
 
 # vLLM's defaults on a GPU of 70 GiB or more.
@@ -23,7 +23,7 @@ class Phase:
     """What one GPU holds at one time."""
 
     title: str
-    terms: list[Term]
+    terms: list[MemoryTerm]
 
     @property
     def bytes(self) -> float:
@@ -31,14 +31,14 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     worker: Phase | None
     """The fullest one, in an update."""
     engines: dict[str, Phase]
     """By group."""
-    weight_sync: Term | None
+    weight_sync: MemoryTerm | None
     """Where workers and engines take turns: the moment at which both have their weights on the GPU."""
-    host: list[Term]
+    host: list[MemoryTerm]
     """For each worker or GPU."""
 
     @property
@@ -67,7 +67,7 @@ class Estimate:
         return "\n".join(lines)
 
 
-def estimate(config: Config, longest_prompt: int, longest_context: int | None = None) -> Estimate:
+def estimate(config: Config, longest_prompt: int, longest_context: int | None = None) -> MemoryEstimate:
     """As if on GPUs that have bfloat16, with vLLM installed. Reads no weights.
 
     `longest_context` is for episodes of several turns, where all that follows the prompt counts as the answer.
@@ -78,7 +78,7 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
     layout, rollout, model = Layout.of(config, on_gpus=True), config.rollout, config.model
     with_vllm = rollout.engine != "torch"
     width = 4 if config.model.dtype_setting(config.rollout.on_policy, with_vllm) == "float32" else 2
-    workers = Workers(config, width, longest_prompt + rollout.max_new_tokens)
+    workers = WorkerEstimator(config, width, longest_prompt + rollout.max_new_tokens)
     worker = max(workers.each(), key=lambda worker: total(worker.terms)) if layout.workers else None
     training, host = (Phase(worker.title, worker.terms), [*worker.offloaded]) if worker else (None, [])
 
@@ -91,11 +91,13 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
         if group.model or (group.frozen and model.lora.rank):
             plain = model.model_copy(update={"lora": LoraConfig()})
             anatomy = ModelShape.of(group.model or str(model.path), plain if group.frozen else model)
-        engine = _Engine(config, layout, group, anatomy, width, longest_prompt)
+        engine = _EngineEstimator(config, layout, group, anatomy, width, longest_prompt)
         if with_vllm:
             engines[name] = Phase(f"vLLM x {group.replicas}, tp {group.tp}", engine.on_vllm())
         elif worker and alone and not apart:
-            resident = Term("trainer", total(worker.states), "whose weights it samples from, with their optimizer")
+            resident = MemoryTerm(
+                "trainer", total(worker.states), "whose weights it samples from, with their optimizer"
+            )
             engines[name] = Phase("The torch engine, between updates", engine.on_torch(resident))
             continue
         else:
@@ -103,17 +105,19 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
         if layout.shares and not group.frozen:
             shared.append(engine.weights().bytes)
     if not (worker and shared):
-        return Estimate(training, engines, None, host)
+        return MemoryEstimate(training, engines, None, host)
     sent = max(each.synced for each in workers.each())
     how = f"The engine's weights {max(shared) / 2**30:.1f} + the worker's trained ones {sent / 2**30:.1f} + a bucket"
     if not any(term.name in ("offload", "cpu_offload") for term in host):
-        host.append(Term("the resting worker", total(worker.states), "weights and optimizer"))
-    host.append(Term("the sleeping engine", max(shared), "weights"))
-    return Estimate(training, engines, Term("Weight sync", max(shared) + sent + BUCKET_BYTES["cuda"], how), host)
+        host.append(MemoryTerm("the resting worker", total(worker.states), "weights and optimizer"))
+    host.append(MemoryTerm("the sleeping engine", max(shared), "weights"))
+    return MemoryEstimate(
+        training, engines, MemoryTerm("Weight sync", max(shared) + sent + BUCKET_BYTES["cuda"], how), host
+    )
 
 
 @dataclass(frozen=True)
-class _Engine:
+class _EngineEstimator:
     """One GPU of one of a group's engines."""
 
     config: Config
@@ -123,7 +127,7 @@ class _Engine:
     width: int
     prompt: int
 
-    def weights(self) -> Term:
+    def weights(self) -> MemoryTerm:
         blocks, group = self.model.blocks, self.group
         stored = getattr(self.model.config, "quantization_config", None) or {}
         fp8 = (self.config.rollout.fp8 if group.fp8 is None else group.fp8) or stored.get("quant_method") == "fp8"
@@ -132,9 +136,9 @@ class _Engine:
         size, how = (count(blocks) - small) * self.width, f"{amount(count(blocks) - small)} x {self.width} bytes"
         if bits:
             size, how = size + small * bits // 8, f"({amount(small)} x {bits} bits + {how})"
-        return Term("weights", size / group.tp, how + f" / {group.tp} GPUs" * (group.tp > 1))
+        return MemoryTerm("weights", size / group.tp, how + f" / {group.tp} GPUs" * (group.tp > 1))
 
-    def on_vllm(self) -> list[Term]:
+    def on_vllm(self) -> list[MemoryTerm]:
         rollout, group, model = self.config.rollout, self.group, self.model
         shares = self.layout.shares and not group.frozen
         given = {**_VLLM_DEFAULTS, "gpu_memory_utilization": gpu_share(shares), **rollout.vllm, **group.vllm}
@@ -145,14 +149,18 @@ class _Engine:
         if not group.frozen:
             batch = self._prompts() * (self.prompt + rollout.group_size * rollout.max_new_tokens)
             how += f". Its share of a step at once would take {batch * per_token / 2**30:.1f} GiB"
-        terms = [self.weights(), Term("cache", least * per_token, how), self._work(tokens, rows, _VLLM_BYTES_PER_LOGIT)]
+        terms = [
+            self.weights(),
+            MemoryTerm("cache", least * per_token, how),
+            self._work(tokens, rows, _VLLM_BYTES_PER_LOGIT),
+        ]
         if rollout.cache_tokens:  # It then measures nothing, and ignores its share.
             return terms
         share = given["gpu_memory_utilization"] or 1
         how = f"those must fit in gpu_memory_utilization={share:g}; the cache fills the rest of that share"
-        return [*terms, Term("outside its share", total(terms) * (1 / share - 1), how)]
+        return [*terms, MemoryTerm("outside its share", total(terms) * (1 / share - 1), how)]
 
-    def on_torch(self, resident: Term) -> list[Term]:
+    def on_torch(self, resident: MemoryTerm) -> list[MemoryTerm]:
         rollout, model, length = self.config.rollout, self.model, self.prompt + self.config.rollout.max_new_tokens
         per_token = self._per_token(model.key_heads * sum(model.head_widths))
         per_row = length * per_token + model.vocabulary * BYTES_PER_LOGIT
@@ -164,7 +172,7 @@ class _Engine:
         if rows < answers:
             how += f". Its share of a step at once would take {answers * per_row / 2**30:.1f} GiB"
         work = self._work(min(PROMPT_TOKENS, -(-rows // rollout.group_size) * self.prompt), rows, BYTES_PER_LOGIT)
-        return [resident, Term("cache", rows * length * per_token, how), work]
+        return [resident, MemoryTerm("cache", rows * length * per_token, how), work]
 
     def _per_token(self, values: int) -> int:
         return values * self.width * sum(bool(count(layer, "attention")) for layer in self.model.layers)
@@ -174,9 +182,9 @@ class _Engine:
         rollout, engines = self.config.rollout, sum(not group.frozen for group in self.layout.engines.values())
         return -(-rollout.prompts_per_step * (1 + rollout.max_staleness) // max(1, engines))
 
-    def _work(self, tokens: int, rows: int, each: int) -> Term:
+    def _work(self, tokens: int, rows: int, each: int) -> MemoryTerm:
         """A forward pass holds one layer's values at a time."""
         model = self.model
         per_token = self.width * (4 * model.hidden + 3 * max(map(model.mlp_width, model.layers)) / self.group.tp)
         how = f"{tokens} tokens x {per_token / 1024:.0f} KiB + {rows} rows x {model.vocabulary} logits x {each} bytes"
-        return Term("forward pass", tokens * per_token + rows * model.vocabulary * each, how)
+        return MemoryTerm("forward pass", tokens * per_token + rows * model.vocabulary * each, how)

@@ -24,7 +24,7 @@ _PLAIN_ONLY = ("final_logit_softcapping", "attn_logit_softcapping", "logits_scal
 
 
 @dataclass(frozen=True)
-class Block:
+class ParameterShape:
     """One tensor of parameters."""
 
     name: str
@@ -37,7 +37,7 @@ class Block:
         return torch.Size(self.shape).numel()
 
 
-def count(blocks: Iterable[Block], *kinds: Kind) -> int:
+def count(blocks: Iterable[ParameterShape], *kinds: Kind) -> int:
     """The parameters of those kinds, or of all."""
     return sum(block.size for block in blocks if not kinds or block.kind in kinds)
 
@@ -46,11 +46,11 @@ def count(blocks: Iterable[Block], *kinds: Kind) -> int:
 class ModelShape:
     config: Any
     """transformers', of the text model. Where the layers each have their own, the first's."""
-    layers: list[list[Block]]
-    embedding: Block
-    head: Block
+    layers: list[list[ParameterShape]]
+    embedding: ParameterShape
+    head: ParameterShape
     """The embedding itself where they are tied."""
-    rest: list[Block]
+    rest: list[ParameterShape]
     tuned: bool
     """Whether it is likely to take the tuned path. Only a probe of the real weights decides that."""
 
@@ -67,7 +67,10 @@ class ModelShape:
             head.requires_grad_(False)
         if settings.freeze_embeddings:
             embedding.requires_grad = head.requires_grad = False
-        blocks = {p: Block(name, (*p.shape,), _kind(name, p), p.requires_grad) for name, p in model.named_parameters()}
+        blocks = {
+            p: ParameterShape(name, (*p.shape,), _kind(name, p), p.requires_grad)
+            for name, p in model.named_parameters()
+        }
         ends = [replace(blocks[parameter], kind="vocabulary") for parameter in (embedding, head)]
         language = model.get_decoder() if sees(config) else model  # A vision tower counts among the rest.
         stacks = [module for module in language.modules() if isinstance(module, nn.ModuleList)]
@@ -84,12 +87,12 @@ class ModelShape:
         return cls(text, layers, ends[0], ends[1], [*blocks.values()], tuned and settings.forward != "plain")
 
     @property
-    def outside(self) -> list[Block]:
+    def outside(self) -> list[ParameterShape]:
         """All that is in no layer."""
         return [*dict.fromkeys([self.embedding, self.head]), *self.rest]
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[ParameterShape]:
         return [*self.outside, *(block for layer in self.layers for block in layer)]
 
     @property
@@ -126,12 +129,12 @@ class ModelShape:
         total = self._first("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts") or 1
         return self._first("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1, total
 
-    def mlp_width(self, layer: list[Block]) -> float:
+    def mlp_width(self, layer: list[ParameterShape]) -> float:
         """The inner width of a gated MLP with as many parameters as a token meets in the layer's MLP and experts."""
         chosen, total = self.experts
         return (count(layer, "mlp") + count(layer, "experts") * chosen / total) / (3 * self.hidden)
 
-    def norm_widths(self, layer: list[Block]) -> tuple[int, int]:
+    def norm_widths(self, layer: list[ParameterShape]) -> tuple[int, int]:
         """How many values of a token pass through the layer's norms: whole, and a head at a time."""
         norms = [b for b in layer if b.kind == "other" and len(b.shape) == 1 and "bias" not in b.name]
         by_head = [norm for norm in norms if norm.size == self.head_widths[0] != self.hidden]

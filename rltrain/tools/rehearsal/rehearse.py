@@ -19,7 +19,7 @@ from rltrain.rewards.scoring import Rewards
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.signals import unwinding_on_sigterm
-from rltrain.tools.rehearsal.draft import Draft
+from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 from rltrain.tools.rehearsal.reward_stand_ins import stand_in_for_rewards
 from rltrain.tools.rehearsal.reward_trial import try_reward, unhandled_failures
 from rltrain.tools.rehearsal.stand_ins import stand_in_for_data, stand_in_for_models
@@ -34,7 +34,7 @@ _ON_THIS_CPU = {"CUDA_VISIBLE_DEVICES": "", "RAY_ADDRESS": ""}
 
 def rehearse(config: Config) -> None:
     """The run that it makes is in a temporary folder."""
-    started, draft = monotonic(), Draft.of(config)
+    started, draft = monotonic(), RehearsalRecipe.of(config)
     with (
         unwinding_on_sigterm(),
         patch.dict(os.environ, _ON_THIS_CPU),
@@ -52,7 +52,7 @@ def rehearse(config: Config) -> None:
         log.info(f"\nThe rehearsal passed in {monotonic() - started:.0f} s.")
 
 
-def _prepare(draft: Draft, folder: Path) -> Config:
+def _prepare(draft: RehearsalRecipe, folder: Path) -> Config:
     """Checks the recipe, cheapest first, and returns its shrunk form."""
     config, real_folder = draft.config, RunFolder.choose(draft.config)
     real_folder.check(config)
@@ -103,7 +103,7 @@ def _prepare(draft: Draft, folder: Path) -> Config:
     return checked
 
 
-def _shrink_pictures(draft: Draft, inputs: Inputs) -> None:
+def _shrink_pictures(draft: RehearsalRecipe, inputs: Inputs) -> None:
     data, sets = draft.config.data, [inputs.train, *inputs.evaluation.values()]
     pictured = any(message.get("images") for posed in sets for item in posed for message in item.task.messages)
     if pictured and (data.max_image_side is None or data.max_image_side > _IMAGE_SIDE):
@@ -111,7 +111,7 @@ def _shrink_pictures(draft: Draft, inputs: Inputs) -> None:
         data.max_image_side = _IMAGE_SIDE
 
 
-def _shorten(draft: Draft, steps: int, folder: Path) -> None:
+def _shorten(draft: RehearsalRecipe, steps: int, folder: Path) -> None:
     config = draft.config
     if config.rollout.load:
         draft.leave_out("The sampler check and routing replay: the real model sampled the saved rollouts")
@@ -125,7 +125,7 @@ def _shorten(draft: Draft, steps: int, folder: Path) -> None:
         config.run.save_every, config.eval.every = min(config.run.save_every, 2), min(config.eval.every, 2)
 
 
-def _train(draft: Draft, config: Config) -> Path:
+def _train(draft: RehearsalRecipe, config: Config) -> Path:
     """A filter that keeps none of a random model's answers has been tried, but the update has not."""
     folder = Path(str(config.run.dir))
     try:
@@ -145,7 +145,7 @@ def _kept_nothing(folder: Path) -> bool:
     return {row.get("filter/groups") for row in RunFolder(folder).metrics.read() if row["step"]} == {0}
 
 
-def _check_run(folder: Path, config: Config, draft: Draft) -> None:
+def _check_run(folder: Path, config: Config, draft: RehearsalRecipe) -> None:
     """The run's own checks have passed. These are for what it would only warn of."""
     rows, counts = RunFolder(folder).metrics.read(), {Failure.ERROR: "errors", Failure.TIMEOUT: "timeouts"}
     sections = ["reward", *(f"eval/{dataset.name}" for dataset in config.eval.datasets)]

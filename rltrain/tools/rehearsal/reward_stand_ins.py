@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from rltrain.errors import InputError
-from rltrain.tools.rehearsal.draft import Draft
+from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 from rltrain.tools.rehearsal.stand_ins import outline_for
 
 
-def stand_in_for_rewards(draft: Draft, folder: Path, offline: bool) -> None:
+def stand_in_for_rewards(draft: RehearsalRecipe, folder: Path, offline: bool) -> None:
     for term in draft.config.reward.terms:
         key = term.key
         if term.judge:

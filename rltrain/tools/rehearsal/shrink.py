@@ -12,9 +12,9 @@ from rltrain.config.schema.episodes import AgentConfig
 from rltrain.config.schema.rollout import EngineGroupConfig, RolloutConfig
 from rltrain.config.schema.trainer import MegatronConfig, TrainerConfig
 from rltrain.models.loading import inspect_model
-from rltrain.tools.rehearsal.draft import Draft
 from rltrain.tools.rehearsal.full_size import samples_with_vllm
 from rltrain.tools.rehearsal.models import make_model
+from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 
 _PROMPTS, _GROUP, _NEW_TOKENS, _EVAL_ROWS, _LORA_RANK = 4, 4, 16, 4, 8
 _MOST_WORKERS = 4
@@ -25,7 +25,7 @@ _NOISE = 0.5
 _TIMEOUT_S = 600.0
 
 
-def shrink(draft: Draft, folder: Path) -> None:
+def shrink(draft: RehearsalRecipe, folder: Path) -> None:
     """Writes the tiny models into `folder`. The run's length and folder are the caller's to set."""
     draft.leave_out("The real weights, and anything that depends on them: learning, answer lengths, speed and memory")
     draft.leave_out("CUDA, NCCL, bfloat16 and GPU kernels such as flash-attn: it ran on the CPU")
@@ -47,7 +47,7 @@ def shrink(draft: Draft, folder: Path) -> None:
         config.rollout.transport = "auto"
 
 
-def _engines(draft: Draft) -> None:
+def _engines(draft: RehearsalRecipe) -> None:
     config, rollout = draft.config, draft.config.rollout
     if rollout.load and not (config.eval.datasets or config.distill.engine_group):
         return
@@ -71,7 +71,7 @@ def _engines(draft: Draft) -> None:
             section.replicas = min(section.replicas, 1 if groups or section.tp > 1 else 2)
 
 
-def _workers(draft: Draft) -> None:
+def _workers(draft: RehearsalRecipe) -> None:
     trainer, parallel, own = draft.config.trainer, draft.config.trainer.parallel, draft.config.trainer.megatron
     copies, shard_size = trainer.workers // (parallel.tp * parallel.cp * parallel.pp), trainer.fsdp.shard_size
     hybrid = shard_size is not None and shard_size < trainer.workers
@@ -97,7 +97,7 @@ def _fewest_workers(trainer: TrainerConfig, data_parallel: bool) -> int:
     return max(needed, 2 * copy) if data_parallel and 2 * copy <= _MOST_WORKERS else needed
 
 
-def _megatron(draft: Draft, own: MegatronConfig) -> None:
+def _megatron(draft: RehearsalRecipe, own: MegatronConfig) -> None:
     draft.leave_out("TransformerEngine: Megatron's local layers ran")
     for name in ("fp8", "deepep"):
         if getattr(own, name):
@@ -115,7 +115,7 @@ def _megatron(draft: Draft, own: MegatronConfig) -> None:
         own.args["recompute_num_layers"] = 1
 
 
-def _episodes(draft: Draft) -> None:
+def _episodes(draft: RehearsalRecipe) -> None:
     config, rollout, agent = draft.config, draft.config.rollout, draft.config.agent
     before, rollout.max_new_tokens = rollout.max_new_tokens, min(rollout.max_new_tokens, _NEW_TOKENS)
     penalty = config.reward.length_penalty
@@ -129,7 +129,7 @@ def _episodes(draft: Draft) -> None:
         agent.timeout_s = None
 
 
-def _batch(draft: Draft) -> None:
+def _batch(draft: RehearsalRecipe) -> None:
     config, rollout, algorithm = draft.config, draft.config.rollout, draft.config.algorithm
     split = (algorithm.minibatch_size or rollout.prompts_per_step) < rollout.prompts_per_step
     rollout.prompts_per_step = min(rollout.prompts_per_step, _PROMPTS)
@@ -145,7 +145,7 @@ def _batch(draft: Draft) -> None:
     config.reward.max_failure_rate = 1.0  # A random model's answers run on more often than the real one's.
 
 
-def _models(draft: Draft, folder: Path) -> None:
+def _models(draft: RehearsalRecipe, folder: Path) -> None:
     config, lora = draft.config, draft.config.model.lora
     for group in config.rollout.engine_groups:
         if group.model and not group.frozen:
@@ -180,7 +180,7 @@ def _models(draft: Draft, folder: Path) -> None:
     config.model.dtype = "float32"
 
 
-def _update(draft: Draft) -> None:
+def _update(draft: RehearsalRecipe) -> None:
     config = draft.config
     if config.rollout.only:
         return

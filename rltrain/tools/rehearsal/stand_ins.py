@@ -9,13 +9,13 @@ from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.data.rows import read_rows
 from rltrain.errors import InputError
 from rltrain.tools.rehearsal.catalogue import LISTED, write_outline
-from rltrain.tools.rehearsal.draft import Draft
 from rltrain.tools.rehearsal.problems import DATA, PublicData
+from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 
 _SPLITS = ("train", "test")
 
 
-def stand_in_for_data(draft: Draft, folder: Path, offline: bool) -> None:
+def stand_in_for_data(draft: RehearsalRecipe, folder: Path, offline: bool) -> None:
     """`offline` does not try the Hub."""
     for name, data in DATA.items():
         for section, sources in reading(draft.config, data):
@@ -40,7 +40,7 @@ def _loads(data: PublicData, split: str) -> bool:
         return False
 
 
-def stand_in_for_models(draft: Draft, folder: Path, offline: bool) -> None:
+def stand_in_for_models(draft: RehearsalRecipe, folder: Path, offline: bool) -> None:
     """With folders that have the real shape, and no weights."""
     config = draft.config
     for section, key in draft.model_paths:
@@ -51,7 +51,7 @@ def stand_in_for_models(draft: Draft, folder: Path, offline: bool) -> None:
             config.data.max_prompt_tokens = None
 
 
-def outline_for(draft: Draft, name: str, folder: Path, offline: bool) -> str | None:
+def outline_for(draft: RehearsalRecipe, name: str, folder: Path, offline: bool) -> str | None:
     """None where the model's own files serve."""
     if name not in LISTED or (not offline and _downloads(name)):
         return None

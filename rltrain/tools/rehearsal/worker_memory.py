@@ -13,7 +13,7 @@ from rltrain.backends.protocol import Compute
 from rltrain.config.adapter import model_at
 from rltrain.config.schema import Config
 from rltrain.models.head import CHUNK_LOGITS
-from rltrain.tools.rehearsal.model_shape import Block, ModelShape, count
+from rltrain.tools.rehearsal.model_shape import ModelShape, ParameterShape, count
 
 # The backward pass holds a chunk's logits, scaled logits and log-probs, and the last chunk's gradient.
 _BYTES_PER_LOGIT = 16
@@ -21,13 +21,13 @@ _FROZEN = ("reference", "teacher")
 
 
 @dataclass(frozen=True)
-class Term:
+class MemoryTerm:
     name: str
     bytes: float
     how: str
 
 
-def total(terms: Iterable[Term]) -> float:
+def total(terms: Iterable[MemoryTerm]) -> float:
     return sum(term.bytes for term in terms)
 
 
@@ -37,23 +37,23 @@ def amount(number: float) -> str:
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerMemory:
     title: str
-    states: list[Term]
+    states: list[MemoryTerm]
     """Each model's weights and optimizer."""
-    update: list[Term]
+    update: list[MemoryTerm]
     """What comes on top of them, in the update of the policy or the critic, whichever needs more."""
-    offloaded: list[Term]
+    offloaded: list[MemoryTerm]
     """In host memory."""
     synced: float
     """What is on the GPU while engines are sent the weights."""
 
     @property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[MemoryTerm]:
         return [*self.states, *self.update]
 
 
-class Workers:
+class WorkerEstimator:
     """`width` is the bytes of a value that the models compute with. `length` is the longest prompt with its answer."""
 
     def __init__(self, config: Config, width: int, length: int) -> None:
@@ -73,13 +73,13 @@ class Workers:
             teacher = model_at(model, config.distill.teacher)
             self.models["teacher"] = ModelShape.of(str(teacher.path), teacher)
 
-    def each(self) -> list[Worker]:
+    def each(self) -> list[WorkerMemory]:
         """One for each place in the pipeline."""
         if self._megatron:
             return [self._on_megatron(rank) for rank in range(self._trainer.parallel.pp)]
         return [self._on_fsdp()]
 
-    def _on_fsdp(self) -> Worker:
+    def _on_fsdp(self) -> WorkerMemory:
         fsdp, width, lora = self._trainer.fsdp, self._width, self._config.model.lora.rank
         shards = fsdp.shard_size or self._trainer.workers
         divided = f" / {shards} workers" * (shards > 1)
@@ -92,10 +92,10 @@ class Workers:
             parts = [(trained, "trained", each), (count(model.blocks) - trained, "frozen", width)]
             how = " + ".join(f"{amount(n)} {kind} x {size} bytes" for n, kind, size in parts if n)
             how = f"({how})" if divided and "+" in how else how
-            states.append(Term(role, sum(n * size for n, _, size in parts) / shards, how + divided))
-            gradients[role] = Term("gradients", 4 * trained / shards, f"{amount(trained)} x 4 bytes{divided}")
+            states.append(MemoryTerm(role, sum(n * size for n, _, size in parts) / shards, how + divided))
+            gradients[role] = MemoryTerm("gradients", 4 * trained / shards, f"{amount(trained)} x 4 bytes{divided}")
 
-        def update(role: str) -> list[Term]:
+        def update(role: str) -> list[MemoryTerm]:
             model = self.models[role]
             terms = [] if fsdp.cpu_offload else [gradients[role]]
             terms += [self._gathered(model)] if self._sharded else []
@@ -109,20 +109,22 @@ class Workers:
         updating = max(phases, key=total)
         if fsdp.cpu_offload:
             held = total(states) + max(gradients[role].bytes for role in self._learners)
-            return Worker(title, [], updating, [Term("cpu_offload", held, "weights, optimizer and gradients")], 0)
+            return WorkerMemory(
+                title, [], updating, [MemoryTerm("cpu_offload", held, "weights, optimizer and gradients")], 0
+            )
         sent = _trained(self.models["policy"].blocks) * (4 if self._sharded or lora else width) / shards
-        return Worker(title, states, updating, [], sent)
+        return WorkerMemory(title, states, updating, [], sent)
 
-    def _teaching(self) -> Term:
+    def _teaching(self) -> MemoryTerm:
         """Without gradients, a forward pass holds one layer's values at a time."""
         model, tokens = self.models["teacher"], self._tokens()
         per_token = self._width * (4 * model.hidden + 3 * max(map(model.mlp_width, model.layers)))
         per_token /= self._trainer.parallel.tp
         logits = min(tokens * model.vocabulary, CHUNK_LOGITS["cuda"]) if model.tuned else tokens * model.vocabulary
         how = f"{tokens} tokens x {per_token / 1024:.0f} KiB + {amount(logits)} logits x {_BYTES_PER_LOGIT} bytes"
-        return Term("the teacher's pass", tokens * per_token + logits * _BYTES_PER_LOGIT, how)
+        return MemoryTerm("the teacher's pass", tokens * per_token + logits * _BYTES_PER_LOGIT, how)
 
-    def _gathered(self, model: ModelShape, trains: bool = True) -> Term:
+    def _gathered(self, model: ModelShape, trains: bool = True) -> MemoryTerm:
         width, layer = self._width, max(model.layers, key=count)
         if self._trainer.fsdp.reshard:
             weights, trained, each = count(model.outside) + 2 * count(layer), _trained(layer), width + 4
@@ -131,17 +133,17 @@ class Workers:
             weights, trained, each, what = count(model.blocks), _trained(model.blocks), 4, ("all", "gradients")
         how = f"{amount(weights)} ({what[0]}) x {width} bytes"
         how += f" + {amount(trained)} ({what[1]}) x {each} bytes" * trains
-        return Term("gathered", weights * width + trained * each * trains, how)
+        return MemoryTerm("gathered", weights * width + trained * each * trains, how)
 
-    def _on_megatron(self, rank: int) -> Worker:
+    def _on_megatron(self, rank: int) -> WorkerMemory:
         trainer, width, own, parallel = self._trainer, self._width, self._trainer.megatron, self._trainer.parallel
         of_experts = parallel.ep * own.expert_tp
         divisors = {"experts": of_experts, "vocabulary": parallel.tp, "attention": parallel.tp, "mlp": parallel.tp}
 
-        def held(blocks: Iterable[Block]) -> float:
+        def held(blocks: Iterable[ParameterShape]) -> float:
             return sum(block.size / divisors.get(block.kind, 1) for block in blocks)
 
-        def sliced(block: Block) -> float:
+        def sliced(block: ParameterShape) -> float:
             """The optimizer's slice: data-parallel workers divide what they all hold."""
             per_copy = parallel.pp * (of_experts if block.kind == "experts" else parallel.tp)
             return held([block]) * per_copy / trainer.workers
@@ -161,28 +163,28 @@ class Workers:
             if own.fp8:
                 matrices = held(block for block in blocks if block.kind in ("attention", "mlp", "experts"))
                 size, how = size + 2 * matrices, f"{how} + {amount(matrices)} x 2 in FP8"
-            states[role], sent = Term(role, size, how), sent or held(trained) * width
+            states[role], sent = MemoryTerm(role, size, how), sent or held(trained) * width
             if role in self._learners:
                 # The schedule's forward passes before this worker's first backward pass.
                 later, virtual = parallel.pp - 1 - rank, own.virtual_stages
                 waiting = 1 + (later if virtual == 1 else 2 * later + (virtual - 1) * parallel.pp)
                 updates[role] = [
-                    Term("gradients", 4 * held(trained), f"its {amount(held(trained))} trained x 4 bytes"),
+                    MemoryTerm("gradients", 4 * held(trained), f"its {amount(held(trained))} trained x 4 bytes"),
                     max((self._activations(model, stage, waiting) for stage in stages), key=lambda term: term.bytes),
                     *(() if later else self._head(role)),
                 ]
         if "teacher" in self.models:
             updates["teacher"] = [self._teaching()]
-        host = [Term("cpu_adam", optimizers, "masters and moments")] * own.cpu_adam
+        host = [MemoryTerm("cpu_adam", optimizers, "masters and moments")] * own.cpu_adam
         place = f"The fullest Megatron worker, number {rank + 1} of {parallel.pp} in its pipeline"
         title = place if parallel.pp > 1 else f"Each Megatron worker of {trainer.workers}"
         if not own.offload:
-            return Worker(title, [*states.values()], max(updates.values(), key=total), host, sent)
+            return WorkerMemory(title, [*states.values()], max(updates.values(), key=total), host, sent)
         role = max(updates, key=lambda role: states[role].bytes + total(updates[role]))
-        host.append(Term("offload", total(states.values()), " and ".join(states)))
-        return Worker(title, [states[role]], updates[role], host, sent)
+        host.append(MemoryTerm("offload", total(states.values()), " and ".join(states)))
+        return WorkerMemory(title, [states[role]], updates[role], host, sent)
 
-    def _stages(self, role: str, rank: int) -> tuple[list[list[list[Block]]], list[Block]]:
+    def _stages(self, role: str, rank: int) -> tuple[list[list[list[ParameterShape]]], list[ParameterShape]]:
         """A pipeline worker's layers, by stage, and its other tensors."""
         model, own, depth = self.models[role], self._trainer.megatron, self._trainer.parallel.pp
         number = depth * own.virtual_stages
@@ -193,7 +195,7 @@ class Workers:
         if rank == depth - 1:
             ends += [*model.rest, *[model.head] * (role != "critic")]
             if own.train_mtp and role == "policy":
-                projection = Block("mtp", (model.hidden, 2 * model.hidden), "attention", trained=True)
+                projection = ParameterShape("mtp", (model.hidden, 2 * model.hidden), "attention", trained=True)
                 drafts = getattr(model.config, "num_nextn_predict_layers", 0)
                 stages[-1] = stages[-1] + [[*model.layers[-1], projection]] * drafts
                 ends.append(model.embedding)
@@ -208,7 +210,7 @@ class Workers:
             tokens = min(tokens, -(-answers * cp * trainer.parallel.tp // trainer.workers) * self._length)
         return -(-max(tokens, self._length) // cp)
 
-    def _activations(self, model: ModelShape, layers: list[list[Block]], micro_batches: int = 1) -> Term:
+    def _activations(self, model: ModelShape, layers: list[list[ParameterShape]], micro_batches: int = 1) -> MemoryTerm:
         tokens, own, checkpoints = self._tokens(), self._trainer.megatron, self._config.model.gradient_checkpointing
         if self._megatron:
             checkpoints = with_recomputation(own.args, checkpoints).get("recompute_method") == "uniform"
@@ -216,13 +218,13 @@ class Workers:
         waiting = f" x {micro_batches} micro-batches" * (micro_batches > 1)
         if not checkpoints:
             how = f"{tokens} tokens x {len(layers)} layers x {sum(saved) / len(layers) / 1024:.0f} KiB{waiting}"
-            return Term("activations", tokens * sum(saved) * micro_batches, how)
+            return MemoryTerm("activations", tokens * sum(saved) * micro_batches, how)
         state = model.hidden * self._width / (self._trainer.parallel.tp if own.sequence_parallel else 1)
         how = f"{len(layers)} layers x {state / 1024:.3g} KiB{waiting} + {max(saved) / 1024:.0f} KiB to recompute one"
         size = tokens * (len(layers) * state * micro_batches + max(saved))
-        return Term("activations", size, f"{tokens} tokens x ({how})")
+        return MemoryTerm("activations", size, f"{tokens} tokens x ({how})")
 
-    def _saved(self, model: ModelShape, layer: list[Block], tokens: int) -> float:
+    def _saved(self, model: ModelShape, layer: list[ParameterShape], tokens: int) -> float:
         """The bytes that a layer's forward pass keeps for its backward pass."""
         width, hidden, own, tp = self._width, model.hidden, self._trainer.megatron, self._trainer.parallel.tp
         key, value = (model.heads * each * bool(count(layer, "attention")) for each in model.head_widths)
@@ -246,7 +248,7 @@ class Workers:
         merged = count(layer, "experts") * any(".experts." in block.name for block in adapters)
         return tokens * (size + inputs) + width * merged
 
-    def _head(self, role: str) -> list[Term]:
+    def _head(self, role: str) -> list[MemoryTerm]:
         model, width = self.models[role], self._width
         if role == "critic":
             return []
@@ -256,14 +258,16 @@ class Workers:
             (min(tokens, CHUNK_LOGITS["cuda"] // rows), "in a chunk") if chunked else (tokens, "on the plain path")
         )
         how = f"{tokens} tokens {which} x {rows} logits x {_BYTES_PER_LOGIT} bytes"
-        terms = [Term("logits", tokens * rows * _BYTES_PER_LOGIT, how)]
+        terms = [MemoryTerm("logits", tokens * rows * _BYTES_PER_LOGIT, how)]
         # Its gradient is summed over the chunks in fp32, and then rounded. On-policy mode also copies it to fp32.
         each = (4 + width * (width < 4)) * model.head.trained + 4 * (self._config.rollout.on_policy and width < 4)
         if each:
             size = rows * model.head.shape[1]
-            terms.append(Term("output head", size * each, f"{amount(size)} x {each} bytes, while it is differentiated"))
+            terms.append(
+                MemoryTerm("output head", size * each, f"{amount(size)} x {each} bytes, while it is differentiated")
+            )
         return terms
 
 
-def _trained(blocks: Iterable[Block]) -> int:
+def _trained(blocks: Iterable[ParameterShape]) -> int:
     return count(block for block in blocks if block.trained)

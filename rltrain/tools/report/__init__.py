@@ -7,7 +7,7 @@ from rltrain.errors import InputError
 from rltrain.runs import atomic
 from rltrain.tools.report import page
 from rltrain.tools.report.episodes import evaluation_steps, training_steps
-from rltrain.tools.report.run import Run
+from rltrain.tools.report.run import ReportedRun
 
 
 def write_report(folders: Sequence[str | Path], step: int | None = None, to: str | Path | None = None) -> Path:
@@ -17,7 +17,7 @@ def write_report(folders: Sequence[str | Path], step: int | None = None, to: str
     path = default if to is None else Path(to).expanduser().absolute()
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--to: {path} should be the name of a file that ends in .html.")
-    runs = [Run.open(folder) for folder in paths]
+    runs = [ReportedRun.open(folder) for folder in paths]
     if step is not None:
         _check_step(step, runs)
     html = page.render(runs, step)
@@ -29,7 +29,7 @@ def write_report(folders: Sequence[str | Path], step: int | None = None, to: str
     return path
 
 
-def _check_step(step: int, runs: Sequence[Run]) -> None:
+def _check_step(step: int, runs: Sequence[ReportedRun]) -> None:
     saved = {saved for run in runs for saved in [*training_steps(run), *evaluation_steps(run)]}
     if step not in saved:
         nearest = min(saved, key=lambda other: abs(other - step), default=None)

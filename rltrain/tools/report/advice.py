@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rltrain.runs.warning_file import Entry
-from rltrain.tools.report.run import Json, Run
+from rltrain.tools.report.run import Json, ReportedRun
 
 MAX_KINDS, MAX_REPEATS = 50, 100
 _STEP = re.compile(r"^Step \d+: ")
@@ -22,7 +22,7 @@ _ADVICE = {
 }
 
 
-def warnings(run: Run) -> list[Json]:
+def warnings(run: ReportedRun) -> list[Json]:
     """In order of first appearance, each in its latest words, with the others where they differ."""
     kinds: defaultdict[str, list[Entry]] = defaultdict(list)
     for entry in run.warnings:
@@ -35,7 +35,7 @@ def _sentences(message: str) -> list[str]:
     return _SENTENCE_END.split(_STEP.sub("", message), maxsplit=1)
 
 
-def _fold(run: Run, same: Sequence[Entry]) -> Json:
+def _fold(run: ReportedRun, same: Sequence[Entry]) -> Json:
     what, *more = _sentences(same[-1].message)
     advice = next((text for pattern, text in _ADVICE.items() if re.match(pattern, what)), "")
     earlier = same[:-1] if len({_STEP.sub("", entry.message) for entry in same}) > 1 else []
@@ -52,5 +52,5 @@ def _fold(run: Run, same: Sequence[Entry]) -> Json:
     }
 
 
-def _when(run: Run, step: int) -> str:
+def _when(run: ReportedRun, step: int) -> str:
     return run.moment(step) if step else "the start"

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from statistics import fmean
 
-from rltrain.tools.report.run import Json, Row, Run
+from rltrain.tools.report.run import Json, ReportedRun, Row
 
 MAX_POINTS = 500
 _PHASES = {"time/rollout": "Sampling and scoring", "time/train": "Training", "time/publish": "Syncing weights"}
 
 
-def curves(run: Run) -> Json:
+def curves(run: ReportedRun) -> Json:
     """`series` has each metric's points, as [step, value] or, with a band, [step, value, low, high].
 
     `clock` has the seconds and the environment's steps that had passed at each of those steps.

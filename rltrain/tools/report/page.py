@@ -16,8 +16,8 @@ from string import Template
 from rltrain.runs import outcome
 from rltrain.tools.report import advice
 from rltrain.tools.report.curves import curves, time_spent
-from rltrain.tools.report.run import Json, Run
-from rltrain.tools.report.samples import Samples
+from rltrain.tools.report.run import Json, ReportedRun
+from rltrain.tools.report.samples import SamplePicker
 from rltrain.tools.report.scores import scores
 from rltrain.tools.report.state import changes, state
 
@@ -26,7 +26,7 @@ SAMPLE_BYTES = 4_000_000
 _SCRIPTS = ("elements.js", "chart.js", "curves.js", "search.js", "samples.js", "page.js")
 
 
-def render(runs: Sequence[Run], full_step: int | None = None) -> bytes:
+def render(runs: Sequence[ReportedRun], full_step: int | None = None) -> bytes:
     """Of `full_step`, nothing that was saved is left out."""
     budget = SAMPLE_BYTES // max(1, sum(not run.is_control for run in runs))
     names = _names([run.folder.path for run in runs])
@@ -43,7 +43,7 @@ def render(runs: Sequence[Run], full_step: int | None = None) -> bytes:
     return html.encode("utf-8", "backslashreplace")  # Half a surrogate pair becomes JSON's own escape.
 
 
-def _describe(run: Run, name: str, budget: int, full_step: int | None) -> Json:
+def _describe(run: ReportedRun, name: str, budget: int, full_step: int | None) -> Json:
     warnings = advice.warnings(run)
     return {
         "name": name,
@@ -56,7 +56,7 @@ def _describe(run: Run, name: str, budget: int, full_step: int | None) -> Json:
         "time": time_spent(run.rows, run.is_control),
         "warnings": warnings[: advice.MAX_KINDS],
         "moreWarnings": len(warnings[advice.MAX_KINDS :]),
-        "samples": Samples(run, budget, full_step).gather(),
+        "samples": SamplePicker(run, budget, full_step).gather(),
     }
 
 

@@ -25,7 +25,7 @@ Row = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     folder: RunFolder
     settings: dict[str, Any]
     """By dotted key, as stored but for secrets: a run opens whether or not its model, data and code are at hand."""
@@ -35,7 +35,7 @@ class Run:
     warnings: list[warning_file.Entry]
 
     @classmethod
-    def open(cls, path: Path) -> "Run":
+    def open(cls, path: Path) -> "ReportedRun":
         folder = RunFolder(path)
         try:
             _check(folder)

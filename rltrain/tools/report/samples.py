@@ -11,17 +11,17 @@ import pyarrow as pa
 from rltrain.errors import describe
 from rltrain.runs.samples import fair_order, mean_reward
 from rltrain.tools.report import advice, episodes
-from rltrain.tools.report.episodes import Batch
-from rltrain.tools.report.run import Json, Run
+from rltrain.tools.report.episodes import StepEpisodes
+from rltrain.tools.report.run import Json, ReportedRun
 from rltrain.tools.report.transcript import Transcriber
 
 MAX_STEPS, MAX_EVALUATIONS = 50, 12
 
 
-class Samples:
+class SamplePicker:
     """`budget` is about how many bytes the run's samples may take, apart from those of `full_step`."""
 
-    def __init__(self, run: Run, budget: int, full_step: int | None) -> None:
+    def __init__(self, run: ReportedRun, budget: int, full_step: int | None) -> None:
         self._run, self._left, self._full_step = run, budget, full_step
         self._transcriber = Transcriber(run)
         self._texts: dict[str, int] = {}
@@ -49,7 +49,7 @@ class Samples:
         return {"sources": sources, "texts": list(self._texts), "special": special, "notes": self._notes}
 
     def _sources(
-        self, steps: list[int], saved: list[int], budget: int, read: Callable[[int], dict[str, Batch]]
+        self, steps: list[int], saved: list[int], budget: int, read: Callable[[int], dict[str, StepEpisodes]]
     ) -> list[Json]:
         shown: defaultdict[str, list[Json]] = defaultdict(list)
         for step in [step for step in saved if step in steps or step == self._full_step]:
@@ -64,7 +64,7 @@ class Samples:
                 self._notes.append(f"A file of step {step:,} could not be read. {describe(error)}")
         return [{"name": name, "saved": len(saved), "steps": own} for name, own in shown.items()]
 
-    def _choose(self, batch: Batch, budget: int | None) -> list[Json]:
+    def _choose(self, batch: StepEpisodes, budget: int | None) -> list[Json]:
         """Until the budget is spent, but never without the lowest reward and the highest. None: all, uncut."""
         rewards, groups = ([episode.facts[name] for episode in batch.episodes] for name in ("reward", "group"))
         chosen: list[Json] = []
@@ -82,7 +82,7 @@ class Samples:
         return chosen
 
 
-def _extent(step: int, batch: Batch, chosen: Sequence[Json], run: Run) -> str:
+def _extent(step: int, batch: StepEpisodes, chosen: Sequence[Json], run: ReportedRun) -> str:
     """What the page shows of a step, beside what it does not."""
     whole = _figures(batch.mean, batch.unscored)
     if len(chosen) == batch.total:
@@ -108,7 +108,7 @@ def _figures(mean: float | None, unscored: int) -> str:
     return f"mean reward {mean:.3g}" + (f", apart from {unscored:,} unscored" if unscored else "")
 
 
-def _worst_steps(run: Run, ending: str) -> list[int]:
+def _worst_steps(run: ReportedRun, ending: str) -> list[int]:
     """Where each metric whose name has that ending was lowest."""
     names = dict.fromkeys(name for row in run.rows for name in row if name.endswith(ending))
     return [int(min(run.rows, key=lambda row: row.get(name, math.inf))["step"]) for name in names]
@@ -124,7 +124,7 @@ def _spread(steps: list[int], count: int, wanted: Iterable[int]) -> list[int]:
     return sorted(chosen | {others[round(place * (len(others) - 1) / gaps)] for place in range(gaps + 1)})
 
 
-def _why_no_rollouts(run: Run) -> str:
+def _why_no_rollouts(run: ReportedRun) -> str:
     if run.is_control:
         return "A control run saves no rollouts. To watch its policy, use: rltrain video RUN"
     if not run.last_step:

@@ -4,13 +4,13 @@ import re
 from itertools import chain
 
 from rltrain.runs import outcome
-from rltrain.tools.report.run import Json, Row, Run
+from rltrain.tools.report.run import Json, ReportedRun, Row
 
 _SCORE = re.compile(r"reward/mean|distill/kl|episode/return|eval/return|eval/(?P<set>.+)/(reward|pass@\d+)")
 _FAULTS = {"unscored": "unscored", "errors": "failed", "timeouts": "timed out", "truncated": "cut off"}
 
 
-def scores(run: Run) -> list[Json]:
+def scores(run: ReportedRun) -> list[Json]:
     """Every evaluation set's, and then training's."""
     names = dict.fromkeys(chain(*run.rows, run.nulls))
     found = [score for name in names if (score := _SCORE.fullmatch(name))]
@@ -18,7 +18,7 @@ def scores(run: Run) -> list[Json]:
     return [_score(run, score[0], score["set"]) for score in found]
 
 
-def _score(run: Run, name: str, eval_set: str | None) -> Json:
+def _score(run: ReportedRun, name: str, eval_set: str | None) -> Json:
     section, remarks = name.rpartition("/")[0], []
     # A step at which nothing was scored counts, or an earlier value would stand for it.
     rows = [row for row in run.rows if name in row or f"{section}/unscored" in row]
@@ -33,7 +33,7 @@ def _score(run: Run, name: str, eval_set: str | None) -> Json:
     return {"name": name, "about": ", ".join(remarks), "values": [_value(run, name, row) for row in ends]}
 
 
-def _value(run: Run, name: str, row: Row) -> Json:
+def _value(run: ReportedRun, name: str, row: Row) -> Json:
     section, step = name.rpartition("/")[0], int(row["step"])
     return {
         "value": row.get(name),

@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from rltrain.runs.run_lock import EXPIRY_S
 from rltrain.runs.warning_file import Entry
-from rltrain.tools.report.run import Json, Run
+from rltrain.tools.report.run import Json, ReportedRun
 
 _UNNAMED_SIGNAL = re.compile(r"Stopped after step \d+\.")
 """All that a folder of format version 1 holds of a signal."""
 
 
-def state(run: Run) -> Json:
+def state(run: ReportedRun) -> Json:
     """A `word` and its `text`. A run that can go on has `next`, which leads up to its `command`."""
     stop, silent_s = next((entry for entry in run.warnings if entry.stopped), None), _silence_s(run)
     now, origin = run.moment(run.last_step), f" It is a fork of {fork}." if (fork := _fork(run)) else ""
@@ -35,7 +35,7 @@ def state(run: Run) -> Json:
     }
 
 
-def changes(run: Run) -> list[str]:
+def changes(run: ReportedRun) -> list[str]:
     """The settings, code and data that differed when the run was resumed. A curve may jump there."""
     return [
         f"After {run.moment(change['step'])}: {change['what']} changed from {_short(change['before'])} to "
@@ -48,7 +48,7 @@ def _short(value: object) -> str:
     return textwrap.shorten(str(value), 200, placeholder=" ...")
 
 
-def _why(run: Run, stop: Entry) -> str:
+def _why(run: ReportedRun, stop: Entry) -> str:
     after = f"after {run.moment(stop.step)}"
     if _UNNAMED_SIGNAL.fullmatch(stop.message):
         return f"Stopped {after} by a signal, such as SIGTERM or Ctrl-C. The run did not record which."
@@ -57,7 +57,7 @@ def _why(run: Run, stop: Entry) -> str:
     return f"Stopped {after}. {stop.message}"
 
 
-def _checkpoint(run: Run) -> str:
+def _checkpoint(run: ReportedRun) -> str:
     """From the folder as it is now, which may have been moved or pruned since."""
     if not (steps := run.folder.checkpoints.steps()):
         return f"It has no checkpoint, so it will start over{' from the one that it forked' if _fork(run) else ''}."
@@ -65,12 +65,12 @@ def _checkpoint(run: Run) -> str:
     return f"Its last checkpoint is {run.folder.checkpoints.path_for(steps[-1])}{repeated}."
 
 
-def _fork(run: Run) -> str | None:
+def _fork(run: ReportedRun) -> str | None:
     resume = run.settings.get("run.resume", "auto")
     return None if resume in ("auto", "never") else str(resume)
 
 
-def _silence_s(run: Run) -> float | None:
+def _silence_s(run: ReportedRun) -> float | None:
     """Since the last sign of a process that holds the folder. None if there is no such process."""
     with suppress(OSError):
         if (silent_s := max(0.0, time.time() - (run.folder.path / ".owner").stat().st_mtime)) < EXPIRY_S:

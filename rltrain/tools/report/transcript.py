@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from rlgym.text.tools.calls import LLAMA, QWEN
 from rltrain.redaction import redact
 from rltrain.runs import turns
-from rltrain.tools.report.run import Json, Run
+from rltrain.tools.report.run import Json, ReportedRun
 
 _MAX_CALLS, _MAX_CALL_CHARACTERS = 10, 1000
 """Of the list under a turn. Its text has them too."""
@@ -20,7 +20,7 @@ _END_TOKEN = re.compile(r"<[^<>]{1,40}>\Z")
 
 
 class Transcriber:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: ReportedRun) -> None:
         self.tokenizer = _find_tokenizer(run)
         added = self.tokenizer.get_added_tokens_decoder().values() if self.tokenizer else ()
         self.special = [token.content for token in added if token.special]
@@ -60,14 +60,14 @@ class Transcriber:
         return list(written)[:_MAX_CALLS]
 
 
-def _find_tokenizer(run: Run) -> Tokenizer | None:
+def _find_tokenizer(run: ReportedRun) -> Tokenizer | None:
     for path in _tokenizer_files(run):
         with suppress(Exception):  # The library raises nothing narrower for a missing or damaged file.
             return Tokenizer.from_file(str(path))
     return None
 
 
-def _tokenizer_files(run: Run) -> Iterator[Path]:
+def _tokenizer_files(run: ReportedRun) -> Iterator[Path]:
     """Never downloads."""
     model = str(run.settings.get("model.path"))
     yield run.folder.tokenizer

@@ -24,7 +24,7 @@ from rltrain.models import head
 from rltrain.models.decoding import TreeDecoder
 from rltrain.tools.rehearsal.catalogue import write_outline
 from rltrain.tools.rehearsal.memory import estimate
-from rltrain.tools.rehearsal.worker_memory import Workers
+from rltrain.tools.rehearsal.worker_memory import WorkerEstimator
 from rltrain.types import Request, Sampling, Segment, StopReason, Trajectory
 
 PROMPT, ANSWER, ANSWERS = 1, 15, 16
@@ -267,7 +267,7 @@ def test_fsdp_divides_the_state_among_its_shards_and_offloading_moves_it_to_the_
 @pytest.mark.megatron
 def test_megatrons_workers_have_one_optimizer_between_them_under_any_layout(outline, layout):
     trainer = {"backend": "megatron", "workers": 16, "megatron.cpu_adam": True, **layout}
-    stages = Workers(configured(outline("Qwen/Qwen3-30B-A3B"), **BF16, trainer=trainer), 2, 1000).each()
+    stages = WorkerEstimator(configured(outline("Qwen/Qwen3-30B-A3B"), **BF16, trainer=trainer), 2, 1000).each()
     assert 16 * fmean(worker.offloaded[0].bytes for worker in stages) == pytest.approx(12 * 30.5e9, rel=0.01)
 
 
@@ -275,7 +275,7 @@ def test_megatrons_workers_have_one_optimizer_between_them_under_any_layout(outl
 def test_megatrons_first_stage_waits_with_most_activations_and_its_last_has_the_head_and_the_drafts(outline):
     def stages(**own):
         trainer = {"backend": "megatron", "workers": 4, "parallel.pp": 4, "megatron": own}
-        return list(map(terms, Workers(configured(path, **BF16, trainer=trainer), 2, 1000).each()))
+        return list(map(terms, WorkerEstimator(configured(path, **BF16, trainer=trainer), 2, 1000).each()))
 
     path = outline("XiaomiMiMo/MiMo-7B-RL")
     plain, drafting = stages(), stages(train_mtp=True)

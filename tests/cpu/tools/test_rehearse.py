@@ -17,10 +17,10 @@ from rltrain import cli
 from rltrain.config.load import load_config
 from rltrain.models.loading import skeleton
 from rltrain.tools.rehearsal.catalogue import LISTED, write_outline
-from rltrain.tools.rehearsal.draft import Draft
 from rltrain.tools.rehearsal.full_size import check_layout
 from rltrain.tools.rehearsal.memory import estimate
 from rltrain.tools.rehearsal.models import make_model
+from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 from rltrain.tools.rehearsal.shrink import shrink
 from rltrain.tools.rehearsal.stand_ins import stand_in_for_data, stand_in_for_models
 
@@ -206,7 +206,7 @@ def test_a_model_that_sees_keeps_its_processor_and_its_sight_when_shrunk(tmp_pat
 
 
 def shrunk(path, folder, *overrides):
-    draft = Draft.of(load_config(path, overrides))
+    draft = RehearsalRecipe.of(load_config(path, overrides))
     stand_in_for_data(draft, folder, offline=True)
     stand_in_for_models(draft, folder, offline=True)
     check_layout(draft.config)

@@ -15,9 +15,9 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from rltrain.engines.vllm.cpu.paged_attention import Group, attend, plan_groups
+from rltrain.engines.vllm.cpu.paged_attention import PaddedGroup, attend, plan_groups
 
-Plan = Callable[[int | None], list[Group]]
+Plan = Callable[[int | None], list[PaddedGroup]]
 """A step's groups for a given sliding window. Layers that share a block table need not share a window."""
 
 

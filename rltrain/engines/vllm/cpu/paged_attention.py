@@ -11,7 +11,7 @@ _KEYS_PER_GROUP = 2048
 
 
 @dataclass(frozen=True)
-class Group:
+class PaddedGroup:
     """Requests with the same number of new tokens, padded to the same number of keys."""
 
     tokens: Tensor
@@ -22,7 +22,9 @@ class Group:
     """[requests, 1, queries, keys]"""
 
 
-def plan_groups(starts: Tensor, lengths: Tensor, blocks: Tensor, block_size: int, window: int | None) -> list[Group]:
+def plan_groups(
+    starts: Tensor, lengths: Tensor, blocks: Tensor, block_size: int, window: int | None
+) -> list[PaddedGroup]:
     """Request i brings tokens `starts[i]:starts[i + 1]`, the last of its `lengths[i]`, which lie in `blocks[i]`."""
     starts, lengths = starts.long(), lengths.long()
     queries = starts.diff()
@@ -46,11 +48,11 @@ def plan_groups(starts: Tensor, lengths: Tensor, blocks: Tensor, block_size: int
         # Padding repeats the request's last key. Any other slot might hold a NaN, which a mask does not stop.
         key_at = key_at.minimum(lengths[rows] - 1)
         slots = blocks[rows, key_at // block_size].long() * block_size + key_at % block_size
-        groups.append(Group((starts[rows] + offsets).flatten(), slots.flatten(), visible))
+        groups.append(PaddedGroup((starts[rows] + offsets).flatten(), slots.flatten(), visible))
     return groups
 
 
-def attend(query: Tensor, cache: Tensor, groups: list[Group], scale: float, output: Tensor) -> None:
+def attend(query: Tensor, cache: Tensor, groups: list[PaddedGroup], scale: float, output: Tensor) -> None:
     """`query` and `output` are [tokens, heads, size]. `cache` is [slots, key heads, key size + value size]."""
     size = query.shape[-1]
     for group in groups:

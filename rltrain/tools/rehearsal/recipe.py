@@ -7,7 +7,7 @@ from rltrain.config.schema import Config
 
 
 @dataclass
-class Draft:
+class RehearsalRecipe:
     config: Config
     gaps: list[str] = field(default_factory=list)
     """What the rehearsal does not exercise."""
@@ -15,7 +15,7 @@ class Draft:
     """What each temporary folder stands for."""
 
     @classmethod
-    def of(cls, config: Config) -> "Draft":
+    def of(cls, config: Config) -> "RehearsalRecipe":
         return cls(config.model_copy(deep=True))
 
     def leave_out(self, what: str) -> None:
