@@ -14,7 +14,7 @@ from rltrain.backends.megatron.plan import check_run
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.config.schema import Config
 from rltrain.distributed import ray_runtime
-from rltrain.distributed.layout import Layout, assign_devices
+from rltrain.distributed.layout import ProcessLayout, assign_devices
 from rltrain.models.loading import choose_device, choose_dtype
 from rltrain.rpc.client import ProcessClient, RpcClient
 
@@ -38,7 +38,7 @@ class Cluster:
             on_gpus = choose_device(config.trainer.device).type == "cuda"
         self.device: Literal["cpu", "cuda"] = "cuda" if on_gpus else "cpu"
         self._unit = "GPU" if on_gpus else "CPU"
-        self.layout = layout = Layout.of(config, on_gpus)
+        self.layout = layout = ProcessLayout.of(config, on_gpus)
         on_megatron = config.trainer.backend == "megatron" and layout.workers > 0
         if on_megatron:
             check_run(config, on_gpus)

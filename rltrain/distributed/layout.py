@@ -9,7 +9,7 @@ from rltrain.errors import InputError
 
 
 @dataclass(frozen=True)
-class Layout:
+class ProcessLayout:
     workers: int
     engines: dict[str, EngineGroupConfig]
     """Each engine's group, by the engine's name."""
@@ -17,7 +17,7 @@ class Layout:
     """Whether the workers take turns with the engines that they train. Frozen engines always have their own devices."""
 
     @classmethod
-    def of(cls, config: Config, on_gpus: bool) -> "Layout":
+    def of(cls, config: Config, on_gpus: bool) -> "ProcessLayout":
         rollout, sharing = config.rollout, config.cluster.share_devices
         workers = 0 if rollout.only else config.trainer.workers
         shares = workers > 0 and (not rollout.max_staleness or bool(rollout.load) if sharing == "auto" else sharing)
@@ -49,7 +49,7 @@ class DevicePlan:
     engines: dict[str, list[int]]
 
 
-def assign_devices(layout: Layout, free: Mapping[str, int], unit: str, where: str) -> DevicePlan:
+def assign_devices(layout: ProcessLayout, free: Mapping[str, int], unit: str, where: str) -> DevicePlan:
     """Given each node's free devices. An engine stays within a node, and so do neighbouring workers where they can."""
     if (total := sum(free.values())) < layout.devices:
         raise InputError(
@@ -88,12 +88,12 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _describe(layout: Layout) -> str:
+def _describe(layout: ProcessLayout) -> str:
     engines = sum(group.tp for group in layout.engines.values())
     parts = [f"{count} for {use}" for count, use in [(layout.workers, "workers"), (engines, "engines")] if count]
     return " and ".join(parts) + (", taking turns" if layout.shares and layout.samples else "")
 
 
-def _advice(layout: Layout) -> str:
+def _advice(layout: ProcessLayout) -> str:
     sharing = "" if layout.shares or not layout.workers else " Without rollout.max_staleness, they can share devices."
     return f"Lower trainer.workers, rollout.replicas or rollout.tp.{sharing}"

@@ -17,7 +17,7 @@ from results import Run
 from scenarios import HERE, ROOT
 
 from rltrain.config.load import load_config
-from rltrain.distributed.layout import Layout
+from rltrain.distributed.layout import ProcessLayout
 from rltrain.tools.rehearsal.full_size import check_layout
 from rltrain.tools.rehearsal.models import make_model
 from rltrain.tools.rehearsal.problems import DATA
@@ -78,7 +78,7 @@ class Stage:
         is downloaded.
         """
         config = self._recipe(settings or {})
-        devices = Layout.of(config, on_gpus=True).devices
+        devices = ProcessLayout.of(config, on_gpus=True).devices
         assert devices <= self.scenario.gpus, f"{name} takes {devices} GPUs, more than @scenario declares"
         if evaluate is False or (evaluate is None and self._option.no_eval):
             config.eval.datasets, config.eval.every = [], 0

@@ -8,7 +8,7 @@ from rltrain.backends.megatron.plan import check_run
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
-from rltrain.distributed.layout import Layout
+from rltrain.distributed.layout import ProcessLayout
 from rltrain.engines.vllm.arguments import check_arguments, check_updates
 from rltrain.errors import InputError
 from rltrain.models.quantization import stored_quantization
@@ -21,7 +21,7 @@ def samples_with_vllm(config: Config) -> bool:
 
 
 def check_layout(config: Config) -> None:
-    layout, args = Layout.of(config, on_gpus=True), config.trainer.megatron.args
+    layout, args = ProcessLayout.of(config, on_gpus=True), config.trainer.megatron.args
     if config.trainer.backend == "megatron" and layout.workers:
         check_run(config, on_gpus=True)
         if "fp8_recipe" in args and str(args["fp8_recipe"]) not in FP8_RECIPES:

@@ -6,7 +6,7 @@ from textwrap import fill
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
-from rltrain.distributed.layout import Layout
+from rltrain.distributed.layout import ProcessLayout
 from rltrain.engines.torch import BYTES_PER_LOGIT, PROMPT_TOKENS
 from rltrain.engines.vllm.arguments import gpu_share
 from rltrain.tools.rehearsal.model_shape import ModelShape, count
@@ -75,7 +75,7 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
     if longest_context:
         config = config.model_copy(deep=True)
         config.rollout.max_new_tokens = longest_context - longest_prompt
-    layout, rollout, model = Layout.of(config, on_gpus=True), config.rollout, config.model
+    layout, rollout, model = ProcessLayout.of(config, on_gpus=True), config.rollout, config.model
     with_vllm = rollout.engine != "torch"
     width = 4 if config.model.dtype_setting(config.rollout.on_policy, with_vllm) == "float32" else 2
     workers = WorkerEstimator(config, width, longest_prompt + rollout.max_new_tokens)
@@ -121,7 +121,7 @@ class _EngineEstimator:
     """One GPU of one of a group's engines."""
 
     config: Config
-    layout: Layout
+    layout: ProcessLayout
     group: EngineGroupConfig
     model: ModelShape
     width: int

@@ -19,7 +19,7 @@ from rltrain import InputError
 from rltrain.config.keys import flatten
 from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed import ray_runtime
-from rltrain.distributed.layout import Layout, assign_devices
+from rltrain.distributed.layout import ProcessLayout, assign_devices
 from rltrain.rpc.server import RpcServer
 from rltrain.runs import rollout_files
 
@@ -156,7 +156,7 @@ def test_each_process_is_shown_its_own_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     engines = {"a/0": EngineGroupConfig(name="a", tp=2), "b/0": EngineGroupConfig(name="b", frozen=True)}
     with ray_runtime.private(cpus=1, gpus=3):
-        seating = assign_devices(Layout(2, engines, shares=True), free_devices("GPU", 3), "GPU", "here")
+        seating = assign_devices(ProcessLayout(2, engines, shares=True), free_devices("GPU", 3), "GPU", "here")
         with pytest.raises(InputError, match=r"run\.dir: node 127\.0\.0\.1 cannot see"):
             Placement(seating, "GPU", tmp_path / "elsewhere", 60)
         placement = Placement(seating, "GPU", tmp_path, 60)

@@ -8,12 +8,12 @@ import tiny
 from rltrain import InputError
 from rltrain.backends.batching import balanced_rounds
 from rltrain.config.load import load_config
-from rltrain.distributed.layout import Layout, assign_devices
+from rltrain.distributed.layout import ProcessLayout, assign_devices
 from rltrain.models.network import Network
 
 
 def layout(*overrides):
-    return Layout.of(load_config({"model.path": "m", "env.id": "compare"}, overrides), on_gpus=True)
+    return ProcessLayout.of(load_config({"model.path": "m", "env.id": "compare"}, overrides), on_gpus=True)
 
 
 def test_by_default_engines_fill_the_workers_gpus():
