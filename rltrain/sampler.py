@@ -29,7 +29,7 @@ class Sampler:
         with suppress(AbandonedError):
             self.weight_sync.sync(0)
             if done == 0 and self.evaluator:
-                metrics, answers = self.evaluator.evaluate(self._tick)
+                metrics, answers = self.evaluator.evaluate(0, self._tick)
                 self.recorder.evaluation(0, metrics, answers)
                 self.recorder.add_evaluation(metrics)
             while self.recorder.step < steps and not self.stop.before_step():

@@ -100,6 +100,6 @@ class Trainer:
         assert self.evaluator
         self._tick()
         started = perf_counter()
-        metrics, answers = self.evaluator.evaluate(self._tick)
+        metrics, answers = self.evaluator.evaluate(step, self._tick)
         self.recorder.evaluation(step, metrics, answers)
         return metrics | {"time/eval": perf_counter() - started}

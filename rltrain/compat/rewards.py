@@ -10,38 +10,41 @@ from itertools import dropwhile, groupby
 from types import ModuleType
 from typing import Any
 
+from rlgym import Task
 from rlgym.text.env import Message
-from rltrain.rewards.call import RewardCall
 
 
-def completion(call: RewardCall) -> str | list[Message]:
-    """As in TRL: text for a prompt that is text, and otherwise the messages that follow the prompt."""
-    return call.response if isinstance(call.task.row.get("prompt"), str) else completion_messages(call)
+def completion_messages(task: Task, conversation: list[Message]) -> list[Message]:
+    """The messages from the policy's first on. An agent may have put messages of its own before the prompt."""
+    later = conversation[len(task.messages) :]
+    return list(dropwhile(lambda message: message["role"] != "assistant", later)) or conversation[-1:]
 
 
-def completion_messages(call: RewardCall) -> list[Message]:
-    """An agent may have put messages of its own before the prompt, so this begins at the policy's first."""
-    later = call.conversation[len(call.task.messages) :]
-    return list(dropwhile(lambda message: message["role"] != "assistant", later)) or call.conversation[-1:]
-
-
-def extra_info(call: RewardCall) -> Any:
-    """The row's, with the two keys that verl adds. The prompt counts as a turn, and so do a turn's tool results."""
-    info = call.task.row.get("extra_info") or {}
-    turns = 1 + len(list(groupby(message["role"] for message in completion_messages(call))))
+def extra_info(task: Task, conversation: list[Message]) -> Any:
+    """The row's own, with the two keys that verl adds. The prompt counts as a turn, as do a turn's tool results."""
+    info = task.row.get("extra_info") or {}
+    roles = [message["role"] for message in completion_messages(task, conversation)]
+    turns = 1 + len(list(groupby(roles)))
     return {"num_turns": turns, "rollout_reward_scores": {}, **info} if isinstance(info, Mapping) else info
 
 
 @dataclass(frozen=True)
 class TrainerState:
-    """The fields of transformers' class by which a reward can follow a run's progress."""
+    """The fields of transformers' `TrainerState` that tell a reward of the run's progress. Its own loads torch."""
 
     global_step: int
+    """How many steps come before the one that this batch is for."""
     max_steps: int
+    epoch: float
+    """How many passes over the data those steps make, with a fraction."""
+    num_train_epochs: int
+    # Rewards ask these before they print or write, and a group is scored in one process only.
+    is_world_process_zero: bool = True
+    is_local_process_zero: bool = True
 
 
-class Logged:
-    """TRL's two ways to log from a reward. Numbers become parts of the scores."""
+class TrlLog:
+    """TRL's `log_metric` and `log_extra`, for one group. The numbers that they are given become parts of the scores."""
 
     def __init__(self, count: int) -> None:
         self._parts: list[dict[str, Any]] = [{} for _ in range(count)]
@@ -78,21 +81,14 @@ class Sample:
     status: Any = Status.PENDING
 
 
-def sample(call: RewardCall, prompt: Any) -> Any:
+def slime_sample(truncated: bool, **fields: Any) -> Any:
+    """Of slime's own class, if the reward has imported that."""
     kind = getattr(sys.modules.get("slime.utils.types"), "Sample", Sample)
-    return kind(
-        prompt=prompt,
-        response=call.response,
-        label=call.task.answer,
-        metadata=dict(call.task.row.get("metadata") or {}),
-        tokens=list(call.token_ids),
-        response_length=len(call.response_ids),
-        status=kind.Status.TRUNCATED if call.truncated else kind.Status.COMPLETED,
-    )
+    return kind(**fields, status=kind.Status.TRUNCATED if truncated else kind.Status.COMPLETED)
 
 
 def stand_in_for_slime() -> None:
-    """Nearly every reward written for it imports `Sample`, if only for an annotation."""
+    """Makes `slime.utils.types` importable. Nearly every reward for slime imports `Sample` from it."""
     if "slime" not in sys.modules and not find_spec("slime"):
         sys.modules.update({name: ModuleType(name) for name in ("slime", "slime.utils", "slime.utils.types")})
         vars(sys.modules["slime.utils.types"])["Sample"] = Sample

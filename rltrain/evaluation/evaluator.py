@@ -34,12 +34,12 @@ class Evaluator:
     sets: Mapping[str, EvalSet]
     seed: int
 
-    def evaluate(self, tick: Tick) -> tuple[Metrics, list[Answer]]:
+    def evaluate(self, step: int, tick: Tick) -> tuple[Metrics, list[Answer]]:
         metrics: Metrics = {}
         answers = []
         for name, given in self.sets.items():
             seed = derive_seed(self.seed, "eval", name)
-            trajectories = given.runner.run(given.prompts, given.samples, given.sampling, seed, tick)
+            trajectories = given.runner.run(given.prompts, given.samples, given.sampling, seed, tick, step)
             metrics |= {f"eval/{name}/{key}": value for key, value in _measure(given, trajectories).items()}
             for trajectory in trajectories:
                 prompt, decode = given.prompts[trajectory.group], given.runner.chat.decode

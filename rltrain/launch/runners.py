@@ -9,6 +9,7 @@ from rltrain.distributed.deployment import Parts
 from rltrain.engines.protocol import Engine
 from rltrain.evaluation.evaluator import EvalSet, Evaluator
 from rltrain.launch.prompts import Prompts, PromptSet
+from rltrain.rewards.call import RunProgress
 from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent
 from rltrain.rollout.episodes import EpisodeRunner
@@ -19,8 +20,15 @@ from rltrain.weight_sync.sync import WeightSync
 
 
 class EpisodeRunners:
-    def __init__(self, config: Config, prompts: Prompts, agent: Agent, rewards: Rewards | None, steps: int = 0) -> None:
-        self._steps = steps
+    def __init__(
+        self,
+        config: Config,
+        prompts: Prompts,
+        agent: Agent,
+        rewards: Rewards | None,
+        progress: RunProgress = RunProgress(),
+    ) -> None:
+        self._progress = progress
         self._config, self._prompts, self._agent, self._rewards = config, prompts, agent, rewards
         self._probe_tokens = min(PROBE_TOKENS, prompts.model.context_length or PROBE_TOKENS)
 
@@ -41,7 +49,7 @@ class EpisodeRunners:
         assert self._rewards
         limits = Limits(self._config.agent.max_turns, given.max_length)
         scoring = self._rewards, self._config.reward, evaluating, env_alone
-        return EpisodeRunner(engine, given.chat, self._agent, limits, *scoring, total_steps=self._steps)
+        return EpisodeRunner(engine, given.chat, self._agent, limits, *scoring, self._progress)
 
     def evaluator(self, parts: Parts) -> Evaluator | None:
         config, rollout, sets = self._config, self._config.rollout, {}

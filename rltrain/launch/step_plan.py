@@ -13,6 +13,7 @@ from rltrain.data.order import Order
 from rltrain.data.prompts import TokenizedPrompt, fingerprint
 from rltrain.errors import InputError
 from rltrain.models.loading import inspect_model
+from rltrain.rewards.call import RunProgress
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.folder import RunFolder
 
@@ -38,6 +39,13 @@ class StepPlan:
             updates = self.steps * config.algorithm.updates_per_step(size)
             config.optim.fill("lr", default_lr(width, updates, config.model.lora.alpha))
             log.info(f"optim.lr is {config.optim.lr:g}, the default for this model and {self.steps} steps.")
+
+    @property
+    def progress(self) -> RunProgress:
+        """What rewards are told of the run's length."""
+        order = self.order
+        steps_per_epoch = order.rows / order.batch_size if order.wraps else order.steps_per_epoch
+        return RunProgress(self.steps, steps_per_epoch or 1)  # Saved rollouts have no rows.
 
     def check_start(self, folder: RunFolder, start: Checkpoint | None) -> None:
         forked = start is not None and start.path.parent != folder.checkpoints.folder

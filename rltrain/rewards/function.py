@@ -7,12 +7,13 @@ from argparse import Namespace
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from rltrain.compat.rewards import Logged, TrainerState, completion, completion_messages, extra_info, sample
+from rltrain.compat.rewards import TrlLog, completion_messages, extra_info, slime_sample
 from rltrain.errors import InputError, suggest
 from rltrain.redaction import excerpt
 from rltrain.rewards.call import RewardCall
 
 Getters = dict[str, Callable[[RewardCall], Any]]
+"""By the name of a reward's argument, how to get its value."""
 
 _OF_TASK: Getters = {
     "answer": lambda call: call.task.answer,
@@ -23,30 +24,43 @@ _OF_TASK: Getters = {
     "ground_truth": lambda call: call.task.answer,
     "data_source": lambda call: call.task.row.get("data_source"),
     "extra_info": lambda call: call.task.row.get("extra_info") or {},
-    "step": lambda call: call.task.row.get("step", call.step),
+    "step": lambda call: call.task.row.get("step", call.progress.step),
 }
-_OF_ANSWER: Getters = {
+_OF_RESPONSE: Getters = {
     "response": lambda call: call.response,
     "transcript": lambda call: call.conversation,
     "solution_str": lambda call: call.response,
 }
-_OF_GROUP: Getters = {"responses": _OF_ANSWER["response"], "transcripts": _OF_ANSWER["transcript"]}
+_OF_VERL: Getters = {"extra_info": lambda call: extra_info(call.task, call.conversation)}
+# A function of a whole group gets a list of each of these.
+_OF_GROUP: Getters = {"responses": _OF_RESPONSE["response"], "transcripts": _OF_RESPONSE["transcript"]}
 _OF_VERL_BATCH: Getters = {
-    "solution_strs": _OF_ANSWER["response"],
+    "solution_strs": _OF_RESPONSE["response"],
     **{f"{name}s": _OF_TASK[name] for name in ("ground_truth", "data_source")},
-    "extra_infos": extra_info,
+    "extra_infos": _OF_VERL["extra_info"],
 }
-_OF_TRL: Getters = {
-    "prompts": _OF_TASK["prompt"],
-    "completions": completion,
+_OF_TRL_CHAT: Getters = {
+    "prompts": _OF_TASK["messages"],
+    "completions": lambda call: completion_messages(call.task, call.conversation),
     "completion_ids": lambda call: call.response_ids,
 }
-_OF_TRL_CHAT: Getters = {**_OF_TRL, "prompts": lambda call: call.task.messages, "completions": completion_messages}
-_TRL_EXTRAS = ("log_metric", "log_extra", "trainer_state")
+_OF_TRL: Getters = {
+    **_OF_TRL_CHAT,
+    "prompts": _OF_TASK["prompt"],
+    # As in TRL, a prompt that is text has a completion that is text.
+    "completions": lambda call: (
+        call.response if isinstance(call.task.row.get("prompt"), str) else _OF_TRL_CHAT["completions"](call)
+    ),
+}
+_TRL_EXTRAS = ("log_metric", "log_extra", "trainer_state", "step")
+_LIST_OF_LISTS = re.compile(r"(?i)[\w.]+\[(?:typing\.)?list\b")
 
 
 class RewardFunction:
-    """Arguments go by name: those above, the row's columns, and `args`. `**kwargs` receives them all."""
+    """A user's reward, in this library's form, TRL's or verl's. The names of its parameters tell which.
+
+    Arguments go by name: those above, the row's columns, and `args`. `**kwargs` receives them all.
+    """
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
         if _is_factory(function):
@@ -55,12 +69,8 @@ class RewardFunction:
         parameters = inspect.signature(function).parameters.values()
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        lists = () if self._named.keys() & {"response", "solution_str"} else (_OF_GROUP, _OF_TRL, _OF_VERL_BATCH)
-        self._lists = next((names for names in lists if self._named.keys() & names.keys() - {"transcripts"}), {})
-        self._is_trl = self._lists is _OF_TRL
-        types = (str(self._named[name].annotation) for name in ("prompts", "completions") if name in self._named)
-        if self._is_trl and any(re.match(r"(?i)[\w.]+\[(?:typing\.)?list\b", kind) for kind in types):
-            self._lists = _OF_TRL_CHAT  # Declared as `list[list[dict]]`, so text would be of no use to it.
+        self._lists = _list_arguments(self._named)
+        self._is_trl = "completions" in self._lists
         self.per_group = bool(self._lists)
         self.is_async = _is_async(function)
 
@@ -69,9 +79,11 @@ class RewardFunction:
         for name in self._args:
             if name not in self._named and not self._takes_all:
                 raise InputError(f"{key}.args.{name}: the function has no such argument.{suggest(name, self._named)}")
-        offered = [*(self._lists or _OF_ANSWER), *(_TRL_EXTRAS if self._is_trl else _OF_TASK)]
-        known = [*offered, *sorted(set(self._as_named(dict.fromkeys(columns))) - set(offered)), *self._args]
-        for name in (name for name, parameter in self._named.items() if parameter.default is parameter.empty):
+        offered = [*(self._lists or _OF_RESPONSE), *(_TRL_EXTRAS if self._is_trl else _OF_TASK)]
+        other_columns = self._as_named(dict.fromkeys(columns)).keys() - set(offered)
+        known = [*offered, *sorted(other_columns), *self._args]
+        required = [name for name, parameter in self._named.items() if parameter.default is parameter.empty]
+        for name in required:
             if name not in known:
                 raise InputError(
                     f'{key}.function: nothing supplies its argument "{name}".{suggest(name, known)} '
@@ -85,16 +97,17 @@ class RewardFunction:
         first, lists = calls[0], {name: list(map(get, calls)) for name, get in self._lists.items()}
         row = self._as_named(first.task.row)
         if not self._is_trl:
-            single = _OF_TASK if self.per_group else _OF_TASK | _OF_ANSWER
+            single = _OF_TASK if self.per_group else _OF_TASK | _OF_RESPONSE
             if "solution_str" in self._named:
-                single = single | {"extra_info": extra_info}
+                single = single | _OF_VERL
             return self._call(row | {name: get(first) for name, get in single.items()} | lists)
-        logged = Logged(len(calls))
+        log = TrlLog(len(calls))
         columns = {name: [value] * len(calls) for name, value in row.items() if name != "prompt"}
-        state = TrainerState(max(call.step for call in calls), first.total_steps or 1)
-        extras = dict(zip(_TRL_EXTRAS, (logged.log_metric, logged.log_extra, state), strict=True))
-        result = self._call(columns | lists | extras)
-        return _then(result, lambda scores: logged.added_to(read_list(scores, len(calls))))
+        # TRL has no such argument, and a function of its own may take all that it does not know for a column.
+        step = {"step": first.progress.step} if "step" in self._named else {}
+        extras = {"log_metric": log.log_metric, "log_extra": log.log_extra}
+        result = self._call(step | columns | lists | extras | {"trainer_state": first.progress.trainer_state})
+        return _then(result, lambda scores: log.added_to(read_list(scores, len(calls))))
 
     def _as_named(self, row: dict[str, Any]) -> dict[str, Any]:
         """A spreadsheet's "Level" also fills the argument `level`."""
@@ -107,7 +120,7 @@ class RewardFunction:
 
 
 class SlimeFunction:
-    """`f(args, sample)` or `f(args, samples)`. `args.reward_key` picks the score out of a dict, as in slime."""
+    """A reward in slime's form, `f(args, sample)` or `f(args, samples)`. `args.reward_key` picks a dict's score."""
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
         self._function, self._args = function, Namespace(**{"reward_key": None, **args})
@@ -118,15 +131,39 @@ class SlimeFunction:
         return list(inspect.signature(function).parameters)[:2] in (["args", "sample"], ["args", "samples"])
 
     def __call__(self, calls: Sequence[RewardCall]) -> Any:
-        samples = [sample(call, _OF_TASK["prompt"](call)) for call in calls]
-        if self.per_group:
-            return _then(
-                self._function(self._args, samples), lambda all: [*map(self._pick, read_list(all, len(calls)))]
-            )
-        return _then(self._function(self._args, samples[0]), self._pick)
+        samples = [_as_slime_sample(call) for call in calls]
+        if not self.per_group:
+            return _then(self._function(self._args, samples[0]), self._pick)
+        results = self._function(self._args, samples)
+        return _then(results, lambda scores: [self._pick(score) for score in read_list(scores, len(calls))])
 
     def _pick(self, result: Any) -> Any:
         return {**result, "score": result[self._args.reward_key]} if self._args.reward_key else result
+
+
+def _as_slime_sample(call: RewardCall) -> Any:
+    return slime_sample(
+        call.truncated,
+        prompt=_OF_TASK["prompt"](call),
+        response=call.response,
+        label=call.task.answer,
+        metadata=dict(call.task.row.get("metadata") or {}),
+        tokens=list(call.token_ids),
+        response_length=len(call.response_ids),
+    )
+
+
+def _list_arguments(named: Mapping[str, inspect.Parameter]) -> Getters:
+    """The arguments that hold one item for each response of a group. Empty for a function of one response."""
+    if "response" in named or "solution_str" in named:
+        return {}
+    if "responses" in named:
+        return _OF_GROUP
+    if named.keys() & _OF_TRL.keys():
+        # Text would be of no use to a function that is declared to take `list[list[dict]]`.
+        annotations = [str(named[name].annotation) for name in ("prompts", "completions") if name in named]
+        return _OF_TRL_CHAT if any(map(_LIST_OF_LISTS.match, annotations)) else _OF_TRL
+    return _OF_VERL_BATCH if named.keys() & _OF_VERL_BATCH.keys() else {}
 
 
 def _is_factory(function: Callable[..., Any]) -> bool:

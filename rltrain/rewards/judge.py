@@ -1,4 +1,4 @@
-"""Has a language model behind an OpenAI-compatible address mark each answer."""
+"""Has a language model behind an OpenAI-compatible address mark each response."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ _TAG = re.compile(r"<(/?(?:task|response|reference))>")
 
 
 class Judge:
-    """Its requests run on an event loop of its own, since the callers' loops come and go."""
+    """A reward that asks a language model. It has an event loop of its own, since the callers' loops come and go."""
 
     per_group = False
 
@@ -51,7 +51,8 @@ class Judge:
     async def _mark(self, call: RewardCall) -> Outcome:
         try:
             async with self._slots:
-                return Outcome(_read_mark(await self._client.ask(self._word(call)), self._config.scale))
+                reply = await self._client.ask(self._render_question(call))
+            return Outcome(_read_mark(reply, self._config.scale))
         except TimeoutError:
             return Outcome(failure=Failure.TIMEOUT, detail=f"the judge gave no mark within {self._timeout_s:g} s")
         except JudgeError as error:
@@ -63,13 +64,13 @@ class Judge:
             refused = isinstance(error, BadRequestError)
             return Outcome(failure=Failure.ERROR, detail=f"{problem}: {shown}", refused=refused)
 
-    def _word(self, call: RewardCall) -> str:
+    def _render_question(self, call: RewardCall) -> str:
         task = call.task
         values = {
-            "prompt": task.messages[0]["content"] if len(task.messages) == 1 else _spell(task.messages),
+            "prompt": task.messages[0]["content"] if len(task.messages) == 1 else _transcript(task.messages),
             "response": after_reasoning(call.response),
             "answer": "" if task.answer is None else as_text(task.answer),
-            "transcript": _spell(call.conversation),
+            "transcript": _transcript(call.conversation),
         }
         question = self._question or _with_unused_tags(_WITHOUT_ANSWER if task.answer is None else _WITH_ANSWER, values)
         return _FIELD.sub(lambda field: values[field[1]], question) + _FORMAT.format(scale=self._config.scale)
@@ -90,19 +91,19 @@ class Judge:
 
 
 def _with_unused_tags(question: str, values: dict[str, str]) -> str:
-    """So that a response cannot close its own part of the question, and go on to write a reference."""
+    """The question in tags that no value holds, so that a response cannot close its part and write a reference."""
     text = "".join(values.values()).lower()
     suffixes = chain([""], (f"-{number}" for number in count(2)))
-    suffix = next(s for s in suffixes if not re.search(rf"<\s*/?\s*(?:task|response|reference){s}\s*>", text))
-    return _TAG.sub(rf"<\1{suffix}>", question)
+    unused = (end for end in suffixes if not re.search(rf"<\s*/?\s*(?:task|response|reference){end}\s*>", text))
+    return _TAG.sub(rf"<\1{next(unused)}>", question)
 
 
-def _spell(messages: Sequence[Message]) -> str:
-    def spell(message: Message) -> str:
+def _transcript(messages: Sequence[Message]) -> str:
+    def render(message: Message) -> str:
         calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls") or ()]
         return "\n".join([f"{message['role']}: {message.get('content') or ''}", *calls])
 
-    return "\n\n".join(map(spell, messages))
+    return "\n\n".join(map(render, messages))
 
 
 def _read_mark(reply: str, scale: float) -> float:

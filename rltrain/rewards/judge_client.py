@@ -18,14 +18,16 @@ _deadline: ContextVar[asyncio.Timeout] = ContextVar("deadline")
 
 
 class JudgeError(Exception):
-    """What went wrong, and the server's own words about it."""
+    """A judge's failure: what went wrong, and the server's own words about it."""
 
 
 class BadRequestError(JudgeError):
-    """The server has refused the question, as it does one that is too long."""
+    """The server's refusal of a question, such as of one that is too long."""
 
 
 class JudgeClient:
+    """The `openai` client, which also does the retries, under one deadline and with only the judge's own key."""
+
     def __init__(self, key: str, config: JudgeConfig, timeout_s: float) -> None:
         import openai  # It takes a second to load, which a run without a judge need not wait for.
 

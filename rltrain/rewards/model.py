@@ -18,7 +18,10 @@ _BATCH_TOKENS = 8192
 
 
 class RewardModel:
-    """A group is a batch. Batching whatever is waiting would make the scores' rounding depend on timing."""
+    """A sequence classifier whose one logit is the score.
+
+    A group is a batch. Batching whatever is waiting would make the scores' rounding depend on timing.
+    """
 
     per_group = True
     is_async = False
@@ -80,7 +83,7 @@ class RewardModel:
                 before, call.response, split_special_tokens=True, return_attention_mask=True, verbose=False
             )
         if (length := len(encoded["input_ids"])) > self._limit:
-            # Cutting it would reward an answer for a part that the model never read.
+            # Cutting it would reward a response for a part that the model never read.
             raise TooLongError(
                 f"the conversation has {length} tokens, and the reward model reads at most {self._limit}"
             )

@@ -10,7 +10,7 @@ from rltrain.data.order import derive_seed
 from rltrain.data.prompts import TokenizedPrompt
 from rltrain.engines.protocol import Engine
 from rltrain.models.chat import Chat
-from rltrain.rewards.call import RewardCall
+from rltrain.rewards.call import RewardCall, RunProgress
 from rltrain.rewards.scoring import Rewards
 from rltrain.rewards.worker import Outcome
 from rltrain.rollout.agent import Agent, Ending
@@ -47,7 +47,7 @@ class EpisodeRunner:
     evaluating: bool = False
     env_alone: bool = False
     """Whether the environment scores an episode even if the rollout function returns a reward."""
-    total_steps: int = 0
+    progress: RunProgress = RunProgress()
 
     def run(
         self,
@@ -56,9 +56,11 @@ class EpisodeRunner:
         sampling: Sampling,
         seed: int,
         tick: Tick = lambda: None,
+        step: int = 0,
     ) -> list[Trajectory]:
-        """`samples` episodes for each prompt, in order. Each runs at its own pace."""
-        groups = [self._group(prompt, group, samples, sampling, seed) for group, prompt in enumerate(prompts)]
+        """`samples` episodes for each prompt, in order. Each runs at its own pace. Rewards are told the `step`."""
+        runner = replace(self, progress=self.progress.at(step, self.evaluating))
+        groups = [runner._group(prompt, group, samples, sampling, seed) for group, prompt in enumerate(prompts)]
         finished = run_all(groups, tick)
         earned = [[item.outcome.score for item in group if item.outcome.score is not None] for group in finished]
         # Where a whole group has failed, 0 could be the best reward of the batch, which a critic would see.
@@ -109,8 +111,9 @@ class EpisodeRunner:
         *_, last = segments = policy.context.segments
         tokens = None if self.evaluating else sum(len(segment.sampled_positions) for segment in segments)
         ids, start = array("i", last.token_ids.tobytes()), int(last.loss_mask.argmax())
-        cut_off, step = policy.stop_reason.cut_off, int(last.versions.max())
-        return RewardCall(response, task, seed, prompt.env, tokens, ids, start, cut_off, step, self.total_steps)
+        return RewardCall(
+            response, task, seed, prompt.env, tokens, ids, start, policy.stop_reason.cut_off, self.progress
+        )
 
     def _preset_outcome(self, ending: Ending) -> Outcome | None:
         """The outcome of an episode that is not for the reward to score."""

@@ -64,7 +64,7 @@ class LiveSource:
         counts: Metrics = {}
         if isinstance(self.prompts, LazyPrompts):
             counts["data/replaced_rows"] = sum(prompt.row != row for prompt, row in zip(prompts, rows, strict=True))
-        own, passed = self._round(prompts, seed, tick)
+        own, passed = self._round(prompts, step, seed, tick)
         if self.filter is None:
             return Rollouts(own, summarize(own) | counts)
         wanted = sampled = len(rows)
@@ -74,7 +74,7 @@ class LiveSource:
         while len(passed) < wanted and sampled < most:
             count = _round_size(wanted - len(passed), len(passed) / sampled, most - sampled)
             prompts = [self.prompts[index] for index in islice(spares, count)]
-            extra, more = self._round(prompts, derive_seed(seed, "round", rounds), tick)
+            extra, more = self._round(prompts, step, derive_seed(seed, "round", rounds), tick)
             replacements += extra
             passed += more
             sampled, rounds = sampled + count, rounds + 1
@@ -93,10 +93,10 @@ class LiveSource:
         return Rollouts(kept or [replace(trajectory, reward=None) for trajectory in own], metrics, rejected)
 
     def _round(
-        self, prompts: list[TokenizedPrompt], seed: int, tick: Tick
+        self, prompts: list[TokenizedPrompt], step: int, seed: int, tick: Tick
     ) -> tuple[list[Trajectory], list[list[Trajectory]]]:
         """Every trajectory, and the groups that pass the filter."""
-        trajectories = self.runner.run(prompts, self.group_size, self.sampling, seed, tick)
+        trajectories = self.runner.run(prompts, self.group_size, self.sampling, seed, tick, step)
         if self.reward_noise:
             draw = random.Random(seed)
             trajectories = [_with_noise(trajectory, draw.gauss(0, self.reward_noise)) for trajectory in trajectories]

@@ -23,6 +23,8 @@ _VLLM_ARGUMENTS = {
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware that a translated command will run on."""
+
     has_gpus: bool
     """Here, or on the cluster that the run will join."""
     cores: int

@@ -12,8 +12,8 @@ _AGENTS = "tools are Python functions here. Set agent.tools, or rollout.function
 _NOT_OFFERED: list[tuple[str, tuple[Any, ...], str]] = [
     ("*.top_k", (-1, 0), _CUT),
     ("*.top_p", (1,), _CUT),
-    (f"{ROLLOUT}.do_sample", (True,), "greedy answers cannot be trained on. Lower the temperature."),
-    (f"{ROLLOUT}.ignore_eos {ROLLOUT}.over_sample_rate", (False,), "every answer runs to its own end."),
+    (f"{ROLLOUT}.do_sample", (True,), "greedy responses cannot be trained on. Lower the temperature."),
+    (f"{ROLLOUT}.ignore_eos {ROLLOUT}.over_sample_rate", (False,), "every response runs to its own end."),
     (f"{ROLLOUT}.multi_turn.enable *.tool_config_path *_config_path", (False,), _AGENTS),
     (f"{ROLLOUT}.agent.default_agent_loop", ("single_turn_agent",), _AGENTS),
     (f"{ROLLOUT}.skip_rollout", (False,), "set rollout.save in one run, and rollout.load in the next."),
@@ -91,7 +91,7 @@ _NOT_NEEDED = {
     "rows are read by the driver and kept as messages": (
         "data.return_* data.dataloader_num_workers data.*_prompts_workers *.use_shm data.validation_shuffle"
     ),
-    "evaluations' answers are saved in the run's folder": "trainer.log_val_generations trainer.validation_data_dir",
+    "evaluations' responses are saved in the run's folder": "trainer.log_val_generations trainer.validation_data_dir",
     "a checkpoint is always whole, with its critic": "*.checkpoint.*_contents trainer.max_critic_ckpt_to_keep",
     "no profiler is built in, and `rltrain report` shows where the time went": "*.profiler.* global_profiler.*",
     "there is one kind of worker, and cluster.timeout_s limits every wait for one": (

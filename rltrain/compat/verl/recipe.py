@@ -77,9 +77,8 @@ def _lora(command: Command) -> None:
         return command.skip("all weights are trained", *own, f"{MODEL}.exclude_modules")
     command.settings["model.lora.rank"] = rank
     command.copy(f"{prefix}alpha", 32.0 if nested else 16.0, "model.lora.alpha")
-    if (names := command.take(f"{MODEL}.target_modules", ["all-linear"], "model.lora.target_modules")) != [
-        "all-linear"
-    ]:
+    names = command.take(f"{MODEL}.target_modules", ["all-linear"], "model.lora.target_modules")
+    if names != ["all-linear"]:
         command.settings["model.lora.target_modules"] = names
     command.choose(
         f"{MODEL}.lora.lora_A_init_method", {"kaiming": None}, "kaiming", "PEFT's initialisation, which it is"
@@ -113,7 +112,7 @@ def _advantage(command: Command) -> None:
     if name in ("gae", "reinforce_pp"):
         command.copy("algorithm.gamma", 1.0, "algorithm.gamma")
     elif settings["rollout.group_size"] == 1:
-        command.notices.append("With one answer for each prompt, the baseline is 0, as in verl: this is REINFORCE.")
+        command.notices.append("With one response for each prompt, the baseline is 0, as in verl: this is REINFORCE.")
         name, settings["algorithm.normalize"] = "reinforce_pp", False
     if name == "gae":
         command.copy("algorithm.lam", 1.0, "algorithm.gae_lambda")
@@ -197,10 +196,8 @@ def _critic(command: Command) -> None:
     command.copy("critic.model.path", None, "critic.path", str)
     command.copy("critic.optim.lr", 1e-5, "critic.lr")
     command.copy("critic.cliprange_value", 0.5, "critic.value_clip")
-    # verl's is the first step that trains the actor.
-    command.settings["critic.warmup_steps"] = max(
-        0, command.take("trainer.critic_warmup", 0, "critic.warmup_steps") - 1
-    )
+    first_actor_step = command.take("trainer.critic_warmup", 0, "critic.warmup_steps")
+    command.settings["critic.warmup_steps"] = max(0, first_actor_step - 1)
     for key, (actors, default) in _SHARED_WITH_CRITIC.items():
         shared = command.peek(actors, default, object)
         if command.take(key, shared, "the policy's setting, which it equals", object) != shared:
@@ -283,7 +280,7 @@ def _reward(command: Command, has_gpus: bool) -> None:
     if path or not model:
         command.refuse("reward_model.enable", "give it a model.path and no function. To add both up, set reward.terms.")
     command.settings["reward.terms"] = [{"name": "model", "model": model, "device": "cuda:0" if has_gpus else "cpu"}]
-    command.notices.append("One copy of the reward model scores every answer, those of evaluations too.")
+    command.notices.append("One copy of the reward model scores every response, those of evaluations too.")
 
 
 def _length_penalty(command: Command) -> None:

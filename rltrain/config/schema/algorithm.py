@@ -48,7 +48,7 @@ class AlgorithmConfig(Section):
     """The advantage, the loss, and how a step's batch is divided into updates."""
 
     advantage: Text = "grpo"
-    """`grpo`, `dr_grpo`, `rloo`, `maxrl`, `reinforce_pp`, `gae` (with a critic), `file.py:name`, or a registered name."""
+    """`grpo`, `dr_grpo`, `rloo`, `maxrl`, `reinforce_pp`, `gae` (with a critic), or your own, as for `loss`."""
     advantage_args: dict[str, Any] = {}
     """More arguments for your own advantage."""
     normalize: bool | None = None

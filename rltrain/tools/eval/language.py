@@ -27,4 +27,4 @@ def score(
         weight_sync, evaluator = players.weight_sync(parts), players.evaluator(parts)
         assert evaluator
         weight_sync.sync(0)
-        return evaluator.evaluate(weight_sync.mend)
+        return evaluator.evaluate(0, weight_sync.mend)

@@ -158,3 +158,9 @@ def test_a_filter_that_hangs_ahead_of_the_trainer_loses_no_step_and_no_prompt(tr
     (tmp_path / "mended").touch()
     folder = train(**settings)
     assert [t.row for step in range(1, 5) for t in saved(folder, step)[::4]] == list(range(12))
+
+
+def test_a_reward_is_told_the_step_that_a_response_is_for_however_early_it_is_sampled(train, tmp_path):
+    (tmp_path / "mine.py").write_text("def score(response, step): return step")
+    rows = tiny.read_metrics(train(**{"rollout.max_staleness": 2, "reward.function": "mine.py:score"}))
+    assert [row["reward/mean"] for row in rows] == [1, 2, 3]

@@ -41,7 +41,7 @@ class Scripted:
     def __init__(self, score):
         self.score, self.rounds = score, []
 
-    def run(self, prompts, samples, sampling, seed, tick):
+    def run(self, prompts, samples, sampling, seed, tick, step):
         self.rounds.append([prompt.row for prompt in prompts])
         return [self.episode(p.row, g, s, seed) for g, p in enumerate(prompts) for s in range(samples)]
 

@@ -90,7 +90,7 @@ def test_it_is_given_the_sampled_ids_and_the_rows_columns(train, tmp_path, code,
     ],
     ids=["trl", "slime", "verl", "trl with nan", "verl with turns"],
 )
-def test_a_function_of_many_answers_scores_each(monkeypatch, code, name, args, scores):
+def test_a_function_of_many_responses_scores_each(monkeypatch, code, name, args, scores):
     chat = [{"role": "user", "content": "?"}]
     task = rlgym.Task(chat, "42", {"prompt": chat, "Solution": "42", "extra_info": {"n": 1}})
     monkeypatch.setattr("reward_code.TASK", task)
@@ -103,11 +103,24 @@ def test_an_argument_that_only_trl_has_is_refused_before_training():
         make_rewards(function=function(TRL, "played"))
 
 
-def test_a_reward_can_follow_the_runs_progress(train):
-    code = TRL + "\ndef own(response, step): return step"
-    terms = [{"name": name, "function": function(code, name)} for name in ("curriculum", "own")]
-    metrics = tiny.read_metrics(train(**{"reward.function": None, "reward.terms": terms, "trainer.steps": 2}))
-    assert [(row["reward/curriculum"], row["reward/own"]) for row in metrics] == [(0, 0), (0.5, 1)]
+def test_trainer_state_is_what_trl_gives_on_the_same_schedule(train):
+    """The values are those that GRPOTrainer of TRL 1.20.0 gave, over 3 steps of 6 prompts from 12 rows."""
+    code = "def watch(completions, trainer_state): return [{'score': 0, **vars(trainer_state)}] * len(completions)"
+    rows = tiny.read_metrics(train(**{"reward.function": function(code, "watch"), "rollout.prompts_per_step": 6}))
+    expected = {"global_step": [0, 1, 2], "epoch": [0, 0.5, 1], "max_steps": [3] * 3, "num_train_epochs": [2] * 3}
+    expected |= {"is_world_process_zero": [True] * 3, "is_local_process_zero": [True] * 3}
+    assert {name: [row[f"reward/{name}"] for row in rows] for name in expected} == expected
+
+
+def test_a_reward_is_told_the_step_that_it_is_logged_under(train, base):
+    code = TRL + "\ndef own(response, step): return step\ndef many(completions, step): return [step] * len(completions)"
+    terms = [{"name": name, "function": function(code, name)} for name in ("curriculum", "own", "many")]
+    settings = {"reward.function": None, "reward.terms": terms, "trainer.steps": 4}
+    held_out = {"datasets": [{"name": "e", "path": base["data.train"], "limit": 1}], "every": 2}
+    rows = tiny.read_metrics(train(**settings, eval=held_out))
+    trained = [(row["reward/own"], row["reward/many"], row["reward/curriculum"]) for row in rows[1:]]
+    assert trained == [(1, 1, 0), (2, 2, 0.25), (3, 3, 0.5), (4, 4, 0.75)]
+    assert [row["eval/e/reward"] for row in rows[::2]] == [0, 2 + 2 + 0.5, 4 + 4 + 1]
 
 
 TRLS_OWN = {

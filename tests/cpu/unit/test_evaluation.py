@@ -24,7 +24,7 @@ def evaluate(table, prompts=None, **settings):
     runner = Scripted(lambda row, sample: table[row][sample])
     runner.chat = SimpleNamespace(decode=str)
     given = EvalSet(runner, prompts or make_prompts(len(table)), Sampling(4, 1.0, (), ()), len(table[0]), **settings)
-    metrics, answers = Evaluator({"e": given}, seed=0).evaluate(lambda: None)
+    metrics, answers = Evaluator({"e": given}, seed=0).evaluate(0, lambda: None)
     return {key.removeprefix("eval/e/"): value for key, value in metrics.items()}, metrics, answers
 
 
