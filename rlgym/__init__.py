@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rlgym.registry import make, register, score
+from rlgym.building import make
+from rlgym.registry import register, score
 from rlgym.text.env import OutageError, Task, TextEnv
 from rlgym.text.tools.calls import CallFormat, ToolCall
 from rlgym.text.tools.tool import ToolError

@@ -1,18 +1,15 @@
 """Environments by id: built in, registered in code, or offered by a package in the `rlgym.envs` entry point group."""
 
+import copy
 import difflib
 import re
 from collections.abc import Callable
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any
 
 from rlgym import names
 from rlgym.arguments import copy_args
-from rlgym.control.libraries import library_of
 from rlgym.text.env import Task, TextEnv
-
-if TYPE_CHECKING:
-    from rlgym.control.env import BatchedEnv
 
 Factory = Callable[..., Any]
 """Gives a `TextEnv`, or a control environment of any kind that `rlgym.control.factories` takes."""
@@ -66,35 +63,28 @@ def find(env_id: str) -> Factory | str:
     raise names.UnknownNameError(f'no environment is called "{env_id}".{hint} Use {", ".join(known)} or file.py:Class.')
 
 
+def is_instance(factory: Factory | str) -> bool:
+    """Whether it is an environment that was given as the object, and not what builds one."""
+    found = factory.value if isinstance(factory, names.NamedObject) else None
+    return not isinstance(found, type) and (isinstance(found, TextEnv) or hasattr(found, "reset"))
+
+
+def load(factory: Factory | str, args: dict[str, Any]) -> Factory:
+    """What to call with `args` for a new environment. For an instance, that gives a copy, and leaves it as it is."""
+    found: Factory = names.load(factory) if isinstance(factory, str) else factory
+    if not is_instance(factory):
+        return found
+    if args:
+        raise TypeError(f"its args have no effect on a {type(found).__name__} that is already built. Give the class.")
+    return lambda: copy.deepcopy(found)
+
+
 def build(factory: Factory | str, args: dict[str, Any]) -> TextEnv:
-    env = (names.load(factory) if isinstance(factory, str) else factory)(**copy_args(args))
+    env = load(factory, args)(**copy_args(args))
     if not isinstance(env, TextEnv):
         hint = " For a control environment, set kind=control." if hasattr(env, "action_space") else ""
         raise TypeError(f"{_name(factory)} gives a {type(env).__name__}, not an rlgym.TextEnv.{hint}")
     return env
-
-
-@overload
-def make(env_id: str, *, num_envs: int, **args: Any) -> "BatchedEnv": ...
-@overload
-def make(env_id: str, **args: Any) -> Any: ...
-def make(env_id: str, **args: Any) -> "TextEnv | BatchedEnv":
-    """Builds the environment with this id, or the one at `library:name`, `file.py:Class` or `module:Class`.
-
-    A control environment comes as a `BatchedEnv`. Beside `num_envs`, it takes `device` and `render`.
-    """
-    factory = find(env_id)
-    if "num_envs" in args or (isinstance(factory, str) and library_of(factory)):
-        from rlgym.control import registry
-
-        settings = {key: args.pop(key) for key in ("num_envs", "device", "render") if key in args}
-        return registry.make(env_id, **settings, args=args)
-    env = (names.load(factory) if isinstance(factory, str) else factory)(**args)
-    if isinstance(env, TextEnv):
-        return env
-    from rlgym.control import factories
-
-    return factories.batch(env_id, lambda: env)
 
 
 def score(env_id: str, response: str, answer: Any) -> float:

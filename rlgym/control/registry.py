@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rlgym import names, registry
+from rlgym.arguments import copy_args
 from rlgym.control import factories
 from rlgym.control.env import BatchedEnv
 from rlgym.control.install_steps import STEPS
@@ -31,7 +32,7 @@ def make(
     usage: Usage = DEFAULT,
 ) -> BatchedEnv:
     """`device` is a wish: only batched simulators follow it. `render` is needed for `BatchedEnv.render` to draw."""
-    args = dict(args or {})
+    args = copy_args(dict(args or {}))
     if not isinstance(num_envs, int) or num_envs < 1:
         raise ValueError(f"num_envs is {num_envs!r}, but should be a whole number from 1.")
     if "num_envs" in args:
@@ -43,8 +44,7 @@ def make(
         if library := library_of(factory):
             return _from_library(library, factory.partition(":")[2], num_envs, str(device), render, args, usage)
         _check_prefix(factory)
-        factory = names.load(factory)
-    return factories.make(env_id, factory, num_envs, str(device), render, args, usage)
+    return factories.make(env_id, registry.load(factory, args), num_envs, str(device), render, args, usage)
 
 
 def _from_library(
@@ -66,7 +66,7 @@ def _check_prefix(reference: str) -> None:
     prefix, _, name = reference.partition(":")
     package = prefix.partition(".")[0]
     is_module = package in sys.modules or (package.isidentifier() and find_spec(package))
-    if ".py:" in reference or (is_module and name.isidentifier()):
+    if ".py:" in reference or names.is_object_name(reference) or (is_module and name.isidentifier()):
         return
     if near := difflib.get_close_matches(prefix.lower(), LIBRARIES, n=1):
         hint = f"Did you mean {near[0]}:{name}?"

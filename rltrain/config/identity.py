@@ -10,6 +10,7 @@ from rltrain.config import secrets
 from rltrain.config.control import ControlConfig
 from rltrain.config.control.defaults import algorithm_defaults
 from rltrain.config.keys import flatten, within
+from rltrain.config.objects import object_names
 from rltrain.config.schema import Config
 from rltrain.config.schema.trainer import MegatronConfig
 from rltrain.config.section import Section
@@ -64,6 +65,8 @@ MAY_CHANGE = (
 
 
 class Setting(NamedTuple):
+    """One setting of a config: the section that holds it, and its name there."""
+
     section: Section
     name: str
 
@@ -95,6 +98,15 @@ def _sections_in(value: Any) -> Iterator[tuple[str, Section]]:
     elif isinstance(value, list | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         yield from ((f"{place}.", item) for place, item in items if isinstance(item, Section))
+
+
+def objects_of(config: Section) -> dict[str, str]:
+    """The names of its Python objects, by key. Several in one setting go by their place, as in `env.args.1`."""
+    found: dict[str, str] = {}
+    for key, setting in settings_of(config).items():
+        names = list(object_names(setting.value))
+        found |= {f"{key}.{place}" if names[1:] else key: name for place, name in enumerate(names)}
+    return found
 
 
 def chosen_keys(config: Section) -> set[str]:

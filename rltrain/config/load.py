@@ -15,8 +15,9 @@ from rltrain.config import secrets, yaml_text
 from rltrain.config.adapter import adopt_adapter
 from rltrain.config.control import ControlConfig
 from rltrain.config.control.defaults import fill_algorithm_defaults
-from rltrain.config.identity import settings_of
+from rltrain.config.identity import objects_of, settings_of
 from rltrain.config.keys import flatten
+from rltrain.config.objects import DATA_IS_NAMED, is_object, object_names, with_named_data
 from rltrain.config.paths import absolute_code, make_paths_absolute
 from rltrain.config.schema import Config
 from rltrain.config.schema.evaluation import EvalSetConfig
@@ -43,8 +44,10 @@ def load_config(source: Source, overrides: Sequence[str] = (), *, needs_data: bo
         given = merge_settings(_stored_settings(given), given)
     given = secrets.resolve(_with_preset(given))
     schema = _schema_for(given)
+    if schema is ControlConfig and any(object_names(given.get("data"))):
+        raise InputError("data.train: a control run reads its episodes from files. Name them as format:path.")
     try:
-        config = schema.model_validate(given)
+        config = schema.model_validate(given, context=DATA_IS_NAMED)
     except ValidationError as error:
         raise InputError(_explain(error, schema)) from None
     if isinstance(config, ControlConfig):
@@ -97,7 +100,11 @@ def _schema_for(given: Mapping[str, Any]) -> type[AnyConfig]:
 
 def dump_config(config: AnyConfig) -> str:
     """As YAML, without `run.dir`, so that running the file starts a new run."""
-    return yaml_text.dump(_plain(config.model_dump(exclude={"run": {"dir"}})))
+    text = yaml_text.dump(_plain(config.model_dump(exclude={"run": {"dir"}})))
+    if objects := objects_of(config):
+        keys = "".join(f"#   {key}\n" for key in objects)
+        return f"# This file cannot repeat the run by itself. These settings were Python objects:\n{keys}{text}"
+    return text
 
 
 def _plain(value: Any) -> Any:
@@ -132,9 +139,9 @@ def fields(section: type[Section] = Config, prefix: str = "", nested: bool = Fal
 
 def _read(source: Source) -> Mapping[str, Any]:
     if source is None or isinstance(source, Mapping):
-        return source or {}
+        return with_named_data(source or {}, reads_texts=True)
     if isinstance(source, Section):
-        return dict(_chosen_values(source))
+        return with_named_data(_chosen_values(source), reads_texts=False)
     values = yaml_text.read(Path(source))
     if not isinstance(values, dict):
         raise InputError(f"{source} should hold settings, such as `model: {{path: ...}}`.")
@@ -152,7 +159,7 @@ def _chosen_values(value: Any) -> Any:
     """A config object as a dict, less the defaults that nobody has touched."""
     if isinstance(value, list):
         return list(map(_chosen_values, value))
-    if isinstance(value, dict):
+    if type(value) is dict:
         return {key: _chosen_values(item) for key, item in value.items()}
     if not isinstance(value, Section):
         return value
@@ -161,6 +168,7 @@ def _chosen_values(value: Any) -> Any:
         for name, field in type(value).model_fields.items()
         if isinstance(item := getattr(value, name), Section)
         or name in (*value.model_fields_set, "kind")
+        or is_object(item)
         or item != field.default
     }
 

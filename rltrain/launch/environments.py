@@ -23,16 +23,20 @@ _TRIED_ROWS, _TRIED_DRAWS = 64, 16
 
 
 class Environments:
-    """Each has a key: its id, its name in `env.named`, or `eval/<name>` for an evaluation set's own."""
+    """A run's environments, as the driver holds them.
+
+    Each has a key: its id, its name in `env.named`, or `eval/<name>` for an evaluation set's own.
+    """
 
     def __init__(self, config: Config) -> None:
-        self._config, self.default = config, config.env.id
+        # A key goes with every prompt, so it is plain text, without the object that an id may carry.
+        self._config, self.default = config, config.env.id and str(config.env.id)
         self.built: dict[str, TextEnv] = {}
         self.specs: dict[str, EnvSpec] = {}
         self.closed = False
         """Set once the reward's processes are planned, after which no other could score."""
-        if self.default:
-            self._add(self.default, "env.id", self.default, config.env.args)
+        if config.env.id:
+            self._add(str(config.env.id), "env.id", config.env.id, config.env.args)
         for name, part in config.env.named.items():
             self._add(name, f"env.named.{name}", part.id, part.args)
         for dataset in config.eval.datasets:
@@ -54,9 +58,9 @@ class Environments:
             self.specs[key] = replace(spec, splits=(*spec.splits, split))
         return rows
 
-    def check_prompt(self, key: str, posed: Sequence[Prompt]) -> None:
+    def check_prompt(self, key: str, prompts: Sequence[Prompt]) -> None:
         """Each episode calls `prompt` again. Refuses one that would then keep another draw than the policy has read."""
-        env, own = self.built[key], [item for item in posed if item.env == key]
+        env, own = self.built[key], [item for item in prompts if item.env == key]
 
         def again(item: Prompt) -> object:
             with user_code_errors(f"{item.place}: prompt, which each episode calls again"):
@@ -104,7 +108,7 @@ class Environments:
                     f'{row.place}: no environment here is the same as env_class "{env_class}". Set env.id or '
                     f"reward.function, or data.env_key=env_class and env.named.{env_class}=file.py:Class."
                 )
-            what = "the episodes in which rollout.function is cut off" if config.rollout.function else "the answers"
+            what = "the episodes in which rollout.function is cut off" if config.rollout.function else "the responses"
             advice = "Set env.id (gsm8k, math, file.py:Class) or reward.function."
             raise InputError(f"{row.place}: " * bool(self.built) + f"Nothing scores {what}. {advice}")
         if source not in self.built:

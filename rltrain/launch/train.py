@@ -2,20 +2,18 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 from time import monotonic
 
-from rlgym import names, pinning, registry
 from rltrain.config.load import AnyConfig, Source, load_config, require_secrets
-from rltrain.config.paths import code_places, model_places, named_in, text_places
+from rltrain.config.paths import model_places, named_in, text_places
 from rltrain.config.schema import Config
 from rltrain.data import hub
 from rltrain.data.fingerprint import of_rows
-from rltrain.errors import InputError, describe_file_error
 from rltrain.launch.inputs import Inputs, read_inputs
+from rltrain.launch.user_code import pinned_code
 from rltrain.rewards.scoring import Rewards
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.folder import RunFolder
@@ -42,7 +40,7 @@ def run(config: AnyConfig, kept: bool = True) -> Path:
         require_secrets(config)
         folder = RunFolder.choose(config)
         folder.adopt(config)
-        folder.provenance.add_code(stack.enter_context(pinned_code(config)))
+        stack.enter_context(pinned_code(config, folder.provenance))
         if config.kind == "control":
             from rltrain.launch.control import run_control  # Loads torch.
 
@@ -65,20 +63,6 @@ def run(config: AnyConfig, kept: bool = True) -> Path:
             stack.enter_context(folder.claim(config))  # Held until those processes have ended.
             job.run(folder, started, kept)
     return folder.path
-
-
-@contextmanager
-def pinned_code(config: AnyConfig) -> Iterator[dict[str, bytes]]:
-    """The user's source files as they are now. Every process of the run loads these, however late it starts."""
-    try:
-        sources = pinning.read_sources(map(registry.reference, named_in(code_places(config))))
-    except OSError as error:
-        raise InputError(describe_file_error(error, "read")) from None
-    names.pin(sources)
-    try:
-        yield sources
-    finally:
-        names.pin({})
 
 
 def _note_sources(provenance: Provenance, config: Config, inputs: Inputs) -> None:

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import itertools
 import json
+import logging
 import os
 import re
 import shutil
@@ -21,9 +22,12 @@ from rltrain.errors import InputError, check_version, describe_file_error
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest
 from rltrain.runs.metrics import MetricsFile
-from rltrain.runs.provenance import Provenance
+from rltrain.runs.provenance import Change, Provenance
 from rltrain.runs.run_lock import RunLock
-from rltrain.runs.stored_run import StoredRun, continue_order
+from rltrain.runs.stored_run import StoredRun, continue_order, is_edited_object
+from rltrain.user_code.objects import without_fingerprints
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 _METRICS = "metrics.jsonl"
@@ -32,11 +36,13 @@ _METRICS = "metrics.jsonl"
 def _subject(config: AnyConfig) -> str:
     if config.kind == "language":
         return Path(config.model.path or "").name
-    task = re.split(r"[:/\\]", config.env.id or config.data.train[0])[-1]
+    task = re.split(r"[:/\\]", without_fingerprints(config.env.id or config.data.train[0]))[-1]
     return re.sub(r"[^\w.-]", "_", f"{task}-{config.algorithm.name}")
 
 
 class RunFolder:
+    """A run's folder, with the paths of what it holds."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
@@ -50,7 +56,7 @@ class RunFolder:
         self.record = path / "run.json"
         self.provenance = Provenance()
         """What this command's run reads from outside the folder. `begin` records it."""
-        self._lease = RunLock(path)
+        self._lock = RunLock(path)
 
     @classmethod
     def choose(cls, config: AnyConfig) -> "RunFolder":
@@ -58,11 +64,15 @@ class RunFolder:
         if config.run.dir:
             return cls(Path(config.run.dir).expanduser().absolute())
         subject, runs = _subject(config), Path("runs").absolute()
-        if config.run.resume != "never":
-            for path in sorted(runs.glob(f"{glob.escape(subject)}-{'[0-9a-f]' * 6}*")):
-                is_ours = re.fullmatch(r"-\w{6}(-\d+)?", path.name.removeprefix(subject))
-                if is_ours and cls(path)._holds_unfinished(config):
+        edited: list[tuple[Path, str]] = []
+        for path in sorted(runs.glob(f"{glob.escape(subject)}-{'[0-9a-f]' * 6}*")):
+            is_ours = re.fullmatch(r"-\w{6}(-\d+)?", path.name.removeprefix(subject))
+            if is_ours and (differences := cls(path)._differences_if_unfinished(config)) is not None:
+                if not differences:
                     return cls(path)
+                edited += [(path, differences[0].what)] if all(map(is_edited_object, differences)) else []
+        for path, key in edited[-1:]:
+            log.info(f"This is a new run, since its {key} differs from that of {path}. To go on there, set run.dir.")
         settings = identity(config, chosen_keys(config))
         if config.run.resume not in ("auto", "never"):
             settings["fork"] = config.run.resume
@@ -72,19 +82,23 @@ class RunFolder:
             return next(folder for folder in folders if not folder._has_trained())
         return next(folder for folder in folders if folder.finished_at is None)
 
-    def _holds_unfinished(self, config: AnyConfig) -> bool:
+    def _differences_if_unfinished(self, config: AnyConfig) -> list[Change] | None:
+        """None unless it holds an unfinished run from where `config` starts."""
         with suppress(InputError, OSError):  # Another run's damage is not this one's matter.
             if self._read_record() and self.finished_at is None and self._has_trained():
                 stored = self._stored()
                 origin = "auto" if stored.config.run.resume == "never" else stored.config.run.resume
-                return origin == config.run.resume and not stored.differences(config)
-        return False
+                return stored.differences(config) if origin == config.run.resume else None
+        return None
 
     def adopt(self, config: AnyConfig) -> None:
         """Refuses a folder that holds anything but this run, and gives `config` the values that the run began with."""
         self.check(config)
         if self._read_record() and self._has_trained():
-            self._stored().hand_down(config)
+            (stored := self._stored()).hand_down(config)
+            # An unfinished run says so as it begins again, which a finished one may never do.
+            for change in stored.differences(config) if self.finished_at is not None else ():
+                log.warning(f"{self.path} was trained to step {self.finished_at} with another {change.what}.")
         elif config.run.resume not in ("auto", "never"):
             continue_order(config, Path(config.run.resume) / "config.yaml")
 
@@ -163,7 +177,10 @@ class RunFolder:
         stored = self._stored()
         if config.run.resume not in ("auto", stored.config.run.resume):
             raise InputError(f"run.dir: {self.path} already holds a run. A fork needs a new folder.")
-        if changed := stored.differences(config):
+        changed = stored.differences(config)
+        if config.run.dir:  # Only a folder that the user names says that other code is meant to carry on this run.
+            changed = [change for change in changed if not is_edited_object(change)]
+        if changed:
             differences = "; ".join(f"{key} is {old!r:.80}, not {new!r:.80}" for key, old, new in changed[:3])
             raise InputError(
                 f"run.dir: {self.path} holds another run: its {differences}. Choose another folder. "
@@ -175,7 +192,7 @@ class RunFolder:
         with _reaching(self.path, "write"):
             self.path.mkdir(parents=True, exist_ok=True)
             self._check_writable()
-            self._lease.acquire()
+            self._lock.acquire()
         try:
             self.check(config)
             if not self._read_record():
@@ -183,7 +200,7 @@ class RunFolder:
                     self._update_record(rltrain_format_version=FORMAT_VERSION, id=uuid.uuid4().hex[:12])
             yield
         finally:
-            self._lease.release()
+            self._lock.release()
 
     def _check_writable(self) -> None:
         """Now, and not hours later at the first save."""
@@ -196,7 +213,7 @@ class RunFolder:
                 raise InputError(f"run.dir: {folder} is read-only. Make it writable, or set a new run.dir{fork}.")
 
     def confirm_claim(self) -> None:
-        self._lease.confirm()
+        self._lock.confirm()
 
     def _update_record(self, **values: Any) -> None:
         atomic.write_text(self.record, json.dumps(self._read_record() | values, indent=1, default=repr))

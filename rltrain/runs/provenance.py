@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from rltrain.redaction import without_secrets
 from rltrain.runs import atomic
+from rltrain.user_code.objects import PythonObject
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +18,8 @@ _EDGE_BYTES = 2**20
 
 
 class Change(NamedTuple):
+    """Something that differs from when the run last started."""
+
     what: str
     """A setting's key, a file's path, or a name on the Hub."""
     before: Any
@@ -25,13 +28,20 @@ class Change(NamedTuple):
 
 @dataclass
 class Provenance:
+    """What a run reads from outside its folder, with a copy of the code among it."""
+
     versions: dict[str, str] = field(default_factory=dict)
     """A revision on the Hub, or a hash of what is on disk."""
     code: dict[str, bytes] = field(default_factory=dict)
+    """By a file's absolute path, or by the key of a setting that holds a Python object."""
 
     def add_code(self, files: Mapping[str, bytes]) -> None:
         self.code |= files
         self.versions |= {path: hashlib.sha256(content).hexdigest()[:16] for path, content in files.items()}
+
+    def add_objects(self, objects: Mapping[str, PythonObject]) -> None:
+        self.code |= {key: source.encode() for key, named in objects.items() if (source := named.source())}
+        self.versions |= {key: named.digest for key, named in objects.items()}
 
     def add_model(self, name: str) -> None:
         """A model on the Hub must have had its config read."""
@@ -52,7 +62,7 @@ class Provenance:
         """Copies the user's files to `step_N`, for the steps after N, unless the last copy is the same."""
         if all(recorded.get(path) == self.versions[path] for path in self.code):
             return
-        root = os.path.commonpath([os.path.dirname(path) for path in self.code])
+        root = os.path.commonpath([os.path.dirname(path) for path in self.code if os.path.isabs(path)] or [folder])
         target, number = folder / f"step_{step}", 1
         if not recorded:
             atomic.erase(target)
@@ -60,7 +70,8 @@ class Provenance:
             target = folder / f"step_{step}-{(number := number + 1)}"
         with atomic.staged(target) as partial:
             for path, content in self.code.items():
-                (copy := partial / os.path.relpath(path, root)).parent.mkdir(parents=True, exist_ok=True)
+                name = os.path.relpath(path, root) if os.path.isabs(path) else f"{path}.py"
+                (copy := partial / name).parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(without_secrets(content))
 
 

@@ -11,12 +11,16 @@ from pydantic_core import to_json
 from rltrain.config import identity, secrets
 from rltrain.config.keys import flatten
 from rltrain.config.load import KINDS, AnyConfig
+from rltrain.config.objects import DATA_IS_NAMED, object_names
 from rltrain.config.stored import read_stored
 from rltrain.runs.provenance import Change
+from rltrain.user_code.objects import without_fingerprints
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run's settings as its folder has them."""
+
     config: AnyConfig
     chosen: set[str]
     """The keys that its user has set."""
@@ -25,7 +29,7 @@ class StoredRun:
     @staticmethod
     def read(path: Path, chosen: Collection[str] | None) -> "StoredRun":
         settings = secrets.resolve(read_stored(path))
-        config = KINDS[settings["kind"]].model_validate(settings)
+        config = KINDS[settings["kind"]].model_validate(settings, context=DATA_IS_NAMED)
         if chosen is not None:
             return StoredRun(config, set(chosen), False)
         if config.kind == "language":
@@ -37,7 +41,7 @@ class StoredRun:
         identity.inherit(config, self.config, self.chosen)
 
     def differences(self, config: AnyConfig) -> list[Change]:
-        """Those that make `config` another run."""
+        """Those that make `config` another run, or the same run with other code."""
         if config.kind != self.config.kind:
             return [Change("kind", self.config.kind, config.kind)]
         self.hand_down(config := config.model_copy(deep=True))
@@ -46,7 +50,7 @@ class StoredRun:
     def changes(self, config: AnyConfig) -> list[Change]:
         """Among the settings that may change."""
         changes = self._compare(identity.values_of(self.config), identity.values_of(config))
-        return [change for change in changes if change.what not in ("run.dir", "run.resume")]
+        return [one for one in changes if one.what not in ("run.dir", "run.resume") and not is_edited_object(one)]
 
     def _compare(self, old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
         def form(value: Any) -> Any:
@@ -57,6 +61,12 @@ class StoredRun:
         return [
             change for change in changes if change.before != change.after and form(change.before) != form(change.after)
         ]
+
+
+def is_edited_object(change: Change) -> bool:
+    """Whether it is to an object of the same name. That counts as an edited file does, and other rows do not."""
+    before, after = (without_fingerprints(to_json(value).decode()) for value in (change.before, change.after))
+    return before == after and change.what != "data.train" and any(object_names(change.after))
 
 
 def continue_order(config: AnyConfig, parent: Path) -> None:

@@ -22,6 +22,8 @@ _FREE_CHECK_S, _CHECK_SHARE = 1.0, 0.05
 
 @dataclass(frozen=True)
 class EnvSpec:
+    """How to build an environment, in any process."""
+
     factory: registry.Factory | str
     args: dict[str, Any]
     alone: bool = False
@@ -32,6 +34,8 @@ class EnvSpec:
 
 @dataclass(frozen=True)
 class Instance:
+    """One episode's environment."""
+
     env: TextEnv
     shares_state: bool
     """Whether it has parts in common with other episodes' that they could change."""
@@ -40,7 +44,7 @@ class Instance:
 class EnvInstances:
     """An environment that is cheap to build is built for each episode. Any other is built once, and copied.
 
-    So is one whose factory gives the same object each time.
+    So is an instance, whose random generators each copy needs its own of, and a factory's one and only object.
     """
 
     def __init__(self, spec: EnvSpec) -> None:
@@ -51,6 +55,8 @@ class EnvInstances:
             began = monotonic()
             self.example = self._build()
             is_cheap = monotonic() - began < _CHEAP_S
+            if registry.is_instance(spec.factory):
+                break
             # A factory may give one object each time, as it does under `functools.cache`.
             if is_cheap and registry.build(spec.factory, spec.args) is not self.example:
                 return

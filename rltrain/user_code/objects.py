@@ -11,7 +11,7 @@ from typing import Any
 from rlgym.names import OBJECT_PREFIX, NamedObject
 from rltrain import redaction
 from rltrain.errors import describe
-from rltrain.user_code import pickling
+from rltrain.user_code import pickling, sources
 from rltrain.user_code.fingerprint import Fingerprint
 
 _DIGEST_CHARS = 12
@@ -52,6 +52,16 @@ class PythonObject(NamedObject):
         assert self._pickled
         return pickling.loads(self._pickled)
 
+    @property
+    def digest(self) -> str:
+        return self.rpartition("#")[2]
+
+    def source(self) -> str:
+        """The text of the functions that are sent with it, without the values that they use."""
+        codes = [function.__code__ for function in self.fingerprint.functions] if self.fingerprint else []
+        texts = (text for code in codes if sources.is_users(code.co_filename) for text in sources.texts_of(code))
+        return "\n\n".join(dict.fromkeys(texts))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Any pickler can then send a section of the settings that holds it."""
         return (str, (str(self),)) if self.is_data else (PythonObject, (str(self),), {"_pickled": self._pickled})
@@ -66,6 +76,11 @@ def name_of(value: Any) -> str:
         return name_of(value.func)
     name = getattr(value, "__name__", None)
     return re.sub(r"\W", "", name if isinstance(name, str) else "") or type(value).__name__
+
+
+def without_fingerprints(text: str) -> str:
+    """With each object's name cut down to what stays the same when its code is edited."""
+    return re.sub(rf"({OBJECT_PREFIX}\w+)#[0-9a-f]+", r"\1", text)
 
 
 def _hide_secrets(fingerprint: Fingerprint) -> None:

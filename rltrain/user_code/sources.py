@@ -57,6 +57,12 @@ def definitions_of(code: CodeType) -> list[Definition]:
     return _definitions("".join(lines_of(code.co_filename))).get(code.co_firstlineno, [])
 
 
+def texts_of(code: CodeType) -> list[str]:
+    """Those definitions, each under a comment that says where it stood."""
+    place = f"# {label_of(code.co_filename)} line {code.co_firstlineno}, {code.co_qualname}"
+    return [f"{place}\n{ast.unparse(definition)}\n" for definition in definitions_of(code)]
+
+
 @lru_cache(maxsize=16)
 def _definitions(text: str) -> dict[int, list[Definition]]:
     by_line: dict[int, list[Definition]] = {}

@@ -1,5 +1,6 @@
 """Tools that a policy can call, and their ids."""
 
+import copy
 import difflib
 import functools
 import inspect
@@ -18,13 +19,19 @@ _BUILT_IN = {
 
 
 def find(id: str, args: dict[str, Any]) -> Callable[[], Any]:
-    """What makes each episode's source of tools: a class is built with `args`, and a function has them bound."""
+    """What makes each episode's source of tools: a class is built with `args`, and a function has them bound.
+
+    An instance, given as the object, is copied.
+    """
     if ":" not in id and id not in _BUILT_IN:
         hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(id, _BUILT_IN, n=1))
         raise names.UnknownNameError(f'no tool is called "{id}".{hint} Use {", ".join(_BUILT_IN)} or file.py:name.')
     found = names.load(_BUILT_IN.get(id, id))
-    is_class = inspect.isclass(found)
-    if not is_class and not (isinstance(found, functools.partial) or inspect.isroutine(inspect.unwrap(found))):
+    inner = found.func if isinstance(found, functools.partial) else found
+    is_class = inspect.isclass(inner)
+    if not is_class and not inspect.isroutine(inspect.unwrap(inner)):
+        if isinstance(id, names.NamedObject) and not args:
+            return lambda: copy.deepcopy(found)
         raise TypeError(f"{id} should be a function or a class, not a {type(found).__name__}.")
     signature = inspect.signature(found)
     try:

@@ -45,19 +45,27 @@ class Tool:
 
 
 def tools_of(sources: Sequence[Any]) -> dict[str, Tool]:
-    """A source is a typed function, or an object whose public methods, but for `open` and `close`, are such."""
+    """A source is a typed function, or an object whose public methods, but for `open` and `close`, are such.
+
+    A callable object with no public method is one tool, under its class's name.
+    """
     tools: dict[str, Tool] = {}
     for source in sources:
         for name, function in _functions(source):
             if name in tools:
                 raise ValueError(f'Two tools are called "{name}". Rename one, or leave it out.')
-            schema, model = _describe(name, inspect.getdoc(_inner(function)) or "", _parameters(name, function))
+            schema, model = _describe(name, _docstring(_inner(function)), _parameters(name, function))
             tools[name] = Tool(name, schema, function, model)
     return tools
 
 
 def _inner(function: Any) -> Any:
     return _inner(function.func) if isinstance(function, functools.partial) else function
+
+
+def _docstring(function: Any) -> str:
+    is_bare_call = function.__name__ == "__call__" and not function.__doc__
+    return inspect.getdoc(function.__self__ if is_bare_call else function) or ""
 
 
 def _functions(source: Any) -> Iterator[tuple[str, Callable[..., Any]]]:
@@ -75,7 +83,9 @@ def _functions(source: Any) -> Iterator[tuple[str, Callable[..., Any]]]:
         for name, member in members.items()
         if not name.startswith("_") and name not in _LIFECYCLE and inspect.isfunction(inspect.unwrap(member))
     ]
-    if not methods:
+    if not methods and "__call__" in members and inspect.isfunction(members["__call__"]):
+        yield type(source).__name__, source.__call__
+    elif not methods:
         raise TypeError(f"{source!r:.60} is no tool: it is not a function, and has no public method.")
     yield from ((name, getattr(source, name)) for name in methods)
 

@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rltrain.config.objects import Arguments, Code
 from rltrain.config.rules import NoEffect, Rules
-from rltrain.config.section import Beta, Section, Share, Text, Texts, as_list
+from rltrain.config.section import Beta, Section, Share, Texts, as_list
 from rltrain.errors import InputError
 
 BY_ALGORITHM: Any = None
@@ -29,9 +30,9 @@ _BY_HEAD, _SECTIONS_BY_HEAD = BeforeValidator(_by_head), BeforeValidator(lambda 
 
 
 class ControlEnvConfig(Section):
-    id: Text | None = None
+    id: Code | None = None
     """`library:name`, such as `gymnasium:CartPole-v1`, a registered id, or `file.py:Class`. Optional for `bc`."""
-    args: dict[str, Any] = {}
+    args: Arguments = {}
     """Keyword arguments for the library or the class."""
     num_envs: PositiveInt = BY_ALGORITHM
     """Copies that step together."""

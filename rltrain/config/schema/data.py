@@ -5,8 +5,9 @@ from typing import Any
 
 from pydantic import PositiveInt, field_validator
 
+from rltrain.config.objects import Sources
 from rltrain.config.rules import NoEffect, Rules
-from rltrain.config.section import Section, Text, Texts
+from rltrain.config.section import Section, Text
 
 
 class ChatConfig(Section):
@@ -34,9 +35,9 @@ class ChatConfig(Section):
 
 
 class DataConfig(Section):
-    train: Texts = []
+    train: Sources = []
     """Files (JSONL, JSON, parquet, CSV, Excel), folders or Hub names. Empty: the environment's own tasks."""
-    test: Texts = []
+    test: Sources = []
     """Files, folders or Hub names that become the evaluation set `test`."""
     subset: Text | None = None
     """The configuration of a Hub data set, such as `main` for `openai/gsm8k`."""

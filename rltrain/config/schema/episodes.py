@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt, model_validator
 
+from rltrain.config.objects import Arguments, Code, is_object
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.section import Name, Section, Text, as_list
 
@@ -12,21 +13,22 @@ from rltrain.config.section import Name, Section, Text, as_list
 class PartConfig(Section):
     """An environment or a tool. A bare id stands for one without arguments."""
 
-    id: Text
+    id: Code
     """A built-in id, or `file.py:name`."""
-    args: dict[str, Any] = {}
+    args: Arguments = {}
     """Keyword arguments for its class."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_bare_id(cls, given: Any) -> Any:
-        return {"id": given} if isinstance(given, str) else given
+        is_bare = isinstance(given, str) or (is_object(given) and not isinstance(given, cls))
+        return {"id": given} if is_bare else given
 
 
 class EnvConfig(Section):
-    id: Text | None = None
+    id: Code | None = None
     """A built-in id such as `gsm8k`, a registered one, or `file.py:Class`. Optional beside `reward.function`."""
-    args: dict[str, Any] = {}
+    args: Arguments = {}
     """Keyword arguments for the environment's class."""
     named: dict[Name, PartConfig] = {}
     """More environments, as `{name: {id, args}}`, for the column `data.env_key` to choose from."""
@@ -43,7 +45,7 @@ class EnvConfig(Section):
 class AgentConfig(Section):
     tools: Annotated[list[PartConfig], BeforeValidator(as_list)] = []
     """Tools beside the environment's own: `calculator`, `search`, `sql`, `python` or `file.py:name`."""
-    call_format: Text = "auto"
+    call_format: Code = "auto"
     """How the policy writes a call: `qwen`, `llama`, or `file.py:name` of a parser. `auto`: as its template does."""
     max_turns: PositiveInt = 8
     """How often the policy may answer in one episode."""

@@ -5,16 +5,17 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from rltrain.config.objects import Sources
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.schema.episodes import PartConfig
 from rltrain.config.schema.rollout import vllm_temperature_rules
-from rltrain.config.section import Name, Section, Text, Texts, as_list
+from rltrain.config.section import Name, Section, Text, as_list
 
 
 class EvalSetConfig(Section):
     name: Name
     """Its metrics are `eval/<name>/...`."""
-    path: Texts = []
+    path: Sources = []
     """As `data.train`. Empty: the environment's own tasks."""
     subset: Text | None = None
     """As `data.subset`."""

@@ -1,5 +1,6 @@
 """The settings of the reward."""
 
+import itertools
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -8,11 +9,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
+from rltrain.config.objects import Arguments, Code
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.schema.judge import JudgeConfig
 from rltrain.config.section import Name, Section, Share, Text
+from rltrain.user_code.objects import name_of
 
 LENGTH_PENALTY = "length_penalty"
 """The name under which the length penalty is logged, as a term's is."""
@@ -23,9 +27,9 @@ class RewardTermConfig(Section):
     """It is logged, before weighting, as `reward/<name>`."""
     weight: float = 1.0
     """Its factor in the sum."""
-    function: Text | None = None
+    function: Code | None = None
     """As `reward.function`. With no `function`, `model` or `judge`, the term is the environment's score."""
-    args: dict[str, Any] = {}
+    args: Arguments = {}
     """Extra keyword arguments for the function."""
     model: Text | None = None
     """A reward model: a sequence classifier with one output, by name or folder."""
@@ -71,10 +75,24 @@ class LengthPenaltyConfig(Section):
             yield f"{key}.free_tokens={free} must be less than {setting}={full}, where the penalty is full."
 
 
+def _with_names(terms: list[Any]) -> list[Any]:
+    """A term without a name takes its function's. The second of two lambdas is `lambda_2`."""
+    taken = [term.get("name") for term in terms if isinstance(term, dict)]
+    named = []
+    for term in terms:
+        if isinstance(term, dict) and "name" not in term and (function := term.get("function")):
+            base = function.rpartition(":")[2] if isinstance(function, str) else name_of(function)
+            numbered = (f"{base}_{number}" if number > 1 else base for number in itertools.count(1))
+            taken.append(next(name for name in numbered if name not in taken))
+            term = {"name": taken[-1], **term}
+        named.append(term)
+    return named
+
+
 class RewardConfig(Section):
-    function: Text | None = None
+    function: Code | None = None
     """`file.py:name` or `module:name` of a function that replaces the environment's score."""
-    args: dict[str, Any] = {}
+    args: Arguments = {}
     """Extra keyword arguments for the function."""
     terms: list[RewardTermConfig] = []
     """The parts of a weighted sum, which replaces the environment's score."""
@@ -95,6 +113,20 @@ class RewardConfig(Section):
     """A step fails when a larger share of its answers is left out for a failure or for its length. 1: never."""
     patience: PositiveInt = 3
     """After this many failed steps in a row, the run saves and stops."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _functions_are_terms(cls, given: Any) -> Any:
+        """A list of functions, as TRL takes them, is their sum. Each is a term that is named after it."""
+        if not isinstance(given, dict):
+            return given
+        given = dict(given)
+        if isinstance(given.get("function"), list | tuple) and given["function"] and not given.get("terms"):
+            args = given.pop("args", {})
+            given["terms"] = [{"function": function, "args": args} for function in given.pop("function")]
+        if isinstance(given.get("terms"), list | tuple):
+            given["terms"] = _with_names([{"function": term} if callable(term) else term for term in given["terms"]])
+        return given
 
     def rules(self, max_new_tokens: int) -> Rules:
         if self.function and self.terms:

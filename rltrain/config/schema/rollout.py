@@ -11,6 +11,7 @@ from pydantic import (
     PositiveInt,
 )
 
+from rltrain.config.objects import Arguments, Code
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.section import Name, Section, Text, Texts
 
@@ -60,11 +61,11 @@ class RolloutConfig(Section):
     """Answers sampled for each prompt."""
     max_new_tokens: PositiveInt = 512
     """The longest answer; with several turns, of each."""
-    function: Text | None = None
+    function: Code | None = None
     """`file.py:name` of a function that plays each episode, in place of the built-in loop."""
-    args: dict[str, Any] = {}
+    args: Arguments = {}
     """Extra keyword arguments for that function."""
-    filter: Text | None = None
+    filter: Code | None = None
     """Which groups to train on: `varied` (their rewards differ) or `file.py:name`. Others are replaced."""
     max_oversampling: Annotated[float, Field(ge=1)] = 4.0
     """With a filter, a step samples at most this many times `prompts_per_step`, then trains on what it has."""

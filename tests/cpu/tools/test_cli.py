@@ -75,7 +75,7 @@ def arguments(settings):
         ("data.max_prompt_tokens=3", "every prompt is over"),
         ("rollout.max_new_tokens=4090", "reads 4096 in all"),
         ("env.id=gsm9k", "Did you mean gsm8k?"),
-        ("reward.function=null", "Nothing scores the answers"),
+        ("reward.function=null", "Nothing scores the responses"),
         ("reward.function=broken.py:f", "reward.function: SyntaxError"),
         ("reward.function=no_such_module:f", "No module named 'no_such_module'"),
         ("chat.template={{ raise_exception('no') }}", "train.jsonl row 1: the prompt cannot be rendered"),
