@@ -14,6 +14,7 @@ from rlgym import Task, TextEnv
 from rlgym.text.env import Message
 from rltrain.data.rows import DataRow
 from rltrain.errors import InputError, describe
+from rltrain.user_code.errors import user_frames
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def render_prompts(
         except Exception as error:
             cause = str(error) if isinstance(error, ValueError) else describe(error)
             hint = " No column of answers was found: set data.answer_key." if task.answer is None else ""
-            raise InputError(f"{row.place}: {cause.rstrip('.')}.{hint}") from None
+            raise InputError(f"{row.place}: {cause.rstrip('.')}{user_frames(error)}.{hint}") from None
     return rendered
 
 

@@ -17,7 +17,7 @@ from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.data.columns import ColumnKeys
 from rltrain.data.large import LargeData, is_large, rows_to_check
 from rltrain.data.prompts import Prompt, render_prompts
-from rltrain.data.rows import DataRow, RowSource, read_rows
+from rltrain.data.rows import DataRow, RowSource, read_object, read_rows
 from rltrain.data.tasks import TaskReader
 from rltrain.errors import InputError
 from rltrain.launch.environments import Environments
@@ -26,27 +26,31 @@ from rltrain.rollout.episode_spec import EpisodeSpec, RolloutFunction
 from rltrain.rollout.filters import Filter, load_filter
 from rltrain.runs import rollout_files
 from rltrain.user_code import deadlines
-from rltrain.user_code.errors import user_code_errors
+from rltrain.user_code.errors import user_code_errors, user_frames
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """What a run has read and checked before it loads a model."""
+
     train: list[Prompt]
     """The rows that have been checked: all, unless `large` is set. Empty when training from saved rollouts."""
     evaluation: dict[str, list[Prompt]]
     reward: RewardPlan | None
     """None if nothing is sampled."""
-    script: EpisodeSpec
+    episodes: EpisodeSpec
     filter: Filter | None
     saved_steps: range | None
     large: LargeData | None = None
 
-    def has_turns(self, posed: Sequence[Prompt]) -> bool:
+    def has_turns(self, prompts: Sequence[Prompt]) -> bool:
         """Whether an episode on one of these may have more than one."""
-        script = self.script
-        return bool(script.function) or any(script.runs_tools(item.env) or script.replies(item.env) for item in posed)
+        episodes = self.episodes
+        return bool(episodes.function) or any(
+            episodes.runs_tools(item.env) or episodes.replies(item.env) for item in prompts
+        )
 
 
 def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
@@ -68,22 +72,22 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
 
     envs = Environments(config)
     envs.check_column([row for rows in checked for row in rows])
-    reader = _Reader(config, envs, _script(config, envs))
-    posed, posers = reader.pose(checked) if samples else ([], [])
-    evaluation = {s.name: reader.pose([rows[: s.limit] for rows in sets[s.name]], s)[0] for s in config.eval.datasets}
+    reader = _PromptReader(config, envs, _episode_spec(config, envs))
+    prompts, renderers = reader.render(checked) if samples else ([], [])
+    evaluation = {s.name: reader.render([rows[: s.limit] for rows in sets[s.name]], s)[0] for s in config.eval.datasets}
     envs.closed = True
-    everything = [item for items in (posed, *evaluation.values()) for item in items]
-    for key in filter(reader.script.may_keep_prompts_state, envs.built):
+    everything = [item for items in (prompts, *evaluation.values()) for item in items]
+    for key in filter(reader.episodes.may_keep_prompts_state, envs.built):
         envs.check_prompt(key, everything)
-    reward = _plan_reward(config, envs, reader.script, everything) if everything else None
-    script = replace(reader.script, mixed=len({item.env for item in posed}) > 1)
-    if script.function and reward:
-        script.function.check(reward.columns)
+    reward = _plan_reward(config, envs, reader.episodes, everything) if everything else None
+    episodes = replace(reader.episodes, mixed=len({item.env for item in prompts}) > 1)
+    if episodes.function and reward:
+        episodes.function.check(reward.columns)
 
     chosen = load_filter(config.rollout.filter, config.algorithm.timeout_s) if config.rollout.filter else None
-    large = LargeData(sources, posers) if is_large(sources) else None
-    inputs = Inputs(posed, evaluation, reward, script, chosen, saved_steps, large)
-    if posed:
+    large = LargeData(sources, renderers) if is_large(sources) else None
+    inputs = Inputs(prompts, evaluation, reward, episodes, chosen, saved_steps, large)
+    if prompts:
         _refuse_idle_settings(config, inputs, everything)
     return inputs
 
@@ -96,10 +100,18 @@ def _keys(config: Config, dataset: EvalSetConfig | None) -> ColumnKeys:
 def _read(config: Config, dataset: EvalSetConfig | None) -> list[RowSource]:
     """The sources of the training data or of an evaluation set. They stay apart, since they may differ in layout."""
     section, sources = (dataset, dataset.path) if dataset else (config.data, config.data.train)
-    return [read_rows(source, section.split, section.subset, _keys(config, dataset)) for source in sources]
+    setting, keys = f"eval.datasets: {dataset.name}" if dataset else "data.train", _keys(config, dataset)
+
+    def read(place: int, source: str) -> RowSource:
+        if not isinstance(source, names.NamedObject):
+            return read_rows(source, section.split, section.subset, keys)
+        name = f"{setting}[{place}]" if sources[1:] else setting
+        return read_object(source.value, name, section.split, section.subset, keys)
+
+    return [read(place, source) for place, source in enumerate(sources)]
 
 
-def _script(config: Config, envs: Environments) -> EpisodeSpec:
+def _episode_spec(config: Config, envs: Environments) -> EpisodeSpec:
     with user_code_errors("agent.call_format"):
         choose_format(config.agent.call_format, None)
     with user_code_errors("agent.tools"):
@@ -110,68 +122,72 @@ def _script(config: Config, envs: Environments) -> EpisodeSpec:
     return EpisodeSpec(envs.built, envs.specs, envs.scores, config.agent, config.reward, makers, function, name)
 
 
-def _plan_reward(config: Config, envs: Environments, script: EpisodeSpec, posed: Sequence[Prompt]) -> RewardPlan:
+def _plan_reward(config: Config, envs: Environments, episodes: EpisodeSpec, prompts: Sequence[Prompt]) -> RewardPlan:
     # An evaluation set's own environment is all that sees its rows.
-    tasks = [item.task for item in posed if not (item.env and envs.specs[item.env].alone)] or [posed[0].task]
+    tasks = [item.task for item in prompts if not (item.env and envs.specs[item.env].alone)] or [prompts[0].task]
     has_answers = all(task.answer is not None for task in tasks)
     if not has_answers and config.reward.function:
         log.info("No column of answers was found, so the reward gets None for one. data.answer_key names it.")
     if config.reward.function and any(type(task.answer) in (int, float) for task in tasks):
         log.info("The data has numbers as answers, and the reward gets them as numbers: 4 is not equal to the text 4.")
     columns = frozenset(tasks[0].row).intersection(*(task.row for task in tasks))
-    return RewardPlan(envs.specs, columns, has_answers, frozenset(filter(script.scores_in_episode, envs.specs)))
+    return RewardPlan(envs.specs, columns, has_answers, frozenset(filter(episodes.scores_in_episode, envs.specs)))
 
 
-def _refuse_idle_settings(config: Config, inputs: Inputs, posed: Sequence[Prompt]) -> None:
-    function = inputs.script.function
+def _refuse_idle_settings(config: Config, inputs: Inputs, prompts: Sequence[Prompt]) -> None:
+    function = inputs.episodes.function
     agent_rules = config.agent.episode_rules(
         function.takes if function else None,
-        has_turns=inputs.has_turns(posed),
-        runs_tools=any(inputs.script.runs_tools(item.env) for item in posed),
-        offers_tools=any(item.tools for item in posed),
+        has_turns=inputs.has_turns(prompts),
+        runs_tools=any(inputs.episodes.runs_tools(item.env) for item in prompts),
+        offers_tools=any(item.tools for item in prompts),
     )
-    has_images = any(message.get("images") for item in posed for message in item.messages)
+    has_images = any(message.get("images") for item in prompts for message in item.messages)
     config.enforce([*agent_rules, *config.data.image_rules(has_images)])
-    for name in config.env.named.keys() - {item.env for item in posed}:
+    for name in config.env.named.keys() - {item.env for item in prompts}:
         log.warning(f'env.named.{name} is not used: no row has "{name}" in column "{config.data.env_key}".')
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _PromptReader:
+    """Renders rows as prompts, each by its environment."""
+
     config: Config
     envs: Environments
-    script: EpisodeSpec
+    episodes: EpisodeSpec
 
-    def pose(
+    def render(
         self, sources: Sequence[list[DataRow]], dataset: EvalSetConfig | None = None
     ) -> tuple[list[Prompt], list[Callable[[DataRow], Prompt]]]:
-        """The training data or an evaluation set, and for each source a way to pose more of its rows."""
+        """The training data or an evaluation set, and for each source a way to render more of its rows."""
         data, keys, limit = self.config.data, _keys(self.config, dataset), dataset.limit if dataset else None
         own = f"eval/{dataset.name}" if dataset and dataset.env else None
-        posed: list[Prompt] = []
-        posers: list[Callable[[DataRow], Prompt]] = []
+        prompts: list[Prompt] = []
+        renderers: list[Callable[[DataRow], Prompt]] = []
         for rows in sources or [self._own_rows(own or self.envs.default, dataset)[:limit]]:
-            layout = TaskReader.of(rows, keys.prompt, keys.answer, data.image_key)
+            task_reader = TaskReader.of(rows, keys.prompt, keys.answer, data.image_key)
             encoded: dict[object, bytes] = {}
-            tasks = [layout.task(row, data.max_image_side, encoded) for row in rows]
-            posed += [self._pose(row, task, own) for row, task in zip(rows, tasks, strict=True)]
-            posers.append(partial(self._pose_later, layout))
-        return posed[:limit], posers
+            tasks = [task_reader.task(row, data.max_image_side, encoded) for row in rows]
+            prompts += [self._render(row, task, own) for row, task in zip(rows, tasks, strict=True)]
+            renderers.append(partial(self._render_later, task_reader))
+        return prompts[:limit], renderers
 
-    def _pose_later(self, layout: TaskReader, row: DataRow) -> Prompt:
+    def _render_later(self, task_reader: TaskReader, row: DataRow) -> Prompt:
         """While the run trains, so that an environment that hangs on a row must not hold it up."""
-        task = layout.task(row, self.config.data.max_image_side, {})
+        task = task_reader.task(row, self.config.data.max_image_side, {})
         try:
-            return deadlines.call(partial(self._pose, row, task, None), self.config.agent.idle_limit_s)
+            return deadlines.call(partial(self._render, row, task, None), self.config.agent.idle_limit_s)
         except deadlines.OverdueError as error:
-            raise InputError(f"{row.place}: the environment could not pose it: {error}.") from None
+            raise InputError(
+                f"{row.place}: the environment could not render it: {error}{user_frames(error)}."
+            ) from None
 
-    def _pose(self, row: DataRow, task: Task, own: str | None) -> Prompt:
+    def _render(self, row: DataRow, task: Task, own: str | None) -> Prompt:
         key = own or self.envs.key_of(row)
         env = self.envs.built[key] if key else None
         [item] = render_prompts([row], [task], env, bool(key and self.envs.scores(key)))
         with user_code_errors(f"{row.place}: its tools"):
-            return replace(item, env=key, tools=self.script.schemas(key, task))
+            return replace(item, env=key, tools=self.episodes.schemas(key, task))
 
     def _own_rows(self, key: str | None, dataset: EvalSetConfig | None) -> list[DataRow]:
         split = (dataset or self.config.data).split

@@ -77,7 +77,7 @@ class Job:
         self._announce(folder, start)
 
         # Before the engines, so that it outlasts the episodes that are still running when they end.
-        agent = self._stack.enter_context(closing(Agent(self._inputs.script, config.agent)))
+        agent = self._stack.enter_context(closing(Agent(self._inputs.episodes, config.agent)))
         self._players = EpisodeRunners(config, self._prompts, agent, self._rewards, self._course.progress)
         parts = self._deployment.start(folder.record, self._max_length, chat.decode)
         trained = {role: model for role, model in parts.models.items() if role != "reference"}

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rlgym import names, pinning, registry
+from rltrain.algorithms.registry import users_registered
 from rltrain.config.identity import objects_of
 from rltrain.config.keys import within
 from rltrain.config.load import AnyConfig
@@ -33,7 +34,7 @@ def pinned_code(config: AnyConfig, provenance: Provenance | None = None) -> Iter
         raise InputError(describe_file_error(error, "read")) from None
     if provenance:
         provenance.add_code(files)
-        provenance.add_objects(objects)
+        provenance.add_objects(objects | _known_by_name_here(config))
     with pinning.holding(files):
         _warn_of_state(objects if config.kind == "language" else {})
         yield
@@ -47,6 +48,16 @@ def watch_objects(config: AnyConfig) -> ChangeWatch:
 
 def _code_objects(config: AnyConfig) -> dict[str, PythonObject]:
     return {key: one for key, one in objects_of(config).items() if isinstance(one, PythonObject) and not one.is_data}
+
+
+def _known_by_name_here(config: AnyConfig) -> dict[str, PythonObject]:
+    """What the calling script has defined or registered. Its name is all that the settings have, as with a file."""
+    found = users_registered(config.algorithm) if config.kind == "language" else {}
+    for name in named_in(code_places(config)):
+        with suppress(names.UnknownNameError):  # Loading it will say so.
+            if registry.reference(name).startswith("__main__:"):
+                found[name.removeprefix("__main__:")] = registry.load(registry.find(name), {})
+    return {key: PythonObject.of_unsent_code(value) for key, value in found.items()}
 
 
 def _require_objects(config: AnyConfig) -> None:

@@ -14,15 +14,16 @@ from rltrain.config.schema.reward import RewardConfig
 from rltrain.errors import InputError, suggest
 from rltrain.rollout.toolbox import with_row_tools
 from rltrain.user_code.env_instances import EnvSpec
+from rltrain.user_code.function import is_async
 
 _OFFERED = ("policy", "base_url", "tools", "messages", "prompt", "answer", "row", "seed")
 
 
 class RolloutFunction:
-    """Arguments go by name: those above, the row's columns, and `rollout.args`."""
+    """The user's `rollout.function`. Its arguments go by name: those above, the row's columns, and `rollout.args`."""
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
-        self._function, self.args, self.is_async = function, dict(args), inspect.iscoroutinefunction(function)
+        self._function, self.args, self.is_async = function, dict(args), is_async(function)
         parameters = inspect.signature(function).parameters.values()
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
@@ -72,7 +73,10 @@ def tool_sources(
 
 @dataclass(frozen=True)
 class EpisodeSpec:
-    """The driver's copy, with which it checks rows and renders prompts. No episode is played on its objects."""
+    """A run's environments, tools and rollout function, and which of them an episode needs.
+
+    The driver checks rows and renders prompts with these objects. No episode runs on them.
+    """
 
     envs: Mapping[str, TextEnv]
     """By the key that a prompt names."""
@@ -94,8 +98,8 @@ class EpisodeSpec:
         """Of the tools that the prompt shows."""
         found = tools_of(tool_sources(self.envs[env] if env else None, task, self.tools, self.function)).values()
         if found:
-            is_async = any(inspect.iscoroutinefunction(tool.function) for tool in found)
-            self._tools_are_async[env] = self._tools_are_async.get(env, False) or is_async
+            has_async = any(is_async(tool.function) for tool in found)
+            self._tools_are_async[env] = self._tools_are_async.get(env, False) or has_async
         is_shown = not self.function or self.function.takes("tools")
         return with_row_tools([tool.schema for tool in found], task.tools) if is_shown else []
 

@@ -62,7 +62,7 @@ class Provenance:
         """Copies the user's files to `step_N`, for the steps after N, unless the last copy is the same."""
         if all(recorded.get(path) == self.versions[path] for path in self.code):
             return
-        root = os.path.commonpath([os.path.dirname(path) for path in self.code if os.path.isabs(path)] or [folder])
+        root = os.path.commonpath([os.path.dirname(path) for path in self.code if os.path.isabs(path)] or [os.sep])
         target, number = folder / f"step_{step}", 1
         if not recorded:
             atomic.erase(target)

@@ -93,6 +93,15 @@ def _guarded(work: Callable[[], Any]) -> Any:
         raise RaisedError(locate(error)) from error
 
 
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, _called_by(function)))
+
+
+def _called_by(function: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """Itself and, for a callable instance, its `__call__`."""
+    return _called_by(function.func) if isinstance(function, partial) else [function, type(function).__call__]
+
+
 def _is_deferred(function: Callable[..., Any]) -> bool:
     tests = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    return any(test(function) or test(type(function).__call__) for test in tests)
+    return any(test(called) for test in tests for called in _called_by(function))

@@ -28,9 +28,16 @@ class PythonObject(NamedObject):
     @classmethod
     def of_code(cls, value: object) -> "PythonObject":
         """For what runs in workers. Raises ValueError if it cannot be sent to them."""
+        named = cls.of_unsent_code(value)
+        named._pickled = dumps(value)
+        return named
+
+    @classmethod
+    def of_unsent_code(cls, value: object) -> "PythonObject":
+        """Only for its fingerprint and its source."""
         _hide_secrets(fingerprint := Fingerprint(value))
         named = cls._named(value, fingerprint)
-        named.fingerprint, named._pickled = fingerprint, dumps(value)
+        named.fingerprint = fingerprint
         return named
 
     @classmethod

@@ -53,7 +53,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, CodeType):
             self.files.add(value.co_filename)
-        elif isinstance(value, ModuleType):
+            return _code_in_file, (*self.dispatch_table[CodeType](value), value.co_filename)
+        if isinstance(value, ModuleType):
             self._note_module(value.__name__)
         elif inspect.isfunction(value) or inspect.isclass(value):
             self._note_module(value.__module__)
@@ -93,6 +94,11 @@ def _place_of_singleton(value: object) -> tuple[object, str] | None:
 def _is_importable(function: Any) -> bool:
     module = function.__module__
     return module != _MAIN and module in sys.modules and "<locals>" not in function.__qualname__
+
+
+def _code_in_file(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: str) -> CodeType:
+    """cloudpickle 3.1.3 gives all code the file name `<dynamic-code>`, which no traceback could show lines of."""
+    return make(*arguments).replace(co_filename=file)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:

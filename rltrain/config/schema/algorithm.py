@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Literal, Protocol
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rltrain.config.objects import Arguments, Code
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.schema.rollout import RolloutConfig
 from rltrain.config.section import Beta, Section, Share, Text
@@ -47,9 +48,9 @@ class KlConfig(Section):
 class AlgorithmConfig(Section):
     """The advantage, the loss, and how a step's batch is divided into updates."""
 
-    advantage: Text = "grpo"
+    advantage: Code = "grpo"
     """`grpo`, `dr_grpo`, `rloo`, `maxrl`, `reinforce_pp`, `gae` (with a critic), or your own, as for `loss`."""
-    advantage_args: dict[str, Any] = {}
+    advantage_args: Arguments = {}
     """More arguments for your own advantage."""
     normalize: bool | None = None
     """Divide by the group's deviation or mean, or whiten over the batch. Unset: on, but for `dr_grpo` and `rloo`."""
@@ -57,9 +58,9 @@ class AlgorithmConfig(Section):
     """The discount per token, for `gae` and `reinforce_pp`."""
     gae_lambda: Share = 1.0
     """GAE's lambda."""
-    loss: Text = "ppo"
+    loss: Code = "ppo"
     """`ppo`, `gspo`, `cispo`, or `file.py:name`, or a [registered](algorithms.md#your-own) name."""
-    loss_args: dict[str, Any] = {}
+    loss_args: Arguments = {}
     """More arguments for your own loss."""
     clip: PositiveFloat = 0.2
     """The ratio is clipped below at 1 - clip."""

@@ -15,7 +15,7 @@ from rltrain.config.load import Source, require_secrets
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.launch.inputs import read_inputs
-from rltrain.launch.train import pinned_code
+from rltrain.launch.user_code import pinned_code
 from rltrain.rewards.scoring import Rewards
 from rltrain.tools import export
 from rltrain.tools.destination import Destination, explaining_files

@@ -21,7 +21,9 @@ def score(
     """`stack` ends the threads and processes that it starts."""
     deployment, prompts = Deployment(config, stack), Prompts(config, inputs)
     # Before the engines, so that it outlasts the episodes that are still running when they end.
-    players = EpisodeRunners(config, prompts, stack.enter_context(closing(Agent(inputs.script, config.agent))), rewards)
+    players = EpisodeRunners(
+        config, prompts, stack.enter_context(closing(Agent(inputs.episodes, config.agent))), rewards
+    )
     with explaining_memory("Lower rollout.cache_tokens."):
         parts = deployment.start(scratch, players.max_length, prompts.chat.decode)
         weight_sync, evaluator = players.weight_sync(parts), players.evaluator(parts)

@@ -112,13 +112,13 @@ def interrupted(monkeypatch, call):
     return folder.absolute()
 
 
-def test_a_run_without_a_folder_is_continued_only_by_the_same_objects_from_any_process(base, monkeypatch, caplog):
+def test_a_run_without_a_folder_is_continued_only_by_the_same_objects_from_any_process(base, monkeypatch, capsys):
     Path("script.py").write_text(SCRIPT)
     settings, scope = {k: str(v) if isinstance(v, Path) else v for k, v in base.items()}, {"__name__": "__main__"}
     exec(compile(SCRIPT, "script.py", "exec"), scope)
     first = interrupted(monkeypatch, lambda: scope["run"](settings, 1))
     other = scope["run"](settings, 2)
-    assert other != first and f"its reward.function differs from that of {first}" in caplog.text
+    assert other != first and f"its reward.function differs from that of {first}" in capsys.readouterr().out
 
     Path("script.py").write_text(f"{SCRIPT}\nprint(run(json.loads(sys.argv[1]), 1))")
     command, environment = [sys.executable, "script.py", json.dumps(settings)], os.environ | {"PYTHONHASHSEED": "7"}
@@ -128,15 +128,16 @@ def test_a_run_without_a_folder_is_continued_only_by_the_same_objects_from_any_p
     assert json.loads((first / "run.json").read_text())["changes"] == []
 
 
-def test_in_a_named_folder_other_code_goes_on_with_a_warning_and_other_rows_are_refused(train, base, caplog, capsys):
+def test_in_a_named_folder_other_code_goes_on_with_a_warning_and_other_rows_are_refused(train, base, capsys):
     def run(steps, reward, rows=None):
         return train(**{"trainer.steps": steps, "reward.function": reward, "data.train": rows or rows_of(base)})
 
     run(1, lambda response: 1.0)
     folder = run(2, lambda response: 2.0)
     assert [row["reward/mean"] for row in tiny.read_metrics(folder)] == [1, 2]
-    assert "reward.function has changed since the run last started" in caplog.text
-    assert "was trained to step 1 with another reward.function" in caplog.text
+    warned = capsys.readouterr().err
+    assert "reward.function has changed since the run last started" in warned
+    assert "was trained to step 1 with another reward.function" in warned
     kept = [(folder / f"code/step_{step}/reward.function.py").read_text().splitlines()[1] for step in (0, 1)]
     assert kept == ["lambda response: 1.0", "lambda response: 2.0"]
     assert [one["what"] for one in json.loads((folder / "run.json").read_text())["changes"]] == [
@@ -155,7 +156,7 @@ def test_in_a_named_folder_other_code_goes_on_with_a_warning_and_other_rows_are_
     assert Path("exported/config.json").exists()
 
 
-def test_a_workers_error_shows_the_users_frames_and_a_closures_key_reaches_no_file(train, caplog):
+def test_a_workers_error_shows_the_users_frames_and_a_closures_key_reaches_no_file(train, capsys):
     api_key = "".join(reversed("drowssap-gnol-a-si-siht"))
 
     def ask(response):
@@ -163,7 +164,8 @@ def test_a_workers_error_shows_the_users_frames_and_a_closures_key_reaches_no_fi
 
     with pytest.raises(RunStoppedError):
         train(**{"reward.function": lambda response: ask(response), "reward.patience": 1})
-    assert 'in <lambda>: train(**{"reward.function": lambda response: ask(response)' in caplog.text
-    assert f"{__file__} line {ask.__code__.co_firstlineno + 1}, in ask: raise PermissionError(" in caplog.text
-    assert "REDACTED" in caplog.text and "rewards/worker.py" not in caplog.text
+    warned = capsys.readouterr().err
+    assert 'in <lambda>: train(**{"reward.function": lambda response: ask(response)' in warned
+    assert f"{__file__} line {ask.__code__.co_firstlineno + 1}, in ask: raise PermissionError(" in warned
+    assert "REDACTED" in warned and "rewards/worker.py" not in warned
     assert not [path for path in Path("run").rglob("*") if path.is_file() and api_key[:9].encode() in path.read_bytes()]

@@ -182,7 +182,13 @@ def test_data_is_named_by_its_rows_alone():
     def kinds(rows):
         table = datasets.Dataset.from_list(rows)
         unhashable = table.map(lambda row: row, new_fingerprint=os.urandom(8).hex())
-        return [rows, [row["prompt"] for row in rows], unhashable, datasets.DatasetDict(train=table), pd.DataFrame(rows)]
+        return [
+            rows,
+            [row["prompt"] for row in rows],
+            unhashable,
+            datasets.DatasetDict(train=table),
+            pd.DataFrame(rows),
+        ]
 
     def named(rows):
         sources = [load(**{"data.train": data, "env.id": "math"}).data.train for data in kinds(rows)]
@@ -242,7 +248,8 @@ def test_a_change_that_the_workers_cannot_see_is_warned_of_once(caplog):
     level["now"] = 2
     watch.check()
     watch.check()
-    assert [record.message[:52] for record in caplog.records] == ["Something that reward.function uses has changed sinc"]
+    [record] = caplog.records
+    assert record.message.startswith("Something that reward.function uses has changed")
 
 
 def test_each_episode_gets_a_copy_of_an_instance_with_random_numbers_of_its_own():
@@ -253,6 +260,9 @@ def test_each_episode_gets_a_copy_of_an_instance_with_random_numbers_of_its_own(
         def prompt(self, task):
             self.moves.append(self.generator.random())
             return []
+
+        def score(self, response, task):
+            return 0
 
     game = Game()
     instances = EnvInstances(EnvSpec(PythonObject.of_code(game), {}))
