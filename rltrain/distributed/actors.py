@@ -28,10 +28,11 @@ class DeviceSlot:
     sees_folder: bool
 
 
-def inspect_seat(marker: str) -> DeviceSlot:
+def inspect_slot(marker: str | None) -> DeviceSlot:
     host = ray.util.get_node_ip_address()
     names = [name for name, found in psutil.net_if_addrs().items() if any(entry.address == host for entry in found)]
-    return DeviceSlot(host, min(names, default=None), next(map(str, ray.get_gpu_ids()), None), Path(marker).exists())
+    gpu = next(map(str, ray.get_gpu_ids()), None)
+    return DeviceSlot(host, min(names, default=None), gpu, sees_folder=marker is None or Path(marker).exists())
 
 
 def _adopt(environment: Mapping[str, str], defaults: Mapping[str, str], import_path: list[str]) -> None:
@@ -40,7 +41,7 @@ def _adopt(environment: Mapping[str, str], defaults: Mapping[str, str], import_p
 
 
 class EngineActor:
-    """The server is a child process: vLLM would treat a Ray actor differently, and could not be ended as a whole."""
+    """A relay to an engine's server in a child process. Inside an actor, vLLM could not be ended as a whole."""
 
     def __init__(self, make_server: bytes, *settings: Any) -> None:
         _adopt(*settings)
@@ -51,6 +52,8 @@ class EngineActor:
 
 
 class WorkerActor:
+    """The process of a training worker."""
+
     def __init__(self, *settings: Any) -> None:
         _adopt(*settings)
         from rltrain.distributed.worker import Worker  # Loads torch, which reads those variables.

@@ -21,23 +21,30 @@ from rltrain.rpc.client import ProcessClient, RpcClient
 if TYPE_CHECKING:
     from rltrain.distributed.placement import Placement
 
+_gpus_taken: list[int] = []
+"""By each open `Cluster` on this process's private Ray."""
+
 
 class Cluster:
-    """Making one refuses a layout that does not fit, and starts nothing. Whatever it starts later, `stack` ends."""
+    """The devices of one run or session, and the means to start its workers and engines on them.
+
+    Making one refuses a layout that does not fit, and starts nothing. Whatever it starts later, `stack` ends.
+    Several may be open in one process, and close in any order.
+    """
 
     def __init__(self, config: Config, stack: ExitStack) -> None:
         self._trainer, self._timeout_s, self._stack = config.trainer, config.cluster.timeout_s, stack
         self._address = ray_runtime.named_address(config.cluster.address)
         self._placement: Placement | None = None
         if self._address:
-            stack.enter_context(ray_runtime.joined(self._address))
+            ray_runtime.hold(stack, self._address)
             from rltrain.distributed.placement import free_devices, has_gpus
 
             on_gpus = config.trainer.device == "cuda" or (config.trainer.device == "auto" and has_gpus())
         else:
             on_gpus = choose_device(config.trainer.device).type == "cuda"
         self.device: Literal["cpu", "cuda"] = "cuda" if on_gpus else "cpu"
-        self._unit = "GPU" if on_gpus else "CPU"
+        self._unit = "GPU" if on_gpus else "CPU" if self._address else ray_runtime.PROCESS_SLOT
         self.layout = layout = ProcessLayout.of(config, on_gpus)
         on_megatron = config.trainer.backend == "megatron" and layout.workers > 0
         if on_megatron:
@@ -49,27 +56,37 @@ class Cluster:
         self.uses_ray = bool(self._address) or not alone
         if self._address:
             free = free_devices(self._unit, layout.devices)
-            self._seating = assign_devices(layout, free, self._unit, f"the cluster at {self._address}")
+            self._plan = assign_devices(layout, free, self._unit, f"the cluster at {self._address}")
         elif on_gpus:
-            assign_devices(layout, {"here": torch.cuda.device_count()}, self._unit, "this machine")
+            self._check_gpus()
 
-    def reserve(self, marker: Path) -> None:
-        """`marker` is a file in the run's folder."""
+    def _check_gpus(self) -> None:
+        """A session without Ray shares the driver's GPU with whatever else is on it. Ray gives each GPU to one."""
+        taken = sum(_gpus_taken) if self.uses_ray else 0
+        where = f"this machine, where other open sessions hold {taken}," if taken else "this machine"
+        assign_devices(self.layout, {"here": torch.cuda.device_count() - taken}, "GPU", where)
+
+    def reserve(self, marker: Path | None = None) -> None:
+        """`marker` is a file in the run's folder, if there is one."""
         if not self.uses_ray:
             return
         devices = self.layout.devices
-        if not self._address:  # On a CPU, a layout may have more processes than the machine has cores.
-            self._stack.enter_context(ray_runtime.private(cpus=devices, gpus=devices if self.device == "cuda" else 0))
+        if not self._address:
+            if self.device == "cuda":
+                self._check_gpus()
+                _gpus_taken.append(devices)
+                self._stack.callback(_gpus_taken.remove, devices)
+            ray_runtime.hold(self._stack, None, cpus=devices, gpus=torch.cuda.device_count())
         from rltrain.distributed.placement import Placement, free_devices
 
         if not self._address:
-            self._seating = assign_devices(self.layout, free_devices(self._unit, devices), self._unit, "this machine")
-        self._placement = Placement(self._seating, self._unit, marker, self._timeout_s)
+            self._plan = assign_devices(self.layout, free_devices(self._unit, devices), self._unit, "this machine")
+        self._placement = Placement(self._plan, self._unit, marker, self._timeout_s)
         self._stack.callback(self._placement.close)
 
     def dtype(self, setting: str) -> torch.dtype:
         if self._placement and self._address and self.device == "cuda":  # The driver may have no GPU to ask.
-            return self._placement.on_seats(range(1), choose_dtype, setting, torch.device("cuda"))[0]
+            return self._placement.run_on(range(1), choose_dtype, setting, torch.device("cuda"))[0]
         return choose_dtype(setting, torch.device(self.device))
 
     def describe(self) -> str:
@@ -77,18 +94,18 @@ class Cluster:
             return "without Ray"
         if not self._address:
             return "on a private Ray"
-        nodes = len(set(self._seating.nodes))
+        nodes = len(set(self._plan.nodes))
         return f"on {nodes} node{'s' * (nodes > 1)} of the Ray cluster at {self._address}"
 
-    def build_models(self, roster: ModelSpecs, loss: str) -> dict[str, Any]:
+    def build_models(self, specs: ModelSpecs, loss: str) -> dict[str, Any]:
         count = self.layout.workers
         if not count or self._placement is None:
-            return roster.build(ShardGroup()) if count else {}
+            return specs.build(ShardGroup()) if count else {}
         from rltrain.distributed.workers import Workers
 
-        links = [self._placement.start_worker(rank, self._threads(count)) for rank in range(count)]
-        hosts = [self._placement.seats[index].host for index in self._seating.workers]
-        return Workers(links, hosts, self.device == "cuda", self._timeout_s).build(roster, self._trainer, loss)
+        clients = [self._placement.start_worker(rank, self._threads(count)) for rank in range(count)]
+        hosts = [self._placement.slots[index].host for index in self._plan.workers]
+        return Workers(clients, hosts, self.device == "cuda", self._timeout_s).build(specs, self._trainer, loss)
 
     def launcher(self, engine: str, make_server: bytes) -> Callable[[], RpcClient]:
         if self._placement is None:

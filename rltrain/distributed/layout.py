@@ -10,11 +10,13 @@ from rltrain.errors import InputError
 
 @dataclass(frozen=True)
 class ProcessLayout:
+    """How many training workers and which engines a run has, and whether they are colocated."""
+
     workers: int
     engines: dict[str, EngineGroupConfig]
     """Each engine's group, by the engine's name."""
     shares: bool
-    """Whether the workers take turns with the engines that they train. Frozen engines always have their own devices."""
+    """Whether the workers are colocated with the engines that they train. Frozen engines have their own devices."""
 
     @classmethod
     def of(cls, config: Config, on_gpus: bool) -> "ProcessLayout":
@@ -43,6 +45,8 @@ class ProcessLayout:
 
 @dataclass(frozen=True)
 class DevicePlan:
+    """Which devices a layout gets, and which of them go to each worker and engine."""
+
     nodes: list[str]
     """The node of each device that the run takes. The lists below are indices into this one."""
     workers: list[int]
@@ -70,13 +74,13 @@ def assign_devices(layout: ProcessLayout, free: Mapping[str, int], unit: str, wh
     for name, group in sorted(layout.engines.items(), key=lambda item: -item[1].tp):
         shares = layout.shares and not group.frozen
         # Engines with their own devices fill the nodes from the far end, to leave whole nodes to the workers.
-        if (seats := take(group.tp, list(left)[:: 1 if shares else -1])) is None:
+        if (devices := take(group.tp, list(left)[:: 1 if shares else -1])) is None:
             raise InputError(
                 f"Engine {name} needs {_count(group.tp, unit)} on one node, and no node of {where} has more than "
                 f"{max(left.values())} left for it. Lower its tp."
             )
-        engines[name] = seats
-        shared += seats if shares else []
+        engines[name] = devices
+        shared += devices if shares else []
     workers = shared[: layout.workers]
     while len(workers) < layout.workers:
         workers += take(1, list(left)) or []

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -18,6 +18,7 @@ import psutil
 
 from rltrain.distributed import watchdog
 from rltrain.errors import InputError, describe
+from rltrain.rpc.processes import descendants, kill_each
 from rltrain.runs.signals import deferring_signals
 
 log = logging.getLogger(__name__)
@@ -26,14 +27,20 @@ log = logging.getLogger(__name__)
 _ALWAYS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_metrics_collection": "false"}
+PROCESS_SLOT = "process"
+"""A resource that a private Ray has plenty of. It stands in for cores, which any number of processes may share."""
+_PROCESS_SLOTS = 4096
 _OBJECT_STORE_BYTES = 2**31
 _SHUTDOWN_S = 15.0
+
+_lock, _connection = threading.RLock(), ExitStack()
+_holders: list[str | None] = []
+"""For each `hold` that is not over: the address that it gave."""
 
 
 def named_address(setting: str | None) -> str | None:
     """The cluster to join, if any. `ray job submit` sets RAY_ADDRESS; a program may have called `ray.init` itself."""
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
-        current: str = ray.get_runtime_context().gcs_address
+    if not _holders and (current := _current_address()):
         if setting not in (None, "auto", current):
             raise InputError(f"cluster.address is {setting}, but this process has already joined {current}.")
         return current
@@ -43,11 +50,40 @@ def named_address(setting: str | None) -> str | None:
     return None if address in (None, "", "local") else address
 
 
+def hold(stack: ExitStack, address: str | None, cpus: int = 0, gpus: int = 0) -> None:
+    """Keeps this process on the cluster at `address`, or else on a private Ray, at least until `stack` closes.
+
+    A process has one Ray. So the first holder starts it, with these resources, and the last to close ends it.
+    """
+
+    def release(*error: Any) -> None:
+        with _lock:
+            _holders.remove(address)
+            if not _holders:
+                _connection.__exit__(*error)
+
+    with _lock:
+        if not _holders and address and _current_address():
+            return  # The program has called `ray.init`, and ends that itself.
+        if not _holders:
+            _connection.enter_context(_joined(address) if address else private(cpus, gpus))
+        elif address not in ((_holders[0], _current_address(), "auto") if _holders[0] else (None,)):
+            where = f"the cluster at {_holders[0]}" if _holders[0] else "a private Ray"
+            raise InputError(
+                f"cluster.address: another session of this process is on {where}, and a process can use only one Ray. "
+                "Give both the same cluster.address, or close the other first."
+            )
+        _holders.append(address)
+        stack.push(release)
+
+
+def _current_address() -> str | None:
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().gcs_address if ray and ray.is_initialized() else None
+
+
 @contextmanager
-def joined(address: str) -> Iterator[None]:
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
-        yield
-        return
+def _joined(address: str) -> Iterator[None]:
     on_loopback = address != "auto" and _reach(address)
     with _imported(on_loopback) as ray:
         try:
@@ -65,11 +101,11 @@ def joined(address: str) -> Iterator[None]:
 def private(cpus: int, gpus: int) -> Iterator[None]:
     """Ray runs whatever it is sent, so this one does not listen beyond this machine."""
     before = set(psutil.Process().children())
-    with _imported(on_loopback=True) as ray, patch.dict(os.environ, _PRIVATE), ExitStack() as stack:
+    with _imported(on_loopback=True) as ray, _variables(_PRIVATE), ExitStack() as stack:
         # In their own sessions, so that a signal to the driver's process group leaves them up for its last save.
         launch = partial(ray._private.services.ConsolePopen, start_new_session=True)
         memory = min(_OBJECT_STORE_BYTES, psutil.virtual_memory().available // 8)
-        resources = {"num_cpus": cpus, "num_gpus": gpus, "object_store_memory": memory}
+        sizes = {"num_cpus": cpus, "num_gpus": gpus, "object_store_memory": memory}
         with (
             deferring_signals(),
             patch("ray._private.services.ConsolePopen", launch),
@@ -79,7 +115,7 @@ def private(cpus: int, gpus: int) -> Iterator[None]:
             patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
         ):
             try:
-                _init(ray, address="local", include_dashboard=False, **resources)
+                _init(ray, address="local", include_dashboard=False, resources={PROCESS_SLOT: _PROCESS_SLOTS}, **sizes)
             finally:
                 roots = [child for child in psutil.Process().children() if child not in before]
                 command = [sys.executable, "-P", watchdog.__file__, *(str(p.pid) for p in _families(roots))]
@@ -94,7 +130,7 @@ def _shut_down(ray: Any, roots: list[psutil.Process], error: BaseException | Non
     def give_up() -> None:
         # Ray ends a driver whose node dies, so this may be the last word.
         log.warning(f"Ray is stuck, and is being killed. {error or ''}".rstrip())
-        _kill(processes)
+        kill_each(processes)
 
     deadline = threading.Timer(_SHUTDOWN_S, give_up)
     deadline.start()
@@ -102,21 +138,11 @@ def _shut_down(ray: Any, roots: list[psutil.Process], error: BaseException | Non
         ray.shutdown()
     finally:
         deadline.cancel()
-        _kill(processes)  # Its workers would take a few more seconds to notice that it has gone.
+        kill_each(processes)  # Its workers would take a few more seconds to notice that it has gone.
 
 
 def _families(roots: list[psutil.Process]) -> list[psutil.Process]:
-    found = list(roots)
-    for root in roots:
-        with suppress(psutil.Error):
-            found += root.children(recursive=True)
-    return found
-
-
-def _kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
+    return [*roots, *(process for root in roots if root.is_running() for process in descendants(root.pid))]
 
 
 def _reach(address: str) -> bool:
@@ -143,11 +169,26 @@ def _imported(on_loopback: bool) -> Iterator[Any]:
         from ray._private import ray_constants
 
         # Ray's own processes read the variables. This one has read them on import.
-        stack.enter_context(patch.dict(os.environ, _ALWAYS | (_LOOPBACK if on_loopback else {})))
+        stack.enter_context(_variables(_ALWAYS | (_LOOPBACK if on_loopback else {})))
+        # `ray.init` points this at Ray's debugger, for good.
+        stack.enter_context(_variables({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}))
         stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         if on_loopback:
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         yield ray
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Unlike `patch.dict`, this leaves alone the environment variables that the program sets meanwhile."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _init(ray: Any, **settings: Any) -> None:

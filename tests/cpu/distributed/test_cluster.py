@@ -156,13 +156,13 @@ def test_each_process_is_shown_its_own_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     engines = {"a/0": EngineGroupConfig(name="a", tp=2), "b/0": EngineGroupConfig(name="b", frozen=True)}
     with ray_runtime.private(cpus=1, gpus=3):
-        seating = assign_devices(ProcessLayout(2, engines, shares=True), free_devices("GPU", 3), "GPU", "here")
+        plan = assign_devices(ProcessLayout(2, engines, shares=True), free_devices("GPU", 3), "GPU", "here")
         with pytest.raises(InputError, match=r"run\.dir: node 127\.0\.0\.1 cannot see"):
-            Placement(seating, "GPU", tmp_path / "elsewhere", 60)
-        placement = Placement(seating, "GPU", tmp_path, 60)
-        links = [placement.start_engine(name, cloudpickle.dumps(Reporter), None) for name in engines]
-        shared, own = (link.call("gpus").result(60).split(",") for link in links)
-        workers = [placement.on_seats(range(i, i + 1), os.getenv, "CUDA_VISIBLE_DEVICES")[0] for i in seating.workers]
+            Placement(plan, "GPU", tmp_path / "elsewhere", 60)
+        placement = Placement(plan, "GPU", tmp_path, 60)
+        clients = [placement.start_engine(name, cloudpickle.dumps(Reporter), None) for name in engines]
+        shared, own = (client.call("gpus").result(60).split(",") for client in clients)
+        workers = [placement.run_on(range(i, i + 1), os.getenv, "CUDA_VISIBLE_DEVICES")[0] for i in plan.workers]
     assert shared == workers and sorted(shared + own) == ["4", "5", "6"]
 
 
