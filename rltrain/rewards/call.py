@@ -11,7 +11,7 @@ from rltrain.compat.rewards import TrainerState
 
 
 class RunProgress(NamedTuple):
-    """Where a run stands when an episode is played. The defaults are for where nothing trains."""
+    """Where a run stands when an episode begins. The defaults are for where nothing trains."""
 
     total_steps: int = 1
     steps_per_epoch: float = 1.0

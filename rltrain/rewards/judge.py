@@ -18,7 +18,7 @@ from rltrain.config.schema.judge import JudgeConfig
 from rltrain.errors import InputError, describe
 from rltrain.rewards.call import RewardCall
 from rltrain.rewards.judge_client import BadRequestError, JudgeClient, JudgeError
-from rltrain.rewards.worker import Outcome
+from rltrain.rewards.outcome import RewardOutcome
 from rltrain.types import Failure
 
 _TASK = "<task>\n{prompt}\n</task>\n\n<response>\n{response}\n</response>\n\n"
@@ -44,17 +44,17 @@ class Judge:
         self._thread = threading.Thread(target=self._loop.run_forever, name="reward-judge", daemon=True)
         self._thread.start()
 
-    async def score(self, calls: Sequence[RewardCall]) -> list[Outcome]:
+    async def score(self, calls: Sequence[RewardCall]) -> list[RewardOutcome]:
         [call] = calls
         return [await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._mark(call), self._loop))]
 
-    async def _mark(self, call: RewardCall) -> Outcome:
+    async def _mark(self, call: RewardCall) -> RewardOutcome:
         try:
             async with self._slots:
                 reply = await self._client.ask(self._render_question(call))
-            return Outcome(_read_mark(reply, self._config.scale))
+            return RewardOutcome(_read_mark(reply, self._config.scale))
         except TimeoutError:
-            return Outcome(failure=Failure.TIMEOUT, detail=f"the judge gave no mark within {self._timeout_s:g} s")
+            return RewardOutcome(failure=Failure.TIMEOUT, detail=f"the judge gave no mark within {self._timeout_s:g} s")
         except JudgeError as error:
             problem, words = error.args
             # A server that refuses a key may repeat it.
@@ -62,7 +62,7 @@ class Judge:
             words = " ".join((words.replace(secret, "***") if secret else words).split())
             shown = words if len(words) <= 200 else f"{words[:100]} ... {words[-100:]}"
             refused = isinstance(error, BadRequestError)
-            return Outcome(failure=Failure.ERROR, detail=f"{problem}: {shown}", refused=refused)
+            return RewardOutcome(failure=Failure.ERROR, detail=f"{problem}: {shown}", refused=refused)
 
     def _render_question(self, call: RewardCall) -> str:
         task = call.task

@@ -9,8 +9,10 @@ from functools import partial
 
 from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
+from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rewards.process import RewardProcess, SharedRewardProcess
-from rltrain.rewards.worker import ModelSource, Outcome, RewardWorker, Source
+from rltrain.rewards.sources import ModelSource, RewardSource
+from rltrain.rewards.worker import RewardWorker
 from rltrain.rpc.startup import pack_startup
 
 # For a worker's imports and a model's download, which do not count against a call's deadline.
@@ -25,7 +27,7 @@ class WorkerPool:
     A call that has a worker to itself holds one of `slots`, which several pools may share.
     """
 
-    def __init__(self, source: Source, timeout_s: float, workers: int, slots: threading.Semaphore) -> None:
+    def __init__(self, source: RewardSource, timeout_s: float, workers: int, slots: threading.Semaphore) -> None:
         self._timeout_s, self._slots, self._closed = timeout_s, slots, threading.Event()
         self.is_model = isinstance(source, ModelSource)
         start_timeout_s = _MODEL_START_TIMEOUT_S if self.is_model else _START_TIMEOUT_S
@@ -52,7 +54,7 @@ class WorkerPool:
         for worker in self._workers:
             self._idle.put(worker)
 
-    async def score(self, calls: Sequence[RewardCall]) -> list[Outcome]:
+    async def score(self, calls: Sequence[RewardCall]) -> list[RewardOutcome]:
         """One call, or those of a group if it is `per_group`."""
         if self._is_async:
             sent = await asyncio.wrap_future(self._sender.submit(self._send, calls))
@@ -61,7 +63,7 @@ class WorkerPool:
             # Some call crashed or blocked the shared process. Running each alone shows which.
         return await asyncio.wrap_future(self._threads.submit(self._call, calls))
 
-    def _send(self, calls: Sequence[RewardCall]) -> Future[list[Outcome] | None] | None:
+    def _send(self, calls: Sequence[RewardCall]) -> Future[list[RewardOutcome] | None] | None:
         if sent := self._shared[-1].send(calls):
             return sent
         self._starting = self._new_worker()
@@ -73,7 +75,7 @@ class WorkerPool:
         self._shared = [*alive, SharedRewardProcess(self._starting, self._timeout_s)]
         return self._shared[-1].send(calls)
 
-    def _call(self, calls: Sequence[RewardCall]) -> list[Outcome]:
+    def _call(self, calls: Sequence[RewardCall]) -> list[RewardOutcome]:
         worker = self._idle.get()
         try:
             with self._slots:

@@ -8,7 +8,8 @@ from typing import Any
 
 from rltrain.errors import InputError, LostError
 from rltrain.rewards.call import RewardCall
-from rltrain.rewards.worker import Outcome, Traits, failed
+from rltrain.rewards.outcome import RewardOutcome
+from rltrain.rewards.worker import Traits, failed
 from rltrain.rpc.client import ProcessClient, pending
 from rltrain.types import Failure
 
@@ -28,11 +29,11 @@ class RewardProcess:
             raise InputError(f"The reward did not load: {error}.") from None
         return traits
 
-    def score(self, calls: Sequence[RewardCall], timeout_s: float) -> list[Outcome]:
+    def score(self, calls: Sequence[RewardCall], timeout_s: float) -> list[RewardOutcome]:
         try:
             if self.client is None:
                 self.start()
-            outcomes: list[Outcome] = self._call(timeout_s, "score", calls, timeout_s)
+            outcomes: list[RewardOutcome] = self._call(timeout_s, "score", calls, timeout_s)
         except TimeoutError as error:
             return failed(calls, Failure.TIMEOUT, str(error))
         except (InputError, LostError) as error:
@@ -70,7 +71,7 @@ class SharedRewardProcess:
         self._watching = self.client.call("watch_loop", timeout_s)
         self._watching.add_done_callback(lambda _: self.client.kill())
 
-    def send(self, calls: Sequence[RewardCall]) -> Future[list[Outcome] | None] | None:
+    def send(self, calls: Sequence[RewardCall]) -> Future[list[RewardOutcome] | None] | None:
         """None if it takes no more. The result is None if the calls were lost, perhaps through another's fault."""
         with self._lock:
             if self._is_retired or self._watching.done():
@@ -80,7 +81,7 @@ class SharedRewardProcess:
         reply.add_done_callback(partial(self._finish, result := pending()))
         return result
 
-    def _finish(self, result: Future[list[Outcome] | None], reply: Future[list[Outcome] | None]) -> None:
+    def _finish(self, result: Future[list[RewardOutcome] | None], reply: Future[list[RewardOutcome] | None]) -> None:
         outcomes = None if reply.exception() else reply.result()
         with self._lock:
             self._running -= 1

@@ -1,4 +1,4 @@
-"""A run's reward: which scorers an answer goes to, and how their scores add up. Loads no torch."""
+"""A run's reward: which scorers a response goes to, and how their scores add up. Loads no torch."""
 
 import asyncio
 import threading
@@ -10,25 +10,30 @@ from rltrain.config.schema.reward import LENGTH_PENALTY, RewardConfig, RewardTer
 from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
 from rltrain.rewards.judge import Judge
+from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rewards.pool import WorkerPool
-from rltrain.rewards.worker import EnvSource, FunctionSource, ModelSource, Outcome, Source
+from rltrain.rewards.sources import EnvSource, FunctionSource, ModelSource, RewardSource
 from rltrain.types import Failure
 from rltrain.user_code.env_instances import EnvSpec
 
 
 @dataclass(frozen=True)
 class RewardPlan:
+    """What a run's data and environments offer to its reward."""
+
     envs: dict[str, EnvSpec]
     """By the key that a `RewardCall` gives."""
     columns: frozenset[str]
     """Those that every row has."""
     has_answers: bool
     scored_in_episodes: frozenset[str] = frozenset()
-    """The environments that score where the episode was played, and so need no workers here."""
+    """The environments that score where the episode ran, and so need no workers here."""
 
 
 @dataclass(frozen=True)
 class _Term:
+    """One addend of the reward."""
+
     scorer: WorkerPool | Judge | None
     """None: the environment of each call."""
     name: str | None = None
@@ -44,7 +49,7 @@ class _Term:
         """A judge or a reward model, whose failure is the response's fault only if it has refused the response."""
         return isinstance(self.scorer, Judge) or (self.scorer is not None and self.scorer.is_model)
 
-    async def score_group(self, calls: Sequence[RewardCall]) -> list[Outcome]:
+    async def score_group(self, calls: Sequence[RewardCall]) -> list[RewardOutcome]:
         """One response can make a function raise for its whole group. Trying each alone shows which did."""
         assert self.scorer
         outcomes = await self.scorer.score(calls)
@@ -59,13 +64,16 @@ class _Term:
 
 
 class Rewards:
-    """Refuses at once what cannot load. Any thread's event loop may call `score` and `finish`."""
+    """A run's reward: its terms, their workers and the length penalty. Making one refuses what cannot load.
+
+    Any thread's event loop may call `score` and `finish`.
+    """
 
     def __init__(self, plan: RewardPlan, config: RewardConfig, max_new_tokens: int) -> None:
         self._plan, self._config = plan, config
         self._full_tokens = config.length_penalty.full_tokens or max_new_tokens
         self._slots = threading.Semaphore(config.workers)
-        self._pools: list[tuple[Source, WorkerPool]] = []
+        self._pools: list[tuple[RewardSource, WorkerPool]] = []
         self._judges: list[Judge] = []
         try:
             self._terms = [_Term(self._scorer(term), term.name, term.weight) for term in config.terms]
@@ -103,7 +111,7 @@ class Rewards:
     def _function(self, key: str, name: str, args: dict[str, Any]) -> WorkerPool:
         return self._pool(FunctionSource(key, name, args, self._plan.columns, self._plan.has_answers))
 
-    def _pool(self, source: Source) -> WorkerPool:
+    def _pool(self, source: RewardSource) -> WorkerPool:
         for known, pool in self._pools:
             if known == source:
                 return pool
@@ -117,25 +125,25 @@ class Rewards:
     def _alone(self, call: RewardCall) -> bool:
         return call.env is not None and self._plan.envs[call.env].alone
 
-    async def score(self, call: RewardCall, env_score: Outcome | None = None) -> Outcome:
-        """The sum of the terms that need only this answer. `finish` adds the rest.
+    async def score(self, call: RewardCall, env_score: RewardOutcome | None = None) -> RewardOutcome:
+        """The sum of the terms that need only this response. `finish` adds the rest.
 
         `env_score` is given for an environment that has scored in the episode's own worker.
         """
 
-        async def score_term(term: _Term) -> Outcome:
+        async def score_term(term: _Term) -> RewardOutcome:
             scorer = term.scorer or self._envs.get(call.env or "")
             if scorer is None:
-                return env_score or Outcome(None if term.name or call.env else 0.0)
+                return env_score or RewardOutcome(None if term.name or call.env else 0.0)
             return (await scorer.score([call]))[0]
 
         terms = [_Term(None)] if self._alone(call) else [term for term in self._terms if not term.per_group]
-        total = Outcome()
+        total = RewardOutcome()
         for term, outcome in zip(terms, await asyncio.gather(*map(score_term, terms)), strict=True):
             total = _add(total, term, outcome)
         return total
 
-    async def finish(self, calls: Sequence[RewardCall], outcomes: Sequence[Outcome]) -> list[Outcome]:
+    async def finish(self, calls: Sequence[RewardCall], outcomes: Sequence[RewardOutcome]) -> list[RewardOutcome]:
         """Adds the terms that take a whole group, and the length penalty, to the outcomes of one group."""
         totals, terms = list(outcomes), [term for term in self._terms if term.per_group]
         places = [i for i, total in enumerate(totals) if not (total.final or total.failure or self._alone(calls[i]))]
@@ -147,12 +155,13 @@ class Rewards:
                     totals[i] = _add(totals[i], term, outcome)
         return [self._penalise(total, call.tokens) for call, total in zip(calls, totals, strict=True)]
 
-    def _penalise(self, outcome: Outcome, tokens: int | None) -> Outcome:
+    def _penalise(self, outcome: RewardOutcome, tokens: int | None) -> RewardOutcome:
         """DAPO's soft overlong punishment (Yu et al., 2025): 0 up to `free_tokens`, then a line down to -coef."""
         free, coef = self._config.length_penalty.free_tokens, self._config.length_penalty.coef
         if free is None or tokens is None or outcome.score is None:
             return outcome
-        penalty = coef * max(min(free - tokens, 0) / (self._full_tokens - free), -1.0)
+        share = min(free - tokens, 0) / (self._full_tokens - free)
+        penalty = coef * max(share, -1.0)
         parts = {f"own_{name}" if name == LENGTH_PENALTY else name: value for name, value in outcome.parts.items()}
         return replace(outcome, score=outcome.score + penalty, parts={**parts, LENGTH_PENALTY: penalty})
 
@@ -165,7 +174,7 @@ class Rewards:
             judge.close()
 
 
-def _add(total: Outcome, term: _Term, outcome: Outcome) -> Outcome:
+def _add(total: RewardOutcome, term: _Term, outcome: RewardOutcome) -> RewardOutcome:
     if term.name is None:
         return outcome
     detail = f'the term "{term.name}": {outcome.detail}'
@@ -174,7 +183,7 @@ def _add(total: Outcome, term: _Term, outcome: Outcome) -> Outcome:
         return replace(total, detail=total.detail or detail)
     # One term's outage does not excuse what the response did to another.
     if outcome.failure and (not total.failure or (total.excused and not excused)):
-        return Outcome(failure=outcome.failure, detail=detail, excused=excused)
+        return RewardOutcome(failure=outcome.failure, detail=detail, excused=excused)
     if total.failure:
         return total
     # A term's name has no slash, so no two parts can meet.

@@ -10,7 +10,7 @@ from rltrain.data.order import derive_seed
 from rltrain.data.prompts import TokenizedPrompt
 from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
-from rltrain.rewards.worker import Outcome
+from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rollout.endpoint import Endpoint, most_agents
 from rltrain.rollout.episode_pool import RECOVERY_WORKERS, EpisodePool
 from rltrain.rollout.episode_spec import EpisodeSpec
@@ -33,12 +33,12 @@ _SILENCE_MARGIN_S = 10.0
 class Ending:
     policy: Policy
     """That of the last attempt."""
-    result: str | Outcome | None = None
+    result: str | RewardOutcome | None = None
     """What the rollout function returned."""
-    failure: Outcome | None = None
+    failure: RewardOutcome | None = None
     timed_out: bool = False
     counts: dict[str, float] = field(default_factory=dict)
-    env_score: Outcome | None = None
+    env_score: RewardOutcome | None = None
     """By the environment that the episode was played on."""
 
 
@@ -157,12 +157,12 @@ class Agent:
 
     async def _call_function(
         self, episode: RemoteEpisode, policy: Policy, prompt: TokenizedPrompt, seed: int
-    ) -> str | Outcome | None:
+    ) -> str | RewardOutcome | None:
         requests = FunctionRequests(episode, policy)
         try:
             with ExitStack() as stack:
                 base_url = stack.enter_context(self._endpoint.serving(policy)) if self._endpoint else None
-                result: str | Outcome | None = await episode.call(
+                result: str | RewardOutcome | None = await episode.call(
                     "call_function",
                     (prompt.messages, seed, base_url),
                     self.config.idle_limit_s,
@@ -189,11 +189,11 @@ class Agent:
             raise WorkerLostError("other episodes changed its environment")
 
 
-def _failure(error: Exception) -> Outcome:
+def _failure(error: Exception) -> RewardOutcome:
     if isinstance(error, EpisodeCodeError):
-        return Outcome(failure=Failure.ERROR, detail=str(error), excused=error.excused)
+        return RewardOutcome(failure=Failure.ERROR, detail=str(error), excused=error.excused)
     if isinstance(error, OverdueError):
-        return Outcome(failure=Failure.TIMEOUT, detail=str(error))
+        return RewardOutcome(failure=Failure.TIMEOUT, detail=str(error))
     if isinstance(error, CrashError | WorkerLostError):
-        return Outcome(failure=Failure.ERROR, detail=str(error), excused=True)
-    return Outcome(failure=Failure.ERROR, detail=locate(error))
+        return RewardOutcome(failure=Failure.ERROR, detail=str(error), excused=True)
+    return RewardOutcome(failure=Failure.ERROR, detail=locate(error))

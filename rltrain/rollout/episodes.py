@@ -11,8 +11,8 @@ from rltrain.data.prompts import TokenizedPrompt
 from rltrain.engines.protocol import Engine
 from rltrain.models.chat import Chat
 from rltrain.rewards.call import RewardCall, RunProgress
+from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rewards.scoring import Rewards
-from rltrain.rewards.worker import Outcome
 from rltrain.rollout.agent import Agent, Ending
 from rltrain.rollout.event_loop import Tick, gather, run_all
 from rltrain.rollout.policy import Limits, Policy
@@ -29,7 +29,7 @@ class _Finished:
 
     trajectory: Trajectory
     call: RewardCall
-    outcome: Outcome
+    outcome: RewardOutcome
     scored: bool
     """Whether the reward looked at it, so that the group's terms should too."""
 
@@ -115,7 +115,7 @@ class EpisodeRunner:
             response, task, seed, prompt.env, tokens, ids, start, policy.stop_reason.cut_off, self.progress
         )
 
-    def _preset_outcome(self, ending: Ending) -> Outcome | None:
+    def _preset_outcome(self, ending: Ending) -> RewardOutcome | None:
         """The outcome of an episode that is not for the reward to score."""
         if ending.failure:
             return replace(ending.failure, detail=_DURING_EPISODE + ending.failure.detail)
@@ -123,8 +123,8 @@ class EpisodeRunner:
         # In an evaluation, leaving out the responses that ran on would flatter the model.
         is_scored = on_truncated == "score" or (self.evaluating and on_truncated == "drop")
         if ending.policy.stop_reason.cut_off and not is_scored:
-            return Outcome(_fixed_reward(on_truncated))
-        return ending.result if isinstance(ending.result, Outcome) and not self.env_alone else None
+            return RewardOutcome(_fixed_reward(on_truncated))
+        return ending.result if isinstance(ending.result, RewardOutcome) and not self.env_alone else None
 
     async def _without_response(
         self, prompt: TokenizedPrompt, group: int, sampling: Sampling, end: Ending, call: RewardCall
@@ -133,11 +133,13 @@ class EpisodeRunner:
         given, images = prompt.token_ids.tolist(), self.chat.render(prompt.messages).images
         request = Request(given, replace(sampling, max_new_tokens=1), group, call.seed, images=images)
         segment = (await self.engine.generate(request)).segment(given, images)
-        late = Outcome(failure=Failure.TIMEOUT, detail="agent.timeout_s passed before any response")
-        cause = end.failure or (late if end.timed_out else Outcome(failure=Failure.ERROR, detail="nothing was sampled"))
+        late = RewardOutcome(failure=Failure.TIMEOUT, detail="agent.timeout_s passed before any response")
+        cause = end.failure or (
+            late if end.timed_out else RewardOutcome(failure=Failure.ERROR, detail="nothing was sampled")
+        )
         failure, detail = cause.failure, cause.detail
         trajectory = Trajectory([segment], None, StopReason.STOP, group, prompt.row, failure)
-        return _Finished(trajectory, call, Outcome(detail=_DURING_EPISODE + detail), False)
+        return _Finished(trajectory, call, RewardOutcome(detail=_DURING_EPISODE + detail), False)
 
     def _set_reward(self, finished: _Finished, worst: float) -> None:
         """An evaluation leaves a failure without a reward, and makes up for it over its whole set."""

@@ -12,7 +12,7 @@ from rlgym.text import tools
 from rlgym.text.env import Message
 from rlgym.text.tools.calls import ToolCall, choose_format
 from rltrain.rewards.function import read_score
-from rltrain.rewards.worker import Outcome
+from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rollout.episode_spec import EpisodePlan, RolloutFunction, tool_sources
 from rltrain.rollout.remote_policy import Ask, Policy, Tools
 from rltrain.rollout.toolbox import Toolbox, show_error, show_result, with_row_tools
@@ -107,14 +107,14 @@ class HostedEpisode:
             return None
         return {"role": "user", **(said if isinstance(said, dict) else {"content": str(said)})}
 
-    async def score(self, run: Run, response: str, transcript: list[Message], seed: int) -> Outcome:
+    async def score(self, run: Run, response: str, transcript: list[Message], seed: int) -> RewardOutcome:
         def score() -> Any:
             assert self.task
             seed_generators(seed)
             return self._env.score(response, replace(self.task, transcript=transcript))
 
         # Graders such as math-verify set alarms, which only the main thread may.
-        return Outcome(*read_score(await run(score, inspect.iscoroutinefunction(self._env.score), on_main=True)))
+        return RewardOutcome(*read_score(await run(score, inspect.iscoroutinefunction(self._env.score), on_main=True)))
 
     async def was_disturbed(self, run: Run) -> bool:
         assert self.key and self.instance
@@ -122,7 +122,7 @@ class HostedEpisode:
 
     async def call_function(
         self, run: Run, ask: Ask, messages: list[Message], seed: int, base_url: str | None
-    ) -> str | Outcome | None:
+    ) -> str | RewardOutcome | None:
         """What the rollout function returned: a response to score, or a reward."""
         function, task = self.code.function, self.task
         assert function and task and self.toolbox
@@ -133,6 +133,6 @@ class HostedEpisode:
         if result is None or isinstance(result, str):
             return None if result is None else str(result)
         try:
-            return Outcome(*read_score(result), final=True)
+            return RewardOutcome(*read_score(result), final=True)
         except ValueError as error:
-            return Outcome(failure=Failure.ERROR, detail=f"rollout.function: {error}")
+            return RewardOutcome(failure=Failure.ERROR, detail=f"rollout.function: {error}")

@@ -18,6 +18,8 @@ _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: 
 
 
 class Command:
+    """A verl command line under translation. Each key ends up translated, not needed or refused."""
+
     def __init__(self, arguments: Sequence[str]) -> None:
         self.settings: dict[str, Any] = {}
         """Ours, by dotted key."""

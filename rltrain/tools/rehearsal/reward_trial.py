@@ -10,8 +10,8 @@ from rltrain.config.schema.reward import RewardConfig
 from rltrain.data.prompts import Prompt
 from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
+from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rewards.scoring import Rewards
-from rltrain.rewards.worker import Outcome
 from rltrain.types import Failure
 
 _ROWS = 8
@@ -50,7 +50,7 @@ def _call(row: Prompt, response: str) -> RewardCall:
     return RewardCall(response, replace(row.task, transcript=transcript), seed=0, env=row.env)
 
 
-def _refuse_failure(outcome: Outcome, config: RewardConfig, where: str) -> None:
+def _refuse_failure(outcome: RewardOutcome, config: RewardConfig, where: str) -> None:
     culprit = config.function or ("that term" if config.terms else "the environment")
     failed = f"The reward failed on {where}: {outcome.detail.rstrip('.')}."
     if outcome.excused:

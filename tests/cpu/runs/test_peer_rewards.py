@@ -12,7 +12,7 @@ from reward_code import make_rewards, play
 import rlgym
 from rltrain.errors import InputError
 from rltrain.rewards.call import RewardCall
-from rltrain.rewards.worker import FunctionSource
+from rltrain.rewards.sources import FunctionSource
 
 TRL = """
 def text(prompts, completions, completion_ids, level, log_metric, log_extra, **kwargs):

@@ -22,8 +22,8 @@ from rltrain.config.load import load_config
 from rltrain.config.schema import Config
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.rewards.call import RewardCall
+from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rewards.scoring import EnvSpec
-from rltrain.rewards.worker import Outcome
 
 ROOT = Path(__file__).parents[3]
 
@@ -54,8 +54,8 @@ def test_terms_add_up_by_weight_and_each_is_logged_before_weighting():
             "[1 / 0, 4]",  # The group's function would raise for all if it were given this one.
             "[3, 'four']",
         )
-    assert full == Outcome(4, {"a": 3, "a/x": 1, "a/b": 7, "b": 4, "b/x": 2})
-    assert (first, second, neither) == (Outcome(6, {"a": 3}), Outcome(-2, {"b": 4}), Outcome(None))
+    assert full == RewardOutcome(4, {"a": 3, "a/x": 1, "a/b": 7, "b": 4, "b/x": 2})
+    assert (first, second, neither) == (RewardOutcome(6, {"a": 3}), RewardOutcome(-2, {"b": 4}), RewardOutcome(None))
     assert (broken.score, broken.failure, late.score, late.failure) == (None, "error", None, "error")
     assert broken.detail.startswith('the term "a": ZeroDivisionError') and late.detail.startswith('the term "b"')
 
@@ -71,7 +71,7 @@ def test_each_row_gets_its_own_environment_and_one_that_is_alone_ignores_the_ter
 
 def test_with_nothing_to_score_the_reward_is_zero_and_a_term_for_the_environment_is_refused():
     with make_rewards() as rewards:
-        assert play(rewards, "x") == [Outcome(0.0)]
+        assert play(rewards, "x") == [RewardOutcome(0.0)]
     with pytest.raises(InputError, match=r"reward.terms\[task\].*no environment"):
         make_rewards({"held_out": worth(5, alone=True)}, terms=[{"name": "task"}])
 
@@ -88,15 +88,15 @@ def test_a_term_that_cannot_load_is_named_and_leaves_no_process():
 def test_a_function_can_read_the_transcript():
     said = [*TASK.messages, *({"role": role, "content": role} for role in ("assistant", "tool", "assistant"))]
     with make_rewards(function=named(code.spoken)) as rewards:
-        assert play(rewards, "xy", task=replace(TASK, transcript=said)) == [Outcome(4, {"last": 9})]
-        assert play(rewards, "xy") == [Outcome(2, {"last": 2})]
+        assert play(rewards, "xy", task=replace(TASK, transcript=said)) == [RewardOutcome(4, {"last": 9})]
+        assert play(rewards, "xy") == [RewardOutcome(2, {"last": 2})]
 
 
 def test_a_function_of_the_group_scores_all_but_what_a_rollout_function_scored():
     with make_rewards(function=named(code.votes), length_penalty={"free_tokens": 10}) as rewards:
         assert [outcome.score for outcome in play(rewards, "x", "y", "x")] == [6, 3, 6]
         calls = [RewardCall("x", TASK, 0, tokens=15)] * 2
-        given = [asyncio.run(rewards.score(calls[0])), Outcome(100, final=True)]
+        given = [asyncio.run(rewards.score(calls[0])), RewardOutcome(100, final=True)]
         assert [outcome.score for outcome in asyncio.run(rewards.finish(calls, given))] == [2.5, 99.5]
         assert asyncio.run(rewards.finish([], [])) == []
 
@@ -118,11 +118,11 @@ def test_a_function_of_the_group_must_return_a_score_for_each_response():
 def test_the_length_penalty_is_dapos_and_is_left_out_of_evaluation(penalty, expected):
     with make_rewards(length_penalty=penalty) as rewards:
         for tokens, value in expected.items():
-            assert play(rewards, "x", tokens=tokens) == [Outcome(value, {"length_penalty": value})]
-        assert play(rewards, "x", tokens=None) == [Outcome(0.0)]
-        given = [Outcome(None), Outcome(3, {"length_penalty": 7})]
+            assert play(rewards, "x", tokens=tokens) == [RewardOutcome(value, {"length_penalty": value})]
+        assert play(rewards, "x", tokens=None) == [RewardOutcome(0.0)]
+        given = [RewardOutcome(None), RewardOutcome(3, {"length_penalty": 7})]
         unscored, clash = asyncio.run(rewards.finish([RewardCall("x", TASK, 0, tokens=20)] * 2, given))
-    assert (unscored, clash) == (Outcome(None), Outcome(2, {"own_length_penalty": 7, "length_penalty": -1}))
+    assert (unscored, clash) == (RewardOutcome(None), RewardOutcome(2, {"own_length_penalty": 7, "length_penalty": -1}))
 
 
 def test_256_async_calls_from_several_loops_overlap_in_one_process():
