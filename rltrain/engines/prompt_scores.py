@@ -12,9 +12,8 @@ from rltrain.types import Request, Segment
 
 def score_prompts(network: Network, requests: Sequence[Request]) -> tuple[list[Tensor], Tensor | None]:
     """From each prompt's second token on. Where the head can be applied apart, also the next token's logits."""
-    reserved = network.sight.vision.reserved_ids if network.sight else frozenset()
-    segments = [_as_response(request, reserved) for request in requests]
-    if not (network.tuned or network.sight):  # All logits are made at once, so one prompt at a time.
+    segments = [_as_response(request, network.reserved_ids) for request in requests]
+    if not (network.packed or network.vision_encoder):  # All logits are made at once, so one prompt at a time.
         return [network.logprobs([segment], 1.0)[0][:-1] for segment in segments], None
     hidden, head = network.hidden(segments), network.model.get_output_embeddings()
     targets = network.tensor([token for request in requests for token in [*request.token_ids[1:], 0]])

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from rltrain.engines.decode_batch import DecodeBatch, SequenceState
+from rltrain.models.capabilities import choose_decoder
 from rltrain.models.cpu_tuning import tile_linear_layers
 from rltrain.models.network import Network
-from rltrain.models.paths import choose_decoder
 from rltrain.types import Completion, Request, Sampling
 
 _CPU_CACHE_BYTES = 2**31
@@ -37,7 +37,7 @@ class TorchEngine:
         self.network, self._decode = network, decode
         self._cache_tokens = cache_tokens
         self._decoder = choose_decoder(network)
-        if network.tuned:
+        if network.packed:
             tile_linear_layers(network.model)
         self.version = 0
         self._waiting: list[SequenceState] = []

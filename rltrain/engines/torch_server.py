@@ -8,13 +8,13 @@ import torch
 from rltrain.engines.server import EngineServer, ServerSpec
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
+from rltrain.models.capabilities import choose_forward, watch_routers
 from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.cpu_tuning import keep_freed_memory
-from rltrain.models.experts import place_of
+from rltrain.models.experts import slice_of
 from rltrain.models.loading import inspect_model, load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.on_policy import deterministic_kernels, use_fp32_head
-from rltrain.models.paths import choose_path, watch_routers
 from rltrain.types import Completion, Request
 from rltrain.weight_sync.buckets import WeightBucket
 from rltrain.weight_sync.checksums import Checksums, checksum
@@ -38,7 +38,7 @@ class TorchServer(EngineServer):
         network = load_network(config.path, config, self._device, self._dtype)
         if config.lora.rank:
             add_lora(network, config.lora, seed=0)
-        choose_path(network, config.model_copy(update={"flash_attn": False}), "engine")
+        choose_forward(network, config.model_copy(update={"flash_attn": False}), "engine")
         if spec.routing_replay:
             watch_routers(network)
         if spec.on_policy and self._dtype != torch.float32:
@@ -62,7 +62,7 @@ class TorchServer(EngineServer):
 
     async def receive(self, bucket: WeightBucket) -> None:
         for name, tensor in bucket.open(0, self._device):
-            if (within := place_of(name)) and within.fused in self._parameters:
+            if (within := slice_of(name)) and within.fused in self._parameters:
                 self._parameters[name] = self._parameters[within.fused][within.expert].chunk(within.parts)[within.part]
             if name not in self._parameters or self._parameters[name].shape != tensor.shape:
                 raise InputError(f"The engine's model {self._spec.model.path} has no place for the policy's {name}.")
@@ -77,7 +77,7 @@ class TorchServer(EngineServer):
         return [name for name, sent in checksums.items() if held.get(name) != sent]
 
     async def sleep(self) -> None:
-        self._offload.park(tensor for tensor in self._parameters.values() if tensor.is_cuda)
+        self._offload.offload(tensor for tensor in self._parameters.values() if tensor.is_cuda)
 
     async def wake(self) -> None:
         self._offload.restore()

@@ -16,7 +16,7 @@ from rltrain.models.architecture import is_tied
 from rltrain.models.downloads import quiet_transformers
 from rltrain.models.files import weights_checksum
 from rltrain.models.network import Network
-from rltrain.models.probe import Probe
+from rltrain.models.probe import ProbeBatch
 
 PREFIX = "base_model.model."
 """Of every tensor's name in an adapter's file."""
@@ -93,7 +93,7 @@ class InitialAdapter:
 def merge_adapter(network: Network) -> None:
     """Leaves a model without an adapter, and refuses one whose logits are not those that the adapter gave."""
     refusal = f"PEFT cannot merge this {network.adapter.active_peft_config.peft_type.value} adapter"
-    tokens = network.tensor([Probe(network).tokens])
+    tokens = network.tensor([ProbeBatch(network).tokens])
     try:
         with warnings.catch_warnings(action="ignore"):
             expected = network.adapter(input_ids=tokens, use_cache=False).logits

@@ -15,13 +15,15 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from rltrain.models.vision import sees
+from rltrain.models.vision import is_vision_language
 
 
 def model_class(config: Any, multimodal: bool = False) -> Any:
     """The Auto class for this transformers config. `multimodal` asks for the towers where they would be left out."""
     return (
-        AutoModelForImageTextToText if sees(config) or (multimodal and drops_towers(config)) else AutoModelForCausalLM
+        AutoModelForImageTextToText
+        if is_vision_language(config) or (multimodal and drops_towers(config))
+        else AutoModelForCausalLM
     )
 
 

@@ -1,7 +1,8 @@
 """The attention function of the tuned path.
 
 transformers hands a model's extra keyword arguments down to whichever attention function is registered. Ours receives
-a `Layout`, which knows what each token of the packed row may attend to. The model's own code is otherwise untouched.
+an `AttentionLayout`, which knows what each token of the packed row may attend to. The model's own code is otherwise
+untouched.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rltrain.models.tree import Tree
+from rltrain.models.tree import PrefixTree
 
 IMPLEMENTATION = "rltrain"
 # Not cuDNN, which torch may pick on Hopper: it builds and keeps a graph per shape, and our shapes never repeat.
@@ -30,7 +31,7 @@ class UnsupportedAttentionError(Exception):
     """The model asks its attention function for something that ours does not do."""
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
@@ -45,7 +46,7 @@ def _attention(
     attention_mask: Tensor | None,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    rltrain_layout: Layout | None = None,
+    rltrain_layout: AttentionLayout | None = None,
     **extra: Any,
 ) -> tuple[Tensor, None]:
     if rltrain_layout is None:
@@ -77,7 +78,7 @@ class TreeLayout:
     the length of the sequences, where one mask over the whole tree would cost the square of the micro-batch.
     """
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         size = len(tree.tokens)
         # Each block holds a copy of its ancestors' keys, so long sequences get few, large blocks.
         self._block = max(128 if device.type == "cpu" else 2048, int(tree.positions.max()) // 4)

@@ -22,7 +22,7 @@ from rltrain.types import Images
 from rltrain.user_code.errors import user_code_errors
 
 if TYPE_CHECKING:
-    from rltrain.models.vision import Vision
+    from rltrain.models.vision import VisionProcessor
 
 __all__ = ["Chat", "Rendered", "Schemas"]
 
@@ -47,7 +47,7 @@ class Chat:
         tokenizer: Any,
         config: ChatConfig,
         stop_ids: frozenset[int],
-        vision: "Vision | None" = None,
+        vision: "VisionProcessor | None" = None,
         call_format: str = "auto",
     ) -> None:
         """`stop_ids` are those that the model's configs name. The template's own are added."""

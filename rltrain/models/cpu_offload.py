@@ -13,9 +13,9 @@ class CpuOffload:
     """Empties the tensors' storage and later fills it again, so all that refers to them stays valid."""
 
     def __init__(self) -> None:
-        self._parked: dict[UntypedStorage, list[Tensor]] = {}
+        self._offloaded: dict[UntypedStorage, list[Tensor]] = {}
 
-    def park(self, tensors: Iterable[Tensor]) -> None:
+    def offload(self, tensors: Iterable[Tensor]) -> None:
         slab = torch.empty(0, dtype=torch.uint8)
         for tensor in tensors:
             storage = tensor.untyped_storage()
@@ -28,19 +28,19 @@ class CpuOffload:
                 size = min(len(left), len(slab))
                 pieces.append(slab[:size].copy_(left[:size]))
                 left, slab = left[size:], slab[size:]
-            self._parked[storage] = pieces
+            self._offloaded[storage] = pieces
             storage.resize_(0)
         torch.cuda.empty_cache()
 
     def restore(self, tensors: Iterable[Tensor] | None = None) -> None:
         """Those tensors, or all."""
-        for storage in list(self._parked) if tensors is None else [tensor.untyped_storage() for tensor in tensors]:
-            if pieces := self._parked.get(storage):
+        for storage in list(self._offloaded) if tensors is None else [tensor.untyped_storage() for tensor in tensors]:
+            if pieces := self._offloaded.get(storage):
                 sizes = [len(piece) for piece in pieces]
                 storage.resize_(sum(sizes))
                 for part, piece in zip(_bytes(storage).split(sizes), pieces, strict=True):
                     part.copy_(piece)
-                del self._parked[storage]  # Only now: `resize_` may run out of memory.
+                del self._offloaded[storage]  # Only now: `resize_` may run out of memory.
 
 
 def _bytes(storage: UntypedStorage) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rltrain.models.attention import TreeLayout, additive_mask
 from rltrain.models.network import Network
-from rltrain.models.tree import Ints, Tree, build_tree
+from rltrain.models.tree import Ints, PrefixTree, build_tree
 from rltrain.models.vision_encoder import ImagePositions
 from rltrain.types import Images
 
@@ -47,13 +47,13 @@ class TreeDecoder:
         self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int, images: Sequence[Images] = ()
     ) -> Tensor:
         network, tree = self._network, build_tree(prompts, self._network.keys(prompts, images))
-        scene = network.scene(prompts, images, tree.paths, len(tree.tokens))
-        self._lags = network.tensor(scene.lags if scene else [0] * len(prompts))
+        image_positions = network.image_positions(prompts, images, tree.paths, len(tree.tokens))
+        self._lags = network.tensor(image_positions.lags if image_positions else [0] * len(prompts))
         self._length = max(map(len, prompts))
         self._paths: list[Ints] | None = tree.paths
         self._padding = network.tensor([self._length - len(prompt) for prompt in prompts])
         prefill = _Prefill(network, tree, self._cache, max_rows, self._length + max_new_tokens)
-        hidden = network.packed_hidden(network.tensor(tree.tokens), prefill.positions, prefill, scene)
+        hidden = network.packed_hidden(network.tensor(tree.tokens), prefill.positions, prefill, image_positions)
         return self._logits(hidden[network.tensor([path[-1] for path in tree.paths])])
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
@@ -97,7 +97,7 @@ class _Prefill(TreeLayout):
     """Tree attention that also copies each prompt's keys and values into its row of the cache."""
 
     def __init__(
-        self, network: Network, tree: Tree, cache: dict[nn.Module, list[Tensor]], rows: int, columns: int
+        self, network: Network, tree: PrefixTree, cache: dict[nn.Module, list[Tensor]], rows: int, columns: int
     ) -> None:
         super().__init__(tree, network.device)
         width = max(map(len, tree.paths))
@@ -127,9 +127,9 @@ class CachedDecoder:
     ) -> Tensor:
         self._mask = self._network.padded([[1] * len(prompt) for prompt in prompts]).flip(1)
         self._width: int = self._mask.shape[1]
-        scene = self._network.scene(prompts, images, self.places(), self._mask.numel())
-        self._lags = self._network.tensor(scene.lags if scene else [0] * len(prompts))
-        return self._forward(self._network.padded([prompt[::-1] for prompt in prompts]).flip(1), scene)
+        image_positions = self._network.image_positions(prompts, images, self.places(), self._mask.numel())
+        self._lags = self._network.tensor(image_positions.lags if image_positions else [0] * len(prompts))
+        return self._forward(self._network.padded([prompt[::-1] for prompt in prompts]).flip(1), image_positions)
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         if parents != list(range(len(self._mask))):
@@ -144,11 +144,11 @@ class CachedDecoder:
         read = self._mask[:, -self._width :].cpu().numpy()
         return [row * self._width + np.flatnonzero(real) for row, real in enumerate(read)]
 
-    def _forward(self, tokens: Tensor, scene: ImagePositions | None = None) -> Tensor:
+    def _forward(self, tokens: Tensor, image_positions: ImagePositions | None = None) -> Tensor:
         self._width, model = tokens.shape[1], self._network.model
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        if scene:
-            output = self._network.read(tokens, positions, scene, attention_mask=self._mask, use_cache=True)
+        if image_positions:
+            output = self._network.read(tokens, positions, image_positions, attention_mask=self._mask, use_cache=True)
         else:
             optional = {"position_ids": positions + self._lags[:, None], "logits_to_keep": 1}
             optional = {name: value for name, value in optional.items() if name in self._accepted}
@@ -157,7 +157,7 @@ class CachedDecoder:
         name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output.keys())  # noqa: SIM118
         self._cache = {name: output[name]}
         logits: Tensor = (
-            model.get_output_embeddings()(output.last_hidden_state[:, -1]) if scene else output.logits[:, -1]
+            model.get_output_embeddings()(output.last_hidden_state[:, -1]) if image_positions else output.logits[:, -1]
         )
         return logits
 
@@ -189,8 +189,8 @@ class UncachedDecoder:
     def _logits(self, row: list[int], images: Images) -> Tensor:
         network, tokens = self._network, self._network.tensor([row])
         if images:
-            scene = network.scene([row], [images], [np.arange(len(row))], len(row))
-            hidden = network.read(tokens, None, scene, use_cache=False).last_hidden_state
+            image_positions = network.image_positions([row], [images], [np.arange(len(row))], len(row))
+            hidden = network.read(tokens, None, image_positions, use_cache=False).last_hidden_state
             logits: Tensor = network.model.get_output_embeddings()(hidden[:, -1:])
         else:
             logits = network.model(input_ids=tokens, use_cache=False).logits

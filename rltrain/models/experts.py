@@ -12,19 +12,19 @@ _PARTS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 _APART = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
-class Place(NamedTuple):
+class ExpertSlice(NamedTuple):
     fused: str
     expert: int
     part: int
     parts: int
 
 
-def place_of(name: str) -> Place | None:
+def slice_of(name: str) -> ExpertSlice | None:
     """Where one expert's tensor is in the fused one."""
     if not (match := _APART.fullmatch(name)):
         return None
     fused = "down_proj" if match[3] == "down" else "gate_up_proj"
-    return Place(f"{match[1]}.{fused}", int(match[2]), _PARTS[fused].index(match[3]), len(_PARTS[fused]))
+    return ExpertSlice(f"{match[1]}.{fused}", int(match[2]), _PARTS[fused].index(match[3]), len(_PARTS[fused]))
 
 
 def names_apart(fused: str, expert: int) -> list[str]:

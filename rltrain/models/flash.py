@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.models.tree import Tree
+from rltrain.models.tree import PrefixTree
 
 
 def flash_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -25,7 +25,7 @@ class FlashLayout:
     flash-attn aligns a causal mask, and a window, to the last query and the last key. That is just what they need.
     """
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         by_leaf = {int(path[-1]): path for path in tree.paths}
         ends = sorted(node for node in by_leaf if tree.ends[node] == node + 1)
         paths = [by_leaf[node] for node in ends]

@@ -24,7 +24,7 @@ def entropy_of(logprobs: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Head:
+class OutputHead:
     weight: Tensor
     bias: Tensor | None = None
     group: Any = None
@@ -108,7 +108,7 @@ class _ChunkedHead(torch.autograd.Function):
 
 
 def chunked_logprobs(
-    head: nn.Linear | Head,
+    head: nn.Linear | OutputHead,
     hidden: Tensor,
     rows: Tensor,
     targets: Tensor,
@@ -117,7 +117,7 @@ def chunked_logprobs(
     in_fp32: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """For each i, log p(targets[i] | hidden[rows[i]]) and that distribution's entropy. A row may serve many targets."""
-    head = head if isinstance(head, Head) else Head(head.weight, head.bias)
+    head = head if isinstance(head, OutputHead) else OutputHead(head.weight, head.bias)
     needed, rows = rows.unique(return_inverse=True)
     inputs = [hidden.index_select(0, needed), head.weight, head.bias]
     inputs = [x.float() if in_fp32 and x is not None else x for x in inputs]

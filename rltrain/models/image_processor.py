@@ -12,13 +12,13 @@ from typing import Any
 
 from PIL import Image
 
-from rltrain.models.vision import Vision
+from rltrain.models.vision import VisionProcessor
 
 IMAGE_SETTINGS = "image_processor.json"
 """In a run's folder, for the export of its checkpoints."""
 
 
-def image_settings(vision: Vision, images: Iterable[bytes], max_side: int | None) -> dict[str, Any]:
+def image_settings(vision: VisionProcessor, images: Iterable[bytes], max_side: int | None) -> dict[str, Any]:
     """`images` are the prompts' pictures, which `max_side` has scaled."""
     shown = Counter((Image.open(BytesIO(image)).size, vision.grid(image)) for image in set(images))
     processor = vision.processor.image_processor

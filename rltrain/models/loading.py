@@ -24,7 +24,7 @@ from rltrain.models.quantization import (
     stored_quantization,
 )
 from rltrain.models.tokenizer import load_tokenizer, load_vision, read_generation_config, tokenizer_folder
-from rltrain.models.vision import Vision
+from rltrain.models.vision import VisionProcessor
 from rltrain.models.vision_encoder import VisionEncoder
 
 register_mimo()
@@ -45,7 +45,7 @@ class ModelInfo:
     has_experts: bool
     has_towers: bool
     """Whether it is multimodal, even if it cannot be shown pictures here."""
-    vision: Vision | None = None
+    vision: VisionProcessor | None = None
     quantization: str | None = None
     """The method by which its files are quantised."""
     generation_config: dict[str, Any] = field(default_factory=dict)
@@ -114,7 +114,7 @@ def load_network(path: str, config: ModelConfig, device: torch.device, dtype: to
     model, missing = load_model(path, outline, trust, dtype, with_towers)
     if missing:
         raise InputError(f"{path} lacks {len(missing)} of a causal model's tensors, such as {missing[0]}.")
-    return Network(model.to(device).eval(), sight=VisionEncoder(model, vision) if vision else None)
+    return Network(model.to(device).eval(), vision_encoder=VisionEncoder(model, vision) if vision else None)
 
 
 def load_model(

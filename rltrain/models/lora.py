@@ -10,7 +10,7 @@ from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import InputError, describe, suggest
 from rltrain.models.adapters import attach_adapter
 from rltrain.models.network import Network
-from rltrain.models.vision import sees
+from rltrain.models.vision import is_vision_language
 
 
 def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
@@ -52,7 +52,7 @@ def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
 
 def _language_prefix(model: Any) -> str:
     """A vision tower gets no adapters: vLLM would leave them out."""
-    if not sees(model.config):
+    if not is_vision_language(model.config):
         return ""
     return next(f"{name}." for name, module in model.named_modules() if module is model.get_decoder())
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from rltrain.errors import InputError
-from rltrain.models.attention import Layout, TreeLayout
+from rltrain.models.attention import AttentionLayout, TreeLayout
 from rltrain.models.flash import FlashLayout
 from rltrain.models.head import chunked_logprobs, entropy_of, log_distribution
 from rltrain.models.routing import Routers
 from rltrain.models.tree import Ints, Keys, build_tree, routed_keys, tree_size
-from rltrain.models.ulysses import SplitLayout
+from rltrain.models.ulysses import UlyssesLayout
 from rltrain.models.vision_encoder import ImagePositions, VisionEncoder
 from rltrain.types import Images, Segment, TokenIds
 
@@ -44,7 +44,7 @@ class Network:
 
     model: Any
     """The transformers model. LoRA layers, if any, sit inside it."""
-    tuned: bool = False
+    packed: bool = False
     adapter: Any = None
     """The PEFT wrapper around `model`, if it has LoRA layers."""
     flash: bool = False
@@ -53,14 +53,19 @@ class Network:
     """The process group that divides each packed row, if any."""
     routers: Routers | None = None
     """Only in a run with routing replay."""
-    sight: VisionEncoder | None = None
+    vision_encoder: VisionEncoder | None = None
     """Only for a vision-language model."""
     _replay: Routers | None = None
 
     @property
     def language(self) -> Any:
         """The model, less any vision tower."""
-        return self.sight.language if self.sight else self.model
+        return self.vision_encoder.language if self.vision_encoder else self.model
+
+    @property
+    def reserved_ids(self) -> frozenset[int]:
+        """The placeholders of images, which must never be the model's input as text."""
+        return self.vision_encoder.vision.reserved_ids if self.vision_encoder else frozenset()
 
     @property
     def device(self) -> torch.device:
@@ -89,36 +94,39 @@ class Network:
 
     def cost(self, segments: Sequence[Segment]) -> int:
         """How many tokens the model computes to score these segments together."""
-        if self.tuned:
+        if self.packed:
             return tree_size(self._keys(segments) or [segment.context for segment in segments])
         return len(segments) * max(segment.context_length for segment in segments)
 
     def keys(self, sequences: Sequence[TokenIds], images: Sequence[Images]) -> list[Keys] | None:
         """What decides whether sequences share a prefix, where their tokens alone do not."""
-        return self.sight.keys(sequences, images) if self.sight and any(images) else None
+        return self.vision_encoder.keys(sequences, images) if self.vision_encoder and any(images) else None
 
-    def scene(
+    def image_positions(
         self, sequences: Sequence[TokenIds], images: Sequence[Images], places: Sequence[Ints], size: int
     ) -> ImagePositions | None:
         """Sequence i's tokens are at `places[i]` among `size`. `images` has an entry for each sequence, or none."""
-        if self.sight:
-            return self.sight.scene(sequences, images or [()] * len(sequences), places, size)
+        if self.vision_encoder:
+            return self.vision_encoder.image_positions(sequences, images or [()] * len(sequences), places, size)
         if any(images):
             raise InputError(f"{self.model.name_or_path} was given images. Only Qwen3-VL and SmolVLM models take them.")
         return None
 
-    def read(self, tokens: Tensor, positions: Tensor | None, scene: ImagePositions | None, **arguments: Any) -> Any:
+    def read(
+        self, tokens: Tensor, positions: Tensor | None, image_positions: ImagePositions | None, **arguments: Any
+    ) -> Any:
         """The output of the model without its head. Without `positions`, each row counts from 0."""
-        if self.sight and scene:
-            counted = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-            return self.sight.read(tokens, counted if positions is None else positions, scene, **arguments)
+        if self.vision_encoder and image_positions:
+            if positions is None:
+                positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+            return self.vision_encoder.read(tokens, positions, image_positions, **arguments)
         placed = {} if positions is None else {"position_ids": positions}
         return self.model.base_model(input_ids=tokens, **placed, **arguments)
 
     def packed_hidden(
-        self, tokens: Tensor, positions: Tensor, layout: Layout, scene: ImagePositions | None = None
+        self, tokens: Tensor, positions: Tensor, layout: AttentionLayout, image_positions: ImagePositions | None = None
     ) -> Tensor:
-        output = self.read(tokens[None], positions[None], scene, use_cache=False, rltrain_layout=layout)
+        output = self.read(tokens[None], positions[None], image_positions, use_cache=False, rltrain_layout=layout)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
@@ -130,13 +138,13 @@ class Network:
         self, segments: Sequence[Segment], temperature: float, with_entropy: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         targets = self.tensor(np.concatenate([segment.token_ids[segment.loss_mask] for segment in segments]))
-        if self.tuned:
+        if self.packed:
             part, head = self._packed(segments), self.model.get_output_embeddings()
             logprobs, entropy = chunked_logprobs(
                 head, part.hidden, part.rows, targets[part.held], temperature, with_entropy, self.fp32_head
             )
             return part.join(logprobs), None if entropy is None else part.join(entropy)
-        if self.sight:
+        if self.vision_encoder:
             logits = self.model.get_output_embeddings()(self.hidden(segments))
         else:
             batch, _ = self._batch(segments)
@@ -146,14 +154,15 @@ class Network:
 
     def hidden(self, segments: Sequence[Segment]) -> Tensor:
         """The last hidden state from which each sampled token was predicted."""
-        if self.tuned:
+        if self.packed:
             part = self._packed(segments)
             return part.hidden.index_select(0, part.rows)
-        batch, scene = self._batch(segments)
-        return self._before_sampled(self.read(batch, None, scene, use_cache=False).last_hidden_state, segments)
+        batch, image_positions = self._batch(segments)
+        output = self.read(batch, None, image_positions, use_cache=False)
+        return self._before_sampled(output.last_hidden_state, segments)
 
     def values(self, segments: Sequence[Segment], head: nn.Linear) -> Tensor:
-        if not self.tuned:
+        if not self.packed:
             values: Tensor = head(self.hidden(segments).float())[:, 0]
             return values
         part = self._packed(segments)
@@ -162,7 +171,7 @@ class Network:
     def _keys(self, segments: Sequence[Segment]) -> list[Keys] | None:
         if self._replay:
             return [routed_keys(s.context, self._replay.of_context(s)) for s in segments]
-        return self.keys([s.context for s in segments], [s.images for s in segments]) if self.sight else None
+        return self.keys([s.context for s in segments], [s.images for s in segments]) if self.vision_encoder else None
 
     def _force(self, segments: Sequence[Segment], places: Sequence[Ints], size: int, own: Tensor | None = None) -> None:
         """Segment i's tokens are at `places[i]` among `size`, of which this worker computes all, or its `own`."""
@@ -177,24 +186,25 @@ class Network:
         batch = self.padded(contexts)
         places = [row * batch.shape[1] + np.arange(len(context)) for row, context in enumerate(contexts)]
         self._force(segments, places, batch.numel())
-        return batch, self.scene(contexts, [segment.images for segment in segments], places, batch.numel())
+        return batch, self.image_positions(contexts, [segment.images for segment in segments], places, batch.numel())
 
     def _packed(self, segments: Sequence[Segment]) -> _Packed:
-        contexts = [segment.context for segment in segments]
+        contexts, images = [segment.context for segment in segments], [segment.images for segment in segments]
         tree = build_tree(contexts, self._keys(segments))
-        scene = self.scene(contexts, [segment.images for segment in segments], tree.paths, len(tree.tokens))
+        image_positions = self.image_positions(contexts, images, tree.paths, len(tree.tokens))
         layout = FlashLayout(tree, self.device) if self.flash else TreeLayout(tree, self.device)
         nodes = [path[s.sampled_positions - 1] for path, s in zip(tree.paths, segments, strict=True)]
         tokens, positions, rows = map(self.tensor, (tree.tokens, tree.positions, np.concatenate(nodes)))
         if self.sequence_group is None:
             self._force(segments, tree.paths, len(tokens))
-            hidden = self.packed_hidden(tokens, positions, layout, scene)
+            hidden = self.packed_hidden(tokens, positions, layout, image_positions)
             return _Packed(hidden, rows, slice(None), lambda values: values)
-        split = SplitLayout(layout, len(tokens), self.sequence_group)
+        split = UlyssesLayout(layout, len(tokens), self.sequence_group)
         held, rows = split.locate(rows)
         own = split.own(torch.arange(len(tokens)))
         self._force(segments, tree.paths, len(tokens), own)
-        hidden = self.packed_hidden(split.own(tokens), split.own(positions), split, scene and scene.part(own.numpy()))
+        own_images = image_positions and image_positions.part(own.numpy())
+        hidden = self.packed_hidden(split.own(tokens), split.own(positions), split, own_images)
         return _Packed(hidden, rows, held, partial(split.join, held))
 
     def _before_sampled(self, batch: Tensor, segments: Sequence[Segment]) -> Tensor:

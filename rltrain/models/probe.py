@@ -8,7 +8,7 @@ from rltrain.models.network import Network
 from rltrain.types import Segment
 
 
-class Probe:
+class ProbeBatch:
     """Five ordinary tokens, arranged in sequences that share prefixes.
 
     They come from the middle of the vocabulary. Its ends hold special tokens, many of them untrained, and on those
@@ -17,8 +17,9 @@ class Probe:
 
     def __init__(self, network: Network) -> None:
         size = len(network.model.get_input_embeddings().weight)
-        reserved = network.sight.vision.reserved_ids if network.sight else frozenset()
-        self.tokens = [next(i for i in range(size * n // 8, size) if i not in reserved) for n in range(2, 7)]
+        self.tokens = [
+            next(i for i in range(size * n // 8, size) if i not in network.reserved_ids) for n in range(2, 7)
+        ]
         a, b, c, d, e = self.tokens
         self.prompts = [[a, b, c, d], [a, e]]
         self.segments = [

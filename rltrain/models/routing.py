@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rltrain.errors import InputError
-from rltrain.models.vision import sees
+from rltrain.models.vision import is_vision_language
 from rltrain.types import Experts, Routing, Segment
 
 _TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk")
@@ -26,7 +26,7 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 def inspect_routing(path: str, trust_remote_code: bool) -> Routing:
     """Reads no weights."""
     config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
-    if sees(config):
+    if is_vision_language(config):
         raise InputError(f"rollout.routing_replay needs a mixture of experts, and {path} is dense.")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
@@ -88,7 +88,7 @@ class Routers:
     def _forward(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.forced is None and self._chosen is None:
             return forward(*args, **kwargs)
-        choice = _Choice(self.routing, None if self.forced is None else self.forced[:, layer])
+        choice = _TopKMode(self.routing, None if self.forced is None else self.forced[:, layer])
         with choice:
             output = forward(*args, **kwargs)
         if choice.made is None:
@@ -102,7 +102,7 @@ class UnsupportedRouterError(Exception):
     """A layer ran without the call that would be recorded or replayed."""
 
 
-class _Choice(TorchFunctionMode):
+class _TopKMode(TorchFunctionMode):
     """Watches one layer for its top-k over the experts, and puts the `forced` ones in its result."""
 
     def __init__(self, routing: Routing, forced: Tensor | None) -> None:

@@ -11,7 +11,7 @@ from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import InputError
 from rltrain.models.downloads import loading
 from rltrain.models.files import find_file
-from rltrain.models.vision import Vision, sees
+from rltrain.models.vision import VisionProcessor, is_vision_language
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json")
@@ -22,13 +22,13 @@ def tokenizer_folder(lora: LoraConfig | None) -> Path | None:
     return Path(lora.init).expanduser() if lora and lora.init and lora.use_tokenizer else None
 
 
-def load_vision(path: str, config: Any, trust_remote_code: bool, adapter: Path | None) -> Vision | None:
+def load_vision(path: str, config: Any, trust_remote_code: bool, adapter: Path | None) -> VisionProcessor | None:
     """`config` is transformers', of the model at `path`."""
-    if not sees(config):
+    if not is_vision_language(config):
         return None
     source = str(adapter) if adapter and _has(adapter, PROCESSOR_FILES) and _has(adapter, _VOCABULARIES) else path
     with loading(source):
-        vision = Vision(source, config, trust_remote_code)
+        vision = VisionProcessor(source, config, trust_remote_code)
         processor = vision.processor
         processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
     if adapter and source == path:

@@ -15,7 +15,7 @@ Keys = TokenIds | NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True)
-class Tree:
+class PrefixTree:
     """One node per distinct prefix, in depth-first order: node j is on node i's path iff j <= i < ends[j]."""
 
     tokens: Ints
@@ -59,7 +59,7 @@ def tree_size(keys: Sequence[Keys]) -> int:
     return sum(len(keys[index]) - shared for index, shared in _in_order(keys))
 
 
-def build_tree(sequences: Sequence[TokenIds], keys: Sequence[Keys] | None = None) -> Tree:
+def build_tree(sequences: Sequence[TokenIds], keys: Sequence[Keys] | None = None) -> PrefixTree:
     """`keys` decide what is shared. By default the tokens do."""
     order = list(_in_order(keys or sequences))
     size = sum(len(sequences[index]) - shared for index, shared in order)
@@ -72,4 +72,4 @@ def build_tree(sequences: Sequence[TokenIds], keys: Sequence[Keys] | None = None
         tokens[start:end], positions[start:end] = sequence[shared:], np.arange(shared, len(sequence))
         paths[index] = path = np.concatenate([path[:shared], np.arange(start, end)])
         ends[path], start = end, end
-    return Tree(tokens, positions, ends, paths)
+    return PrefixTree(tokens, positions, ends, paths)

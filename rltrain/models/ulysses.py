@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from rltrain.models.attention import Layout
+from rltrain.models.attention import AttentionLayout
 
 
 class _Exchange(torch.autograd.Function):
@@ -29,8 +29,8 @@ class _Exchange(torch.autograd.Function):
         return _Exchange.apply(grads[0], ctx.group), None
 
 
-class SplitLayout:
-    def __init__(self, whole: Layout, length: int, group: dist.ProcessGroup) -> None:
+class UlyssesLayout:
+    def __init__(self, whole: AttentionLayout, length: int, group: dist.ProcessGroup) -> None:
         self._whole, self._length, self._group, self._size = whole, length, group, group.size()
         self._stretch = -(-length // self._size)
         self._start = group.rank() * self._stretch

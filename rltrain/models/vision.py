@@ -21,18 +21,18 @@ _TILED = {"qwen3_vl": False, "idefics3": True, "smolvlm": True}
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
-def sees(config: Any) -> bool:
+def is_vision_language(config: Any) -> bool:
     """Whether rltrain can show pictures to a model with this transformers config."""
     return config.model_type in _TILED
 
 
-class Vision:
+class VisionProcessor:
     """A picture's tokens depend on its own size and on the model, and on nothing else.
 
     It is rounded to whole tiles (SmolVLM) or patches (Qwen3-VL), and scaled down where it is over the processor's own
     limit. It is never enlarged further. So `processor_args` is a constant, and whoever runs another copy of the
     processor passes it with each call, along with pictures from `open`. For vLLM, that is each request's
-    `mm_processor_kwargs`, not the engine's, in a process that has made a `Vision`.
+    `mm_processor_kwargs`, not the engine's, in a process that has made a `VisionProcessor`.
     """
 
     def __init__(self, path: str, config: Any, trust_remote_code: bool) -> None:

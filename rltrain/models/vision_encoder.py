@@ -13,7 +13,7 @@ from torch import Tensor
 from rltrain.errors import InputError
 from rltrain.models.attention import varied_shapes
 from rltrain.models.tree import Ints, Keys
-from rltrain.models.vision import Vision
+from rltrain.models.vision import VisionProcessor
 from rltrain.types import Images, TokenIds
 
 
@@ -37,10 +37,10 @@ class ImagePositions:
 class VisionEncoder:
     """Runs the vision tower and the language model apart, so that a picture is encoded once for all its uses."""
 
-    def __init__(self, model: Any, vision: Vision) -> None:
+    def __init__(self, model: Any, vision: VisionProcessor) -> None:
         self.vision, self._model = vision, model
         self.language = model.base_model.text_model if vision.tiled else model.base_model.language_model
-        self.always_looks = False
+        self.always_runs = False
         """Sharded workers gather the tower's weights together, so each must run it, with or without a picture."""
 
     def keys(self, sequences: Sequence[TokenIds], images: Sequence[Images]) -> list[Keys]:
@@ -54,7 +54,7 @@ class VisionEncoder:
             keys.append(own)
         return keys
 
-    def scene(
+    def image_positions(
         self, sequences: Sequence[TokenIds], images: Sequence[Images], places: Sequence[Ints], size: int
     ) -> ImagePositions:
         """Sequence i's tokens are at `places[i]` among `size`."""
@@ -77,21 +77,21 @@ class VisionEncoder:
             lags.append(lag)
         return ImagePositions(list(starts), sources, shifts, lags)
 
-    def read(self, tokens: Tensor, positions: Tensor, scene: ImagePositions, **arguments: Any) -> Any:
+    def read(self, tokens: Tensor, positions: Tensor, image_positions: ImagePositions, **arguments: Any) -> Any:
         """The language model's output for `tokens` at `positions`, both [rows, columns]."""
         embeddings = self.language.get_input_embeddings()(tokens)
-        if scene.images or self.always_looks:
-            sources = torch.from_numpy(scene.sources).to(tokens.device).view(tokens.shape)
+        if image_positions.images or self.always_runs:
+            sources = torch.from_numpy(image_positions.sources).to(tokens.device).view(tokens.shape)
             mask = sources >= 0
             # Even an empty selection ties the tower into the graph, so every worker has gradients for it to reduce.
             first, *deeper = (
-                x.index_select(0, sources[mask]) for x in self._features(scene.images or [_blank()], tokens)
+                x.index_select(0, sources[mask]) for x in self._features(image_positions.images or [_blank()], tokens)
             )
             embeddings = embeddings.index_put((mask,), first.to(embeddings.dtype))
             if deeper:
                 arguments |= {"visual_pos_masks": mask, "deepstack_visual_embeds": deeper}
         if not self.vision.tiled:
-            positions = positions + torch.from_numpy(scene.shifts).to(tokens.device).view(3, *tokens.shape)
+            positions = positions + torch.from_numpy(image_positions.shifts).to(tokens.device).view(3, *tokens.shape)
         return self.language(inputs_embeds=embeddings, position_ids=positions, **arguments)
 
     def _features(self, images: Sequence[bytes], like: Tensor) -> list[Tensor]:

@@ -106,7 +106,7 @@ class FsdpBackend(FsdpScorer):
             yield name, whole(parameter.detach().to(compute.device, dtype))
 
     def save(self, folder: Path) -> None:
-        self._parking.restore()  # It must not reshard: it may run in another thread, beside a pass that is stuck.
+        self._offload.restore()  # It must not reshard: it may run in another thread, beside a pass that is stuck.
         self._write(self._optimizer.pieces(self._team.shard), folder)
 
     def snapshot(self) -> Callable[[Path], None]:

@@ -14,12 +14,12 @@ from rltrain.backends.protocol import Compute, Outputs
 from rltrain.backends.results import FILLER, WorkerResult, members_of, outputs_of
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
+from rltrain.models.capabilities import choose_forward, watch_routers
 from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.loading import load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.on_policy import use_fp32_head
-from rltrain.models.paths import choose_path, watch_routers
 from rltrain.types import Segment, Trajectory
 
 
@@ -30,7 +30,7 @@ class FsdpScorer:
         self, network: Network, compute: Compute, team: ShardGroup, value_head: nn.Linear | None = None
     ) -> None:
         self.network, self._compute, self._team, self._value_head = network, compute, team, value_head
-        self._root, self._parking = Root(network.model, value_head), CpuOffload()
+        self._root, self._offload = Root(network.model, value_head), CpuOffload()
 
     @staticmethod
     def frozen(
@@ -51,16 +51,16 @@ class FsdpScorer:
         if isinstance(team, FsdpShardGroup):
             team.divide(self._root)
         with self._working(), torch.no_grad():
-            self._root(partial(choose_path, network, config, role))
+            self._root(partial(choose_forward, network, config, role))
             if self._compute.routing_replay and role == "policy":
                 self._root(partial(watch_routers, network))
             # A path that fails inside a layer leaves FSDP unable to reshard that layer until a whole pass has run.
             self._root(partial(self._flat_scores, FILLER.segments, False))
-        if team.sequence_group is not None and not network.tuned:
+        if team.sequence_group is not None and not network.packed:
             raise InputError(f"trainer.parallel.cp needs the tuned path, and the {role} takes the plain one.")
         network.sequence_group = team.sequence_group
-        if network.sight:
-            network.sight.always_looks = isinstance(team, FsdpShardGroup)
+        if network.vision_encoder:
+            network.vision_encoder.always_runs = isinstance(team, FsdpShardGroup)
         self._shards = [local(parameter) for parameter in self._root.parameters()]
         if self._compute.on_policy and self._compute.dtype != torch.float32 and self._value_head is None:
             use_fp32_head(network)
@@ -75,14 +75,14 @@ class FsdpScorer:
         return tally.scores
 
     def rest(self) -> None:
-        self._parking.park(tensor for tensor in self._tensors() if tensor.is_cuda)
+        self._offload.offload(tensor for tensor in self._tensors() if tensor.is_cuda)
 
     def _tensors(self) -> list[Tensor]:
         return self._shards
 
     @contextmanager
     def _working(self, needed: list[Tensor] | None = None) -> Iterator[None]:
-        self._parking.restore(needed)
+        self._offload.restore(needed)
         yield
         self._team.release(self._root)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rltrain.backends.tensor_files import Piece
 from rltrain.errors import InputError
-from rltrain.models.experts import names_apart, place_of
+from rltrain.models.experts import names_apart, slice_of
 from rltrain.models.files import open_weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -21,7 +21,7 @@ class ModelFiles:
         self.shapes: dict[str, tuple[int, ...]] = {}
         for key, file in self._files.items():
             shape = tuple(file.get_slice(key).get_shape())
-            if place := place_of(key):
+            if place := slice_of(key):
                 key, shape = place.fused, (place.expert + 1, place.parts * shape[0], shape[1])
             self.shapes[key] = max(shape, self.shapes.get(key, ()))
         self.stored = set(self.shapes)

@@ -46,7 +46,7 @@ class MegatronScorer:
         self, role: str, path: str, config: ModelConfig, compute: Compute, seed: int, grid: ParallelDims
     ) -> None:
         """The tensors have no values yet."""
-        self._role, self._compute, self._grid, self._parking = role, compute, grid, CpuOffload()
+        self._role, self._compute, self._grid, self._offload = role, compute, grid, CpuOffload()
         self._plan, own = Plan.of(path, grid.trainer, role), grid.trainer.megatron
         self._files, hf = ModelFiles(path), self._plan.hf
         hf.tie_word_embeddings = hf.tie_word_embeddings and self._files.tie()
@@ -130,14 +130,14 @@ class MegatronScorer:
         if device.type == "cuda" or self._grid.trainer.megatron.offload:
             for module in (module for stage in self.stages for module in stage.modules()):
                 getattr(module, "_fp8_workspaces", {}).clear()  # TransformerEngine makes its FP8 weights again.
-            self._parking.park(tensor for tensor in self._tensors() if tensor.device.type == device.type)
+            self._offload.offload(tensor for tensor in self._tensors() if tensor.device.type == device.type)
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for weight in self._weights for tensor in weight.tensors]
 
     def _wake(self, needed: list[Tensor] | None = None) -> None:
         self._grid.take_device(self.rest)
-        self._parking.restore(needed)
+        self._offload.restore(needed)
 
     def _run(
         self, models: list[Any], trajectories: Sequence[Trajectory], finish: Finish, with_entropy: bool, replay: bool

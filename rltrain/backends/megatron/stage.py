@@ -18,7 +18,7 @@ from rltrain.backends.megatron.packing import Row
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.megatron.specs import stage_specs
 from rltrain.backends.protocol import Compute
-from rltrain.models.head import Head, chunked_logprobs
+from rltrain.models.head import OutputHead, chunked_logprobs
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Stage(GPTModel):  # type: ignore[misc]
         compute, group, (rows, targets, held) = self._compute, self.tp_group, row.predicting(ahead)
         first = group.rank() * len(weight)
         # The rows that pad the vocabulary to a multiple of the workers are no tokens.
-        head = Head(weight[: self._vocabulary - first], None, group if group.size() > 1 else None, first)
+        head = OutputHead(weight[: self._vocabulary - first], None, group if group.size() > 1 else None, first)
         hidden = self._whole(hidden, partial_gradient=True)
         logprobs, entropy = chunked_logprobs(
             head, hidden, rows, targets, compute.temperature, with_entropy, compute.on_policy

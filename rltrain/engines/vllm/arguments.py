@@ -18,7 +18,7 @@ from rltrain.engines.server import ServerSpec
 from rltrain.engines.vllm import CPU_SWITCH
 from rltrain.errors import InputError, describe, suggest
 from rltrain.models.adapters import adapted_layers, saved_embeddings
-from rltrain.models.vision import sees
+from rltrain.models.vision import is_vision_language
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -163,7 +163,7 @@ def engine_config(spec: ServerSpec) -> "VllmConfig":
         )
     if spec.model.lora.rank:
         settings |= _lora_settings(spec.model.lora, model, spec.device)
-    if sees(model.hf_config):
+    if is_vision_language(model.hf_config):
         settings |= _image_settings(spec.arguments)
     if model.hf_text_config.model_type == "deepseek_v3":
         # transformers always routes so, and leaves these out of a config that it makes. vLLM's defaults are V2's.

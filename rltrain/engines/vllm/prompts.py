@@ -7,7 +7,7 @@ from typing import Any
 from vllm.inputs import tokens_input
 
 from rltrain.errors import InputError, RunStoppedError, describe
-from rltrain.models.vision import Vision, fingerprint
+from rltrain.models.vision import VisionProcessor, fingerprint
 from rltrain.types import Request
 
 
@@ -17,7 +17,7 @@ class PromptRenderer:
     vLLM writes an image's placeholders itself. It is given one for each, and must arrive at the request's ids.
     """
 
-    def __init__(self, renderer: Any, vision: Vision | None, path: str) -> None:
+    def __init__(self, renderer: Any, vision: VisionProcessor | None, path: str) -> None:
         self._renderer, self._vision, self._path = renderer, vision, path
         if vision:
             self._open = lru_cache(maxsize=16)(vision.open)

@@ -13,7 +13,7 @@ from rltrain.models.architecture import model_class
 from rltrain.models.downloads import loading
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
-from rltrain.models.vision import sees
+from rltrain.models.vision import is_vision_language
 from rltrain.tools.rehearsal.models import read_config
 
 Kind = Literal["vocabulary", "attention", "mlp", "experts", "adapter", "other"]
@@ -72,7 +72,7 @@ class ModelShape:
             for name, p in model.named_parameters()
         }
         ends = [replace(blocks[parameter], kind="vocabulary") for parameter in (embedding, head)]
-        language = model.get_decoder() if sees(config) else model  # A vision tower counts among the rest.
+        language = model.get_decoder() if is_vision_language(config) else model  # A vision tower counts among the rest.
         stacks = [module for module in language.modules() if isinstance(module, nn.ModuleList)]
         stack = max(stacks, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[model])
         blocks = {p: block for p, block in blocks.items() if p is not embedding and p is not head}

@@ -14,7 +14,7 @@ from rltrain.errors import InputError, describe
 from rltrain.models.architecture import model_class
 from rltrain.models.downloads import loading, quiet_transformers
 from rltrain.models.loading import inspect_model
-from rltrain.models.vision import sees
+from rltrain.models.vision import is_vision_language
 
 _LAYERS, _HEADS = 4, 4
 """Enough for two interleaved stages on each of two workers, and for any way to halve the heads twice."""
@@ -125,7 +125,7 @@ def _build(auto: Any, config: Any, trust_remote_code: bool, tiny: bool) -> Any:
 def _shrunk(whole: Any, tokens: int) -> Any:
     """Every switch stays as it is, so the layers are of the same kinds."""
     text = _shrunk_text(whole.get_text_config(), tokens)
-    if not sees(whole):
+    if not is_vision_language(whole):
         return text
     fields = {name: value for name, value in whole.to_dict().items() if name != "quantization_config"}
     tower = _limited(fields["vision_config"], _TOWER_LIMITS) | {"initializer_range": 0.1}

@@ -23,9 +23,9 @@ from rltrain import InputError
 from rltrain.backends.fsdp import AdapterOff, Compute, FsdpScorer
 from rltrain.config.load import load_config
 from rltrain.config.schema.model import ModelConfig
+from rltrain.models.capabilities import choose_decoder
 from rltrain.models.decoding import CachedDecoder, TreeDecoder, UncachedDecoder
 from rltrain.models.loading import inspect_model
-from rltrain.models.paths import choose_decoder
 from rltrain.runs import rollout_files
 from rltrain.types import Segment, StopReason, Trajectory
 
@@ -140,7 +140,7 @@ def test_log_probs_and_gradients_equal_transformers_own(path, tmp_path, settings
     trajectories = make_trajectories(oracle)
     sum((i - 4.5) / 100 * oracle.scores(trajectory).sum() for i, trajectory in enumerate(trajectories)).backward()
     backend = tiny.make_backend(path, optim={"max_grad_norm": None}, **settings)
-    assert backend.network.tuned == (not settings)
+    assert backend.network.packed == (not settings)
     assert_scores(backend, oracle, trajectories)
     actual = tiny.take_gradients(backend, lambda: tiny.step(backend, trajectories, Weighted(), 0.0), tmp_path / "a")
     assert all(gradient.any() for name, gradient in actual.items() if name.endswith("weight"))

@@ -113,7 +113,7 @@ def varlen_attention(q, k, v, q_bounds, k_bounds, longest_q, longest_k, *, softm
 def test_flash_attn_gets_packed_sequences_that_give_the_same_gradients(models, tmp_path, monkeypatch, caplog, family):
     trajectories, results = tiny.make_trajectories(3, agents=True), []
     backends = [tiny.make_backend(models(family), flash_attn=setting) for setting in (False, "auto")]
-    monkeypatch.setattr("rltrain.models.paths.flash_obstacle", lambda *_: None)
+    monkeypatch.setattr("rltrain.models.capabilities.flash_obstacle", lambda *_: None)
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=varlen_attention))
     backends[1] = tiny.make_backend(models(family), flash_attn=True)
     assert [backend.network.flash for backend in backends] == [False, True] and "with flash-attn" in caplog.text

@@ -15,9 +15,9 @@ from rltrain import InputError, RunStoppedError
 from rltrain.backends.fsdp import AdapterOff
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models import head
+from rltrain.models.capabilities import choose_forward
 from rltrain.models.loading import load_network
 from rltrain.models.network import Network
-from rltrain.models.paths import choose_path
 from rltrain.types import Segment, StopReason, Trajectory
 
 UNCLIPPED = {"max_grad_norm": None}
@@ -50,7 +50,7 @@ def test_log_probs_and_gradients_equal_transformers_own_on_either_path(models, t
     sum(0.01 * (i - 4.5) * (logprobs + entropy).sum() for i, (logprobs, entropy) in enumerate(scores)).backward()
 
     backend = tiny.make_backend(models(family), temperature=0.7, forward=forward, optim=UNCLIPPED)
-    assert backend.network.tuned == (forward == "auto" and family in tiny.TUNED)
+    assert backend.network.packed == (forward == "auto" and family in tiny.TUNED)
     expected = torch.nn.utils.rnn.pad_sequence([logprobs.detach() for logprobs, _ in scores], batch_first=True)
     torch.testing.assert_close(backend.score(trajectories), expected, atol=2e-5, rtol=1e-5)
     actual = gradients(backend, trajectories, tmp_path / "a", with_entropy=True)
@@ -84,8 +84,8 @@ def test_a_tower_in_fp32_does_not_hold_a_bf16_model_to_fp32_s_rounding(tmp_path,
     monkeypatch.setattr(Network, "packed_hidden", lambda *args, **kwargs: packed(*args, **kwargs) * (1 + 2**-7))
     network = load_network(tiny_vision.make_text_only(tmp_path, "gemma3"), config, torch.device("cpu"), torch.bfloat16)
     network.model.model.vision_tower.float()
-    choose_path(network, config, "policy")
-    assert network.tuned
+    choose_forward(network, config, "policy")
+    assert network.packed
 
 
 @pytest.mark.parametrize("role", ["policy", "critic"])
@@ -178,7 +178,7 @@ def test_gradients_accumulate_over_passes_and_leave_the_device_with_the_weights(
     backend = tiny.make_backend(models(), dtype=dtype, tokens=40, optim=EXACT["optim"])
 
     def offload():
-        backend._parking.park(backend._tensors())  # `rest` does this for those that are on a GPU.
+        backend._offload.offload(backend._tensors())  # `rest` does this for those that are on a GPU.
         gradients = backend._optimizer._gradients()
         assert gradients and not any(gradient.untyped_storage().nbytes() for gradient in gradients)
 
@@ -219,7 +219,7 @@ def test_a_loaded_backend_continues_exactly(models, tmp_path, dtype, lora):
 def test_bf16_computes_in_bf16_and_keeps_updates_too_small_for_it(models, tmp_path):
     trajectories = tiny.make_trajectories(0)
     backend = tiny.make_backend(models(), dtype=torch.bfloat16, tokens=20, optim=UNCLIPPED)
-    assert backend.network.tuned and {p.dtype for p in backend.network.model.parameters()} == {torch.bfloat16}
+    assert backend.network.packed and {p.dtype for p in backend.network.model.parameters()} == {torch.bfloat16}
     exact = gradients(tiny.make_backend(models(), optim=UNCLIPPED), trajectories, tmp_path / "exact")
     tiny.assert_same_tensors(gradients(backend, trajectories, tmp_path / "reduced"), exact, 0.05)
     tiny.step(backend, trajectories, Weighted(), 1e-5)

@@ -8,8 +8,8 @@ import torch
 
 from rltrain import RunStoppedError
 from rltrain.engines.torch import TorchEngine
+from rltrain.models.capabilities import watch_routers
 from rltrain.models.loading import inspect_model
-from rltrain.models.paths import watch_routers
 from rltrain.types import Request, Sampling, Segment, StopReason, Trajectory
 from rltrain.weight_sync.transfer import SharedTensors
 

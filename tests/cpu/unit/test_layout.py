@@ -69,7 +69,7 @@ def test_rounds_hold_each_trajectory_once_within_the_budget(seed, tuned):
 
 def test_workers_get_equal_tokens_even_where_lengths_differ_widely():
     trajectories = tiny.make_trajectories(0, groups=24, size=8, longest=300)
-    cost = Network(None, tuned=True).cost
+    cost = Network(None, packed=True).cost
     rounds = balanced_rounds(trajectories, 2048, cost, workers=4)
     sizes = [[cost([s for i in batch for s in trajectories[i].segments]) for batch in shares] for shares in rounds]
     busy, waited_for = sum(map(sum, sizes)), 4 * sum(map(max, sizes))

@@ -14,7 +14,7 @@ from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, Uncache
 from rltrain.models.downloads import quiet_transformers
 from rltrain.models.flash import flash_obstacle
 from rltrain.models.network import Network
-from rltrain.models.probe import Probe, agree
+from rltrain.models.probe import ProbeBatch, agree
 from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported
 from rltrain.models.tree import build_tree
 
@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
-def choose_path(network: Network, config: ModelConfig, role: str) -> None:
+def choose_forward(network: Network, config: ModelConfig, role: str) -> None:
     """Puts the network on the tuned path if it gives the model's own results there, and logs the choice."""
     with quiet_transformers():
         _check_causal(network, role)
-        obstacle = "model.forward=plain" if config.forward == "plain" else _try_tuned(network)
+        obstacle = "model.forward=plain" if config.forward == "plain" else _try_packed(network)
     if obstacle and config.forward == "tuned":
         raise InputError(f"model.forward=tuned, but the {role} cannot take that path: {obstacle}.")
     if config.flash_attn and (no_flash := obstacle or _try_flash(network)) and config.flash_attn is True:
@@ -37,10 +37,10 @@ def choose_path(network: Network, config: ModelConfig, role: str) -> None:
 
 @torch.no_grad()
 def choose_decoder(network: Network) -> Callable[[Network], Decoder]:
-    if network.tuned:
+    if network.packed:
         return TreeDecoder
     with quiet_transformers():
-        probe = Probe(network)
+        probe = ProbeBatch(network)
         expected = probe.decode(UncachedDecoder(network))
         try:
             if agree(probe.decode(CachedDecoder(network)), expected, network):
@@ -69,7 +69,7 @@ def watch_routers(network: Network) -> None:
 
 def _replay_obstacle(network: Network, routers: Routers) -> str | None:
     alone, recorded, shifted = [], [], []
-    for segment in Probe(network).segments:
+    for segment in ProbeBatch(network).segments:
         with routers.recording() as chosen:
             alone.append(network.hidden([segment]))
         recorded.append(replace(segment, experts=chosen()))
@@ -85,7 +85,7 @@ def _replay_obstacle(network: Network, routers: Routers) -> str | None:
 
 
 def _check_causal(network: Network, role: str) -> None:
-    a, b, c, d, e = Probe(network).tokens
+    a, b, c, d, e = ProbeBatch(network).tokens
     try:
         logits = network.model(input_ids=network.tensor([[a, b, c], [a, d, e]]), use_cache=False).logits
     except Exception as error:
@@ -97,7 +97,7 @@ def _check_causal(network: Network, role: str) -> None:
         raise InputError(f"The {role} is not a causal model: its predictions depend on later tokens.")
 
 
-def _try_tuned(network: Network) -> str | None:
+def _try_packed(network: Network) -> str | None:
     model = network.model
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or [])
     if others := kinds - {"full_attention", "sliding_attention"}:
@@ -112,7 +112,7 @@ def _try_tuned(network: Network) -> str | None:
     except Exception as error:
         obstacle = f"it fails on packed input with {describe(error)}"
     if obstacle:
-        network.tuned = False
+        network.packed = False
         network.language.set_attn_implementation(original)
     return obstacle
 
@@ -120,7 +120,7 @@ def _try_tuned(network: Network) -> str | None:
 def _try_flash(network: Network) -> str | None:
     if obstacle := flash_obstacle(network.device, network.dtype):
         return obstacle
-    segments = Probe(network).segments
+    segments = ProbeBatch(network).segments
     expected, network.flash = network.hidden(segments), True
     try:
         obstacle = None if agree(network.hidden(segments), expected, network) else "it gives other results"
@@ -141,7 +141,7 @@ def _head_obstacle(network: Network) -> str | None:
         inputs.append(args[0])
         return torch.full_like(output, 64.0)
 
-    tokens = network.tensor(Probe(network).prompts[:1])
+    tokens = network.tensor(ProbeBatch(network).prompts[:1])
     with head.register_forward_hook(record):
         logits = network.model(input_ids=tokens, use_cache=False).logits
     hidden = network.model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
@@ -151,10 +151,10 @@ def _head_obstacle(network: Network) -> str | None:
 
 
 def _attention_obstacle(network: Network) -> str | None:
-    probe = Probe(network)
+    probe = ProbeBatch(network)
     hidden, logits = network.hidden(probe.segments), probe.decode(UncachedDecoder(network))
     network.language.set_attn_implementation(IMPLEMENTATION)
-    network.tuned = True
+    network.packed = True
     if not (
         agree(network.hidden(probe.segments), hidden, network)
         and agree(probe.decode(TreeDecoder(network)), logits, network)
