@@ -1,1 +1,1 @@
-"""What engines and backends share: loading, LoRA, chat rendering and the forward pass."""
+"""Hugging Face models, as engines and backends share them: loading, LoRA, chat rendering and the forward pass."""

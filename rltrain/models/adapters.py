@@ -1,4 +1,4 @@
-"""An existing adapter: PEFT puts it on a model, and merges it."""
+"""Loads, checks and merges an existing PEFT adapter."""
 
 import re
 import warnings

@@ -1,4 +1,4 @@
-"""The attention function of the tuned path.
+"""Packed attention: many sequences in one row, without padding.
 
 transformers hands a model's extra keyword arguments down to whichever attention function is registered. Ours receives
 an `AttentionLayout`, which knows what each token of the packed row may attend to. The model's own code is otherwise
@@ -32,6 +32,8 @@ class UnsupportedAttentionError(Exception):
 
 
 class AttentionLayout(Protocol):
+    """Computes attention for one packed row, given what each of its tokens may see."""
+
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
     ) -> Tensor:

@@ -1,4 +1,7 @@
-"""Decides which path a model takes, by trying each on a few tokens against the model's own forward pass."""
+"""Finds out whether a model supports packed attention, flash-attn, a KV cache and routing replay.
+
+Each is tried on a few tokens, against the model's own forward pass.
+"""
 
 import logging
 from collections.abc import Callable
@@ -23,16 +26,18 @@ log = logging.getLogger(__name__)
 
 @torch.no_grad()
 def choose_forward(network: Network, config: ModelConfig, role: str) -> None:
-    """Puts the network on the tuned path if it gives the model's own results there, and logs the choice."""
+    """Turns packed attention on if it gives the model's own results, and logs the choice."""
     with quiet_transformers():
         _check_causal(network, role)
         obstacle = "model.forward=plain" if config.forward == "plain" else _try_packed(network)
     if obstacle and config.forward == "tuned":
-        raise InputError(f"model.forward=tuned, but the {role} cannot take that path: {obstacle}.")
+        raise InputError(f"model.forward=tuned, but the {role} cannot use packed attention: {obstacle}.")
     if config.flash_attn and (no_flash := obstacle or _try_flash(network)) and config.flash_attn is True:
         raise InputError(f"model.flash_attn=true, but the {role} cannot use flash-attn: {no_flash}.")
-    path = f"plain path: {obstacle}" if obstacle else "tuned path, with flash-attn" if network.flash else "tuned path"
-    log.info(f"The {role} takes the {path}.")
+    if obstacle:
+        log.info(f"Packed attention: off for the {role} ({obstacle}).")
+    else:
+        log.info(f"Packed attention: on for the {role}{', with flash-attn' if network.flash else ''}.")
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Messages to token ids, and sampled ids to text."""
+"""Turns messages into token ids by the model's chat template, and sampled ids into text."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from rltrain.config.schema.data import ChatConfig
 from rltrain.data.messages import MARK
 from rltrain.data.tool_use import standard_message, standard_schema
 from rltrain.errors import InputError, describe
-from rltrain.models.chat_template import ASKED, REASONING_TAG, Schemas, Template, shared_start
+from rltrain.models.chat_template import QUESTION, REASONING_TAG, Schemas, Template, shared_start
 from rltrain.models.chat_text import Escaper, unescape
 from rltrain.models.chat_tools import ToolDisplay
 from rltrain.types import Images
@@ -34,6 +34,8 @@ _LONGEST_OPENING = 24
 
 
 class Rendered(NamedTuple):
+    """A conversation as the chat template wrote it."""
+
     text: str
     """With every placeholder of its images, and escaped: only `Chat` can encode it."""
     images: Images
@@ -69,7 +71,7 @@ class Chat:
         """What ends a turn, where the template ends it with no token."""
         self._escaper = Escaper(tokenizer, template, self.calls.wrap(""))
         self._tools = ToolDisplay(template, self.calls, format_is_guessed=call_format == "auto")
-        self._usual_opening = _opening(template.trial([ASKED]))
+        self._usual_opening = _opening(template.trial([QUESTION]))
         self._first_turns = lru_cache(64)(self._escaper.encode)  # A group's episodes share theirs.
 
     def encode(self, messages: list[Message], tools: Schemas = ()) -> list[int]:
@@ -112,7 +114,7 @@ class Chat:
         if self.takes_as_it_is(messages):
             if tools or messages[0]["role"] != "user" or messages[0].get("images"):
                 raise ValueError(
-                    "chat.templated takes it as it is, which leaves no place for a system prompt, tools or pictures. "
+                    "chat.templated takes it as it is, which leaves no place for a system prompt, tools or images. "
                     "Give it as messages"
                 )
             text = self._continued(messages[0]["content"], escaped[1:])
@@ -139,12 +141,12 @@ class Chat:
 
     def _continued(self, prompt: str, later: list[Message]) -> str:
         """A prompt that is templated already, with one start token, and with what the template makes of later turns."""
-        alone, start = self._template.apply([ASKED]), self.tokenizer.bos_token
+        alone, start = self._template.apply([QUESTION]), self.tokenizer.bos_token
         if start and alone.startswith(start) and not prompt.lstrip().startswith(start):
             prompt = start + prompt
         if not later:
             return prompt
-        whole = self._template.apply(*self._tools.adapt([ASKED, *later], ()))
+        whole = self._template.apply(*self._tools.adapt([QUESTION, *later], ()))
         # The template may drop the reasoning that the prompt opened.
         opened = self._usual_opening if not whole.startswith(alone) else ""
         if opened and (own := _opening(prompt)):
@@ -163,7 +165,7 @@ class Chat:
         return list(ids)
 
     def tokenize_rest(self, text: str, ended: bool) -> list[int]:
-        """What follows an answer. If that `ended` with an end token, it stands for the one that the template writes."""
+        """What follows a response. If that `ended` with an end token, it stands for the one the template writes."""
         ids = self._escaper.encode(text, False)
         end = next((place for place, token in enumerate(ids[:3]) if token in self.stop_ids), None)
         return ids[end + 1 :] if ended and end is not None and not self.decode(ids[:end]).strip() else ids

@@ -13,18 +13,18 @@ from rltrain.models.chat_clock import at_time
 
 Schemas = Sequence[dict[str, Any]]
 
-RULE: Message = {"role": "system", "content": "trial_rule"}
-ASKED: Message = {"role": "user", "content": "trial_question"}
-ANSWERED: Message = {"role": "assistant", "content": "trial_answer"}
-RESULT: Message = {"role": "tool", "name": "trial_call", "tool_call_id": "c00000001", "content": "trial_result"}
+SYSTEM: Message = {"role": "system", "content": "trial_rule"}
+QUESTION: Message = {"role": "user", "content": "trial_question"}
+RESPONSE: Message = {"role": "assistant", "content": "trial_answer"}
+TOOL_RESULT: Message = {"role": "tool", "name": "trial_call", "tool_call_id": "c00000001", "content": "trial_result"}
 _FOLLOW_UP: Message = {"role": "user", "content": "trial_follow_up"}
-_REASONED: Message = {**ANSWERED, "reasoning_content": "trial_reasoning", "thinking": "trial_reasoning"}
+_REASONED: Message = {**RESPONSE, "reasoning_content": "trial_reasoning", "thinking": "trial_reasoning"}
 
 REASONING_TAG = re.compile(r"</?(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/?THINK\]")
 
 
 class Template:
-    """The tokenizer's own. Without one, a conversation is its messages' text, joined by blank lines."""
+    """A tokenizer's chat template. Without one, a conversation is its messages' text, joined by blank lines."""
 
     def __init__(self, tokenizer: Any, args: Mapping[str, Any], now: datetime, takes_parts: bool = False) -> None:
         """`takes_parts` is for a vision-language model, whose template expects each content as a list."""
@@ -72,8 +72,8 @@ class Template:
     @cached_property
     def adds_nothing(self) -> bool:
         """Whether a prompt is just its text, after any start token."""
-        prompt = self.trial([ASKED]).removeprefix(self._tokenizer.bos_token or "")
-        return prompt.strip() == str(ASKED["content"])
+        prompt = self.trial([QUESTION]).removeprefix(self._tokenizer.bos_token or "")
+        return prompt.strip() == str(QUESTION["content"])
 
     def tokens_in(self, text: str) -> list[str]:
         """Of the added ones."""
@@ -82,24 +82,24 @@ class Template:
     @cached_property
     def end_tokens(self) -> set[str]:
         """Those that end the model's turn: the last turn, one that the user answers, and one that calls a tool."""
-        last, answered = self._after_answer
+        last, followed = self._after_response
         # gpt-oss's template closes an earlier turn with the token that the model writes after its reasoning.
-        firsts = {self.first_token(last), self.first_token(answered), self._end_of_call()}
+        firsts = {self.first_token(last), self.first_token(followed), self._end_of_call()}
         ends = firsts - {"", *self._after_reasoning}
-        return ends or set([token for token in self.tokens_in(last + answered) if token in self.special][:1])
+        return ends or set([token for token in self.tokens_in(last + followed) if token in self.special][:1])
 
     @cached_property
     def end_text(self) -> str:
         """What ends the model's turn where no token does, such as "\\nUser:". Empty if that has no word in it."""
-        last, answered = self._after_answer
-        texts = () if self.end_tokens else (shared_start(last, answered).strip(), answered.rstrip())
+        last, followed = self._after_response
+        texts = () if self.end_tokens else (shared_start(last, followed).strip(), followed.rstrip())
         return next((text for text in texts if any(map(str.isalpha, text))), "")
 
     @cached_property
-    def _after_answer(self) -> tuple[str, str]:
+    def _after_response(self) -> tuple[str, str]:
         """What follows the model's text: at the end of a conversation, and up to the user's next words."""
-        last, answered = self.trial([ASKED, ANSWERED], prompts=False), self.trial([ASKED, ANSWERED, _FOLLOW_UP])
-        return _between(last, ANSWERED), _between(answered, ANSWERED, _FOLLOW_UP)
+        last, followed = self.trial([QUESTION, RESPONSE], prompts=False), self.trial([QUESTION, RESPONSE, _FOLLOW_UP])
+        return _between(last, RESPONSE), _between(followed, RESPONSE, _FOLLOW_UP)
 
     def first_token(self, text: str) -> str:
         """Of the added tokens that `text` begins with. A special one goes before a tag that only closes the content."""
@@ -112,11 +112,11 @@ class Template:
         return tokens[0] if tokens else ""
 
     def _end_of_call(self) -> str:
-        one, two = (self.trial([ASKED, self.calling(count)], prompts=False) for count in (1, 2))
+        one, two = (self.trial([QUESTION, self.calling(count)], prompts=False) for count in (1, 2))
         if "trial_call" not in one:
             return ""
-        if not self._after_answer[0].strip():  # GLM's turns have no end but the beginning of the next.
-            with_result = self.trial([ASKED, self.calling(1), RESULT])
+        if not self._after_response[0].strip():  # GLM's turns have no end but the beginning of the next.
+            with_result = self.trial([QUESTION, self.calling(1), TOOL_RESULT])
             return self.first_token(with_result.removeprefix(one)) if with_result.startswith(one) else ""
         last = next((token for token in self.special if one.rstrip().endswith(token)), "")
         # A token that closes each call leaves the turn open for another.
@@ -124,24 +124,26 @@ class Template:
 
     @property
     def _prompts_always(self) -> bool:
-        return self.trial([ASKED, ANSWERED], prompts=False) == self.trial([ASKED, ANSWERED])
+        return self.trial([QUESTION, RESPONSE], prompts=False) == self.trial([QUESTION, RESPONSE])
 
     @cached_property
     def _after_reasoning(self) -> list[str]:
-        text = self.trial([ASKED, _REASONED], prompts=False).partition("trial_reasoning")[2]
-        return self.tokens_in(text.partition(ANSWERED["content"])[0])
+        text = self.trial([QUESTION, _REASONED], prompts=False).partition("trial_reasoning")[2]
+        return self.tokens_in(text.partition(RESPONSE["content"])[0])
 
     @cached_property
     def turn_tokens(self) -> set[str]:
         """The added tokens that begin and end turns. Some tokenizers, such as DeepSeek's, do not call them special."""
-        said = [ASKED, ANSWERED, _FOLLOW_UP]
-        text = self.trial([RULE, *said]) + self.trial(said) + self.trial(said[:2], prompts=False)
+        said = [QUESTION, RESPONSE, _FOLLOW_UP]
+        text = self.trial([SYSTEM, *said]) + self.trial(said) + self.trial(said[:2], prompts=False)
         return {token for token in self.tokens_in(text) if not REASONING_TAG.fullmatch(token)}
 
     @cached_property
     def takes_arguments_as_text(self) -> bool:
         """Most templates want a call's arguments as an object. Some early ones fail on anything but JSON text."""
-        as_object, as_text = (self.trial([ASKED, _calling(1, arguments), RESULT]) for arguments in ({"x": "y"}, "{}"))
+        as_object, as_text = (
+            self.trial([QUESTION, _calling(1, arguments), TOOL_RESULT]) for arguments in ({"x": "y"}, "{}")
+        )
         return "trial_call" in as_text and not as_object
 
     def calling(self, count: int) -> Message:
@@ -159,17 +161,17 @@ class Template:
     @cached_property
     def _beginnings(self) -> tuple[str, ...]:
         """Of a conversation, with or without its start token and its system message."""
-        start, ruled = self._tokenizer.bos_token or "", self.trial([RULE, ASKED])
-        heads = [ruled.partition(RULE["content"])[0], self.trial([ASKED]).partition(ASKED["content"])[0]]
-        heads = [head.strip().removeprefix(start).strip() for head in [*heads, _between(ruled, RULE, ASKED)]]
+        start, ruled = self._tokenizer.bos_token or "", self.trial([SYSTEM, QUESTION])
+        heads = [ruled.partition(SYSTEM["content"])[0], self.trial([QUESTION]).partition(QUESTION["content"])[0]]
+        heads = [head.strip().removeprefix(start).strip() for head in [*heads, _between(ruled, SYSTEM, QUESTION)]]
         return tuple(filter(None, [start, *(self.first_token(head) or head for head in heads)]))
 
     @cached_property
     def _after_question(self) -> tuple[str, str]:
         """The end of the user's turn; and that with the beginning of the model's, less all white space."""
-        prompt = _between(self.trial([ASKED]), ASKED)
-        earlier = _between(self.trial([ASKED, ANSWERED, _FOLLOW_UP]), ASKED, ANSWERED) or prompt
-        closing = _between(self.trial([ASKED], prompts=False), ASKED)
+        prompt = _between(self.trial([QUESTION]), QUESTION)
+        earlier = _between(self.trial([QUESTION, RESPONSE, _FOLLOW_UP]), QUESTION, RESPONSE) or prompt
+        closing = _between(self.trial([QUESTION], prompts=False), QUESTION)
         return closing.strip(), "".join(shared_start(earlier, prompt).split())
 
 

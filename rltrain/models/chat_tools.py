@@ -6,7 +6,7 @@ from functools import cached_property
 
 from rlgym.text.env import Message
 from rlgym.text.tools.calls import CallFormat, ToolCall
-from rltrain.models.chat_template import ANSWERED, ASKED, RESULT, RULE, Schemas, Template, with_marks
+from rltrain.models.chat_template import QUESTION, RESPONSE, SYSTEM, TOOL_RESULT, Schemas, Template, with_marks
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +14,8 @@ _TRIAL_TOOL = {"name": "trial_tool", "description": "Tries.", "parameters": {"ty
 
 
 class ToolDisplay:
+    """Adapts a conversation with tools to what one chat template can render."""
+
     def __init__(self, template: Template, calls: CallFormat, format_is_guessed: bool) -> None:
         self._template, self._calls, self._format_is_guessed = template, calls, format_is_guessed
 
@@ -27,10 +29,11 @@ class ToolDisplay:
 
     @cached_property
     def _knows_tools(self) -> bool:
-        """Answers come back as they were written, without `tool_calls`. Some templates then drop or refuse results."""
-        messages = [ASKED, ANSWERED, RESULT, ANSWERED, RESULT | {"tool_call_id": "c00000002", "content": "trial_next"}]
+        """Responses come back as written, without `tool_calls`. Some templates then drop or refuse results."""
+        next_result = TOOL_RESULT | {"tool_call_id": "c00000002", "content": "trial_next"}
+        messages = [QUESTION, RESPONSE, TOOL_RESULT, RESPONSE, next_result]
         text = self._template.trial(messages, [{"type": "function", "function": _TRIAL_TOOL}])
-        if not all(shown in text for shown in ("trial_tool", RESULT["content"], "trial_next")):
+        if not all(shown in text for shown in ("trial_tool", TOOL_RESULT["content"], "trial_next")):
             log.info("The chat template does not show tools and their results, so the policy gets them as plain text.")
             return False
         if self._format_is_guessed and self._writes_calls_otherwise():
@@ -42,12 +45,12 @@ class ToolDisplay:
         return True
 
     def _writes_calls_otherwise(self) -> bool:
-        text = self._template.trial([ASKED, self._template.calling(1)])
+        text = self._template.trial([QUESTION, self._template.calling(1)])
         return "trial_call" in text and self._calls.write(ToolCall("trial_call", {"x": "y"})) not in text
 
     @cached_property
     def _knows_system(self) -> bool:
-        return RULE["content"] in self._template.trial([RULE, ASKED, ANSWERED, ASKED])
+        return SYSTEM["content"] in self._template.trial([SYSTEM, QUESTION, RESPONSE, QUESTION])
 
     def _spelt_out(self, messages: list[Message], tools: Schemas) -> list[Message]:
         """For a template that cannot show tools: they, their calls and their results become ordinary text."""

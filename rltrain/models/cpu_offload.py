@@ -1,4 +1,4 @@
-"""Lends a device's memory to another process for a while."""
+"""Moves tensors to host memory while a colocated process needs their device."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ _SLAB_BYTES = 2**26
 
 
 class CpuOffload:
-    """Empties the tensors' storage and later fills it again, so all that refers to them stays valid."""
+    """Host copies of offloaded tensors. Their storage is emptied and refilled in place, so references stay valid."""
 
     def __init__(self) -> None:
         self._offloaded: dict[UntypedStorage, list[Tensor]] = {}

@@ -17,6 +17,8 @@ from rltrain.types import Images
 
 
 class Decoder(Protocol):
+    """A batch of sequences that grow by one token at a time, with their KV cache."""
+
     def start(
         self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int, images: Sequence[Images] = ()
     ) -> Tensor:
@@ -33,7 +35,7 @@ class Decoder(Protocol):
 
 
 class TreeDecoder:
-    """The tuned path: prompts are read as one prefix tree, then rows decode from a cache that is written in place.
+    """Decodes with packed attention: reads the prompts as one prefix tree, then writes a KV cache in place.
 
     Prompts end at the same column of the cache, so every row writes its next token to the same column.
     """
@@ -115,7 +117,7 @@ class _Prefill(TreeLayout):
 
 
 class CachedDecoder:
-    """The plain path: the model's own cache, on a batch padded on the left."""
+    """Decodes with the model's own attention and KV cache, on a batch padded on the left."""
 
     def __init__(self, network: Network) -> None:
         self._network = network

@@ -13,6 +13,8 @@ _APART = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 class ExpertSlice(NamedTuple):
+    """Where one expert's tensor is in the fused one."""
+
     fused: str
     expert: int
     part: int
@@ -20,7 +22,7 @@ class ExpertSlice(NamedTuple):
 
 
 def slice_of(name: str) -> ExpertSlice | None:
-    """Where one expert's tensor is in the fused one."""
+    """None if that is not the name of one expert's tensor."""
     if not (match := _APART.fullmatch(name)):
         return None
     fused = "down_proj" if match[3] == "down" else "gate_up_proj"

@@ -21,8 +21,8 @@ def save_tokenizer(model: ModelInfo, chat: Chat, folder: Path, image_settings: M
     with quiet_transformers():
         if model.vision:
             processor = copy(model.vision.processor)
-            pictures = processor.image_processor
-            processor.image_processor = type(pictures).from_dict(pictures.to_dict() | dict(image_settings))
+            original = processor.image_processor
+            processor.image_processor = type(original).from_dict(original.to_dict() | dict(image_settings))
             processor.chat_template = chat.tokenizer.chat_template
             processor.save_pretrained(folder)
         chat.tokenizer.save_pretrained(folder)

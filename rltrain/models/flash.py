@@ -20,8 +20,9 @@ def flash_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 class FlashLayout:
-    """Each sequence's queries are the nodes that it added to the tree, and its keys are its whole path.
+    """A prefix tree as flash-attn's variable-length sequences.
 
+    Each sequence's queries are the nodes that it added to the tree, and its keys are its whole path.
     flash-attn aligns a causal mask, and a window, to the last query and the last key. That is just what they need.
     """
 

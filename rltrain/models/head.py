@@ -25,6 +25,8 @@ def entropy_of(logprobs: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class OutputHead:
+    """The weights of the layer that makes logits, or one worker's part of their vocabulary."""
+
     weight: Tensor
     bias: Tensor | None = None
     group: Any = None

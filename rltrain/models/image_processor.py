@@ -1,7 +1,7 @@
-"""The settings under which a stock image processor shows pictures as a run did.
+"""The settings under which a stock image processor shows images as a run did.
 
-A run never enlarges a picture, and may limit its sides. Qwen3-VL's processor can only limit the area, and SmolVLM's
-scales every picture to one length or none at all. So the run's own pictures decide.
+A run never enlarges an image, and may limit its sides. Qwen3-VL's processor can only limit the area, and SmolVLM's
+scales every image to one length or none at all. So the run's own images decide.
 """
 
 import math
@@ -19,7 +19,7 @@ IMAGE_SETTINGS = "image_processor.json"
 
 
 def image_settings(vision: VisionProcessor, images: Iterable[bytes], max_side: int | None) -> dict[str, Any]:
-    """`images` are the prompts' pictures, which `max_side` has scaled."""
+    """`images` are the prompts' images, which `max_side` has scaled."""
     shown = Counter((Image.open(BytesIO(image)).size, vision.grid(image)) for image in set(images))
     processor = vision.processor.image_processor
     if vision.tiled:
@@ -32,14 +32,14 @@ def image_settings(vision: VisionProcessor, images: Iterable[bytes], max_side: i
         return {"do_resize": True, "size": {"longest_edge": most * tile}}
     size, side = dict(vision.processor_args["size"]), processor.patch_size * processor.merge_size
     if max_side:
-        scaled = any(max(picture) == max_side for picture, _ in shown)
-        area = max(_area_for(*picture, side) for picture in shown) if scaled else max_side**2
+        scaled = any(max(sides) == max_side for sides, _ in shown)
+        area = max(_area_for(sides, grid, side) for sides, grid in shown) if scaled else max_side**2
         size["longest_edge"] = min(size["longest_edge"], max(area, size["shortest_edge"]))
     return {"size": size}
 
 
 def _area_for(size: tuple[int, int], grid: tuple[int, int], side: int) -> int:
-    """The limit at which a larger picture of this shape gets this grid. The processor rounds down to whole tokens."""
+    """The limit at which a larger image of this shape gets this grid. The processor rounds down to whole tokens."""
     (width, height), (rows, columns) = size, grid
     least = max(rows / height, columns / width)
     too_much = min((rows + 1) / height, (columns + 1) / width)

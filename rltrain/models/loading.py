@@ -32,6 +32,8 @@ register_mimo()
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What a model's config and tokenizer tell, before its weights are loaded."""
+
     path: str
     """Of the whole model: for an adapter, its base."""
     tokenizer: Any
@@ -44,7 +46,7 @@ class ModelInfo:
     """With LongRoPE, the length past which every position of a batch is encoded differently."""
     has_experts: bool
     has_towers: bool
-    """Whether it is multimodal, even if it cannot be shown pictures here."""
+    """Whether it is multimodal, even if it cannot be shown images here."""
     vision: VisionProcessor | None = None
     quantization: str | None = None
     """The method by which its files are quantised."""

@@ -4,10 +4,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Config, Qwen2For
 
 
 class MiMoConfig(Qwen2Config):
+    """Qwen2's config, under MiMo's model type."""
+
     model_type = "mimo"
 
 
 class MiMoForCausalLM(Qwen2ForCausalLM):
+    """Qwen2, which skips MiMo's multi-token prediction layers as it loads."""
+
     config: MiMoConfig
     config_class = MiMoConfig
     _keys_to_ignore_on_load_unexpected = [r"model\.mtp_layers\..*"]  # noqa: RUF012

@@ -1,4 +1,4 @@
-"""The forward pass over a transformers model, on the tuned path or the plain one."""
+"""The forward pass over a transformers model, with packed attention or on a padded batch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from rltrain.types import Images, Segment, TokenIds
 
 @dataclass(frozen=True)
 class _Packed:
-    """This worker's part of a forward pass on the tuned path."""
+    """This worker's part of a forward pass with packed attention."""
 
     hidden: Tensor
     rows: Tensor
@@ -36,15 +36,15 @@ class _Packed:
 
 @dataclass
 class Network:
-    """A causal model and the path that it runs on.
+    """A causal language model, and its forward passes over segments.
 
-    The tuned path packs sequences into a prefix tree and makes logits in chunks. The plain path is the model's own
-    forward pass on a padded batch. Results are flat: one entry per sampled token, in the order of the segments.
+    Results are flat: one entry per sampled token, in the order of the segments.
     """
 
     model: Any
     """The transformers model. LoRA layers, if any, sit inside it."""
     packed: bool = False
+    """Whether sequences are packed into a prefix tree, with logits in chunks. Else it is the model's own forward."""
     adapter: Any = None
     """The PEFT wrapper around `model`, if it has LoRA layers."""
     flash: bool = False

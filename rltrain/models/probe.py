@@ -9,7 +9,7 @@ from rltrain.types import Segment
 
 
 class ProbeBatch:
-    """Five ordinary tokens, arranged in sequences that share prefixes.
+    """A tiny batch: five ordinary tokens, arranged in sequences that share prefixes.
 
     They come from the middle of the vocabulary. Its ends hold special tokens, many of them untrained, and on those
     bfloat16's rounding alone can change the hidden states by half.

@@ -16,7 +16,10 @@ Keys = TokenIds | NDArray[np.integer[Any]]
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """One node per distinct prefix, in depth-first order: node j is on node i's path iff j <= i < ends[j]."""
+    """Token sequences with one node for each distinct prefix.
+
+    Nodes are in depth-first order: node j is on node i's path iff j <= i < ends[j].
+    """
 
     tokens: Ints
     positions: Ints

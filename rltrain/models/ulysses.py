@@ -30,6 +30,8 @@ class _Exchange(torch.autograd.Function):
 
 
 class UlyssesLayout:
+    """Attention over a packed row that is divided among the workers of a group."""
+
     def __init__(self, whole: AttentionLayout, length: int, group: dist.ProcessGroup) -> None:
         self._whole, self._length, self._group, self._size = whole, length, group, group.size()
         self._stretch = -(-length // self._size)

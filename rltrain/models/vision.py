@@ -1,4 +1,4 @@
-"""A vision-language model's processor: which tokens stand for a picture, and which pixels the model gets."""
+"""Vision-language models: which tokens stand for an image, and which pixels the model gets."""
 
 import hashlib
 import math
@@ -16,23 +16,24 @@ from rltrain.data.images import upright_rgb
 from rltrain.errors import InputError, describe
 
 _TILED = {"qwen3_vl": False, "idefics3": True, "smolvlm": True}
-"""By model type: whether a picture is cut into square tiles of one size."""
+"""By model type: whether an image is cut into square tiles of one size."""
 # Pillow knows more, some of which it hands to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 def is_vision_language(config: Any) -> bool:
-    """Whether rltrain can show pictures to a model with this transformers config."""
+    """Whether this transformers config is of a vision-language model that rltrain can give images to."""
     return config.model_type in _TILED
 
 
 class VisionProcessor:
-    """A picture's tokens depend on its own size and on the model, and on nothing else.
+    """A vision-language model's processor, set up so that the sampler and the trainer get the same tokens and pixels.
 
-    It is rounded to whole tiles (SmolVLM) or patches (Qwen3-VL), and scaled down where it is over the processor's own
-    limit. It is never enlarged further. So `processor_args` is a constant, and whoever runs another copy of the
-    processor passes it with each call, along with pictures from `open`. For vLLM, that is each request's
-    `mm_processor_kwargs`, not the engine's, in a process that has made a `VisionProcessor`.
+    An image's tokens depend on its own size and on the model, and on nothing else. It is rounded to whole tiles
+    (SmolVLM) or patches (Qwen3-VL), and scaled down where it is over the processor's own limit. It is never enlarged
+    further. So `processor_args` is a constant, and whoever runs another copy of the processor passes it with each
+    call, along with images from `open`. For vLLM, that is each request's `mm_processor_kwargs`, not the engine's, in a
+    process that has made a `VisionProcessor`.
     """
 
     def __init__(self, path: str, config: Any, trust_remote_code: bool) -> None:
@@ -46,22 +47,24 @@ class VisionProcessor:
 
         auto: Any = AutoProcessor
         self.processor = auto.from_pretrained(path, trust_remote_code=trust_remote_code)
-        self.tiled, self._pictures = _TILED[config.model_type], self.processor.image_processor
+        self.tiled, self._image_processor = _TILED[config.model_type], self.processor.image_processor
         self.placeholder: str = self.processor.image_token
         self.placeholder_id: int = config.image_token_id
         self.reserved_ids = frozenset({self.placeholder_id, getattr(config, "video_token_id", self.placeholder_id)})
-        """The model takes these for pictures, so one that the policy samples must never become its input."""
+        """The model takes these for images, so one that the policy samples must never become its input."""
         self.processor_args: dict[str, Any] = {"do_resize": False}
         if self.tiled:
-            _count_unresized_tiles(type(self._pictures))
+            _count_unresized_tiles(type(self._image_processor))
         else:
-            least = (self._pictures.patch_size * self._pictures.merge_size) ** 2
-            self.processor_args = {"size": {"shortest_edge": least, "longest_edge": self._pictures.size.longest_edge}}
+            least = (self._image_processor.patch_size * self._image_processor.merge_size) ** 2
+            self.processor_args = {
+                "size": {"shortest_edge": least, "longest_edge": self._image_processor.size.longest_edge}
+            }
         self._grids: dict[tuple[int, int], tuple[int, int]] = {}
         self._readable: set[int] = set()
 
     def expand(self, text: str, images: Sequence[bytes]) -> str:
-        """`text` is from the chat template, with one placeholder per picture. Each becomes all the picture's tokens."""
+        """`text` is from the chat template, with one placeholder per image. Each becomes all the image's tokens."""
         first, *rest = text.split(self.placeholder)
         if len(rest) != len(images):
             raise ValueError(f"it has {len(images)} image(s) for {len(rest)} {self.placeholder} placeholder(s)")
@@ -85,43 +88,49 @@ class VisionProcessor:
         return collapsed + token_ids[done:]
 
     def open(self, image: bytes) -> Image.Image:
-        """The picture as the processor is to get it, whether a row, a tool or an agent gave it."""
+        """The image as the processor is to get it, whether a row, a tool or an agent gave it."""
         size = self._size(image)
         try:
-            picture = upright_rgb(Image.open(BytesIO(image), formats=_FORMATS))
+            opened = upright_rgb(Image.open(BytesIO(image), formats=_FORMATS))
         except Exception as error:
             raise _unreadable(error) from None
-        return picture.resize(size, Image.Resampling.LANCZOS)
+        return opened.resize(size, Image.Resampling.LANCZOS)
 
     def grid(self, image: bytes) -> tuple[int, int]:
-        """Rows and columns: of tiles, (0, 0) where one holds the whole picture, or else of tokens."""
+        """Rows and columns: of tiles, (0, 0) where one holds the whole image, or else of tokens."""
         if (size := self._size(image)) not in self._grids:
             if self.tiled:
-                rows, columns = self._pictures.get_number_of_image_patches(*size[::-1], self.processor_args)[1:]
+                rows, columns = self._image_processor.get_number_of_image_patches(*size[::-1], self.processor_args)[1:]
             else:
                 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-                side, limits = self._pictures.patch_size * self._pictures.merge_size, self.processor_args["size"]
+                side, limits = (
+                    self._image_processor.patch_size * self._image_processor.merge_size,
+                    self.processor_args["size"],
+                )
                 resized = smart_resize(*size[::-1], side, limits["shortest_edge"], limits["longest_edge"])
                 rows, columns = (length // side for length in resized)
             self._grids[size] = rows, columns
         return self._grids[size]
 
     def length(self, image: bytes) -> int:
-        """How many placeholders the picture fills."""
+        """How many placeholders the image fills."""
         cells = math.prod(self.grid(image))
         return (cells + 1) * int(self.processor.image_seq_len) if self.tiled else cells
 
     def pixels(self, images: Sequence[bytes]) -> dict[str, Tensor]:
         """The arguments of the model's `get_image_features`."""
-        each = [self._pictures([self.open(image)], return_tensors="pt", **self.processor_args) for image in images]
+        each = [
+            self._image_processor([self.open(image)], return_tensors="pt", **self.processor_args) for image in images
+        ]
         return {
-            name: torch.cat([one[name] for one in each], int(self.tiled)) for name in self._pictures.model_input_names
+            name: torch.cat([one[name] for one in each], int(self.tiled))
+            for name in self._image_processor.model_input_names
         }
 
     def _size(self, image: bytes) -> tuple[int, int]:
         width, height = _upright_size(image)
-        scale = min(1, self._pictures.size.longest_edge / max(width, height)) if self.tiled else 1
+        scale = min(1, self._image_processor.size.longest_edge / max(width, height)) if self.tiled else 1
         return max(1, round(width * scale)), max(1, round(height * scale))
 
     def _text(self, image: bytes) -> str:
@@ -142,15 +151,15 @@ def fingerprint(image: bytes) -> int:
 @lru_cache(maxsize=256)
 def _upright_size(image: bytes) -> tuple[int, int]:
     try:
-        picture = Image.open(BytesIO(image), formats=_FORMATS)
-        is_on_its_side = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (picture.height, picture.width) if is_on_its_side else picture.size
+        opened = Image.open(BytesIO(image), formats=_FORMATS)
+        is_on_its_side = opened.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (opened.height, opened.width) if is_on_its_side else opened.size
     except Exception as error:
         raise _unreadable(error) from None
 
 
 def _unreadable(error: Exception) -> ValueError:
-    cause = "It is not a picture file." if "cannot identify" in str(error) else describe(error)
+    cause = "It is not an image file." if "cannot identify" in str(error) else describe(error)
     return ValueError(f"an image cannot be read. {cause}")
 
 

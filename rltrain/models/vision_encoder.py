@@ -1,4 +1,4 @@
-"""Puts pictures among the tokens that a vision-language model's language model reads."""
+"""Puts images among the tokens that a vision-language model's language model reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,12 +19,12 @@ from rltrain.types import Images, TokenIds
 
 @dataclass(frozen=True)
 class ImagePositions:
-    """Where the pictures are among the tokens of one forward pass, however those are packed or padded."""
+    """Where the images are among the tokens of one forward pass, however those are packed or padded."""
 
     images: list[bytes]
-    """Each picture once."""
+    """Each image once."""
     sources: Ints
-    """For each token, its row among all the pictures' features, or -1."""
+    """For each token, its row among all the images' features, or -1."""
     shifts: Ints
     """[3, tokens]: how far M-RoPE's time, row and column are from a token's index in its sequence."""
     lags: list[int]
@@ -35,13 +35,13 @@ class ImagePositions:
 
 
 class VisionEncoder:
-    """Runs the vision tower and the language model apart, so that a picture is encoded once for all its uses."""
+    """A model's vision tower, run apart from its language model so that an image is encoded once for all its uses."""
 
     def __init__(self, model: Any, vision: VisionProcessor) -> None:
         self.vision, self._model = vision, model
         self.language = model.base_model.text_model if vision.tiled else model.base_model.language_model
         self.always_runs = False
-        """Sharded workers gather the tower's weights together, so each must run it, with or without a picture."""
+        """Sharded workers gather the tower's weights together, so each must run it, with or without an image."""
 
     def keys(self, sequences: Sequence[TokenIds], images: Sequence[Images]) -> list[Keys]:
         """Equal only where the model's input is: placeholders of different images cannot share a prefix."""
@@ -69,7 +69,7 @@ class VisionEncoder:
                 count = np.arange(len(own))
                 sources[place[own]] = starts[image] + count
                 if not self.vision.tiled:
-                    # A picture takes as many positions as its longer side has tokens.
+                    # An image takes as many positions as its longer side has tokens.
                     rows, columns = self.vision.grid(image)
                     shifts[:, place[own]] = lag + np.stack([0 * count, count // columns, count % columns]) - count
                     lag += max(rows, columns) - len(own)
@@ -103,7 +103,7 @@ class VisionEncoder:
         return [level.flatten(0, -2) if isinstance(level, Tensor) else torch.cat(level) for level in levels]
 
     def _placeholders(self, tokens: TokenIds, images: Images) -> list[tuple[bytes, Ints]]:
-        """Pictures that come after the end of `tokens` are left out."""
+        """Images that come after the end of `tokens` are left out."""
         places = np.flatnonzero(np.asarray(tokens) == self.vision.placeholder_id)
         bounds = np.cumsum([0, *map(self.vision.length, images)]).tolist()
         if len(places) not in bounds:

@@ -40,6 +40,8 @@ _PER_TOKEN = ("token_ids", "loss_mask", "logprobs", "versions", "token_rewards")
 _ROWS_WITH_EXPERTS = 32
 # While a column's dictionary stays below this, the file holds a image once, however many responses saw it.
 _DICTIONARY_BYTES = 2**29
+# On the columns of tokens, a dictionary would slow writing down and save no space.
+_DICTIONARY_COLUMNS = ["images.list.element", "experts.list.element.list.element.list.element"]
 
 
 def path_for(folder: Path, step: int) -> Path:
@@ -73,14 +75,20 @@ def write(
     metadata = {"format_version": str(FORMAT_VERSION), "temperature": repr(temperature)}
     schema = pa.schema(_REQUIRED | _OPTIONAL, metadata | ({"metrics": json.dumps(metrics)} if metrics else {}))
     table, group = pa.Table.from_pylist(rows, schema), None
-    if has_images := any(row["images"] for row in rows):
+    if any(row["images"] for row in rows):
         table = table.append_column("images", pa.array([row["images"] for row in rows], pa.list_(pa.large_binary())))
     if shape := next((row["experts"].shape[1:] for row in rows if row["experts"] is not None), None):
         column = pa.chunked_array([_experts_cell(row["experts"], *shape) for row in rows])
         table, group = table.append_column("experts", column), _ROWS_WITH_EXPERTS
     with atomic.staged(path) as partial:
-        limit = _DICTIONARY_BYTES if has_images else None
-        pq.write_table(table, partial, row_group_size=group, compression="zstd", dictionary_pagesize_limit=limit)
+        pq.write_table(
+            table,
+            partial,
+            row_group_size=group,
+            compression="zstd",
+            use_dictionary=_DICTIONARY_COLUMNS,
+            dictionary_pagesize_limit=_DICTIONARY_BYTES,
+        )
 
 
 def _experts_type(layers: int, top_k: int) -> pa.DataType:

@@ -13,7 +13,7 @@ OFFLINE = {"evaluate": False, "in_rehearsal": {"model.dtype": "bfloat16"}}
 def test_bf16_at_a_real_size(stage):
     settings = {**SMALL, **VISIBLE_UPDATES, "trainer.steps": 2, "optim.lr": 1e-4}
     run = stage.train("run", settings, weights="random", **OFFLINE)
-    assert run.dtype == "bfloat16" and "takes the tuned path" in run.log
+    assert run.dtype == "bfloat16" and "Packed attention: on" in run.log
     checks.assert_sampled_by_trained_weights(run)
     checks.assert_kl_grows_from_zero(run)
 

@@ -61,9 +61,9 @@ def test_log_probs_and_gradients_equal_transformers_own_on_either_path(models, t
     ("family", "reason"),
     [("gemma2", "caps its logits"), ("granite", "scales"), ("lfm2", "conv layers"), ("bloom", "cannot be replaced")],
 )
-def test_the_log_says_why_a_model_takes_the_plain_path(models, caplog, family, reason):
+def test_the_log_says_why_packed_attention_is_off(models, caplog, family, reason):
     tiny.make_backend(models(family))
-    assert "takes the plain path" in caplog.text and reason in caplog.text
+    assert "Packed attention: off" in caplog.text and reason in caplog.text
     with pytest.raises(InputError, match=reason):
         tiny.make_backend(models(family), forward="tuned")
 
@@ -75,7 +75,7 @@ def test_untrained_special_tokens_do_not_decide_the_path(models, tmp_path, caplo
     model.save_pretrained(tmp_path)
     with caplog.at_level("INFO", "rltrain"):
         tiny.make_backend(str(tmp_path), dtype=torch.bfloat16)
-    assert "takes the tuned path" in caplog.text
+    assert "Packed attention: on" in caplog.text
 
 
 def test_a_tower_in_fp32_does_not_hold_a_bf16_model_to_fp32_s_rounding(tmp_path, monkeypatch):
