@@ -16,7 +16,7 @@ from rltrain.rollout.episode_pool import RECOVERY_WORKERS, EpisodePool
 from rltrain.rollout.episode_spec import EpisodeSpec
 from rltrain.rollout.episode_worker import EpisodeCodeError
 from rltrain.rollout.function_requests import FunctionRequests
-from rltrain.rollout.policy import Policy
+from rltrain.rollout.policy import EpisodePolicy
 from rltrain.rollout.remote_episode import CrashError, History, RemoteEpisode, WorkerLostError
 from rltrain.rollout.remote_policy import LimitError
 from rltrain.rollout.slots import Slots
@@ -31,7 +31,7 @@ _SILENCE_MARGIN_S = 10.0
 
 @dataclass
 class Ending:
-    policy: Policy
+    policy: EpisodePolicy
     """That of the last attempt."""
     result: str | RewardOutcome | None = None
     """What the rollout function returned."""
@@ -67,7 +67,7 @@ class Agent:
         if self._endpoint:
             self._endpoint.close()
 
-    async def play(self, policy: Policy, prompt: TokenizedPrompt, seed: int, question: Question) -> Ending:
+    async def play(self, policy: EpisodePolicy, prompt: TokenizedPrompt, seed: int, question: Question) -> Ending:
         """Raises only for a fault of the engine, or code that does not load. Any other costs this episode alone."""
         if not (self._pool and self.script.needs_worker(prompt.env, prompt.task)):
             return await self._attempt(None, policy, prompt, seed)
@@ -94,7 +94,7 @@ class Agent:
             policy = policy.again()
 
     async def _attempt(
-        self, episode: RemoteEpisode | None, policy: Policy, prompt: TokenizedPrompt, seed: int
+        self, episode: RemoteEpisode | None, policy: EpisodePolicy, prompt: TokenizedPrompt, seed: int
     ) -> Ending:
         ending, deadline = Ending(policy), None
         try:
@@ -127,12 +127,12 @@ class Agent:
                 ending.counts = {"tools/calls": episode.calls, "tools/errors": episode.errors}
         return ending
 
-    def _is_limit(self, error: Exception, policy: Policy) -> bool:
+    def _is_limit(self, error: Exception, policy: EpisodePolicy) -> bool:
         if isinstance(error, EpisodeCodeError):  # A client has its own error for a refused request.
             return error.is_limit or bool(policy.cut and self._endpoint)
         return isinstance(error, LimitError)
 
-    async def _converse(self, episode: RemoteEpisode | None, policy: Policy, prompt: TokenizedPrompt) -> None:
+    async def _converse(self, episode: RemoteEpisode | None, policy: EpisodePolicy, prompt: TokenizedPrompt) -> None:
         messages, runnable = list(prompt.messages), episode.setup.schemas if episode else []
         schemas, only_described = with_row_tools(runnable, prompt.task.tools), names_of(prompt.task.tools)
         only_described -= names_of(runnable)
@@ -156,7 +156,7 @@ class Agent:
                 return
 
     async def _call_function(
-        self, episode: RemoteEpisode, policy: Policy, prompt: TokenizedPrompt, seed: int
+        self, episode: RemoteEpisode, policy: EpisodePolicy, prompt: TokenizedPrompt, seed: int
     ) -> str | RewardOutcome | None:
         requests = FunctionRequests(episode, policy)
         try:

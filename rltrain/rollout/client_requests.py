@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from rltrain.rollout.openai_format import Asked
-from rltrain.rollout.policy import Draft, Policy
+from rltrain.rollout.policy import DraftReply, EpisodePolicy
 from rltrain.rollout.remote_policy import LimitError, Reply
 
 _POLL_S = 0.5
@@ -18,7 +18,7 @@ class OtherModelError(Exception):
 @dataclass(eq=False)
 class _Request:
     asked: Asked
-    sampling: list[asyncio.Task[Draft]]
+    sampling: list[asyncio.Task[DraftReply]]
     has_hung_up: Callable[[], bool]
     """Of the client that is to get the responses."""
 
@@ -26,7 +26,7 @@ class _Request:
 class ClientRequests:
     """A request that its client gave up on is joined to the retry, and cancelled if another request comes instead."""
 
-    def __init__(self, policy: Policy, policy_names: Collection[str]) -> None:
+    def __init__(self, policy: EpisodePolicy, policy_names: Collection[str]) -> None:
         self.policy, self._names = policy, policy_names
         self._first_name: str | None = None
         self._open: list[_Request] = []
@@ -89,5 +89,5 @@ class ClientRequests:
         for task in tasks:
             task.cancel()
         for outcome in await asyncio.gather(*tasks, return_exceptions=True):
-            if isinstance(outcome, Draft):
+            if isinstance(outcome, DraftReply):
                 self.policy.discard(outcome)

@@ -19,7 +19,7 @@ import psutil
 from rltrain.errors import describe
 from rltrain.rollout import openai_format
 from rltrain.rollout.client_requests import ClientRequests, OtherModelError
-from rltrain.rollout.policy import Policy
+from rltrain.rollout.policy import EpisodePolicy
 from rltrain.rollout.remote_policy import LimitError
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Endpoint(ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True, name="endpoint").start()
 
     @contextmanager
-    def serving(self, policy: Policy) -> Iterator[str]:
+    def serving(self, policy: EpisodePolicy) -> Iterator[str]:
         """The episode's base URL. Other users of the machine cannot guess it."""
         key = secrets.token_urlsafe(16)
         self.episodes[key] = ClientRequests(policy, self._policy_names)

@@ -15,7 +15,7 @@ from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent, Ending
 from rltrain.rollout.event_loop import Tick, gather, run_all
-from rltrain.rollout.policy import Limits, Policy
+from rltrain.rollout.policy import EpisodePolicy, Limits
 from rltrain.types import Failure, Request, Sampling, StopReason, Trajectory
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class EpisodeRunner:
             is_open = ending.policy.last is not None and self._preset_outcome(ending) is None
             return self._reward_call(prompt, ending, seed) if is_open else None
 
-        policy = Policy(self.engine, self.chat, sampling, self.limits, group, seed)
+        policy = EpisodePolicy(self.engine, self.chat, sampling, self.limits, group, seed)
         ending = await self.agent.play(policy, prompt, derive_seed(seed, "agent"), pending_call)
         policy, call = ending.policy, self._reward_call(prompt, ending, seed)
         if policy.last is None:

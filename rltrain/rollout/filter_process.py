@@ -6,7 +6,7 @@ That run filters in threads. There, nothing could end a call that holds the inte
 from concurrent.futures import wait
 
 from rltrain.errors import AbandonedError, LostError, RunStoppedError
-from rltrain.rollout.filters import Group, load_filter
+from rltrain.rollout.filters import ScoredGroup, load_filter
 from rltrain.rpc.client import ProcessClient
 from rltrain.rpc.server import RpcServer
 from rltrain.rpc.startup import pack_startup
@@ -21,7 +21,7 @@ class FilterProcess:
     def __init__(self, name: str, timeout_s: float) -> None:
         self._client = ProcessClient(pack_startup("rollout.filter", _FilterWorker, name, timeout_s), name="filter")
 
-    def __call__(self, group: Group) -> bool:
+    def __call__(self, group: ScoredGroup) -> bool:
         verdict = self._client.call("keeps", group)
         while not wait([verdict], _TICK_S).done:
             if deadlines.is_stopping():

@@ -18,17 +18,17 @@ from rltrain.user_code.function import RaisedError, UserFunction
 
 
 @dataclass(frozen=True)
-class Group:
+class ScoredGroup:
     """The scored trajectories of one prompt, as a filter judges them. There is at least one."""
 
     task: Task
     trajectories: Sequence[Trajectory]
 
 
-Filter = Callable[[Group], bool]
+Filter = Callable[[ScoredGroup], bool]
 """Whether to train on the group."""
 
-_OFFERED: dict[str, Callable[[Group], Any]] = {
+_OFFERED: dict[str, Callable[[ScoredGroup], Any]] = {
     "rewards": lambda group: [trajectory.reward for trajectory in group.trajectories],
     "parts": lambda group: [dict(trajectory.reward_parts) for trajectory in group.trajectories],
     "responses": lambda group: [trajectory.response for trajectory in group.trajectories],
@@ -39,7 +39,7 @@ _OFFERED: dict[str, Callable[[Group], Any]] = {
 }
 
 
-def varied(group: Group) -> bool:
+def varied(group: ScoredGroup) -> bool:
     return not is_tie([trajectory.reward for trajectory in group.trajectories if trajectory.reward is not None])
 
 
@@ -51,7 +51,7 @@ def load_filter(name: str, timeout_s: float) -> Filter:
     return partial(_ask, UserFunction("rollout.filter", name, _OFFERED, timeout_s))
 
 
-def _ask(function: UserFunction, group: Group) -> bool:
+def _ask(function: UserFunction, group: ScoredGroup) -> bool:
     row = group.trajectories[0].row
     try:
         verdict = function({name: _OFFERED[name](group) for name in function.takes})

@@ -8,7 +8,7 @@ from typing import Any
 from rlgym import OutageError
 from rltrain.errors import describe
 from rltrain.rollout.episode_worker import CallEvent, EpisodeCodeError
-from rltrain.rollout.policy import Draft, Policy
+from rltrain.rollout.policy import DraftReply, EpisodePolicy
 from rltrain.rollout.remote_episode import RemoteEpisode, WorkerLostError
 from rltrain.rollout.remote_policy import LimitError
 
@@ -16,10 +16,10 @@ from rltrain.rollout.remote_policy import LimitError
 class FunctionRequests:
     """One rollout function's requests. A response becomes part of the episode only when the function receives it."""
 
-    def __init__(self, episode: RemoteEpisode, policy: Policy) -> None:
+    def __init__(self, episode: RemoteEpisode, policy: EpisodePolicy) -> None:
         self._episode, self._policy = episode, policy
         self._serving: dict[int, asyncio.Task[None]] = {}
-        self._sent: dict[int, Draft] = {}
+        self._sent: dict[int, DraftReply] = {}
         self._served_at = 0.0
 
     def waited_until(self) -> float:

@@ -27,7 +27,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Draft:
+class DraftReply:
     """A reply that has been sampled. It is part of the episode once it is accepted."""
 
     reply: Reply
@@ -36,7 +36,7 @@ class Draft:
     completion: Completion
 
 
-class Policy:
+class EpisodePolicy:
     """One episode's access to the engine, and its record of turns. Make it, and use it, on the loop that samples."""
 
     def __init__(self, engine: Engine, chat: Chat, sampling: Sampling, limits: Limits, group: int, seed: int) -> None:
@@ -59,9 +59,9 @@ class Policy:
         self.fault: Exception | None = None
         """The engine's, which must end the run even if the agent swallows it."""
 
-    def again(self) -> "Policy":
+    def again(self) -> "EpisodePolicy":
         """For another attempt at the episode. A request that repeats one of this attempt's gets the same reply."""
-        policy = Policy(self._engine, self._chat, self._sampling, self._limits, self._group, self._seed)
+        policy = EpisodePolicy(self._engine, self._chat, self._sampling, self._limits, self._group, self._seed)
         policy._completions = self._completions
         return policy
 
@@ -99,7 +99,7 @@ class Policy:
 
     async def sample(
         self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], max_tokens: int | None, stop: Sequence[str]
-    ) -> Draft:
+    ) -> DraftReply:
         """Takes a turn, which `discard` gives back. Raises `LimitError` past a limit."""
         self.require_turns(1)
         messages = [dict(message) for message in messages]
@@ -119,7 +119,8 @@ class Policy:
             completion = await self._generate(
                 Request(turn.token_ids, sampling, self._group, seed, images=turn.rendered.images)
             )
-            return Draft(await self._read(completion, turn, number, stops, bool(tools)), messages, turn, completion)
+            reply = await self._read(completion, turn, number, stops, bool(tools))
+            return DraftReply(reply, messages, turn, completion)
         except BaseException:
             self._turns -= 1
             raise
@@ -127,7 +128,7 @@ class Policy:
             self._asking.discard(task)
             self.answered_at = monotonic()
 
-    def accept(self, draft: Draft) -> Reply:
+    def accept(self, draft: DraftReply) -> Reply:
         """The agent has received it, so it is trained on."""
         reply = self.last = draft.reply
         written = self.context.record(draft.turn, draft.completion)
@@ -135,7 +136,7 @@ class Policy:
         self.transcript = [*draft.messages, dict(reply.message)]
         return reply
 
-    def discard(self, draft: Draft) -> None:
+    def discard(self, draft: DraftReply) -> None:
         self._turns -= 1
 
     async def _generate(self, request: Request) -> Completion:

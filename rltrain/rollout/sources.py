@@ -16,7 +16,7 @@ from rltrain.data.prompts import TokenizedPrompt
 from rltrain.errors import AbandonedError, InputError
 from rltrain.rollout.episodes import EpisodeRunner
 from rltrain.rollout.event_loop import TICK_S, Tick
-from rltrain.rollout.filters import Filter, Group
+from rltrain.rollout.filters import Filter, ScoredGroup
 from rltrain.rollout.summary import summarize
 from rltrain.runs import rollout_files
 from rltrain.types import Metrics, Routing, Sampling, Trajectory
@@ -110,7 +110,7 @@ class LiveSource:
         if self.filter is None:
             return True
         scored = [trajectory for trajectory in group if trajectory.reward is not None]
-        return bool(scored) and self.filter(Group(prompt.task, scored))
+        return bool(scored) and self.filter(ScoredGroup(prompt.task, scored))
 
 
 def _round_size(missing: int, share: float, most: int) -> int:

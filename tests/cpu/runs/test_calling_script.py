@@ -10,7 +10,7 @@ import tiny
 
 import rlgym
 from rltrain.rollout.filter_process import FilterProcess
-from rltrain.rollout.filters import Group
+from rltrain.rollout.filters import ScoredGroup
 from rltrain.types import StopReason, Trajectory
 from rltrain.user_code.env_instances import EnvInstances, EnvSpec
 
@@ -115,6 +115,6 @@ def test_a_factorys_one_object_is_refused_once_episodes_change_a_part_that_its_c
 
 @pytest.mark.posix
 def test_the_filter_of_an_asynchronous_run():
-    groups = [Group(rlgym.Task([]), [Trajectory([], reward, StopReason.STOP, 0, row=0)]) for reward in (4, 6)]
+    groups = [ScoredGroup(rlgym.Task([]), [Trajectory([], reward, StopReason.STOP, 0, row=0)]) for reward in (4, 6)]
     with closing(FilterProcess("__main__:keep", timeout_s=60)) as keeps:
         assert [keeps(group) for group in groups] == [True, False]

@@ -14,7 +14,7 @@ import pytest
 import rlgym
 from rltrain import InputError
 from rltrain.models.tree import build_tree, routed_keys, tree_size
-from rltrain.rollout.filters import Group, load_filter
+from rltrain.rollout.filters import ScoredGroup, load_filter
 from rltrain.rollout.summary import staleness, summarize
 from rltrain.runs import rollout_files
 from rltrain.types import Segment, StopReason, Trajectory
@@ -110,7 +110,7 @@ def keep(trajectories, responses):
 def test_a_users_filter_gets_lists(tmp_path, seed):
     (tmp_path / "lists.py").write_text(FILTER)
     trajectory, lists = make(seed)
-    assert load_filter(f"{tmp_path / 'lists.py'}:keep", 60)(Group(rlgym.Task([]), [trajectory]))
+    assert load_filter(f"{tmp_path / 'lists.py'}:keep", 60)(ScoredGroup(rlgym.Task([]), [trajectory]))
     ids, mask = lists[0]["token_ids"], lists[0]["loss_mask"]
     expected = [sampled(lists, name) for name in ("token_ids", "logprobs", "versions", "rewards")]
     assert json.loads((tmp_path / "lists.json").read_text()) == {

@@ -15,7 +15,7 @@ from rltrain.config.schema.data import ChatConfig
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
 from rltrain.models.chat import Chat
-from rltrain.rollout.policy import LimitError, Limits, Policy
+from rltrain.rollout.policy import EpisodePolicy, LimitError, Limits
 from rltrain.runs import rollout_files
 from rltrain.types import Completion, Sampling, StopReason
 
@@ -62,7 +62,7 @@ def converse(name, answers, agent, limits=Limits(8), **chat):  # noqa: B008
     engine, stop_ids = Scripted(tokenizer, *answers), frozenset(tokenizer.encode(f"{tokenizer.eos_token}<|eom_id|>"))
 
     async def play():
-        policy = Policy(engine, Chat(tokenizer, ChatConfig(**chat), stop_ids), Sampling(200), limits, 0, 0)
+        policy = EpisodePolicy(engine, Chat(tokenizer, ChatConfig(**chat), stop_ids), Sampling(200), limits, 0, 0)
         await agent(policy)
         return policy
 
