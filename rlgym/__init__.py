@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from rlgym.building import make
 from rlgym.registry import register, score
-from rlgym.text.env import OutageError, Task, TextEnv
+from rlgym.text.env import OutageError, Task, TextEnv, ToolError
 from rlgym.text.tools.calls import CallFormat, ToolCall
-from rlgym.text.tools.tool import ToolError
 
 if TYPE_CHECKING:
     from rlgym.control.env import BatchedEnv, Step

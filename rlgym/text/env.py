@@ -11,6 +11,10 @@ Score = float | dict[str, Any] | None
 """A number; a dict with `score` and other numbers to log; or None, to leave the response unscored."""
 
 
+class ToolError(Exception):
+    """A call of a tool went wrong in a way that the policy can mend. The text is the observation."""
+
+
 class OutageError(Exception):
     """Something failed that the response had no part in. The episode is left out of training, and counted."""
 

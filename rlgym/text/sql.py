@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlgym.scoring.reasoning import after_reasoning
-from rlgym.text.env import Message, Task, TextEnv, with_instruction
+from rlgym.text.env import Message, Task, TextEnv, ToolError, with_instruction
 from rlgym.text.tools.sql import Database, Rows, Sql, check_limits, open_database
-from rlgym.text.tools.tool import ToolError
 
 _MAX_GOLD_ROWS = 1_000_000
 _FINAL = re.compile(r"```(?:sqlite|sql)?([^`].*?)```|<answer>((?:(?!```|<answer>).)*?)</answer>", re.I | re.S)

@@ -4,17 +4,19 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlgym import Task, TextEnv
 from rlgym.arguments import copy_args
 from rlgym.text.tools.tool import tools_of
-from rltrain.config.schema.episodes import AgentConfig
-from rltrain.config.schema.reward import RewardConfig
 from rltrain.errors import InputError, suggest
 from rltrain.rollout.toolbox import with_row_tools
 from rltrain.user_code.env_instances import EnvSpec
 from rltrain.user_code.function import is_async
+
+if TYPE_CHECKING:  # Building the schema would be a third of an episode worker's start.
+    from rltrain.config.schema.episodes import AgentConfig
+    from rltrain.config.schema.reward import RewardConfig
 
 _OFFERED = ("policy", "base_url", "tools", "messages", "prompt", "answer", "row", "seed")
 
@@ -83,8 +85,8 @@ class EpisodeSpec:
     specs: Mapping[str, EnvSpec]
     scores: Callable[[str], bool]
     """Whether an environment's score is part of the reward."""
-    agent: AgentConfig
-    reward: RewardConfig
+    agent: "AgentConfig"
+    reward: "RewardConfig"
     tools: Sequence[Callable[[], Any]]
     """Each makes a tool for one episode."""
     function: RolloutFunction | None

@@ -5,9 +5,9 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlgym.text.env import Message
+from rlgym.text.env import Message, ToolError
 from rlgym.text.tools.calls import ToolCall
-from rlgym.text.tools.tool import ToolError, tools_of
+from rlgym.text.tools.tool import tools_of
 from rltrain.errors import describe
 from rltrain.redaction import redact
 

@@ -9,7 +9,7 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Any
 
-from rlgym.text.tools.tool import ToolError
+from rlgym.text.env import ToolError
 
 Number = Fraction | float
 """A float is a value that has been rounded on the way."""

@@ -12,8 +12,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from rlgym.text.env import ToolError
 from rlgym.text.tools import sql_reader
-from rlgym.text.tools.tool import ToolError
 
 Rows = list[tuple[Any, ...]]
 

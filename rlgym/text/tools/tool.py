@@ -12,13 +12,11 @@ from typing import Annotated, Any, get_type_hints
 
 import pydantic
 
+from rlgym.text.env import ToolError
+
 _LIFECYCLE = ("open", "close")
 _HEADING = re.compile(r"^(Args|Arguments|Parameters|Returns|Yields|Raises):[ \t]*$", re.MULTILINE)
 _ENTRY = re.compile(r"^(\w+)(?: \(.*?\))?:(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
-
-
-class ToolError(Exception):
-    """A call went wrong in a way that the policy can mend. The text is the observation."""
 
 
 @dataclass(frozen=True)

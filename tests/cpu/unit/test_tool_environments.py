@@ -13,12 +13,13 @@ import yaml
 
 import rlgym
 from rlgym import Task
+from rlgym.text.env import ToolError
 from rlgym.text.tools import find
 from rlgym.text.tools.calculator import calculator
 from rlgym.text.tools.calls import QWEN
 from rlgym.text.tools.search import Search
 from rlgym.text.tools.sql import Sql
-from rlgym.text.tools.tool import ToolError, tools_of
+from rlgym.text.tools.tool import tools_of
 
 
 def ask(answer, **row):

@@ -10,9 +10,10 @@ import pydantic
 import pytest
 
 from rlgym.names import UnknownNameError
+from rlgym.text.env import ToolError
 from rlgym.text.tools import find
 from rlgym.text.tools.calls import LLAMA, QWEN, ToolCall, choose_format
-from rlgym.text.tools.tool import ToolError, tools_of
+from rlgym.text.tools.tool import tools_of
 
 
 def shelve(title: str, copies: int = 1, kind: Literal["book", "map"] = "book", tags: list[str] | None = None):
