@@ -1,34 +1,107 @@
-"""Divides trajectories into micro-batches by a token budget."""
+"""Plans micro-batches: divides trajectories by a token budget, from their lengths and the prefixes that they share."""
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, groupby, pairwise
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rltrain.backends.protocol import Compute
 from rltrain.types import Segment, Trajectory
 
-Cost = Callable[[Sequence[Segment]], int]
+Packing = Literal["tree", "concatenated", "padded"]
+"""How a model lays out a micro-batch: as a prefix tree, end to end, or as rows of equal length."""
+Cost = Callable[[list[int]], int]
+"""From the indices of trajectories, to how many tokens a model computes to score them together."""
 
 
 def token_budget(compute: Compute) -> int:
     return compute.micro_batch_tokens or (512 if compute.device.type == "cpu" else 8192)
 
 
+class Lengths:
+    """The length of each segment's context, and of the prefixes that segments share. It reads the tokens only once.
+
+    Segments are sorted by their tokens. Then any two share the least of what the neighbours between them share.
+    """
+
+    def __init__(self, trajectories: Sequence[Trajectory], packing: Packing, with_experts: bool = False) -> None:
+        segments = [segment for trajectory in trajectories for segment in trajectory.segments]
+        contexts, self._packing = [segment.context for segment in segments], packing
+        order, shared = list(range(len(segments))), [0] * len(segments)
+        if packing == "tree":
+            order.sort(key=lambda index: (segments[index].images, _sortable(contexts[index])))
+            for place, (a, b) in enumerate(pairwise(order)):
+                common = _common_length(contexts[a], contexts[b])
+                shared[place] = _same_input(segments[a], segments[b], common, with_experts)
+        self._lengths = [len(contexts[index]) for index in order]
+        self._shared_with_next = np.array(shared)
+        places, starts = np.argsort(order).tolist(), [0, *accumulate(len(t.segments) for t in trajectories)]
+        self._places: list[list[int]] = [places[start:stop] for start, stop in pairwise(starts)]
+        """For each trajectory, where its segments are in the sorted order."""
+
+    def cost(self, indices: Iterable[int]) -> int:
+        """A `Cost`. With images or experts, a model may find more to share."""
+        places = sorted(self._places_of(indices))
+        lengths = [self._lengths[place] for place in places]
+        if self._packing == "padded":
+            return len(lengths) * max(lengths, default=0)
+        return sum(lengths) - sum(self._shared(places))
+
+    def prefixes(self, indices: Iterable[int]) -> list[tuple[int, int]]:
+        """Those trajectories' segments in sorted order: each one's number, and what it shares with the one before."""
+        places = self._places_of(indices)
+        numbers = sorted(range(len(places)), key=places.__getitem__)
+        return list(zip(numbers, [0, *self._shared(sorted(places))], strict=False))
+
+    def _places_of(self, indices: Iterable[int]) -> list[int]:
+        return [place for index in indices for place in self._places[index]]
+
+    def _shared(self, places: list[int]) -> list[int]:
+        """Between each of the ascending `places` and the next."""
+        if len(places) < 2:
+            return []
+        shared: list[int] = np.minimum.reduceat(self._shared_with_next[: places[-1]], places[:-1]).tolist()
+        return shared
+
+
+def _sortable(token_ids: NDArray[np.int32]) -> bytes:
+    """Big-endian bytes sort as their numbers do."""
+    return token_ids.astype(">i4").tobytes()
+
+
+def _common_length(a: NDArray[Any], b: NDArray[Any]) -> int:
+    """How many leading rows are equal."""
+    if not (length := min(len(a), len(b))):
+        return 0
+    differs = (a[:length] != b[:length]).ravel()
+    first = int(differs.argmax())
+    return first // (len(differs) // length) if differs[first] else length
+
+
+def _same_input(a: Segment, b: Segment, common: int, with_experts: bool) -> int:
+    """For how many of their `common` leading tokens the hidden states are sure to be equal too."""
+    if a.images != b.images:
+        return 0
+    if not with_experts or (a.experts is None and b.experts is None):
+        return common
+    return 0 if a.experts is None or b.experts is None else _common_length(a.experts[:common], b.experts[:common])
+
+
 def micro_batches(trajectories: Sequence[Trajectory], budget: int, cost: Cost) -> list[list[int]]:
     """Indices, by micro-batch. A group stays whole if it fits; a trajectory always does, even over the budget."""
-
-    def fits(indices: list[int]) -> bool:
-        return cost([segment for index in indices for segment in trajectories[index].segments]) <= budget
-
     # By prompt, so that groups with a common beginning meet.
-    prompts = {t.group: t.segments[0].token_ids[: t.segments[0].sampled_positions[0]].tolist() for t in trajectories}
+    openings = {trajectory.group: trajectory.segments[0] for trajectory in trajectories}
+    prompts = {group: _sortable(first.token_ids[: first.loss_mask.argmax()]) for group, first in openings.items()}
     order = sorted(range(len(trajectories)), key=lambda i: (prompts[trajectories[i].group], trajectories[i].group))
     batches: list[list[int]] = []
     for _, members in groupby(order, lambda index: trajectories[index].group):
         group = list(members)
-        for unit in [group] if fits(group) else [[index] for index in group]:
-            if batches and fits(batches[-1] + unit):
+        for unit in [group] if cost(group) <= budget else [[index] for index in group]:
+            if batches and cost(batches[-1] + unit) <= budget:
                 batches[-1] += unit
             else:
                 batches.append(unit)
@@ -43,28 +116,24 @@ def balanced_rounds(trajectories: Sequence[Trajectory], budget: int, cost: Cost,
     if workers == 1 or not trajectories:
         return [[batch] for batch in micro_batches(trajectories, budget, cost)]
 
-    def tokens(indices: list[int]) -> int:
-        return cost([segment for index in indices for segment in trajectories[index].segments]) if indices else 0
-
     def divide(members: list[int]) -> list[tuple[int, list[int]]]:
-        if (size := tokens(members)) <= limit or len(members) == 1:
+        if (size := cost(members)) <= limit or len(members) == 1:
             return [(size, members)]
         return divide(members[: len(members) // 2]) + divide(members[len(members) // 2 :])
 
     groups = defaultdict(list)
     for index, trajectory in enumerate(trajectories):
         groups[trajectory.group].append(index)
-    total = tokens(list(range(len(trajectories))))
-    rounds = -(-total // (budget * workers))
+    rounds = -(-cost(list(range(len(trajectories)))) // (budget * workers))
     # With units of up to half a micro-batch, the small ones can even out what the large ones leave.
-    limit = min(budget, sum(map(tokens, groups.values())) // (rounds * workers)) // 2
+    limit = min(budget, sum(map(cost, groups.values())) // (rounds * workers)) // 2
     units = sorted((unit for members in groups.values() for unit in divide(members)), reverse=True)
     while True:
         rounds = min(rounds, -(-len(units) // workers))
         bins: list[tuple[int, list[int]]] = [(0, []) for _ in range(rounds * workers)]
         for size, members in units:
             heapq.heapreplace(bins, (bins[0][0] + size, bins[0][1] + members))
-        sized = sorted(((tokens(batch), batch) for _, batch in bins), reverse=True)
-        if all(size <= budget or len(batch) == 1 for size, batch in sized):
-            return [[batch for _, batch in sized[start : start + workers]] for start in range(0, len(sized), workers)]
+        if all(len(batch) == 1 or cost(batch) <= budget for _, batch in bins):
+            largest_first = sorted((batch for _, batch in bins), key=lambda batch: (cost(batch), batch), reverse=True)
+            return [largest_first[start : start + workers] for start in range(0, len(bins), workers)]
         rounds += 1 + rounds // 8

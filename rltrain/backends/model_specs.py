@@ -7,7 +7,7 @@ from typing import Any
 
 from rltrain.algorithms.registry import needs_critic, needs_reference
 from rltrain.backends import megatron
-from rltrain.backends.fsdp import AdapterOff, FsdpBackend, FsdpScorer
+from rltrain.backends.fsdp import FsdpBackend, FsdpScorer
 from rltrain.backends.fsdp.shard_group import ShardGroup
 from rltrain.backends.protocol import Compute
 from rltrain.config.adapter import model_at
@@ -39,7 +39,7 @@ class ModelSpecs:
 
     def build(self, team: ShardGroup) -> dict[str, Any]:
         """By role: a `Backend` as the policy and the critic, and a `Scorer` as the reference and the teacher."""
-        return self._build(partial(FsdpBackend, team=team), partial(FsdpScorer.frozen, team=team), AdapterOff)
+        return self._build(partial(FsdpBackend, team=team), partial(FsdpScorer.frozen, team=team))
 
     def build_on_megatron(self, trainer: TrainerConfig, timeout_s: float) -> dict[str, Any]:
         """The same, on all workers of the default process group."""
@@ -50,16 +50,16 @@ class ModelSpecs:
 
         grid = ParallelDims(trainer, timeout_s)
         frozen = partial(scorer.MegatronScorer.frozen, grid=grid)
-        return self._build(partial(MegatronBackend, grid=grid), frozen, scorer.AdapterOff)
+        return self._build(partial(MegatronBackend, grid=grid), frozen)
 
-    def _build(self, trained: Maker, frozen: Maker, adapter_off: Maker) -> dict[str, Any]:
+    def _build(self, trained: Maker, frozen: Maker) -> dict[str, Any]:
         model, compute = self.model, self.compute
         built = {"policy": trained("policy", model.path, model, self.optim, compute, self.seed)}
         if self.critic_path:
             critic = critic_model(model, self.critic_path)
             built["critic"] = trained("critic", critic.path, critic, self.optim, compute, self.seed)
         if self.has_reference and model.lora.rank and not model.lora.init:
-            built["reference"] = adapter_off(built["policy"])
+            built["reference"] = built["policy"].without_adapter()
         elif self.has_reference:
             built["reference"] = frozen("reference", model.path, model, compute)
         if self.teacher_path:

@@ -38,20 +38,28 @@ class Compute:
 class Outputs:
     """The model's results for one micro-batch of whole trajectories."""
 
-    indices: list[int]
-    """Which of the trajectories given to `Backend.forward_backward` these rows are."""
     mask: Tensor
     scores: Tensor
     """Log-probs from a policy; values from a critic."""
     entropy: Tensor | None
+    token_ids: Tensor
+    """The sampled tokens."""
 
 
 class Loss(Protocol):
+    """An objective over a pass's trajectories, which a backend computes one micro-batch at a time."""
+
     @property
     def needs_entropy(self) -> bool: ...
 
+    def take(self, rows: list[int]) -> "Loss":
+        """The loss for a micro-batch of those trajectories. It holds their targets alone, and goes to one worker."""
+
     def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
-        """This micro-batch's share of the loss and of each metric. The backend only adds shares up."""
+        """This micro-batch's share of the loss and of each metric. The backend adds shares up.
+
+        A metric that some micro-batches lack is scaled up, as if their tokens had the others' mean.
+        """
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,8 @@ class PassResult:
 
 
 class Scorer(Protocol):
+    """A model that is only run forwards, such as the reference model or a teacher."""
+
     def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
         """Log-probs from a policy, or values from a critic, in fp32 on the CPU."""
 
@@ -72,6 +82,8 @@ class Scorer(Protocol):
 
 
 class Backend(Scorer, Protocol):
+    """A model that trains, with its optimizer: the policy or the critic."""
+
     def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss, weight: float = 1.0) -> PassResult:
         """Adds `weight` times the loss's gradient to the accumulated gradient. The metrics are not weighted.
 

@@ -97,7 +97,7 @@ class Cluster:
         nodes = len(set(self._plan.nodes))
         return f"on {nodes} node{'s' * (nodes > 1)} of the Ray cluster at {self._address}"
 
-    def build_models(self, specs: ModelSpecs, loss: str) -> dict[str, Any]:
+    def build_models(self, specs: ModelSpecs) -> dict[str, Any]:
         count = self.layout.workers
         if not count or self._placement is None:
             return specs.build(ShardGroup()) if count else {}
@@ -105,7 +105,7 @@ class Cluster:
 
         clients = [self._placement.start_worker(rank, self._threads(count)) for rank in range(count)]
         hosts = [self._placement.slots[index].host for index in self._plan.workers]
-        return Workers(clients, hosts, self.device == "cuda", self._timeout_s).build(specs, self._trainer, loss)
+        return Workers(clients, hosts, self.device == "cuda", self._timeout_s).build(specs, self._trainer)
 
     def launcher(self, engine: str, make_server: bytes) -> Callable[[], RpcClient]:
         if self._placement is None:

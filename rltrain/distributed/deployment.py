@@ -12,10 +12,10 @@ from typing import Any, Literal
 import cloudpickle
 import torch
 
+from rltrain.backends.colocated import Colocated
 from rltrain.backends.fsdp import FsdpScorer
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute, Scorer
-from rltrain.backends.proxy import colocated
 from rltrain.config.adapter import is_adapter, merge_advice, model_at, read_options
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig, ModelConfig
@@ -130,7 +130,7 @@ class Deployment:
             self._stack.enter_context(deterministic_kernels())
         if not self._shares_tensors:
             return self._start_apart(compute, max_length)
-        models = site.build_models(ModelSpecs.of(config, compute), config.algorithm.loss)
+        models = site.build_models(ModelSpecs.of(config, compute))
         assert config.model.path
         policy = models.get("policy") or FsdpScorer.frozen("policy", config.model.path, config.model, compute)
         engine = TorchEngine(policy.network, decode, rollout.cache_tokens) if self._layout.engines else None
@@ -165,14 +165,14 @@ class Deployment:
 
         engine = pool(None, bool(layout.workers)) if layout.samples else None
         frozen = {name: pool(name, False) for name in {g.name for g in layout.engines.values() if g.frozen}}
-        built |= site.build_models(ModelSpecs.of(config, compute), config.algorithm.loss)
+        built |= site.build_models(ModelSpecs.of(config, compute))
         for (
             each
         ) in fixed:  # No weight sync waits for these, and their loading must not count towards an episode's time.
             each.await_launch()
         route = site.sender_host, config.rollout.transport == "cpu"
         transfer = PoolTransfer(built["policy"].send_weights, engine, *route) if built and engine else None
-        models = {role: colocated(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
+        models = {role: Colocated(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
         served = config.distill.engine_group
         teacher = ServedTeacher(frozen[served]) if served and layout.workers else models.pop("teacher", None)
         return Parts(compute, models, engine, frozen, transfer, teacher)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from logging.handlers import BufferingHandler
@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 
-from rlgym import names
 from rltrain.backends.fsdp.shard_group import FsdpShardGroup, ShardGroup
 from rltrain.backends.model_specs import ModelSpecs
+from rltrain.backends.shares import InputSpec, Share, ShareResult
 from rltrain.backends.spare_groups import SpareGroups
 from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.errors import describe, is_out_of_memory
@@ -24,7 +24,6 @@ from rltrain.rpc.rendezvous import Address, Rendezvous
 from rltrain.rpc.server import RpcServer
 from rltrain.runs.seeding import seeded
 from rltrain.user_code import deadlines
-from rltrain.user_code.errors import user_code_errors
 
 
 class Worker(RpcServer):
@@ -63,14 +62,8 @@ class Worker(RpcServer):
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
-    def build(
-        self, roster: ModelSpecs, config: TrainerConfig, loss: str, sources: Mapping[str, bytes]
-    ) -> tuple[list[str], list[tuple[int, str]]]:
-        """Returns the models' roles, and what building them logged. `sources` are the user's files."""
-        names.pin(sources)
-        if ":" in loss:  # A pickled loss only names the user's function, so that must be loaded here too.
-            with user_code_errors("algorithm.loss"):
-                names.load(loss)
+    def build(self, roster: ModelSpecs, config: TrainerConfig) -> tuple[dict[str, InputSpec], list[tuple[int, str]]]:
+        """Returns what each model takes in here, by role, and what building them logged."""
         if roster.compute.on_policy:
             self._settings.enter_context(deterministic_kernels())
         logger, kept = logging.getLogger("rltrain"), BufferingHandler(capacity=10_000)
@@ -82,13 +75,20 @@ class Worker(RpcServer):
             self._models = roster.build(FsdpShardGroup(config.fsdp, roster.compute, config.parallel.cp))
         else:
             self._models = roster.build(ShardGroup())
-        return list(self._models), [(record.levelno, record.getMessage()) for record in kept.buffer]
+        inputs = {role: model.input_spec() for role, model in self._models.items()}
+        return inputs, [(record.levelno, record.getMessage()) for record in kept.buffer]
 
-    def run(self, role: str, method: str, args: tuple[Any, ...], seed: int) -> Any:
+    def run(self, role: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int) -> Any:
         """All workers have the same result, so only the first returns it."""
-        with seeded(seed), deadlines.abandoning_when(lambda: self._stopping):
-            result = getattr(self._models[role], method)(*args)
+        with seeded(seed):
+            result = getattr(self._models[role], method)(*args, **kwargs)
         return result if dist.get_rank() == 0 else None
+
+    def run_share(self, role: str, call: str, share: Share, seed: int) -> ShareResult:
+        model = self._models[role]
+        with seeded(seed), deadlines.abandoning_when(lambda: self._stopping):
+            result: ShareResult = model.score_share(share) if call == "score" else model.train_share(share)
+        return result
 
     def snapshot(self, role: str, number: int) -> None:
         self._snapshots[number] = self._models[role].snapshot()

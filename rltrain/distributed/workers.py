@@ -2,9 +2,10 @@
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -14,15 +15,17 @@ from typing import Any
 import cloudpickle
 import ray
 import torch
+from torch import Tensor
 
-from rlgym import names
 from rltrain.backends.model_specs import ModelSpecs
-from rltrain.backends.proxy import Proxy
+from rltrain.backends.protocol import Loss, PassResult
+from rltrain.backends.shares import InputSpec, Share, ShareResult, run_pass
 from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.distributed.actors import ActorClient
-from rltrain.errors import LostError, RunStoppedError, describe
+from rltrain.errors import LostError, RltrainError, RunStoppedError, describe
 from rltrain.rpc.client import in_background, opened
 from rltrain.rpc.messages import DiedError
+from rltrain.types import Trajectory
 from rltrain.user_code import deadlines
 
 log = logging.getLogger(__name__)
@@ -31,35 +34,50 @@ log = logging.getLogger(__name__)
 _GRACE_S = 3.0
 _PING_S = 30.0
 _TICK_S = 0.5
+_FAIL_TOGETHER = ("optim_step", "load")
+"""Where all workers refuse one of these calls, none has changed its model or is left in a collective."""
 
 
 class Workers:
+    """The training workers, as one process group. After most failures they can only save."""
+
     def __init__(self, links: Sequence[ActorClient], hosts: Sequence[str], on_gpus: bool, timeout_s: float) -> None:
         self._links, self._hosts, self._timeout_s = links, hosts, timeout_s
         self._broken = False
         self._numbers, self._unwanted = count(), list[int]()
         """The numbers of the workers' snapshots, and those that nothing will write any more."""
-        address = self._wait([links[0].call("listen", hosts[0])], "starting")
+        [address] = self._wait([links[0].call("listen", hosts[0])], "starting")
         meeting = len(links), address, on_gpus, timeout_s + 60  # The driver's deadline comes first, and says more.
         self._wait([link.call("join", rank, *meeting) for rank, link in enumerate(links)], "starting")
 
-    def build(self, roster: ModelSpecs, config: TrainerConfig, loss: str) -> dict[str, Proxy]:
-        roles, lines = self._all("loading", "build", roster, config, loss, names.pinned())
-        for level, line in lines:
+    def build(self, roster: ModelSpecs, config: TrainerConfig) -> dict[str, "RemoteModel"]:
+        """The models, by role."""
+        inputs, logs = zip(*self._all("loading", "build", roster, config), strict=True)
+        for level, line in logs[0]:
             log.log(level, line)
-        return {role: Proxy(partial(self._run, role)) for role in roles}
+        return {role: RemoteModel(self, role, [own[role] for own in inputs]) for role in inputs[0]}
 
-    def _run(self, role: str, method: str, *args: Any) -> Any:
-        doing = f"the {role}'s {method}"
-        if method == "halt":
-            return max(self._aside(doing, "halt", role))
-        if method == "save" and self._broken:
-            return self._aside(doing, "rescue", role, *args)[0]
-        if dropped := [self._unwanted.pop() for _ in range(len(self._unwanted))]:
-            self._all(doing, "drop_snapshots", dropped)
-        if method != "snapshot":
-            return self._all(doing, "run", role, method, args, torch.initial_seed())
-        self._all(doing, "snapshot", role, number := next(self._numbers))
+    def run(self, role: str, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Calls that method of the model on every worker, and returns the first one's result."""
+        message = cloudpickle.dumps(("run", (role, method, args, kwargs, torch.initial_seed())))
+        return self._send(f"the {role}'s {method}", [message] * len(self._links), method in _FAIL_TOGETHER)[0]
+
+    def run_shares(self, role: str, call: str, shares: list[Share]) -> list[ShareResult]:
+        """`call` is `score` or `forward_backward`."""
+        return self._send(f"the {role}'s {call}", share_messages(role, call, shares))
+
+    def halt(self, role: str) -> int:
+        count: int = max(self._aside(f"the {role}'s halt", "halt", role))
+        return count
+
+    def save(self, role: str, folder: Path) -> None:
+        if self._broken:
+            self._aside(f"the {role}'s save", "rescue", role, folder)
+        else:
+            self.run(role, "save", folder)
+
+    def snapshot(self, role: str) -> Callable[[Path], None]:
+        self._all(f"the {role}'s snapshot", "snapshot", role, number := next(self._numbers))
 
         def write(folder: Path) -> None:
             self._aside(f"the {role}'s save", "write_snapshot", number, folder)
@@ -71,9 +89,7 @@ class Workers:
         """In each worker's second thread, which answers even while the first is stuck."""
         if self._broken and not self._all_answer():
             raise RunStoppedError("A worker that holds part of it no longer answers.")
-        calls = self._call_aside(method, *args)
-        self._wait(calls, doing)
-        return [call.result() for call in calls]
+        return self._wait(self._call_aside(method, *args), doing)
 
     def _call_aside(self, method: str, *args: Any) -> list[Future[Any]]:
         return [replace(link, entry="exchange_aside").call(method, *args) for link in self._links]
@@ -82,23 +98,37 @@ class Workers:
         done, late = wait(self._call_aside("ping"), min(self._timeout_s, _PING_S), FIRST_EXCEPTION)
         return not late and not any(ping.exception() for ping in done)
 
-    def _all(self, doing: str, method: str, *args: Any) -> Any:
+    def _all(self, doing: str, method: str, *args: Any) -> list[Any]:
+        return self._send(doing, [cloudpickle.dumps((method, args))] * len(self._links))
+
+    def _send(self, doing: str, messages: list[bytes], may_refuse: bool = False) -> list[Any]:
+        """`messages` are by rank. With `may_refuse`, an error that every worker raises leaves them fit to go on."""
         if self._broken:  # The others may be stuck in a collective.
             raise RunStoppedError("The workers cannot go on after a failure.")
+        if dropped := [self._unwanted.pop() for _ in range(len(self._unwanted))]:
+            self._all(doing, "drop_snapshots", dropped)
+        calls: list[Future[Any]] = []
         try:
-            stored = in_background(partial(ray.put, cloudpickle.dumps((method, args))))
-            if not wait([stored], self._timeout_s).done:
-                raise RunStoppedError(f"Ray on the driver's node has not answered for {self._timeout_s:g} s.")
-            if error := stored.exception():
-                raise RunStoppedError(f"Ray on the driver's node has failed. {describe(error)}.")
-            message = stored.result()
-            return self._wait([opened(link.exchange(message)) for link in self._links], doing)
+            stored = self._store(messages)
+            calls = [opened(link.exchange(message)) for link, message in zip(self._links, stored, strict=True)]
+            return self._wait(calls, doing)
         except BaseException:
-            self._broken = True
+            refusals = sum(call.done() and isinstance(call.exception(), RltrainError) for call in calls)
+            self._broken = not (may_refuse and refusals == len(self._links))
             raise
 
-    def _wait(self, calls: list[Future[Any]], doing: str) -> Any:
-        """Returns the first worker's result."""
+    def _store(self, messages: list[bytes]) -> list[Any]:
+        """References to them in Ray's object store. A message for several workers is stored once."""
+        distinct = {id(message): message for message in messages}
+        storing = in_background(lambda: {key: ray.put(message) for key, message in distinct.items()})
+        if not wait([storing], self._timeout_s).done:
+            raise RunStoppedError(f"Ray on the driver's node has not answered for {self._timeout_s:g} s.")
+        if error := storing.exception():
+            raise RunStoppedError(f"Ray on the driver's node has failed. {describe(error)}.")
+        return [storing.result()[id(message)] for message in messages]
+
+    def _wait(self, calls: list[Future[Any]], doing: str) -> list[Any]:
+        """Returns the results, by rank."""
         deadline, told = monotonic() + self._timeout_s, False
         while True:
             done, late = wait(calls, _TICK_S, FIRST_EXCEPTION)
@@ -115,7 +145,7 @@ class Workers:
             raise RunStoppedError(f"Worker {rank} on {self._hosts[rank]} failed during {doing}: {error}.")
         if late:
             raise RunStoppedError(self._explain_delay([rank for rank, call in enumerate(calls) if call in late], doing))
-        return calls[0].result()
+        return [call.result() for call in calls]
 
     def _explain_delay(self, late: list[int], doing: str) -> str:
         """One stuck worker keeps all the others waiting in a collective, but those still answer a second call."""
@@ -125,3 +155,44 @@ class Workers:
         who = ", ".join(f"{rank} on {self._hosts[rank]}" for rank in (silent or late)[:8])
         advice = "It answers nothing at all." if silent else "If that can take longer, raise cluster.timeout_s."
         return f"Worker {who} did not finish {doing} within {self._timeout_s:g} s. {advice}"
+
+
+def share_messages(role: str, call: str, shares: list[Share]) -> list[bytes]:
+    """The pickled call for each worker. Workers that have the same share get the same message."""
+    distinct, seed = {id(share): share for share in shares}, torch.initial_seed()
+    messages = {key: cloudpickle.dumps(("run_share", (role, call, share, seed))) for key, share in distinct.items()}
+    return [messages[id(share)] for share in shares]
+
+
+@dataclass(frozen=True)
+class RemoteModel:
+    """A `Backend` or a `Scorer`. In a pass each worker gets its own share; any other call goes to all as it is."""
+
+    workers: Workers
+    role: str
+    specs: list[InputSpec]
+    """By rank."""
+
+    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        return run_pass(self.specs, partial(self.workers.run_shares, self.role, "score"), trajectories).scores
+
+    def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss, weight: float = 1.0) -> PassResult:
+        run = partial(self.workers.run_shares, self.role, "forward_backward")
+        try:
+            return run_pass(self.specs, run, trajectories, loss, weight)
+        except BaseException:
+            with suppress(RunStoppedError):  # Workers that have failed apply no gradient any more.
+                self.zero_grad()
+            raise
+
+    def halt(self) -> int:
+        return self.workers.halt(self.role)
+
+    def save(self, folder: Path) -> None:
+        self.workers.save(self.role, folder)
+
+    def snapshot(self) -> Callable[[Path], None]:
+        return self.workers.snapshot(self.role)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self.workers.run, self.role, method)

@@ -52,7 +52,7 @@ class PolicyLoss:
 
     def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
         config, mask, logprobs = self.config, outputs.mask, outputs.scores
-        targets = self.targets.take(outputs.indices, mask.device)
+        targets = self.targets.to(mask.device)
         old = logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs
         result = self.function(
             logprobs=logprobs,
@@ -63,7 +63,7 @@ class PolicyLoss:
             reference_logprobs=targets.reference_logprobs,
             sampler_logprobs=targets.sampler_logprobs,
             teacher_logprobs=targets.teacher_logprobs,
-            token_ids=getattr(outputs, "token_ids", None),
+            token_ids=outputs.token_ids,
             step=self.step,
         )
         with user_code_errors("algorithm.loss"):
@@ -98,7 +98,7 @@ class ValueLoss:
         return replace(self, targets=self.targets.take(rows))
 
     def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
-        targets = self.targets.take(outputs.indices, outputs.mask.device)
+        targets = self.targets.to(outputs.mask.device)
         assert targets.old_values is not None and targets.returns is not None
         errors = losses.value_loss(outputs.scores, targets.old_values, targets.returns, outputs.mask, self.clip)
         loss = self.aggregate(errors, outputs.mask)

@@ -16,7 +16,7 @@ from rltrain.models.attention import AttentionLayout, TreeLayout
 from rltrain.models.flash import FlashLayout
 from rltrain.models.head import chunked_logprobs, entropy_of, log_distribution
 from rltrain.models.routing import Routers
-from rltrain.models.tree import Ints, Keys, build_tree, routed_keys, tree_size
+from rltrain.models.tree import Ints, Keys, build_tree, routed_keys
 from rltrain.models.ulysses import UlyssesLayout
 from rltrain.models.vision_encoder import ImagePositions, VisionEncoder
 from rltrain.types import Images, Segment, TokenIds
@@ -91,12 +91,6 @@ class Network:
             self._replay = None
             if self.routers:
                 self.routers.forced = None
-
-    def cost(self, segments: Sequence[Segment]) -> int:
-        """How many tokens the model computes to score these segments together."""
-        if self.packed:
-            return tree_size(self._keys(segments) or [segment.context for segment in segments])
-        return len(segments) * max(segment.context_length for segment in segments)
 
     def keys(self, sequences: Sequence[TokenIds], images: Sequence[Images]) -> list[Keys] | None:
         """What decides whether sequences share a prefix, where their tokens alone do not."""

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from rltrain.backends.fsdp.optimizer import Optimizer, local, whole
 from rltrain.backends.fsdp.scorer import FsdpScorer, load_for
 from rltrain.backends.fsdp.shard_group import FsdpShardGroup, ShardGroup
+from rltrain.backends.model_part import ShareRecorder, check_finite
 from rltrain.backends.protocol import Compute, Loss, NamedTensors, PassResult, T
-from rltrain.backends.results import WorkerResult, add_metrics, check_finite
+from rltrain.backends.shares import Share, ShareResult, run_pass
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
@@ -27,6 +28,8 @@ from rltrain.types import Trajectory
 
 
 class FsdpBackend(FsdpScorer):
+    """One worker's shard of a model and of its optimizer. Where that is the whole model, it is a `Backend`."""
+
     def __init__(
         self,
         role: Literal["policy", "critic"],
@@ -58,21 +61,25 @@ class FsdpBackend(FsdpScorer):
         """This worker's share of the losses whose gradient has accumulated."""
 
     def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss, weight: float = 1.0) -> PassResult:
-        team, tally = self._team, WorkerResult.of(trajectories, self._team.reports)
         try:
-            with self._working(), self.network.replaying():
-                for outputs, last in self._forward(trajectories, loss.needs_entropy):
-                    share = tally.apply(loss, outputs)
-                    team.before_backward(self._root, last)
-                    # FSDP averages the workers' gradients, and shares are meant to be added.
-                    (share * (weight * team.size)).backward()
+            specs = [self.input_spec()]
+            return run_pass(specs, lambda shares: [self.train_share(shares[0])], trajectories, loss, weight)
         except BaseException:
             self.zero_grad()
             raise
+
+    def train_share(self, share: Share) -> ShareResult:
+        """This worker's part in `forward_backward`."""
+        recorder = ShareRecorder(self._team.reports)
+        with self._working(), self._replaying(share):
+            for batch in share.micro_batches:
+                loss = recorder.record(batch, *self._forward(batch))
+                self._team.before_backward(self._root, last=batch is share.micro_batches[-1])
+                # FSDP averages the workers' gradients, and shares are meant to be added.
+                (loss * (share.weight * self._team.size)).backward()
         self._optimizer.collect_gradients()
-        self._loss += weight * tally.loss
-        team.add_up(tally.scores)
-        return PassResult(add_metrics(team.gather(tally.metrics)), tally.scores)
+        self._loss += share.weight * recorder.loss
+        return recorder.result
 
     def optim_step(self, lr: float, grad_scale: float = 1.0) -> dict[str, float]:
         try:

@@ -1,17 +1,18 @@
-"""The forward pass, in micro-batches that are dealt out among the workers."""
+"""The forward pass of a transformers model, on one worker's share of the micro-batches."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from rltrain.backends.batching import balanced_rounds, token_budget
+from rltrain.backends.batching import token_budget
 from rltrain.backends.fsdp.optimizer import local
 from rltrain.backends.fsdp.shard_group import FsdpShardGroup, Root, ShardGroup
-from rltrain.backends.protocol import Compute, Outputs
-from rltrain.backends.results import FILLER, WorkerResult, members_of, outputs_of
+from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder
+from rltrain.backends.protocol import Compute
+from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.capabilities import choose_forward, watch_routers
@@ -20,11 +21,10 @@ from rltrain.models.loading import load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.on_policy import use_fp32_head
-from rltrain.types import Segment, Trajectory
 
 
-class FsdpScorer:
-    """Every worker of the team gets the same calls, and returns the same results."""
+class FsdpScorer(ModelPart):
+    """One worker's shard of a transformers model, or all of it, for forward passes."""
 
     def __init__(
         self, network: Network, compute: Compute, team: ShardGroup, value_head: nn.Linear | None = None
@@ -55,9 +55,9 @@ class FsdpScorer:
             if self._compute.routing_replay and role == "policy":
                 self._root(partial(watch_routers, network))
             # A path that fails inside a layer leaves FSDP unable to reshard that layer until a whole pass has run.
-            self._root(partial(self._flat_scores, FILLER.segments, False))
+            self._forward(MicroBatch())
         if team.sequence_group is not None and not network.packed:
-            raise InputError(f"trainer.parallel.cp needs the tuned path, and the {role} takes the plain one.")
+            raise InputError(f"trainer.parallel.cp needs packed attention, which is off for the {role}.")
         network.sequence_group = team.sequence_group
         if network.vision_encoder:
             network.vision_encoder.always_runs = isinstance(team, FsdpShardGroup)
@@ -65,14 +65,26 @@ class FsdpScorer:
         if self._compute.on_policy and self._compute.dtype != torch.float32 and self._value_head is None:
             use_fp32_head(network)
 
+    def input_spec(self) -> InputSpec:
+        team = self._team
+        return InputSpec(
+            packing="tree" if self.network.packed else "padded",
+            token_budget=token_budget(self._compute) * team.size // team.lanes,
+            data_rank=team.lane,
+            data_size=team.lanes,
+            replays_experts=self.network.routers is not None,
+        )
+
     @torch.no_grad()
-    def score(self, trajectories: Sequence[Trajectory], replay: bool = True) -> Tensor:
-        tally = WorkerResult.of(trajectories, self._team.reports)
-        with self._working(), self.network.replaying() if replay else nullcontext():
-            for outputs, _ in self._forward(trajectories, with_entropy=False):
-                tally.place(outputs)
-        self._team.add_up(tally.scores)
-        return tally.scores
+    def score_share(self, share: Share) -> ShareResult:
+        recorder = ShareRecorder(self._team.reports)
+        with self._working(), self._replaying(share):
+            for batch in share.micro_batches:
+                recorder.record(batch, *self._forward(batch))
+        return recorder.result
+
+    def without_adapter(self) -> AdapterOff:
+        return AdapterOff(self, self.network.adapter.disable_adapter)
 
     def rest(self) -> None:
         self._offload.offload(tensor for tensor in self._tensors() if tensor.is_cuda)
@@ -86,36 +98,23 @@ class FsdpScorer:
         yield
         self._team.release(self._root)
 
-    def _forward(self, trajectories: Sequence[Trajectory], with_entropy: bool) -> Iterator[tuple[Outputs, bool]]:
-        """This worker's outputs for each round, and whether the round is the last. A filler's have no indices."""
-        budget, team = token_budget(self._compute), self._team
-        rounds = balanced_rounds(trajectories, budget * team.size // team.lanes, self.network.cost, team.lanes)
-        for shares in rounds:
-            members = members_of(trajectories, shares[team.lane])
-            segments = [segment for trajectory in members for segment in trajectory.segments]
-            scores, entropy = self._root(partial(self._flat_scores, segments, with_entropy))
-            yield outputs_of(shares[team.lane], members, scores, entropy), shares is rounds[-1]
+    def _replaying(self, share: Share) -> AbstractContextManager[None]:
+        has_experts = any(given.experts is not None for batch in share.micro_batches for given in batch.inputs)
+        return self.network.replaying() if has_experts else nullcontext()
 
-    def _flat_scores(self, segments: Sequence[Segment], with_entropy: bool) -> tuple[Tensor, Tensor | None]:
-        if self._value_head is None:
-            scores, entropy = self.network.logprobs(segments, self._compute.temperature, with_entropy)
-        else:
-            scores, entropy = self.network.values(segments, self._value_head), None
-        return scores.clone(), entropy  # FSDP warns if its root returns a view.
+    def _forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+        """The score of each sampled token, and its entropy if the loss needs that."""
 
+        def work() -> tuple[Tensor, Tensor | None]:
+            segments = batch.segments()
+            if self._value_head is None:
+                scores, entropy = self.network.logprobs(segments, self._compute.temperature, batch.needs_entropy)
+            else:
+                scores, entropy = self.network.values(segments, self._value_head), None
+            return scores.clone(), entropy  # FSDP warns if its root returns a view.
 
-class AdapterOff:
-    """The reference of a LoRA run: the policy's own base weights."""
-
-    def __init__(self, policy: FsdpScorer) -> None:
-        self._policy = policy
-
-    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
-        with self._policy.network.adapter.disable_adapter():
-            return self._policy.score(trajectories, replay=False)
-
-    def rest(self) -> None:
-        self._policy.rest()
+        outputs: tuple[Tensor, Tensor | None] = self._root(work)
+        return outputs
 
 
 def load_for(team: ShardGroup, path: str, config: ModelConfig, compute: Compute, trained: bool) -> Network:

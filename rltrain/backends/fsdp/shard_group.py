@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -48,9 +48,6 @@ class ShardGroup:
 
     def release(self, root: Root) -> None:
         """Leaves only the shards."""
-
-    def add_up(self, tensor: Tensor) -> None:
-        pass
 
     def gather(self, value: T) -> list[T]:
         return [value]
@@ -116,9 +113,6 @@ class FsdpShardGroup(ShardGroup):
         for module in root.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
-
-    def add_up(self, tensor: Tensor) -> None:
-        dist.all_reduce(tensor)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size

@@ -1,13 +1,12 @@
 """A model that trains: the policy or the critic."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from rltrain.backends.megatron.configs import buffer_config
@@ -15,17 +14,20 @@ from rltrain.backends.megatron.export import export_adapter, export_whole
 from rltrain.backends.megatron.optimizer import MOMENTS, Optimizer
 from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.scorer import MegatronScorer
+from rltrain.backends.megatron.stage import Scores
 from rltrain.backends.megatron.whole_tensors import whole_tensors
-from rltrain.backends.protocol import Compute, Loss, NamedTensors, Outputs, PassResult, T
-from rltrain.backends.results import WorkerResult, add_metrics, check_finite
+from rltrain.backends.model_part import ShareRecorder, check_finite
+from rltrain.backends.protocol import Compute, NamedTensors, T
+from rltrain.backends.shares import MicroBatch, Share, ShareResult
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.adapters import InitialAdapter
-from rltrain.types import Trajectory
 
 
 class MegatronBackend(MegatronScorer):
+    """One worker's part of a Megatron model and of its optimizer."""
+
     def __init__(
         self,
         role: Literal["policy", "critic"],
@@ -63,32 +65,30 @@ class MegatronBackend(MegatronScorer):
         if tensor.requires_grad:
             self._optimizer.set("master", tensor, value)
 
-    def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss, weight: float = 1.0) -> PassResult:
-        """Multi-token prediction has layers of its own, and its loss is always the mean over all passes' tokens."""
-        grid, tally = self._grid, WorkerResult.of(trajectories, self._grid.reports)
-        tokens = sum(trajectory.sampled_count for trajectory in trajectories)
+    def train_share(self, share: Share) -> ShareResult:
+        """This worker's part in `Backend.forward_backward`.
 
-        def finish(outputs: Outputs, drafts: Tensor | None) -> Tensor:
-            share = weight * tally.apply(loss, outputs)
-            if drafts is None:
-                return share
-            drafting = -drafts.sum() * bool(outputs.indices)
-            tally.metrics.update({"loss/mtp": (drafting / tokens).item() * grid.reports})
-            return share + drafting / self._token_counts[0]
+        Multi-token prediction has layers of its own, and its loss is always the mean over all passes' tokens.
+        """
+        recorder = ShareRecorder(self._grid.reports)
+        if self._has_mtp:
+            recorder.result.add_metrics({"loss/mtp": 0.0}, tokens=0)
 
-        if trajectories:
-            try:
-                self._wake()
-                self._token_counts.append(tokens)
-                with self._optimizer.accumulating():
-                    self._run(self._optimizer.wrapped, trajectories, finish, loss.needs_entropy, replay=True)
-            except BaseException:
-                self.zero_grad()
-                raise
-        self._loss += weight * tally.loss
-        dist.all_reduce(tally.scores)
-        metrics = add_metrics(grid.gather(tally.metrics))
-        return PassResult({"loss/mtp": 0.0, **metrics} if self._has_mtp else metrics, tally.scores)
+        def loss_of(batch: MicroBatch, found: Scores) -> Tensor:
+            loss = share.weight * recorder.record(batch, found.scores, found.entropy)
+            if found.drafts is None:
+                return loss
+            mtp_loss = -found.drafts.sum() * bool(batch.rows)
+            recorder.record_metrics(batch, {"loss/mtp": mtp_loss / share.pass_tokens})
+            return loss + mtp_loss / self._token_counts[0]
+
+        if share.micro_batches:
+            self._wake()
+            self._token_counts.append(share.pass_tokens)
+            with self._optimizer.accumulating():
+                self._run(self._optimizer.wrapped, share.micro_batches, loss_of)
+        self._loss += share.weight * recorder.loss
+        return recorder.result
 
     def optim_step(self, lr: float, grad_scale: float = 1.0) -> dict[str, float]:
         """The policy's layers and those of multi-token prediction are clipped apart, so neither shrinks the other."""

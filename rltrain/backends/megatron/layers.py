@@ -137,9 +137,8 @@ class Router(TopKRouter):  # type: ignore[misc]
         self.frozen_expert_bias = True  # As in transformers. Moving it would change the policy without a gradient.
 
     def routing(self, logits: Tensor, packed_seq_params: Layout, **others: Any) -> Any:
-        recorded = None if self.is_mtp_layer else packed_seq_params.experts
-        earlier = sum(self.config.moe_layer_freq[: self.layer_number - 1])
-        self.router_replay: _Choice | None = _Choice(None if recorded is None else recorded[:, earlier].long())
+        recorded = None if self.is_mtp_layer else packed_seq_params.experts.get(self.layer_number)
+        self.router_replay: _Choice | None = _Choice(None if recorded is None else recorded.long())
         try:
             return super().routing(logits, packed_seq_params=packed_seq_params, **others)
         finally:

@@ -10,9 +10,11 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.enums import AttnBackend
 from torch import Tensor
 
+from rltrain.backends.batching import Packing
+from rltrain.backends.shares import MicroBatch
 from rltrain.models.attention import TreeLayout
-from rltrain.models.tree import Ints, Keys, build_tree, routed_keys, tree_size
-from rltrain.types import Segment, TokenIds
+from rltrain.models.tree import Ints, build_tree
+from rltrain.types import Experts, Segment
 
 
 @dataclass
@@ -26,8 +28,8 @@ class Layout(PackedSeqParams):  # type: ignore[misc]
     tree: TreeLayout | None = None
     gathered_order: Tensor | None = None
     """With context parallelism: where each of the row's tokens is, once the workers' parts are put end to end."""
-    experts: Tensor | None = None
-    """[this worker's tokens, routed layers, top k]: those to replay, or -1."""
+    experts: dict[int, Tensor] = field(default_factory=dict)
+    """By layer number, [this worker's tokens, top k]: the experts to replay, or -1."""
 
 
 @dataclass(frozen=True)
@@ -61,39 +63,23 @@ class Packer:
     out causal attention. Padding follows a sequence's last token, where nothing attends to it.
     """
 
-    def __init__(self, config: Any, groups: Any, device: torch.device, replay: bool) -> None:
-        self._groups, self._device, self._replay, cp = groups, device, replay, groups.cp.size()
-        self._shares = config.attention_backend == AttnBackend.local and cp == 1 and not config.mtp_num_layers
+    def __init__(self, stages: Sequence[Any], groups: Any, device: torch.device) -> None:
+        self._groups, self._device, config, cp = groups, device, stages[0].config, groups.cp.size()
+        takes_trees = config.attention_backend == AttnBackend.local and cp == 1 and not config.mtp_num_layers
+        self.packing: Packing = "tree" if takes_trees else "concatenated"
+        routed = config.moe_layer_freq if config.num_moe_experts else [False] * config.num_layers
+        held = [layer.layer_number for stage in stages for layer in stage.decoder.layers]
+        self.expert_layers = {number: sum(routed[: number - 1]) for number in held if routed[number - 1]}
+        """For this worker's layers that have a router, by layer number: the index in a whole record of experts."""
         self._pieces = 2 * cp if cp > 1 else 1
         # FP8 kernels take a multiple of 32 rows at most, and sequence parallelism divides them once more.
         self._multiple = self._pieces * groups.tp.size() * (32 if config.fp8 else 1)
 
-    def cost(self, segments: Sequence[Segment]) -> int:
-        contexts = [segment.context for segment in segments]
-        return (
-            tree_size(self._keys(self._records(segments), contexts) or contexts)
-            if self._shares
-            else sum(map(len, contexts))
-        )
-
-    def _records(self, segments: Sequence[Segment]) -> list[Any]:
-        """The experts of each context, or none at all."""
-        shape = next((s.experts.shape[1:] for s in segments if s.experts is not None), None) if self._replay else None
-        if shape is None:
-            return []
-        lengths = [segment.sampled_positions[-1] for segment in segments]
-        return [
-            np.full((length, *shape), -1, np.int16) if segment.experts is None else segment.experts[:length]
-            for segment, length in zip(segments, lengths, strict=True)
-        ]
-
-    @staticmethod
-    def _keys(records: list[Any], contexts: Sequence[TokenIds]) -> list[Keys] | None:
-        return list(map(routed_keys, contexts, records)) or None
-
-    def pack(self, segments: Sequence[Segment]) -> Row:
-        contexts, records, groups = [segment.context for segment in segments], self._records(segments), self._groups
-        tree = build_tree(contexts, self._keys(records, contexts)) if self._shares else None
+    def pack(self, batch: MicroBatch) -> Row:
+        segments, groups = batch.segments(), self._groups
+        contexts, records = [segment.context for segment in segments], _expert_records(segments)
+        keys = _prefix_keys(batch.prefixes, [len(context) for context in contexts])
+        tree = build_tree(contexts, keys) if self.packing == "tree" else None
         lengths = [len(tree.tokens)] if tree else [len(context) + -len(context) % self._pieces for context in contexts]
         lengths[-1] += -sum(lengths) % self._multiple
         starts = np.cumsum([0, *lengths])
@@ -118,7 +104,8 @@ class Packer:
             layout.gathered_order = self._tensor(np.argsort(np.argsort(owners, kind="stable")))
         if records:  # A model with experts always has sequence parallelism, so a router sees only its part.
             experts = lay_out(records, np.full_like(records[0][0], -1))
-            layout.experts = self._tensor(np.split(experts, groups.tp.size())[groups.tp.rank()])
+            by_layer = self._tensor(np.split(experts, groups.tp.size())[groups.tp.rank()]).unbind(1)
+            layout.experts = dict(zip(self.expert_layers, by_layer, strict=True))
         local = np.full(starts[-1], -1)
         local[own] = np.arange(len(own))
         tokens = self._tensor(lay_out(contexts, np.zeros((), np.int64)))[None]
@@ -126,3 +113,24 @@ class Packer:
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.from_numpy(values).to(self._device)
+
+
+def _expert_records(segments: Sequence[Segment]) -> list[Experts]:
+    """The experts of each context, or none at all."""
+    if (shape := next((s.experts.shape[1:] for s in segments if s.experts is not None), None)) is None:
+        return []
+    return [
+        np.full((s.context_length, *shape), -1, np.int16) if s.experts is None else s.experts[: s.context_length]
+        for s in segments
+    ]
+
+
+def _prefix_keys(prefixes: list[tuple[int, int]], lengths: list[int]) -> list[Ints]:
+    """Keys that share exactly what the driver planned: each token's is the first segment to have that prefix.
+
+    All stages must build the same tree, and each has only its own layers' experts to tell equal tokens apart by.
+    """
+    keys, previous = {}, np.zeros(0, np.int64)
+    for place, (number, shared) in enumerate(prefixes):
+        keys[number] = previous = np.concatenate([previous[:shared], np.full(lengths[number] - shared, place)])
+    return [keys[number] for number in range(len(lengths))]

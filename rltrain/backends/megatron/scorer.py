@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
-from rltrain.backends.batching import balanced_rounds, token_budget
+from rltrain.backends.batching import token_budget
 from rltrain.backends.megatron.arguments import without_recomputation
 from rltrain.backends.megatron.configs import model_config
 from rltrain.backends.megatron.files import ModelFiles
@@ -20,10 +19,11 @@ from rltrain.backends.megatron.lora import Adapters
 from rltrain.backends.megatron.packing import Packer
 from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.plan import Plan
-from rltrain.backends.megatron.stage import Stage
+from rltrain.backends.megatron.stage import Scores, Stage
 from rltrain.backends.megatron.weights import Reader, Weight, find_weights
-from rltrain.backends.protocol import Compute, Outputs
-from rltrain.backends.results import WorkerResult, members_of, outputs_of
+from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder
+from rltrain.backends.protocol import Compute
+from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.architecture import kept_in_fp32
@@ -31,16 +31,12 @@ from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.export import load_value_head
 from rltrain.models.loading import skeleton
 from rltrain.models.lora import add_lora
-from rltrain.types import Trajectory
 
 log = logging.getLogger(__name__)
 
-Finish = Callable[[Outputs, Tensor | None], Tensor]
-"""From a micro-batch's outputs, and `Scores.drafts`, to its loss."""
 
-
-class MegatronScorer:
-    """Every worker gets the same calls, and returns the same results."""
+class MegatronScorer(ModelPart):
+    """One worker's pipeline stages of a Megatron model, for forward passes."""
 
     def __init__(
         self, role: str, path: str, config: ModelConfig, compute: Compute, seed: int, grid: ParallelDims
@@ -71,6 +67,7 @@ class MegatronScorer:
                 if weight.names[0] in in_fp32 and hasattr(weight.modules[0], "gating"):
                     _route_in_fp32(weight.modules[0])
             self._weights += [*found, *(self._adapters.attach(stage, found, compute.device) if self._adapters else ())]
+        self._packer = Packer(self.stages, grid.groups, compute.device)
         log.info(f"The {role} runs on Megatron with {kernels}.")
         if self.stages[0].config.moe_token_dispatcher_type == "flex":
             log.info(f"The {role} sends tokens to its experts with DeepEP.")
@@ -112,18 +109,29 @@ class MegatronScorer:
     def _assign(self, tensor: Tensor, value: Tensor) -> None:
         tensor.detach().copy_(value)
 
+    def input_spec(self) -> InputSpec:
+        groups = self._grid.groups
+        return InputSpec(
+            packing=self._packer.packing,
+            token_budget=token_budget(self._compute) * groups.cp.size(),
+            data_rank=groups.dp.rank(),
+            data_size=groups.dp.size(),
+            pipeline_size=groups.pp.size(),
+            computes_loss=self.stages[-1].post_process,
+            replays_experts=self._compute.routing_replay and self._role == "policy",
+            expert_layers=tuple(self._packer.expert_layers.values()),
+        )
+
     @torch.no_grad()
-    def score(self, trajectories: Sequence[Trajectory], replay: bool = True) -> Tensor:
+    def score_share(self, share: Share) -> ShareResult:
         self._wake()
-        tally = WorkerResult.of(trajectories, self._grid.reports)
+        recorder = ShareRecorder(self._grid.reports)
+        self._run(self.stages, share.micro_batches, lambda batch, found: recorder.record(batch, found.scores, None))
+        return recorder.result
 
-        def finish(outputs: Outputs, _: Tensor | None) -> Tensor:
-            tally.place(outputs)
-            return outputs.scores.new_zeros(())
-
-        self._run(self.stages, trajectories, finish, False, replay)
-        dist.all_reduce(tally.scores)
-        return tally.scores
+    def without_adapter(self) -> AdapterOff:
+        assert self._adapters
+        return AdapterOff(self, self._adapters.disabled)
 
     def rest(self) -> None:
         device = self._compute.device
@@ -140,26 +148,19 @@ class MegatronScorer:
         self._offload.restore(needed)
 
     def _run(
-        self, models: list[Any], trajectories: Sequence[Trajectory], finish: Finish, with_entropy: bool, replay: bool
+        self, models: list[Any], batches: list[MicroBatch], loss_of: Callable[[MicroBatch, Scores], Tensor]
     ) -> None:
         """With the backward pass, unless gradients are off. `models` are the stages, or their wrappers."""
-        compute, groups, trains = self._compute, self._grid.groups, torch.is_grad_enabled()
-        replay = replay and compute.routing_replay and self._role == "policy"
-        packer = Packer(self.stages[0].config, groups, compute.device, replay)
-        # A round has a micro-batch for each pipeline worker, as the interleaved schedule requires.
-        lanes, depth, budget = groups.dp.size(), groups.pp.size(), token_budget(compute) * groups.cp.size()
-        rounds = balanced_rounds(trajectories, budget, packer.cost, lanes * depth)
-        if not (batches := [batch for shares in rounds for batch in shares[groups.dp.rank() :: lanes]]):
+        if not batches:
             return
+        trains = torch.is_grad_enabled()
 
-        def forward(remaining: Iterator[list[int]], model: Any) -> tuple[Tensor, Any]:
-            indices, stage = next(remaining), unwrap_model(model)
-            members = members_of(trajectories, indices)
-            row = packer.pack([segment for member in members for segment in member.segments])
+        def forward(remaining: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
+            batch, stage = next(remaining), unwrap_model(model)
+            row = self._packer.pack(batch)
 
             def loss(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
-                scores = stage.score(hidden, row, with_entropy)
-                share = finish(outputs_of(indices, members, scores.scores, scores.entropy), scores.drafts)
+                share = loss_of(batch, stage.score(hidden, row, batch.needs_entropy))
                 return share.clone(), torch.tensor(0), None  # Given a count of tokens, Megatron leaves it unscaled.
 
             return stage.run(row), loss
@@ -181,18 +182,3 @@ def _route_in_fp32(router: Any) -> None:
     """Megatron would round the router's weight to the model's dtype, and its kernel takes no other."""
     router.weight.data = router.weight.data.float()
     router.gating = lambda hidden: torch.nn.functional.linear(hidden.float(), router.weight)
-
-
-class AdapterOff:
-    """The reference of a LoRA run: the policy's own base weights."""
-
-    def __init__(self, policy: MegatronScorer) -> None:
-        self._policy = policy
-
-    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
-        assert self._policy._adapters
-        with self._policy._adapters.disabled():
-            return self._policy.score(trajectories, replay=False)
-
-    def rest(self) -> None:
-        self._policy.rest()

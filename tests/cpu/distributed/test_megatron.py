@@ -121,8 +121,8 @@ def workers(base, tmp_path):
             site.reserve(tmp_path)
             dtype = site.dtype(config.model.dtype)
             compute = Compute(torch.device("cpu"), dtype, rollout.temperature, 60, False, rollout.routing_replay)
-            models = site.build_models(ModelSpecs.of(config, compute), "ppo")
-            links = models["policy"].call.func.__self__._links
+            models = site.build_models(ModelSpecs.of(config, compute))
+            links = models["policy"].workers._links
             return models, lambda call: warm.in_actors(links, call)
 
         build.close = stack.close

@@ -20,7 +20,7 @@ from test_engine import requests
 from test_routing import biased, own_experts
 
 from rltrain import InputError, RunStoppedError
-from rltrain.backends.proxy import colocated
+from rltrain.backends.colocated import Colocated
 from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.pool import EnginePool
 from rltrain.engines.server import ServerSpec
@@ -288,7 +288,7 @@ def test_cancelling_aborts_the_request_in_the_server(rig):
 
 def test_on_a_shared_device_each_side_makes_room_before_the_other_works(rig):
     made = rig(count=1, shares=True)
-    policy = colocated(made.backend, made.pool.sleep)
+    policy = Colocated(made.backend, made.pool.sleep)
 
     def events(act):
         made.log.clear()

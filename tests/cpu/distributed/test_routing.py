@@ -14,7 +14,7 @@ from test_engine import generate, requests
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rltrain import InputError
-from rltrain.backends.fsdp import AdapterOff, Compute, FsdpBackend, FsdpScorer
+from rltrain.backends.fsdp import Compute, FsdpBackend, FsdpScorer
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.torch import TorchEngine
@@ -107,6 +107,9 @@ def make_backend(path, role="policy", compute=REPLAY, **model):
 class Total:
     needs_entropy = False
 
+    def take(self, rows):
+        return self
+
     def __call__(self, outputs):
         return outputs.scores.sum(), {}
 
@@ -184,7 +187,7 @@ def test_after_the_router_has_moved_only_replay_keeps_the_samplers_experts(paths
     policy = make_backend(path, lora={"rank": 2, "alpha": 2, "target_modules": ["o_proj"]})
     torch.testing.assert_close(policy.score(trajectories), replayed, atol=1e-5, rtol=0)
     reference = FsdpScorer.frozen("reference", path, ModelConfig(), REPLAY)
-    for scorer in (tiny.make_backend(path), reference, AdapterOff(policy)):
+    for scorer in (tiny.make_backend(path), reference, policy.without_adapter()):
         torch.testing.assert_close(scorer.score(trajectories), own, atol=1e-5, rtol=0)
     critic, bare = make_backend(path, "critic"), copy.deepcopy(trajectories)
     for trajectory in bare:
@@ -194,14 +197,13 @@ def test_after_the_router_has_moved_only_replay_keeps_the_samplers_experts(paths
 
 
 def test_a_prefix_is_computed_once_as_far_as_its_experts_agree_too(paths):
-    network = make_backend(paths["qwen3_moe"]).network
-    segment = routed_trajectories(network.routers.routing)[0].segments[0]
+    backend = make_backend(paths["qwen3_moe"])
+    segment = routed_trajectories(backend.network.routers.routing)[0].segments[0]
     other, length = copy.deepcopy(segment), len(segment.context)
     other.experts[2] = (other.experts[2] + 1) % 4
     assert segment == copy.deepcopy(segment) != other
-    with network.replaying():
-        assert (network.cost([segment, segment]), network.cost([segment, other])) == (length, 2 * length - 2)
-    assert network.cost([segment, other]) == length
+    assert [tiny.computed_tokens(backend, segment, second) for second in (segment, other)] == [length, 2 * length - 2]
+    assert tiny.computed_tokens(tiny.make_backend(paths["qwen3_moe"]), segment, other) == length
 
 
 def test_a_run_saves_its_experts_and_its_rollouts_reproduce_it(paths, train):

@@ -80,7 +80,7 @@ def assert_like_transformers(base, checkpoint, tmp_path):
             site = Cluster(config, stack)
             site.reserve(tmp_path)
             compute = Compute(torch.device("cpu"), torch.float32, micro_batch_tokens=70)
-            policy = site.build_models(ModelSpecs.of(config, compute), "ppo")["policy"]
+            policy = site.build_models(ModelSpecs.of(config, compute))["policy"]
             torch.testing.assert_close(policy.score(trajectories), wanted, atol=1e-5, rtol=0)
             config = AlgorithmConfig()
             tiny.step(policy, trajectories, PolicyLoss(config, targets, aggregation, find_loss(config)), 0.0)

@@ -20,7 +20,7 @@ from tiny_vision import FAMILIES, TILE, Oracle, picture
 
 import rltrain
 from rltrain import InputError
-from rltrain.backends.fsdp import AdapterOff, Compute, FsdpScorer
+from rltrain.backends.fsdp import Compute, FsdpScorer
 from rltrain.config.load import load_config
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.capabilities import choose_decoder
@@ -74,8 +74,14 @@ class Weighted:
 
     needs_entropy = False
 
+    def __init__(self, rows=None):
+        self.rows = rows
+
+    def take(self, rows):
+        return Weighted(rows)
+
     def __call__(self, outputs):
-        return (outputs.scores.where(outputs.mask, 0).sum(1) * (torch.tensor(outputs.indices) - 4.5)).sum() / 100, {}
+        return (outputs.scores.where(outputs.mask, 0).sum(1) * (torch.tensor(self.rows) - 4.5)).sum() / 100, {}
 
 
 def assert_scores(scorer, oracle, trajectories):
@@ -156,7 +162,7 @@ def test_a_micro_batch_encodes_each_picture_once_and_shares_only_equal_ones(path
     ids = oracle.prompt("@a", [ONE])
     one, another = (Segment.from_turn(ids, [7], [0.0], [0], images=(image,)) for image in (ONE, ANOTHER))
     before = ids.index(oracle.processor.image_token_id)
-    assert [backend.network.cost(pair) for pair in ([one, one], [one, another])] == [len(ids), 2 * len(ids) - before]
+    assert [tiny.computed_tokens(backend, one, other) for other in (one, another)] == [len(ids), 2 * len(ids) - before]
 
 
 @pytest.mark.parametrize("decoder", [TreeDecoder, CachedDecoder, UncachedDecoder])
@@ -194,8 +200,8 @@ def test_lora_adapts_only_the_language_model_and_its_export_loads(path, tmp_path
     names = backend.send_weights(lambda weights: [name for name, _ in weights])
     assert len(names) == 2 * oracle.model.config.text_config.num_hidden_layers * (len(targets) or 7)
     assert all(name.startswith(("model.language_model.", "model.text_model.")) for name in names)
-    assert_scores(AdapterOff(backend), oracle, trajectories)
-    assert (backend.score(trajectories) - AdapterOff(backend).score(trajectories)).abs().max() > 0.01
+    assert_scores(backend.without_adapter(), oracle, trajectories)
+    assert (backend.score(trajectories) - backend.without_adapter().score(trajectories)).abs().max() > 0.01
     backend.export(tmp_path)
     peft.PeftModel.from_pretrained(oracle.model, tmp_path)
     assert_scores(backend, oracle, trajectories)

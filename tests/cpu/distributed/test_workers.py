@@ -108,8 +108,8 @@ def test_gradients_accumulate_over_passes(base, tmp_path, layout):
         cluster = Cluster(config, stack)
         cluster.reserve(tmp_path)
         specs = ModelSpecs.of(config, Compute(torch.device("cpu"), torch.float32, micro_batch_tokens=40))
-        policy = cluster.build_models(specs, "ppo")["policy"]
-        links = policy.call.func.__self__._links
+        policy = cluster.build_models(specs)["policy"]
+        links = policy.workers._links
         assert_passes_add_up(policy, config.model.path, tmp_path, partial(warm.in_actors, links, offload))
 
 
@@ -186,8 +186,8 @@ def test_shards_that_are_parked_between_calls_train_the_same(replay, monkeypatch
         warm.in_actors(self._links, park)
         return real(self, *given)
 
-    real = Workers._run
-    monkeypatch.setattr(Workers, "_run", park_and_run)
+    real = Workers._send
+    monkeypatch.setattr(Workers, "_send", park_and_run)
     assert_same_training(replay("ppo with a reference", "3", seed=0), replay("ppo with a reference"))
 
 
@@ -198,7 +198,7 @@ def test_a_layout_that_does_not_fit_is_refused_with_what_is_missing(replay, tmp_
 
 
 def test_a_workers_error_reaches_the_user_as_it_would_in_one_process(replay):
-    with pytest.raises(InputError, match="needs the tuned path"):
+    with pytest.raises(InputError, match="needs packed attention"):
         replay("the plain path", "2 in sequence")
     with pytest.raises(RunStoppedError, match="loss or gradient is not finite"):
         replay("grpo", "2", **{"algorithm.loss": f"{tiny.REWARDS}:infinite"})

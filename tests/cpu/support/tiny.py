@@ -147,6 +147,14 @@ def step(backend, trajectories, loss, lr):
     return SimpleNamespace(scores=result.scores, metrics=result.metrics | norms, grad_norm=norms["grad_norm"])
 
 
+def computed_tokens(backend, *segments):
+    """How many tokens the model reads to score these segments as one trajectory."""
+    counts, embedding = [], backend.network.model.get_input_embeddings()
+    with embedding.register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].numel())):
+        backend.score([Trajectory(list(segments), 0.0, StopReason.STOP, 0, 0)])
+    return sum(counts)
+
+
 def take_gradients(backend, update, folder):
     """The gradient of `update()`, the backend's first step, as AdamW's first moment records it."""
     update()

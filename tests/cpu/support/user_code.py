@@ -134,5 +134,8 @@ class Total:
     def __init__(self, weight=1.0):
         self.weight = weight
 
+    def take(self, rows):
+        return self
+
     def __call__(self, outputs):
         return outputs.scores.sum() * self.weight, {}

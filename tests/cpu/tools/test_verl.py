@@ -67,12 +67,12 @@ def test_advantages_losses_and_gradients_equal_verls(case):
 
     aggregate, new = Aggregation(algorithm.aggregation, int(mask.sum()), 6, 4), given["new"].requires_grad_()
     policy_loss = PolicyLoss(algorithm, targets, aggregate, find_loss(algorithm))
-    loss, _ = policy_loss(Outputs([*range(6)], mask, new, given["entropy"]))
+    loss, _ = policy_loss(Outputs(mask, new, given["entropy"], mask.long()))
     assert loss.item() == pytest.approx(case["loss"], abs=1e-5)
     assert torch.autograd.grad(loss, new)[0][mask].tolist() == pytest.approx(case["gradient"], abs=1e-5)
     if critic:
         value_loss = ValueLoss(config.critic.value_clip, targets, aggregate)
-        loss, _ = value_loss(Outputs([*range(6)], mask, given["values"], None))
+        loss, _ = value_loss(Outputs(mask, given["values"], None, mask.long()))
         assert loss.item() == pytest.approx(case["value_loss"], abs=1e-5)
 
 

@@ -1,6 +1,6 @@
 """The Backend contract, and the tuned and plain paths against transformers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import peft
 import pytest
@@ -12,7 +12,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rltrain import InputError, RunStoppedError
-from rltrain.backends.fsdp import AdapterOff
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models import head
 from rltrain.models.capabilities import choose_forward
@@ -29,10 +28,14 @@ class Weighted:
 
     needs_entropy: bool = False
     scale: float = 0.01
+    rows: list | None = None
+
+    def take(self, rows):
+        return replace(self, rows=rows)
 
     def __call__(self, outputs):
         per_token = outputs.scores + (outputs.entropy if self.needs_entropy else 0)
-        loss = self.scale * (per_token.where(outputs.mask, 0).sum(1) * (torch.tensor(outputs.indices) - 4.5)).sum()
+        loss = self.scale * (per_token.where(outputs.mask, 0).sum(1) * (torch.tensor(self.rows) - 4.5)).sum()
         return loss, {"loss": loss}
 
 
@@ -232,7 +235,7 @@ def test_bf16_computes_in_bf16_and_keeps_updates_too_small_for_it(models, tmp_pa
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_an_exported_adapter_loads_in_peft_and_the_reference_is_the_adapter_off(models, tmp_path, family):
     backend, trajectories = tiny.make_backend(models(family), lora={"rank": 4}), tiny.make_trajectories(0)[:1]
-    reference = AdapterOff(backend)
+    reference = backend.without_adapter()
     base = tiny.oracle_scores(tiny.load_oracle(models(family)), trajectories[0])[0]
     for _ in range(2):
         assert tiny.step(backend, trajectories, Weighted(), 0.02).grad_norm > 0

@@ -1,15 +1,10 @@
-"""Who gets which device, and which trajectories."""
-
-import random
+"""Who gets which device."""
 
 import pytest
-import tiny
 
 from rltrain import InputError
-from rltrain.backends.batching import balanced_rounds
 from rltrain.config.load import load_config
 from rltrain.distributed.layout import ProcessLayout, assign_devices
-from rltrain.models.network import Network
 
 
 def layout(*overrides):
@@ -52,25 +47,3 @@ def test_a_frozen_group_never_shares():
 def test_a_layout_that_does_not_fit_says_what_is_missing(overrides, free, message):
     with pytest.raises(InputError, match=message):
         assign_devices(layout(*overrides), dict(zip("ab", free, strict=False)), "GPU", "here")
-
-
-@pytest.mark.parametrize("tuned", [True, False])
-@pytest.mark.parametrize("seed", range(20))
-def test_rounds_hold_each_trajectory_once_within_the_budget(seed, tuned):
-    draw, network = random.Random(seed), Network(None, tuned)
-    trajectories = tiny.make_trajectories(seed, draw.randint(1, 8), draw.randint(1, 5), agents=True)
-    budget, workers = draw.randint(5, 200), draw.randint(2, 5)
-    rounds = balanced_rounds(trajectories, budget, network.cost, workers)
-    assert all(len(shares) == workers and any(shares) for shares in rounds)
-    batches = [batch for shares in rounds for batch in shares if batch]
-    assert sorted(index for batch in batches for index in batch) == list(range(len(trajectories)))
-    assert all(len(b) == 1 or network.cost([s for i in b for s in trajectories[i].segments]) <= budget for b in batches)
-
-
-def test_workers_get_equal_tokens_even_where_lengths_differ_widely():
-    trajectories = tiny.make_trajectories(0, groups=24, size=8, longest=300)
-    cost = Network(None, packed=True).cost
-    rounds = balanced_rounds(trajectories, 2048, cost, workers=4)
-    sizes = [[cost([s for i in batch for s in trajectories[i].segments]) for batch in shares] for shares in rounds]
-    busy, waited_for = sum(map(sum, sizes)), 4 * sum(map(max, sizes))
-    assert busy > 0.95 * waited_for and busy < 1.2 * cost([s for t in trajectories for s in t.segments])

@@ -1,0 +1,98 @@
+"""The worker's side of a pass: what every backend does with its share, and with a micro-batch's flat scores."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.backends.protocol import Outputs
+from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult, run_pass
+from rltrain.errors import RunStoppedError
+from rltrain.types import Trajectory
+
+
+class ModelPart(ABC):
+    """One worker's part of a model. Where that is the whole model, it is a `Scorer`."""
+
+    @abstractmethod
+    def input_spec(self) -> InputSpec:
+        """What the driver needs to know to make this worker's share."""
+
+    @abstractmethod
+    def score_share(self, share: Share) -> ShareResult:
+        """All of the model's workers must call it together."""
+
+    @abstractmethod
+    def rest(self) -> None:
+        """Gives up its GPU memory until the next call."""
+
+    def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        return run_pass([self.input_spec()], lambda shares: [self.score_share(shares[0])], trajectories).scores
+
+
+class AdapterOff(ModelPart):
+    """The reference model of a LoRA run: the policy's own base weights."""
+
+    def __init__(self, policy: ModelPart, without_adapter: Callable[[], AbstractContextManager[object]]) -> None:
+        self._policy, self._without_adapter = policy, without_adapter
+
+    def input_spec(self) -> InputSpec:
+        return replace(self._policy.input_spec(), replays_experts=False)
+
+    def score_share(self, share: Share) -> ShareResult:
+        with self._without_adapter():
+            return self._policy.score_share(share)
+
+    def rest(self) -> None:
+        self._policy.rest()
+
+
+class ShareRecorder:
+    """Takes each micro-batch's flat scores, one per sampled token, and builds a worker's `ShareResult`."""
+
+    def __init__(self, reports: bool) -> None:
+        """Of the workers that divide a micro-batch, only one `reports` it."""
+        self._reports, self.result = reports, ShareResult()
+        self.loss = 0.0
+        """The sum of the losses that it has reported."""
+
+    def record(self, batch: MicroBatch, scores: Tensor, entropy: Tensor | None) -> Tensor:
+        """Returns the micro-batch's share of the loss, which is 0 where it has no loss."""
+        loss = batch.loss
+        share, metrics = (scores.sum() * 0, {}) if loss is None else loss(_outputs(batch, scores, entropy))
+        if self._reports and batch.rows:
+            by_row = np.split(scores.detach().float().cpu().numpy(), np.cumsum(batch.sampled_counts[:-1], dtype=int))
+            self.result.scores.update(zip(batch.rows, by_row, strict=True))
+            self.loss += share.item()
+            self.record_metrics(batch, metrics)
+        return share
+
+    def record_metrics(self, batch: MicroBatch, metrics: dict[str, Tensor]) -> None:
+        if self._reports:
+            self.result.add_metrics({name: value.item() for name, value in metrics.items()}, sum(batch.sampled_counts))
+
+
+def _outputs(batch: MicroBatch, scores: Tensor, entropy: Tensor | None) -> Outputs:
+    counts = torch.tensor(batch.sampled_counts)
+    mask = (torch.arange(int(counts.max())) < counts[:, None]).to(scores.device)
+    sampled_ids = np.concatenate([given.token_ids[given.loss_mask] for given in batch.inputs])
+
+    def padded(flat: Tensor) -> Tensor:
+        return flat.new_zeros(mask.shape).masked_scatter(mask, flat)
+
+    token_ids = padded(torch.from_numpy(sampled_ids).to(scores.device, torch.long))
+    return Outputs(mask, padded(scores), None if entropy is None else padded(entropy), token_ids)
+
+
+def check_finite(role: str, loss: float, grad_norm: float) -> None:
+    if not math.isfinite(loss + grad_norm):
+        raise RunStoppedError(
+            f"The {role}'s loss or gradient is not finite (loss {loss:.3g}, gradient norm "
+            f"{grad_norm:.3g}), so the update was not applied. Check the rewards' scale. "
+            "To go on with a lower optim.lr, set a new run.dir, and run.resume to a checkpoint."
+        )
