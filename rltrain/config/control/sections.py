@@ -10,7 +10,7 @@ from rltrain.config.section import Beta, Section, Share, Texts, as_list
 from rltrain.errors import InputError
 
 BY_ALGORITHM: Any = None
-"""`load_config` replaces it wherever the algorithm reads the setting."""
+"""`fill_algorithm_defaults` replaces it wherever the algorithm reads the setting."""
 
 
 def _by_head(values: Any, prefix: str = "", *, sections: bool = False) -> Any:
@@ -30,6 +30,8 @@ _BY_HEAD, _SECTIONS_BY_HEAD = BeforeValidator(_by_head), BeforeValidator(lambda 
 
 
 class ControlEnvConfig(Section):
+    """The environment of a control run."""
+
     id: Code | None = None
     """`library:name`, such as `gymnasium:CartPole-v1`, a registered id, or `file.py:Class`. Optional for `bc`."""
     args: Arguments = {}
@@ -45,6 +47,8 @@ class ControlEnvConfig(Section):
 
 
 class ControlDataConfig(Section):
+    """The demonstrations that behaviour cloning learns from."""
+
     train: Texts = BY_ALGORITHM
     """Recorded episodes, each as `format:path`, such as `minari:data/expert-v0`."""
     max_episodes: PositiveInt | None = None
@@ -58,6 +62,8 @@ class ControlDataConfig(Section):
 
 
 class HeadConfig(Section):
+    """How one head of a composite action depends on the others."""
+
     after: Texts = []
     """Heads whose choices this one sees before it makes its own."""
     when: Annotated[dict[str, Annotated[list[int], BeforeValidator(as_list)]], _BY_HEAD] = {}
@@ -65,6 +71,8 @@ class HeadConfig(Section):
 
 
 class ControlModelConfig(Section):
+    """The networks of a control run's policy and critic."""
+
     hidden: Annotated[list[PositiveInt], BeforeValidator(as_list)] = BY_ALGORITHM
     """The width of each hidden layer, in the policy and in the critic. Pictures pass through convolutions first."""
     activation: Literal["tanh", "relu"] = BY_ALGORITHM
@@ -89,11 +97,15 @@ class ControlModelConfig(Section):
 
 
 class ControlRolloutConfig(Section):
+    """How much experience each step of a control run collects."""
+
     steps_per_env: PositiveInt = BY_ALGORITHM
     """How far each copy goes in a step of the run."""
 
 
 class EpsilonConfig(Section):
+    """The schedule of epsilon-greedy exploration."""
+
     start: Share = BY_ALGORITHM
     """The chance of a random action at first."""
     end: Share = BY_ALGORITHM
@@ -103,6 +115,8 @@ class EpsilonConfig(Section):
 
 
 class ControlAlgorithmConfig(Section):
+    """A control run's algorithm and its hyperparameters."""
+
     name: Literal["ppo", "dqn", "sac", "bc"] = "ppo"
     """`bc` is behaviour cloning. A setting that the algorithm does not read is refused."""
     gamma: Share = BY_ALGORITHM
@@ -154,6 +168,8 @@ class ControlAlgorithmConfig(Section):
 
 
 class BufferConfig(Section):
+    """The replay buffer of an off-policy algorithm."""
+
     capacity: PositiveInt = BY_ALGORITHM
     """Transitions that the replay buffer holds."""
     on_disk: bool = BY_ALGORITHM
@@ -171,6 +187,8 @@ class BufferConfig(Section):
 
 
 class ControlOptimConfig(Section):
+    """The optimizer of a control run, and the schedule of its rate."""
+
     lr: NonNegativeFloat = BY_ALGORITHM
     """AdamW's peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -194,6 +212,8 @@ class ControlOptimConfig(Section):
 
 
 class ControlTrainerConfig(Section):
+    """A control run's length and device."""
+
     total_env_steps: PositiveInt = BY_ALGORITHM
     """The run ends with the first step that reaches this many, over all copies."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -203,10 +223,12 @@ class ControlTrainerConfig(Section):
 
 
 class ControlEvalConfig(Section):
+    """The episodes on which a control policy is evaluated."""
+
     episodes: NonNegativeInt = 10
-    """Played with the most likely actions after the last step, from the same seeds each time. 0: none."""
+    """Run with the most likely actions after the last step, from the same seeds each time. 0: none."""
     every: NonNegativeInt = 0
-    """Also play them every so many steps."""
+    """Also run them every so many steps."""
     max_steps: PositiveInt = 100_000
     """An episode is cut off here, in case the environment never ends it."""
 

@@ -11,6 +11,8 @@ from rltrain.config.section import Section, Text
 
 
 class ChatConfig(Section):
+    """How the chat template turns messages into tokens."""
+
     system_prompt: Text | None = None
     """Put first in every prompt that has no system message of its own."""
     template: Text | None = None
@@ -35,18 +37,20 @@ class ChatConfig(Section):
 
 
 class DataConfig(Section):
+    """The training data, its columns and its order."""
+
     train: Sources = []
-    """Files (JSONL, JSON, parquet, CSV, Excel), folders or Hub names. Empty: the environment's own tasks."""
+    """[Files, folders](files.md), Hub names or, from Python, the data itself. Empty: the environment's own tasks."""
     test: Sources = []
-    """Files, folders or Hub names that become the evaluation set `test`."""
+    """As `data.train`, for the evaluation set `test`."""
     subset: Text | None = None
     """The configuration of a Hub data set, such as `main` for `openai/gsm8k`."""
     split: Text = "train"
-    """Which split of a Hub data set, a folder or the environment's tasks."""
+    """Which split of a Hub data set, a folder, a `DatasetDict` or the environment's tasks."""
     prompt_key: Text | None = None
     """The column of prompts, as text or chat messages. Unset: `prompt`, `messages`, `question` or `problem`."""
     answer_key: Text | None = None
-    """The column of answers; dots reach into it. Unset: `answer`, `ground_truth`, or where a peer keeps them."""
+    """The column of reference answers; dots reach into it. Unset: `answer`, `ground_truth`, or verl's and TRL's."""
     shuffle: bool = True
     """Take the rows in a new order each epoch."""
     epochs: PositiveInt | None = None

@@ -26,6 +26,8 @@ class PartConfig(Section):
 
 
 class EnvConfig(Section):
+    """The environments that render prompts and score responses."""
+
     id: Code | None = None
     """A built-in id such as `gsm8k`, a registered one, or `file.py:Class`. Optional beside `reward.function`."""
     args: Arguments = {}
@@ -43,12 +45,14 @@ class EnvConfig(Section):
 
 
 class AgentConfig(Section):
+    """The tools and the limits of an episode with several turns."""
+
     tools: Annotated[list[PartConfig], BeforeValidator(as_list)] = []
     """Tools beside the environment's own: `calculator`, `search`, `sql`, `python` or `file.py:name`."""
     call_format: Code = "auto"
     """How the policy writes a call: `qwen`, `llama`, or `file.py:name` of a parser. `auto`: as its template does."""
     max_turns: PositiveInt = 8
-    """How often the policy may answer in one episode."""
+    """The most responses that the policy gives in one episode."""
     max_tokens: PositiveInt | None = None
     """The longest context, with prompt and observations. Unset: room for every turn, within the model's limit."""
     timeout_s: PositiveFloat | None = None

@@ -13,6 +13,8 @@ from rltrain.config.section import Name, Section, Text, as_list
 
 
 class EvalSetConfig(Section):
+    """One evaluation set, and how it is sampled."""
+
     name: Name
     """Its metrics are `eval/<name>/...`."""
     path: Sources = []
@@ -24,15 +26,15 @@ class EvalSetConfig(Section):
     limit: PositiveInt | None = None
     """Use only the first so many rows."""
     engine_group: Text | None = None
-    """A frozen group of `rollout.engine_groups` that answers in the policy's place, as a baseline."""
+    """A frozen group of `rollout.engine_groups` that samples in the policy's place, as a baseline."""
     prompt_key: Text | None = None
     """Unset: `data.prompt_key`."""
     answer_key: Text | None = None
     """Unset: `data.answer_key`."""
     env: PartConfig | None = None
-    """Its own environment, which alone poses and scores it. Unset: the run's environment and reward."""
+    """Its own environment, which alone renders and scores it. Unset: the run's environment and reward."""
     samples: PositiveInt = 1
-    """Answers for each prompt."""
+    """Responses for each prompt."""
     pass_at: Annotated[list[PositiveInt], BeforeValidator(as_list)] = []
     """The values of k for pass@k, at most `samples`. Empty: 1 and `samples`, where that is more than 1."""
     pass_score: float = 1.0
@@ -48,12 +50,14 @@ class EvalSetConfig(Section):
         if max(self.pass_at, default=1) > self.samples:
             yield f"{key} has a pass_at above its samples={self.samples}."
         if self.samples > 1 and not temperature:
-            yield f"{key} would give the same answer {self.samples} times. Set its temperature above 0."
+            yield f"{key} would give the same response {self.samples} times. Set its temperature above 0."
         if self.pass_score != 1 and self.samples == 1 and not self.pass_at:
             yield f"{key}: pass_score has no effect without pass_at or several samples."
 
 
 class EvalConfig(Section):
+    """The evaluation sets, and when they are scored."""
+
     datasets: list[EvalSetConfig] = []
     """Scored before the first step and after the last."""
     every: NonNegativeInt = 0

@@ -13,6 +13,8 @@ from rltrain.config.section import Section, Text
 
 
 class JudgeConfig(Section):
+    """A language model behind an API that marks responses (LLM as a judge)."""
+
     base_url: Text
     """An OpenAI-compatible address, such as `http://127.0.0.1:8000/v1`."""
     model: Text

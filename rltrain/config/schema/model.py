@@ -10,6 +10,8 @@ from rltrain.errors import InputError
 
 
 class LoraConfig(Section):
+    """The LoRA adapter that trains in place of the model's own weights."""
+
     rank: NonNegativeInt = 0
     """0 trains all weights."""
     alpha: PositiveFloat | None = None
@@ -40,6 +42,8 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
+    """The policy's model, and how it computes."""
+
     path: Text | None = None
     """A Hugging Face model's name or folder, or a LoRA adapter's folder. Required."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -47,7 +51,7 @@ class ModelConfig(Section):
     flash_attn: Literal["auto"] | bool = "auto"
     """Whether every model trains with flash-attn, whatever `NVTE_*` variables say. `auto`: wherever it can be had."""
     forward: Literal["auto", "tuned", "plain"] = "auto"
-    """`auto` takes the tuned path if the model passes its check, else the plain one. `tuned` insists."""
+    """Packed attention. `auto`: on, if the model passes its check. `tuned`: on, or the run is refused. `plain`: off."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     freeze_embeddings: bool = False
@@ -65,7 +69,7 @@ class ModelConfig(Section):
         if not self.path:
             yield "model.path is not set. Name a model, or add preset=quickstart."
         if self.flash_attn is True and self.forward == "plain":
-            yield "model.flash_attn=true rules out model.forward=plain: only the tuned path uses it."
+            yield "model.flash_attn=true rules out model.forward=plain: only packed attention uses it."
         yield from self.lora.rules()
 
     def device_rules(self, on_gpu: bool) -> Rules:

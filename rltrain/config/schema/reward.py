@@ -23,6 +23,8 @@ LENGTH_PENALTY = "length_penalty"
 
 
 class RewardTermConfig(Section):
+    """One term of a reward that is a weighted sum."""
+
     name: Name
     """It is logged, before weighting, as `reward/<name>`."""
     weight: float = 1.0
@@ -36,7 +38,7 @@ class RewardTermConfig(Section):
     device: Text = "cpu"
     """Where the reward model runs, such as `cuda:0`."""
     judge: JudgeConfig | None = None
-    """A language model that marks each answer."""
+    """A language model that marks each response."""
 
     @property
     def key(self) -> str:
@@ -59,6 +61,8 @@ class RewardTermConfig(Section):
 
 
 class LengthPenaltyConfig(Section):
+    """The penalty for long responses."""
+
     free_tokens: NonNegativeInt | None = None
     """An episode may sample so many tokens without a penalty. Unset: there is none."""
     full_tokens: PositiveInt | None = None
@@ -90,6 +94,8 @@ def _with_names(terms: list[Any]) -> list[Any]:
 
 
 class RewardConfig(Section):
+    """The reward, and what becomes of a response that it cannot score."""
+
     function: Code | None = None
     """`file.py:name` or `module:name` of a function that replaces the environment's score."""
     args: Arguments = {}
@@ -110,7 +116,7 @@ class RewardConfig(Section):
     on_truncated: Literal["score", "drop"] | float = "score"
     """`drop` or a score for an episode cut off by a limit on tokens, turns or time. `score`: like any other."""
     max_failure_rate: Share = 0.5
-    """A step fails when a larger share of its answers is left out for a failure or for its length. 1: never."""
+    """A step fails when a larger share of its responses is left out for a failure or for its length. 1: never."""
     patience: PositiveInt = 3
     """After this many failed steps in a row, the run saves and stops."""
 

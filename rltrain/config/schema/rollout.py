@@ -20,6 +20,8 @@ VLLM_TEMPERATURES = (0.01, 2)
 
 
 class EngineGroupConfig(Section):
+    """Inference engines that share one model and one set of arguments."""
+
     name: Name
     """Its engines are `<name>/0`, `<name>/1` and so on."""
     replicas: PositiveInt = 1
@@ -37,6 +39,8 @@ class EngineGroupConfig(Section):
 
 
 class RolloutConfig(Section):
+    """The inference engines, and the responses that they sample in each step."""
+
     engine: Literal["auto", "torch", "vllm"] = "auto"
     """What samples. `auto`: vLLM on a GPU where it is installed, else torch."""
     replicas: PositiveInt | None = None
@@ -58,11 +62,11 @@ class RolloutConfig(Section):
     prompts_per_step: PositiveInt = 32
     """Prompts in each step's batch."""
     group_size: PositiveInt = 8
-    """Answers sampled for each prompt."""
+    """Responses sampled for each prompt."""
     max_new_tokens: PositiveInt = 512
-    """The longest answer; with several turns, of each."""
+    """The longest response; with several turns, of each."""
     function: Code | None = None
-    """`file.py:name` of a function that plays each episode, in place of the built-in loop."""
+    """`file.py:name` of a function that runs each episode, in place of the built-in loop."""
     args: Arguments = {}
     """Extra keyword arguments for that function."""
     filter: Code | None = None
@@ -72,7 +76,7 @@ class RolloutConfig(Section):
     temperature: PositiveFloat = 1.0
     """Applies to the sampler and to the trainer's log-probs alike."""
     stop: Texts = []
-    """Strings that end an answer, beside the model's end tokens. The answer includes the string."""
+    """Strings that end a response, beside the model's end tokens. The response includes the string."""
     cache_tokens: PositiveInt | None = None
     """Each engine's key-value cache, in tokens. Unset: up to 2 GiB on a CPU; on a GPU, a quarter, or vLLM's choice."""
     max_staleness: NonNegativeInt = 0
@@ -120,9 +124,7 @@ class RolloutConfig(Section):
 
     def batch_rules(self) -> Rules:
         if self.filter == "varied" and self.group_size < 2 and not self.load:
-            yield (
-                "rollout.filter=varied would keep nothing: a group of one answer cannot vary. Raise rollout.group_size."
-            )
+            yield ("rollout.filter=varied would keep nothing: a group of one cannot vary. Raise rollout.group_size.")
 
     def engine_rules(
         self, groups: Collection[EngineGroupConfig], *, with_vllm: bool, on_gpu: bool, shares_tensors: bool

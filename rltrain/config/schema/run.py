@@ -10,6 +10,8 @@ from rltrain.config.section import Section, Text
 
 
 class CheckConfig(Section):
+    """The check that the sampler's log-probs agree with the trainer's."""
+
     max_logprob_gap: PositiveFloat | None = None
     """The limit on `logprob_gap`. Unset: 0.001 in float32 and 0.05 in bfloat16; more for experts and for FP8."""
     patience: PositiveInt = 3
@@ -23,6 +25,8 @@ class CheckConfig(Section):
 
 
 class RunConfig(Section):
+    """The run's folder and checkpoints."""
+
     dir: Text | None = None
     """The run's folder. Unset: one under `runs/`, named for the settings, so the same command finds it again."""
     save_every: NonNegativeInt = 50
@@ -42,6 +46,8 @@ class RunConfig(Section):
 
 
 class LogConfig(Section):
+    """The trackers that get the metrics."""
+
     tensorboard: bool = False
     """Also write metrics to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
     wandb: Text | None = None

@@ -15,6 +15,8 @@ from rltrain.config.section import Section, Text
 
 
 class ParallelConfig(Section):
+    """How a model is divided among the training workers."""
+
     tp: PositiveInt = 1
     """Tensor parallelism: workers that divide each layer. Needs Megatron, as do `pp` and `ep`."""
     pp: PositiveInt = 1
@@ -26,6 +28,8 @@ class ParallelConfig(Section):
 
 
 class FsdpConfig(Section):
+    """The FSDP backend."""
+
     shard_size: PositiveInt | None = None
     """Workers that hold one copy of the model between them, such as one node's. Unset: all."""
     reshard: bool = True
@@ -35,6 +39,8 @@ class FsdpConfig(Section):
 
 
 class MegatronConfig(Section):
+    """The Megatron backend."""
+
     sequence_parallel: bool = True
     """With `tp`, also divide the tokens between the matrix products. Models with experts need it."""
     virtual_stages: PositiveInt = 1
@@ -74,6 +80,8 @@ class MegatronConfig(Section):
 
 
 class TrainerConfig(Section):
+    """The training backend, its workers and the run's length."""
+
     backend: Literal["fsdp", "megatron"] = "fsdp"
     """What trains. `megatron` needs the extra of that name, and a model of a family that it knows."""
     workers: PositiveInt = 1
@@ -114,12 +122,14 @@ class TrainerConfig(Section):
 
 
 class ClusterConfig(Section):
+    """The Ray cluster, and how its processes share devices and are waited for."""
+
     address: Text | None = None
     """A Ray cluster to join, as `host:port` or `auto`. Unset: `RAY_ADDRESS`, else a private one if one is needed."""
     share_devices: Literal["auto"] | bool = "auto"
     """Whether trainer and engines take turns on the same devices. `auto`: unless `rollout.max_staleness` is set."""
     timeout_s: Annotated[float, Field(gt=0, le=604800)] = 1800.0
-    """The longest wait for a worker's call, for an engine's start, or for a busy engine's next answer."""
+    """The longest wait for a worker's call, for an engine's start, or for a busy engine's next reply."""
     max_restarts: NonNegativeInt = 3
     """How often each engine may be restarted before the run stops."""
 

@@ -124,3 +124,13 @@ def test_settings_damaged_at_random_are_read_or_refused():
         except InputError:
             outcomes.add(False)
     assert outcomes == {True, False}
+
+
+def test_a_caller_with_its_own_prompts_needs_no_data_and_keeps_the_other_rules():
+    settings = {"model.path": "m", "algorithm.minibatch_size": 99}
+    with pytest.raises(InputError, match=r"data\.train is not set"):
+        load_config(settings)
+    assert load_config(settings, needs_data=False).algorithm.minibatch_size == 99
+    assert load_config({"preset": "quickstart"}, needs_data=False) == load_config({"preset": "quickstart"})
+    with pytest.raises(InputError, match=r"model\.lora\.alpha has no effect without model\.lora\.rank"):
+        load_config(settings | {"model.lora.alpha": 4}, needs_data=False)
