@@ -1,37 +1,24 @@
 import functools
+import gc
 import logging
 import os
 import secrets
 import sys
+from contextlib import ExitStack
 
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", CUDA_VISIBLE_DEVICES="")
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models only lose by more.
 # With a token of its own, Ray writes none into the home folder.
 os.environ.update(RAY_AUTH_TOKEN=secrets.token_hex(), RAY_ADDRESS="")
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # At Ray's 15, its workers would wait for every other test.
 
+import fork_server
 import pytest
 
 pytest.register_assert_rewrite("tiny", "parity")
 
-import tiny  # noqa: E402
-
-import rltrain  # noqa: E402
-
-SLOWEST = [
-    "test_megatron",
-    "test_cluster",
-    "test_workers",
-    "test_agents",
-    "test_vision",
-    "test_distill",
-    "test_engine_images",
-    "test_resume",
-    "test_sync",
-    "test_async",
-    "test_learning",
-    "test_vllm",
-]
-
+SLOWEST = ["test_cluster", "test_agents", "test_resume", "test_vllm", "test_sync", "test_rehearse"]
+WARM_CLUSTER = pytest.StashKey()
 
 # A test that needs one of these has its name as a mark. Each maps to what it needs, and whether this machine has it.
 NEEDS = {
@@ -45,6 +32,34 @@ NEEDS = {
 def pytest_configure(config):
     for mark, (what, _) in NEEDS.items():
         config.addinivalue_line("markers", f"{mark}: needs {what}")
+    config.addinivalue_line("markers", "cold: its processes start as a user's do, and not from the fork servers")
+    if not hasattr(config, "workerinput"):  # xdist's workers share their controller's.
+        config.add_cleanup((stack := ExitStack()).close)
+        stack.enter_context(fork_server.running())
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadGroupScheduling
+
+    class ByFile(LoadGroupScheduling):
+        """A file's tests go to one worker, as they share fixtures. So do all the tests on the warm cluster."""
+
+        def _split_scope(self, nodeid):
+            return "cluster" if nodeid.endswith("@cluster") else nodeid.partition("::")[0]
+
+    return ByFile(config, log) if config.option.dist == "loadgroup" else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make stays to the end, and the garbage collector would walk all of it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_itemcollected(item):
@@ -72,14 +87,56 @@ def pytest_runtest_makereport(item, call):
     return report if declared else _refuse_skip(report)
 
 
-def pytest_collection_modifyitems(items):
-    """Long files start first, so that none is left running alone at the end."""
-    items.sort(key=lambda item: [*SLOWEST, item.path.stem].index(item.path.stem))
+def _on_cluster(item):
+    return item is not None and "cluster" in item.fixturenames
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """The tests on the warm cluster run in a row. Long files come next, so that none runs alone at the end."""
+
+    def place(item):
+        if _on_cluster(item):
+            return 0, bool(item.get_closest_marker("megatron"))
+        return 1, [*SLOWEST, item.path.stem].index(item.path.stem)
+
+    items.sort(key=place)
+    if hasattr(config, "workerinput"):
+        for item in filter(_on_cluster, items):
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    try:
+        return (yield)
+    finally:  # While Ray runs, every run in this process would join it.
+        if WARM_CLUSTER in item.config.stash and not _on_cluster(nextitem):
+            item.config.stash[WARM_CLUSTER].stop()
+
+
+@pytest.fixture
+def cluster(request):
+    """The test's runs join a Ray of four CPUs, whose workers are already running. Mark the test `ray`."""
+    import warm
+
+    warm_cluster = request.config.stash.setdefault(WARM_CLUSTER, warm.WarmCluster())
+    with warm_cluster.joined(on_megatron=bool(request.node.get_closest_marker("megatron"))):
+        yield
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    """`engines.plant = function` has each engine that then starts call `function(server)` in its own process."""
+    import warm
+
+    return warm.Engines(monkeypatch)
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """`models(family, **config)` is the folder of a tiny model."""
+    import tiny  # Not at the top: xdist's controller would load torch.
 
     @functools.cache
     def build(family="llama", **changes):
@@ -91,6 +148,8 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def base(models, tmp_path_factory):
     """The settings of a run that takes a fraction of a second."""
+    import tiny
+
     rows = [{"prompt": "abc"[: 1 + i % 3] + f" {i}?", "answer": str(i % 10), "level": i} for i in range(12)]
     return {
         "model.path": models(),
@@ -108,6 +167,7 @@ def base(models, tmp_path_factory):
 @pytest.fixture
 def train(base, tmp_path):
     """`train(name, **{"a.b": value})` runs in the test's folder `name`, and returns that folder."""
+    import rltrain
 
     def run(name="run", **changes):
         return rltrain.train({**base, "run.dir": tmp_path / name, **changes})
@@ -116,6 +176,8 @@ def train(base, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch, caplog):
+def _own_folder(request, tmp_path, monkeypatch, caplog):
+    if request.node.get_closest_marker("cold"):
+        monkeypatch.delenv(fork_server.VARIABLE, raising=False)
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "rltrain")

@@ -13,19 +13,7 @@ from rltrain.learning.learner import Learner
 from rltrain.rollout.episodes import EpisodeRunner
 from rltrain.runs import rollout_files
 
-pytestmark = pytest.mark.ray
-
-
-@pytest.fixture(scope="module")
-def kept():
-    with warm.cluster() as engines:
-        yield engines
-
-
-@pytest.fixture(autouse=True)
-def engines(kept):
-    kept.plant = None
-    return kept
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 
 
 def saved(folder, step):
@@ -107,13 +95,13 @@ def test_the_probe_catches_a_wrong_server_when_no_fresh_sample_arrives(train, en
     assert [row["logprob_gap"] for row in tiny.read_metrics(tmp_path / "run")][1:] == [None] * 3
 
 
-def test_a_frozen_group_answers_with_its_own_model_and_never_changes(base, train, models, monkeypatch):
+def test_a_frozen_group_answers_with_its_own_model_and_never_changes(base, train, models):
     sets = [{"name": name, "path": base["data.train"]} for name in ("policy", "baseline")]
     groups = [{"name": "main"}, {"name": "other", "model": models("qwen3"), "frozen": True}]
     settings = {"eval": {"datasets": [sets[0], {**sets[1], "engine_group": "other"}], "every": 1}, "optim.lr": 0.05}
     folder = train(**settings, **{"rollout.engine_groups": groups})
-    monkeypatch.setattr("rltrain.distributed.ray_runtime.named_address", lambda _: None)
-    alone = train("alone", **{"model.path": models("qwen3"), "eval.datasets": sets[1:], "rollout.only": True})
+    with warm.off_cluster():
+        alone = train("alone", **{"model.path": models("qwen3"), "eval.datasets": sets[1:], "rollout.only": True})
     answers = [(folder / f"answers/step_{step}.jsonl").read_text().splitlines() for step in range(4)]
     assert all(lines[12:] == (alone / "answers/step_0.jsonl").read_text().splitlines() for lines in answers)
     assert answers[0][:12] != answers[3][:12]

@@ -170,12 +170,13 @@ def replay(models, teacher, tmp_path_factory):
         folder = {"dir": tmp_path_factory.mktemp("run"), "save_every": 1}
         return rltrain.train({**EXACT, "model.path": models(), "rollout.load": saved, "run": folder, **changes})
 
-    expected = run({"distill.teacher": teacher})
-    with warm.cluster():
-        yield lambda **changes: assert_same_training(run(changes), expected)
+    with warm.off_cluster():
+        expected = run({"distill.teacher": teacher})
+    return lambda **changes: assert_same_training(run(changes), expected)
 
 
 @pytest.mark.ray
+@pytest.mark.usefixtures("cluster")
 class TestThroughRay:
     def test_workers_that_share_the_teacher_train_the_same(self, replay, teacher):
         replay(**{"distill.teacher": teacher, "trainer.workers": 2})

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from statistics import fmean
 
 import pytest
@@ -32,7 +32,7 @@ from rltrain.models.routing import inspect_routing
 from rltrain.runs import rollout_files
 from rltrain.types import Segment, StopReason, Trajectory
 
-pytestmark = [pytest.mark.ray, pytest.mark.megatron]
+pytestmark = [pytest.mark.ray, pytest.mark.megatron, pytest.mark.usefixtures("cluster")]
 
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 16}
 MODELS = {
@@ -70,12 +70,8 @@ LAYOUTS = {
     "pipeline and data": {"workers": 4, "parallel.pp": 2, "megatron.args": {"overlap_grad_reduce": True}},
     "offloaded": {"workers": 2, "megatron": {"offload": True, "cpu_adam": True}},
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with warm.cluster() as engines:
-        yield engines
+# The others exchange tensors in each layer of each micro-batch, which is most of their time. They get three to five.
+SMALL_MICRO_BATCHES = {None, "alone", "data", "pipeline", "uneven pipeline", "interleaved", "pipeline and data"}
 
 
 @pytest.fixture(scope="module")
@@ -96,12 +92,10 @@ def replay(checkpoints, tmp_path_factory):
         if (key := repr((family, recipe, layout, changes))) not in finished:
             settings = {"model.path": checkpoints(family), "rollout": {"load": saved, "temperature": 0.6}}
             backend = {"backend": "megatron", **LAYOUTS[layout]} if layout else {}
-            settings["trainer"] = {"micro_batch_tokens": 40, **backend}
+            settings["trainer"] = {"micro_batch_tokens": 40 if layout in SMALL_MICRO_BATCHES else 100, **backend}
             settings["cluster.timeout_s"] = 200
             settings["run"] = {"dir": tmp_path_factory.mktemp("run"), "save_every": 1}
-            with pytest.MonkeyPatch.context() as patch:
-                if layout is None:
-                    patch.setattr("rltrain.distributed.ray_runtime.named_address", lambda _: None)
+            with nullcontext() if layout else warm.off_cluster():
                 finished[key] = rltrain.train({**EXACT, **settings, **RECIPES[recipe], **changes})
         return finished[key]
 
@@ -109,7 +103,7 @@ def replay(checkpoints, tmp_path_factory):
 
 
 @pytest.fixture
-def workers(base, tmp_path):
+def workers(base, cluster, tmp_path):
     """`workers(path, layout)` gives a run's models by role, and a function that calls its argument in every worker."""
     with ExitStack() as stack:
 
@@ -593,8 +587,7 @@ def test_every_setting_that_is_passed_on_is_one_of_megatrons(workers, checkpoint
 
 
 def test_when_one_worker_raises_the_step_before_is_saved_though_the_other_is_in_a_collective(replay, tmp_path):
-    """Last, as it uses the workers up."""
     whole = replay("qwen2", "grpo", "data", **{"algorithm.loss": f"{tiny.REWARDS}:reinforce"})
-    with pytest.raises(InputError, match=r"algorithm.loss: KeyError.*step_2"):
+    with pytest.raises(InputError, match=r"(?s)algorithm.loss: KeyError.*step_2"):
         replay("qwen2", "grpo", "data", **failing_loss(tmp_path, "raise"))
     assert_saved_step_two(tmp_path / "run", whole)

@@ -233,7 +233,7 @@ def test_the_gap_leaves_out_an_answer_whose_record_is_from_two_versions(paths, t
 
 
 @pytest.mark.ray
-def test_workers_that_divide_each_sequence_replay_as_one_worker_does(paths, train, tmp_path):
+def test_workers_that_divide_each_sequence_replay_as_one_worker_does(cluster, paths, train, tmp_path):
     settings = {"model.path": paths["deepseek_v3"], **ON, **saved(tmp_path / "saved", Routing(2, 3, 8))}
     settings |= {"optim.eps": 0.01, "optim.lr": 0.02, "model.gradient_checkpointing": True, "check.on_breach": "warn"}
     start = tiny.load_oracle(paths["deepseek_v3"]).state_dict()
@@ -241,9 +241,9 @@ def test_workers_that_divide_each_sequence_replay_as_one_worker_does(paths, trai
     def update(folder):
         return {name: value - start[name] for name, value in tiny.load_oracle(folder / "model").state_dict().items()}
 
-    alone = update(train("alone", **settings))
-    with warm.cluster():
-        divided = update(train("divided", **settings, **{"trainer.workers": 2, "trainer.parallel.cp": 2}))
+    with warm.off_cluster():
+        alone = update(train("alone", **settings))
+    divided = update(train("divided", **settings, **{"trainer.workers": 2, "trainer.parallel.cp": 2}))
     tiny.assert_same_tensors(divided, alone, 1e-3)
 
 

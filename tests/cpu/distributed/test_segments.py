@@ -6,7 +6,6 @@ from contextlib import ExitStack
 import pytest
 import tiny
 import torch
-import warm
 from parity import stored
 from reference_models import make_checkpoint
 from transformers import AutoConfig
@@ -95,12 +94,6 @@ def assert_like_transformers(base, checkpoint, tmp_path):
 @pytest.mark.parametrize("forward", ["tuned", "plain"])
 def test_log_probs_and_gradients_are_those_of_a_plain_loop(assert_like_transformers, forward):
     assert_like_transformers(**{"model.forward": forward})
-
-
-@pytest.fixture(scope="class")
-def cluster():
-    with warm.cluster():
-        yield
 
 
 @pytest.mark.ray

@@ -1,13 +1,13 @@
 """Whole runs on real vLLM, without Ray: that the engine serves the trainer's weights, and what happens if not."""
 
 import json
+from functools import partial
 
 import peft
 import pytest
 import tiny
 import tiny_vision
 import torch
-import warm
 
 from rltrain import InputError, RunStoppedError
 from rltrain.runs import rollout_files
@@ -17,18 +17,6 @@ pytestmark = pytest.mark.vllm
 
 VLLM = {"rollout.engine": "vllm"}
 LORA = {"model.lora.rank": 4}
-
-
-@pytest.fixture(scope="module")
-def kept():
-    with warm.local_engine() as engines:
-        yield engines
-
-
-@pytest.fixture(autouse=True)
-def engines(kept):
-    kept.plant = None
-    return kept
 
 
 def gaps(folder):
@@ -96,8 +84,11 @@ def from_the_third_sync(method, faulty):
             syncs.append(None)
             await begin()
 
+        async def stand_in(*given):
+            return await (faulty(real, *given) if len(syncs) >= 3 else real(*given))
+
         server.begin_update = count
-        setattr(server, method, lambda *given: faulty(real, *given) if len(syncs) >= 3 else real(*given))
+        setattr(server, method, stand_in)
 
     return plant
 
@@ -128,7 +119,7 @@ async def keep_the_old_adapter_and_report_success(real, method, *given):
 
 def keep_the_prefix_cache(server):
     from_the_third_sync("_clear_cache", do_nothing)(server)
-    server.sleep = lambda: do_nothing(None)  # It would clear the cache too.
+    server.sleep = partial(do_nothing, None)  # It would clear the cache too.
 
 
 @pytest.mark.parametrize(
@@ -164,15 +155,19 @@ def test_a_sync_that_never_happens_stops_the_run(train, monkeypatch):
         train(**VLLM)
 
 
-def test_vllms_own_arguments_reach_it_and_are_checked(train, engines):
+def test_vllms_own_arguments_reach_it_and_are_checked(train, engines, tmp_path):
     def report(server):
-        async def limit():
-            return server._engine.vllm_config.scheduler_config.max_num_seqs
+        real = server.start
 
-        server.limit = limit
+        async def start():
+            places = await real()
+            (tmp_path / "limit").write_text(str(server._engine.vllm_config.scheduler_config.max_num_seqs))
+            return places
+
+        server.start = start
 
     engines.plant = report
     train(**VLLM, **{"rollout.vllm": {"max_num_seqs": 5}, "trainer.steps": 1})
-    assert engines.links[""].call("limit").result(60) == 5
+    assert (tmp_path / "limit").read_text() == "5"
     with pytest.raises(InputError, match="Did you mean max_num_seqs"):
         train("misspelt", **VLLM, **{"rollout.vllm": {"max_num_seq": 5}})

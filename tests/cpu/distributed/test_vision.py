@@ -272,12 +272,6 @@ def test_the_example_trains_once_it_is_shrunk(paths, tmp_path):
     assert after["logprob_gap"] < 1e-4
 
 
-@pytest.fixture(scope="class")
-def cluster():
-    with warm.cluster():
-        yield
-
-
 @pytest.mark.ray
 @pytest.mark.usefixtures("cluster")
 class TestWorkers:
@@ -304,7 +298,6 @@ class TestWorkers:
             own = {"trainer": {"micro_batch_tokens": 80, **trainer}, "run": {"dir": tmp_path / name, "save_every": 1}}
             return rltrain.train({**EXACT, "model.path": paths[family], "rollout.load": tmp_path, **changes, **own})
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("rltrain.distributed.ray_runtime.named_address", lambda _: None)
+        with warm.off_cluster():
             alone = run("alone")
         assert_same_training(run("two", workers=2, parallel={"cp": cp}), alone)

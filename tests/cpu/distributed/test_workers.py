@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import pytest
@@ -22,7 +22,7 @@ from rltrain.cli import main
 from rltrain.config.load import load_config
 from rltrain.distributed.cluster import Cluster
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 
 RECIPES = {
     "grpo": {"algorithm.entropy_coef": 0.1, "rollout.temperature": 0.6},
@@ -48,12 +48,6 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with warm.cluster():
-        yield
-
-
 @pytest.fixture(scope="module")
 def replay(models, tmp_path_factory):
     """`replay(recipe, layout)` trains on ragged groups."""
@@ -67,9 +61,7 @@ def replay(models, tmp_path_factory):
             settings["rollout.load"] = saved[settings.get("rollout.temperature", 1.0)]
             settings["trainer"] = {"micro_batch_tokens": 40, **LAYOUTS.get(layout, {})}
             settings["run"] = {"dir": tmp_path_factory.mktemp("run"), "save_every": 1}
-            with pytest.MonkeyPatch.context() as patch:
-                if layout is None:
-                    patch.setattr("rltrain.distributed.ray_runtime.named_address", lambda _: None)
+            with nullcontext() if layout else warm.off_cluster():
                 finished[key] = rltrain.train({**EXACT, **settings, **changes})
         return finished[key]
 
@@ -212,7 +204,7 @@ def test_workers_save_the_last_whole_step_of_a_policy_and_its_critic(replay, tmp
 
 
 def test_a_worker_that_hangs_ends_the_run_at_the_deadline_and_the_step_before_is_saved(replay, tmp_path):
-    """Last, as it uses the workers up. The other is left waiting in a collective."""
+    """The other worker is left waiting in a collective."""
     recipe = "a tied head and a loss from a file"
     whole = replay(recipe, "2")
     with pytest.raises(

@@ -137,6 +137,7 @@ def test_a_tool_that_freezes_or_ends_its_process_fails_alone_and_no_episode_lose
 
 
 @pytest.mark.posix
+@pytest.mark.cold
 def test_a_tool_that_overruns_is_killed_with_its_children_and_no_daemon_outlives_the_run(play):
     play([{"deeds": ["start children", "count children"]}], group_size=1, **workshop(3), **{"rollout.only": True})
     assert notes("results")[0][1] == ["Error: it took longer than 1 s", "0"]

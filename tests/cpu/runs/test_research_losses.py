@@ -84,9 +84,7 @@ def test_a_registered_loss_gets_each_input_and_its_metrics_are_means_over_tokens
         assert "loss/kl" not in logged and "loss/entropy" not in logged
         adam.step()
     start = load_file(f"{models()}/model.safetensors")
-    moved = [
-        {name: end[name] - start[name] for name in start} for end in (tiny.read_weights(run), model.state_dict())
-    ]
+    moved = [{name: end[name] - start[name] for name in start} for end in (tiny.read_weights(run), model.state_dict())]
     tiny.assert_same_tensors(*moved, tolerance=2e-3)
 
 

@@ -76,6 +76,7 @@ def test_with_nothing_to_score_the_reward_is_zero_and_a_term_for_the_environment
         make_rewards({"held_out": worth(5, alone=True)}, terms=[{"name": "task"}])
 
 
+@pytest.mark.cold
 def test_a_term_that_cannot_load_is_named_and_leaves_no_process():
     before = set(psutil.Process().children())
     with pytest.raises(InputError, match=r"reward.terms\[b\].args.indx.*Did you mean index"):
@@ -153,6 +154,7 @@ def test_an_async_call_that_breaks_or_blocks_its_process_costs_only_its_own_answ
 
 
 @pytest.mark.posix
+@pytest.mark.cold
 def test_an_async_call_that_overruns_is_ended_with_what_it_started(tmp_path):
     with make_rewards(function=named(code.acts), timeout_s=2) as rewards:
         late, prompt = play(rewards, "wait", "pass")
@@ -166,6 +168,7 @@ def test_time_that_other_async_calls_block_for_does_not_fail_an_answer():
         assert [outcome.failure for outcome in play(rewards, *["dawdle"] * 5)] == [None] * 5
 
 
+@pytest.mark.cold
 def test_closing_ends_the_calls_that_are_running(tmp_path):
     def wait():
         with suppress(RuntimeError, asyncio.CancelledError):

@@ -88,6 +88,7 @@ def test_a_reward_that_hangs_or_breaks_costs_one_answer_and_is_never_a_zero(resp
 
 
 @pytest.mark.posix
+@pytest.mark.cold
 def test_a_timeout_also_ends_what_the_reward_started(tmp_path):
     child = "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(60)']).pid"
     score("obeys", f"__import__('pathlib').Path('pid').write_text(str({child})) and forever()", timeout_s=1)
@@ -96,6 +97,7 @@ def test_a_timeout_also_ends_what_the_reward_started(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
+@pytest.mark.cold
 def test_a_timeout_also_ends_a_daemon_that_the_reward_started(tmp_path):
     score("obeys", "os.system('(setsid sleep 60 & echo $! > pid)') or forever()", timeout_s=1)
     time.sleep(0.2)
@@ -103,6 +105,7 @@ def test_a_timeout_also_ends_a_daemon_that_the_reward_started(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
+@pytest.mark.cold
 def test_a_worker_that_has_lost_its_run_ends_its_daemons_too(tmp_path):
     end = "__import__('rltrain.rpc.processes').rpc.processes.end_self()"
     score("obeys", f"os.system('(setsid sleep 60 >/dev/null & echo $! > pid); sleep 0.3') or {end}")
@@ -116,6 +119,7 @@ def test_a_reward_can_end_its_own_subprocesses():
 
 
 @pytest.mark.posix
+@pytest.mark.cold
 def test_a_killed_run_leaves_no_reward_process_behind(base, tmp_path):
     (tmp_path / "slow.py").write_text(
         "import subprocess, sys\n"

@@ -117,6 +117,7 @@ def test_updates_that_came_before_the_failure_in_its_step_are_not_saved(
 @pytest.mark.parametrize(
     ("recipe", "who", "key"), [("one update", "loss", "algorithm.loss"), ("sampled", "keep", "rollout.filter")]
 )
+@pytest.mark.cold
 def test_a_function_that_hangs_is_ended_with_its_children(settings, undisturbed, tmp_path, recipe, who, key):
     with pytest.raises(RunStoppedError, match=rf"{key}: it took longer than 2 s \(.*failing_code.py line.*timeout_s"):
         rltrain.train({**settings(recipe, tmp_path, who, "backtrack"), "algorithm.timeout_s": 2})

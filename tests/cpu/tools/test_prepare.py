@@ -218,8 +218,6 @@ def test_bad_arguments_are_refused(arguments, message):
 
 
 def test_preparing_loads_no_torch():
-    code = (
-        "import sys; from rltrain.cli.tools import prepare; prepare(sys.argv[1:]); print('torch' in sys.modules)"
-    )
+    code = "import sys; from rltrain.cli.tools import prepare; prepare(sys.argv[1:]); print('torch' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code, "gsm8k", "--from", source()], text=True)
     assert printed.endswith("False\n") and len(prepared()) == 5

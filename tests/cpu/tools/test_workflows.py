@@ -461,7 +461,6 @@ def test_the_image_has_the_cuda_of_the_locked_torch_and_everything_uses_one_uv()
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere any skip is allowed.")
 def test_a_mark_skips_a_test_where_it_cannot_run_and_an_undeclared_skip_fails():
     Path("conftest.py").write_text((ROOT / "tests/cpu/conftest.py").read_text() + "\nNEEDS['ray'] = ('Ray', False)")
-    Path("tiny.py").touch()  # The real one imports torch.
     Path("test_module.py").write_text("import pytest\npytest.importorskip('absent')")
     tests = "@pytest.mark.ray\ndef test_a(): 1 / 0\n@pytest.mark.posix\ndef test_b(): pytest.skip('why')"
     Path("test_some.py").write_text(f"import pytest\n{tests}")

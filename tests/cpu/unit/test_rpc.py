@@ -19,6 +19,8 @@ from rltrain.rpc.client import ProcessClient
 from rltrain.rpc.messages import DiedError
 from rltrain.rpc.server import RpcServer
 
+pytestmark = pytest.mark.cold
+
 
 def start():
     class Server(RpcServer):  # Local, so that the child need not import this file.
