@@ -20,6 +20,8 @@ _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
 
 
 class RltrainError(Exception):
+    """An error whose message is for the user. It shows no secret, and nothing that steers a terminal."""
+
     exit_status = 1
 
     def __str__(self) -> str:

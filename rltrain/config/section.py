@@ -31,6 +31,8 @@ Texts = Annotated[list[Text], BeforeValidator(as_list)]
 
 
 class Section(BaseModel):
+    """A group of settings, such as `rollout`. It refuses unknown keys, and knows which values its user chose."""
+
     model_config = ConfigDict(
         extra="forbid",
         allow_inf_nan=False,

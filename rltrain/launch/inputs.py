@@ -127,9 +127,9 @@ def _plan_reward(config: Config, envs: Environments, episodes: EpisodeSpec, prom
     tasks = [item.task for item in prompts if not (item.env and envs.specs[item.env].alone)] or [prompts[0].task]
     has_answers = all(task.answer is not None for task in tasks)
     if not has_answers and config.reward.function:
-        log.info("No column of answers was found, so the reward gets None for one. data.answer_key names it.")
+        log.info("No column of reference answers was found, so the reward gets None for one. data.answer_key names it.")
     if config.reward.function and any(type(task.answer) in (int, float) for task in tasks):
-        log.info("The data has numbers as answers, and the reward gets them as numbers: 4 is not equal to the text 4.")
+        log.info("The reference answers are numbers, and the reward gets them as numbers: 4 is not the text 4.")
     columns = frozenset(tasks[0].row).intersection(*(task.row for task in tasks))
     return RewardPlan(envs.specs, columns, has_answers, frozenset(filter(episodes.scores_in_episode, envs.specs)))
 

@@ -35,15 +35,21 @@ def pinned_code(config: AnyConfig, provenance: Provenance | None = None) -> Iter
     if provenance:
         provenance.add_code(files)
         provenance.add_objects(objects | _known_by_name_here(config))
+    _warn_of_state(_in_workers(config))
     with pinning.holding(files):
-        _warn_of_state(objects if config.kind == "language" else {})
         yield
 
 
 def watch_objects(config: AnyConfig) -> ChangeWatch:
-    """Of those that only ever run in worker processes."""
-    objects = _code_objects(config) if config.kind == "language" else {}
-    return ChangeWatch({key: one for key, one in objects.items() if not within(key, "algorithm", "rollout.filter")})
+    return ChangeWatch(_in_workers(config))
+
+
+def _in_workers(config: AnyConfig) -> dict[str, PythonObject]:
+    """The objects that are sent to worker processes once, as the run starts."""
+    if config.kind != "language":
+        return {}
+    here = ["algorithm"] if config.rollout.max_staleness else ["algorithm", "rollout.filter"]
+    return {key: named for key, named in _code_objects(config).items() if not within(key, *here)}
 
 
 def _code_objects(config: AnyConfig) -> dict[str, PythonObject]:
@@ -71,7 +77,7 @@ def _require_objects(config: AnyConfig) -> None:
 
 def _warn_of_state(objects: dict[str, PythonObject]) -> None:
     for key, named in objects.items():
-        if key != "algorithm.advantage" and (changed := changed_variables(named, not within(key, *_FOR_EACH_EPISODE))):
+        if changed := changed_variables(named, is_shared=not within(key, *_FOR_EACH_EPISODE)):
             log.warning(
                 f"{key} changes {', '.join(changed[:3])}. Each worker process that runs it changes a copy of its own, "
                 "which your script does not see, and which starts afresh when the worker or the run starts again."

@@ -76,7 +76,10 @@ def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
 
 
 class Copier:
-    """The user's own objects and short containers are copied part by part. Anything else is copied or shared whole."""
+    """Makes copies of one environment.
+
+    The user's own objects and short containers are copied part by part. Anything else is copied or shared whole.
+    """
 
     def __init__(self, env: object) -> None:
         self._kept: list[Any] = []

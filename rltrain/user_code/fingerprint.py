@@ -26,7 +26,7 @@ _BOOKKEEPING = (
 
 
 class Fingerprint:
-    """Goes through all that a pickle of the object would hold, and notes what it meets on the way.
+    """The hash of all that a pickle of an object would hold, with notes on what was met on the way.
 
     Where code stands in its file is left out, so moving a function, or running its cell again, changes nothing.
     """

@@ -1,18 +1,23 @@
 """A user's advantage, loss, filter or callback: it gets its arguments by name, and has a deadline."""
 
 import inspect
+import logging
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from rlgym import names, pinning
 from rltrain.errors import InputError, RunStoppedError, is_out_of_memory, suggest
-from rltrain.user_code import deadlines, objects, pickling
+from rltrain.user_code import deadlines, pickling
 from rltrain.user_code.errors import locate, user_code_errors, user_frames
+from rltrain.user_code.objects import PythonObject, name_of
+from rltrain.user_code.state import changed_variables
+
+log = logging.getLogger(__name__)
 
 
 class RaisedError(Exception):
-    """The function raised. The message says what, and where in the user's file."""
+    """The function raised. The message says what, and where in the user's code."""
 
 
 class UserFunction:
@@ -32,7 +37,7 @@ class UserFunction:
             self._function = function = names.load(target) if isinstance(target, str) else target
             self._files = pinning.read_sources([self._name] if self._name else []) | names.pinned()
             if not callable(function) or inspect.isclass(function) or _is_deferred(function):
-                raise InputError(f"{key}: {self._name or objects.name_of(function)} should be a plain function.")
+                raise InputError(f"{key}: {self._name or name_of(function)} should be a plain function.")
             parameters = _parameters(function)
         named = _named(parameters).values()
         by_name = f"Arguments go by name: {', '.join(offered)}."
@@ -57,10 +62,18 @@ class UserFunction:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_function", "parameters")}
+        if self._name:
+            return state
         try:
-            return state if self._name else state | {"_pickled": objects.dumps(self._function)}
+            named = PythonObject.of_code(self._function)
         except ValueError as error:
             raise InputError(f"{self._key}: {error}.") from None
+        if changed := changed_variables(named, is_shared=True):
+            _warn_once(
+                f"{self._key} changes {', '.join(changed[:3])}, but the workers get a new copy of it for each call, "
+                'so the change is lost. Let it return what it measures, or take the argument "step".'
+            )
+        return state | {"_pickled": named.pickled}
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         """`values` has at least those that it `takes`."""
@@ -73,6 +86,11 @@ class UserFunction:
             raise RunStoppedError(
                 f"{self._key}: {error}{user_frames(error)}. If it needs longer, raise algorithm.timeout_s."
             ) from None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:

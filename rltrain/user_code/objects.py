@@ -23,13 +23,13 @@ class PythonObject(NamedObject):
 
     fingerprint: Fingerprint | None = None
     """None for data, and in any process but the one that was given the object."""
-    _pickled: bytes | None = None
+    pickled: bytes | None = None
 
     @classmethod
     def of_code(cls, value: object) -> "PythonObject":
         """For what runs in workers. Raises ValueError if it cannot be sent to them."""
         named = cls.of_unsent_code(value)
-        named._pickled = dumps(value)
+        named.pickled = _dumps(value, named.fingerprint)
         return named
 
     @classmethod
@@ -56,8 +56,8 @@ class PythonObject(NamedObject):
     @functools.cached_property
     def value(self) -> Any:
         """In another process, it is unpickled when it is first used."""
-        assert self._pickled
-        return pickling.loads(self._pickled)
+        assert self.pickled
+        return pickling.loads(self.pickled)
 
     @property
     def digest(self) -> str:
@@ -71,7 +71,7 @@ class PythonObject(NamedObject):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Any pickler can then send a section of the settings that holds it."""
-        return (str, (str(self),)) if self.is_data else (PythonObject, (str(self),), {"_pickled": self._pickled})
+        return (str, (str(self),)) if self.is_data else (PythonObject, (str(self),), {"pickled": self.pickled})
 
     def __deepcopy__(self, memo: object) -> "PythonObject":
         return self
@@ -97,13 +97,13 @@ def _hide_secrets(fingerprint: Fingerprint) -> None:
             redaction.register(None, text)
 
 
-def dumps(value: object) -> bytes:
+def _dumps(value: object, fingerprint: Fingerprint | None) -> bytes:
     """Raises a ValueError that names the part which cannot be pickled."""
     try:
         return pickling.dumps(value)
     except Exception as error:
         cause = describe(error).rstrip(".")
-        for path, kind in Fingerprint(value).unpicklable[:1]:
+        for path, kind in fingerprint.unpicklable[:1] if fingerprint else ():
             held = f"uses {' > '.join(path)}, which is" if path else "is or holds"
             cause = f"it {held} a {kind.__module__}.{kind.__qualname__}".replace(" builtins.", " ")
         raise ValueError(

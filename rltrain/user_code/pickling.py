@@ -78,7 +78,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         module = sys.modules.get(top)
         if module is None or not (file := getattr(module, "__file__", None)) or not sources.is_users(file):
             return
-        if any(finder.find_spec(top, None) for finder in sys.meta_path):
+        if any(finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec")):
             self.folders.add(str(Path(file).absolute().parents[hasattr(module, "__path__")]))
         else:  # It was loaded by its path, so no worker could import it by its name.
             cloudpickle.register_pickle_by_value(module)

@@ -73,7 +73,7 @@ def _root_of(node: ast.expr) -> str | None:
 
 
 class ChangeWatch:
-    """Warns when the calling script, as in a callback, has changed an object of which the workers hold a copy."""
+    """A watch on objects that workers have a copy of. It warns when a callback or a thread changes one."""
 
     def __init__(self, objects: Mapping[str, PythonObject]) -> None:
         """By the setting that holds each."""

@@ -196,6 +196,12 @@ def test_a_workers_error_reaches_the_user_as_it_would_in_one_process(replay):
         replay("grpo", "2", **{"algorithm.loss": f"{tiny.REWARDS}:infinite"})
 
 
+def test_a_closure_is_the_workers_loss_as_the_same_function_in_a_file_is(replay):
+    recipe, sign = "a tied head and a loss from a file", -1
+    closure = {"algorithm.loss": lambda logprobs, advantages: sign * logprobs * advantages}
+    assert_same_training(replay(recipe, "2", **closure), replay(recipe, "2"))
+
+
 def test_workers_save_the_last_whole_step_of_a_policy_and_its_critic(replay, tmp_path):
     run = partial(replay, "ppo with a reference", "2", **{"algorithm.update_epochs": 2})
     with pytest.raises(RunStoppedError, match=r"loss or gradient is not finite.*step_2"):

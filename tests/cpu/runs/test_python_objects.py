@@ -1,5 +1,6 @@
 """Runs that are given Python objects: they train as files do, resume as themselves, and keep no secret."""
 
+import functools
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import datasets
+import gymnasium
 import pandas as pd
 import pytest
 import tiny
@@ -55,14 +57,25 @@ def test_objects_train_the_same_weights_as_the_same_code_and_rows_in_files(train
     tiny.assert_same_run(train("objects", **objects), train("files", **files, **{"data.test": base["data.train"]}))
 
 
-def test_an_episodes_objects_reach_its_worker_and_still_share_what_they_shared(train):
+def test_a_control_run_takes_a_lambda_and_resumes(tmp_path):
+    def run(steps):
+        env = {"id": lambda wrap: wrap(gymnasium.make("CartPole-v1")), "num_envs": 2}
+        env["args"] = {"wrap": functools.partial(gymnasium.wrappers.TimeLimit, max_episode_steps=3)}
+        settings = {"kind": "control", "env": env, "rollout.steps": 8, "algorithm.minibatch_size": 16}
+        return rltrain.train(settings | {"trainer.total_env_steps": steps, "run.dir": tmp_path / "run"})
+
+    run(16)
+    assert [row["episode/return"] for row in tiny.read_metrics(run(32)) if row["step"]] == [3, 3]
+
+
+def test_an_episodes_objects_reach_its_worker_and_still_share_what_they_shared(train, capfd):
     store = {}
 
     def put(value: int):
         store["value"] = value
 
     def get():
-        return store["value"]
+        return store["other"]
 
     class Sum(rlgym.TextEnv):
         def __init__(self, bonus):
@@ -75,12 +88,13 @@ def test_an_episodes_objects_reach_its_worker_and_still_share_what_they_shared(t
             return store["value"] + self.bonus
 
     def parse(text):
-        return [rlgym.ToolCall("put", {"value": 4})]
+        return [rlgym.ToolCall("put", {"value": 4}), rlgym.ToolCall("get", {})]
 
     settings = {"env.id": Sum(0.5), "agent": {"tools": [put], "call_format": parse, "max_turns": 2}}
     settings |= {"trainer.steps": 1, "reward.function": None, "rollout.stop": tiny.TOKENS}
     metrics = tiny.read_metrics(train(**settings))[-1]
-    assert (metrics["reward/mean"], metrics["tools/errors"]) == (4.5, 0) and not store
+    assert (metrics["reward/mean"], metrics["tools/errors"]) == (4.5, 1) and not store
+    assert capfd.readouterr().err.count('in get: return store["other"]') == 1
 
 
 SCRIPT = """

@@ -332,6 +332,15 @@ def test_a_function_travels_with_its_code_its_file_and_its_lines(cell):
     assert inner.endswith("line 2, in inner: return x / 0")
 
 
+def test_a_loss_that_keeps_state_is_warned_of_only_when_it_is_sent(caplog):
+    losses_seen = []
+    function = UserFunction("algorithm.loss", lambda rewards: losses_seen.append(rewards), ["rewards"], None)
+    function({"rewards": 1})
+    assert losses_seen == [1] and not caplog.records
+    pickle.dumps(function)
+    assert "algorithm.loss changes losses_seen, but the workers get a new copy" in caplog.text
+
+
 def test_the_end_of_one_run_leaves_anothers_files_held():
     (file := Path("held.py").resolve()).write_text("VALUE = 1")
     with pinning.holding(pinning.read_sources([f"{file}:VALUE"])):
