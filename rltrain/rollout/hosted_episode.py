@@ -2,15 +2,17 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from rlgym import Task, TextEnv, names
+from rlgym import Task, TextEnv, ToolError, names
 from rlgym.text import tools
 from rlgym.text.env import Message
 from rlgym.text.tools.calls import ToolCall, choose_format
+from rltrain.errors import printable
 from rltrain.rewards.function import read_score
 from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rollout.episode_spec import EpisodePlan, RolloutFunction, tool_sources
@@ -18,7 +20,7 @@ from rltrain.rollout.remote_policy import Ask, Policy, Tools
 from rltrain.rollout.toolbox import Toolbox, show_error, show_result, with_row_tools
 from rltrain.types import Failure
 from rltrain.user_code.env_instances import EnvInstances, Instance, seed_generators
-from rltrain.user_code.errors import user_code_errors
+from rltrain.user_code.errors import locate, user_code_errors, user_frames
 from rltrain.user_code.failures import is_tool_outage
 
 
@@ -50,6 +52,13 @@ class UserCode:
             self.call_format = choose_format(plan.call_format, None)
         with user_code_errors("rollout.function"):
             self.function = RolloutFunction(names.load(plan.function), plan.args) if plan.function else None
+        self._reported: set[str] = set()
+
+    def report_tool_error(self, error: Exception) -> None:
+        """Once for each place in the user's code. The policy is shown no frames, and a bug would pass for its fault."""
+        if not isinstance(error, ToolError) and (frames := user_frames(error)) and frames not in self._reported:
+            self._reported.add(frames)
+            print(printable(f"A tool raised, and the policy was told so: {locate(error)}"), file=sys.stderr)
 
 
 @dataclass
@@ -98,6 +107,7 @@ class HostedEpisode:
         except Exception as error:
             if is_tool_outage(error):
                 raise  # The policy must not learn from it.
+            self.code.report_tool_error(error)
             return show_error(error), True
 
     async def reply(self, run: Run, messages: list[Message]) -> Message | None:

@@ -61,7 +61,7 @@ def test_a_control_run_takes_a_lambda_and_resumes(tmp_path):
     def run(steps):
         env = {"id": lambda wrap: wrap(gymnasium.make("CartPole-v1")), "num_envs": 2}
         env["args"] = {"wrap": functools.partial(gymnasium.wrappers.TimeLimit, max_episode_steps=3)}
-        settings = {"kind": "control", "env": env, "rollout.steps": 8, "algorithm.minibatch_size": 16}
+        settings = {"kind": "control", "env": env, "rollout.steps_per_env": 8, "algorithm.minibatch_size": 16}
         return rltrain.train(settings | {"trainer.total_env_steps": steps, "run.dir": tmp_path / "run"})
 
     run(16)
