@@ -20,6 +20,8 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class SavedModel:
+    """Weights that a tool can read, with the settings of the run that made them."""
+
     name: str
     """A folder, or a model on the Hub."""
     form: Literal["checkpoint", "model", "adapter", "policy"]

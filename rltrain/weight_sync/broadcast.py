@@ -21,7 +21,7 @@ _TIMEOUT_S = 300.0
 
 @dataclass
 class BroadcastTransport:
-    """The first worker and every rank of every server form a process group of their own, which `key` names."""
+    """Broadcasts each bucket in a process group of the first worker and all the servers' ranks. `key` names it."""
 
     targets: Mapping[str, SyncTarget]
     timeout_s: float

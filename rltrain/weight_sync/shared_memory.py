@@ -41,7 +41,7 @@ def gather(value: T) -> list[T]:
 
 @dataclass
 class SharedMemoryTransport:
-    """One worker on each device packs the bucket there, and the servers on that device read it where it lies."""
+    """Hands buckets over in place: one worker on each device packs them there, and that device's servers read them."""
 
     targets: Mapping[str, SyncTarget]
     timeout_s: float
@@ -93,7 +93,7 @@ class _SharedBucket:
 
 
 class _MemoryFile:
-    """Unlike a file in /dev/shm, it is not held to a container's 64 MB there, and a killed run leaves nothing."""
+    """An anonymous file. Unlike /dev/shm, it is not held to a container's 64 MB, and a killed run leaves nothing."""
 
     def __init__(self) -> None:
         self._descriptor: int | None = None

@@ -72,7 +72,7 @@ class LocalEngine(Protocol):
 
 @dataclass(frozen=True)
 class SharedTensors:
-    """Copies nothing, and makes sure that there is nothing to copy."""
+    """The transfer to an engine on the trainer's own tensors. It only makes sure that there is nothing to copy."""
 
     send: SendWeights
     engine: LocalEngine

@@ -256,7 +256,7 @@ def _cache_bytes(spec: ServerSpec, model: "ModelConfig") -> int | None:
             return None
         tokens = max(spec.max_length, min(_CPU_SEQUENCES * spec.max_length, _CPU_CACHE_BYTES // spec.tp // per_token))
     if tokens < spec.max_length:
-        raise InputError(f"rollout.cache_tokens={tokens} is less than a prompt and its answer, {spec.max_length}.")
+        raise InputError(f"rollout.cache_tokens={tokens} is less than a prompt and its response, {spec.max_length}.")
     return (tokens + 2 * (spec.arguments.get("block_size") or _BLOCK_TOKENS)) * per_token
 
 

@@ -36,7 +36,7 @@ Reply = dict[str, Any]
 
 
 class _Child:
-    """It starts on the first question, and again after a failure: a failed import leaves half a module behind."""
+    """The process that tries the libraries. It is replaced after a failure, which leaves half a module behind."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None

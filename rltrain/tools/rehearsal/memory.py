@@ -1,6 +1,7 @@
 """Estimates the memory that a run needs on each GPU, from its models' configs. docs/memory.md gives the method."""
 
 from dataclasses import dataclass
+from math import ceil
 from textwrap import fill
 
 from rltrain.config.schema import Config
@@ -32,12 +33,14 @@ class Phase:
 
 @dataclass(frozen=True)
 class MemoryEstimate:
+    """The memory that a run needs, in each of a step's phases."""
+
     worker: Phase | None
     """The fullest one, in an update."""
     engines: dict[str, Phase]
     """By group."""
     weight_sync: MemoryTerm | None
-    """Where workers and engines take turns: the moment at which both have their weights on the GPU."""
+    """Where workers and engines are colocated: the moment at which both have their weights on the GPU."""
     host: list[MemoryTerm]
     """For each worker or GPU."""
 
@@ -70,7 +73,7 @@ class MemoryEstimate:
 def estimate(config: Config, longest_prompt: int, longest_context: int | None = None) -> MemoryEstimate:
     """As if on GPUs that have bfloat16, with vLLM installed. Reads no weights.
 
-    `longest_context` is for episodes of several turns, where all that follows the prompt counts as the answer.
+    `longest_context` is for episodes of several turns, where all that follows the prompt counts as the response.
     """
     if longest_context:
         config = config.model_copy(deep=True)
@@ -87,11 +90,11 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
     alone = layout.devices == len(layout.engines) == 1 and not any(group.model for group in groups.values())
     engines, shared = {}, []
     for name, group in groups.items():
-        anatomy = workers.models["policy"]
+        shape = workers.models["policy"]
         if group.model or (group.frozen and model.lora.rank):
             plain = model.model_copy(update={"lora": LoraConfig()})
-            anatomy = ModelShape.of(group.model or str(model.path), plain if group.frozen else model)
-        engine = _EngineEstimator(config, layout, group, anatomy, width, longest_prompt)
+            shape = ModelShape.of(group.model or str(model.path), plain if group.frozen else model)
+        engine = _EngineEstimator(config, layout, group, shape, width, longest_prompt)
         if with_vllm:
             engines[name] = Phase(f"vLLM x {group.replicas}, tp {group.tp}", engine.on_vllm())
         elif worker and alone and not apart:
@@ -118,7 +121,7 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
 
 @dataclass(frozen=True)
 class _EngineEstimator:
-    """One GPU of one of a group's engines."""
+    """Estimates one GPU of one of a group's engines."""
 
     config: Config
     layout: ProcessLayout
@@ -128,12 +131,12 @@ class _EngineEstimator:
     prompt: int
 
     def weights(self) -> MemoryTerm:
-        blocks, group = self.model.blocks, self.group
+        params, group = self.model.params, self.group
         stored = getattr(self.model.config, "quantization_config", None) or {}
-        fp8 = (self.config.rollout.fp8 if group.fp8 is None else group.fp8) or stored.get("quant_method") == "fp8"
+        fp8 = self.config.rollout.is_fp8(group) or stored.get("quant_method") == "fp8"
         bits = 8 if fp8 else stored.get("bits")
-        small = count(blocks, "attention", "mlp", "experts") if bits else 0
-        size, how = (count(blocks) - small) * self.width, f"{amount(count(blocks) - small)} x {self.width} bytes"
+        small = count(params, "attention", "mlp", "experts") if bits else 0
+        size, how = (count(params) - small) * self.width, f"{amount(count(params) - small)} x {self.width} bytes"
         if bits:
             size, how = size + small * bits // 8, f"({amount(small)} x {bits} bits + {how})"
         return MemoryTerm("weights", size / group.tp, how + f" / {group.tp} GPUs" * (group.tp > 1))
@@ -164,23 +167,23 @@ class _EngineEstimator:
         rollout, model, length = self.config.rollout, self.model, self.prompt + self.config.rollout.max_new_tokens
         per_token = self._per_token(model.key_heads * sum(model.head_widths))
         per_row = length * per_token + model.vocabulary * BYTES_PER_LOGIT
-        # By default a wave takes up to a quarter of the GPU: on the smallest that will do, a third of the rest.
+        # By default a batch takes up to a quarter of the GPU: on the smallest that will do, a third of the rest.
         budget = rollout.cache_tokens * per_token if rollout.cache_tokens else resident.bytes / 3
-        answers = self._prompts() * rollout.group_size
-        rows = min(answers, max(1, int(budget // per_row)))
+        responses = self._prompts() * rollout.group_size
+        rows = min(responses, max(1, int(budget // per_row)))
         how = f"{rows} rows x {length} tokens x {per_token / 1024:.3g} KiB"
-        if rows < answers:
-            how += f". Its share of a step at once would take {answers * per_row / 2**30:.1f} GiB"
-        work = self._work(min(PROMPT_TOKENS, -(-rows // rollout.group_size) * self.prompt), rows, BYTES_PER_LOGIT)
+        if rows < responses:
+            how += f". Its share of a step at once would take {responses * per_row / 2**30:.1f} GiB"
+        work = self._work(min(PROMPT_TOKENS, ceil(rows / rollout.group_size) * self.prompt), rows, BYTES_PER_LOGIT)
         return [resident, MemoryTerm("cache", rows * length * per_token, how), work]
 
     def _per_token(self, values: int) -> int:
         return values * self.width * sum(bool(count(layer, "attention")) for layer in self.model.layers)
 
     def _prompts(self) -> int:
-        """How many one engine may be answering at once."""
+        """How many one engine may be sampling for at once."""
         rollout, engines = self.config.rollout, sum(not group.frozen for group in self.layout.engines.values())
-        return -(-rollout.prompts_per_step * (1 + rollout.max_staleness) // max(1, engines))
+        return ceil(rollout.prompts_per_step * (1 + rollout.max_staleness) / max(1, engines))
 
     def _work(self, tokens: int, rows: int, each: int) -> MemoryTerm:
         """A forward pass holds one layer's values at a time."""

@@ -19,7 +19,7 @@ from rltrain.tools.rehearsal.models import read_config
 Kind = Literal["vocabulary", "attention", "mlp", "experts", "adapter", "other"]
 # Megatron keeps these matrices whole on every worker: routers, and latent attention's first projections.
 _UNDIVIDED = ("mlp.gate.weight", "q_a_proj", "kv_a_proj")
-# With one of these, a model computes something that the tuned path does not.
+# With one of these, a model computes something that packed attention does not.
 _PLAIN_ONLY = ("final_logit_softcapping", "attn_logit_softcapping", "logits_scaling", "logit_scale")
 
 
@@ -37,13 +37,15 @@ class ParameterShape:
         return torch.Size(self.shape).numel()
 
 
-def count(blocks: Iterable[ParameterShape], *kinds: Kind) -> int:
+def count(params: Iterable[ParameterShape], *kinds: Kind) -> int:
     """The parameters of those kinds, or of all."""
-    return sum(block.size for block in blocks if not kinds or block.kind in kinds)
+    return sum(param.size for param in params if not kinds or param.kind in kinds)
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """A model's parameters by layer, and its widths."""
+
     config: Any
     """transformers', of the text model. Where the layers each have their own, the first's."""
     layers: list[list[ParameterShape]]
@@ -51,8 +53,8 @@ class ModelShape:
     head: ParameterShape
     """The embedding itself where they are tied."""
     rest: list[ParameterShape]
-    tuned: bool
-    """Whether it is likely to take the tuned path. Only a probe of the real weights decides that."""
+    packed: bool
+    """Whether it is likely to use packed attention. Only a probe of the real weights decides that."""
 
     @classmethod
     def of(cls, path: str, settings: ModelConfig, critic: bool = False) -> "ModelShape":
@@ -67,24 +69,24 @@ class ModelShape:
             head.requires_grad_(False)
         if settings.freeze_embeddings:
             embedding.requires_grad = head.requires_grad = False
-        blocks = {
+        params = {
             p: ParameterShape(name, (*p.shape,), _kind(name, p), p.requires_grad)
             for name, p in model.named_parameters()
         }
-        ends = [replace(blocks[parameter], kind="vocabulary") for parameter in (embedding, head)]
+        ends = [replace(params[parameter], kind="vocabulary") for parameter in (embedding, head)]
         language = model.get_decoder() if is_vision_language(config) else model  # A vision tower counts among the rest.
         stacks = [module for module in language.modules() if isinstance(module, nn.ModuleList)]
         stack = max(stacks, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[model])
-        blocks = {p: block for p, block in blocks.items() if p is not embedding and p is not head}
-        layers = [[blocks.pop(p) for p in layer.parameters() if p in blocks] for layer in stack]
+        params = {p: param for p, param in params.items() if p is not embedding and p is not head}
+        layers = [[params.pop(p) for p in layer.parameters() if p in params] for layer in stack]
         text = config.get_text_config()
         text = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
-        tuned = (
+        packed = (
             model.is_backend_compatible()
             and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
             and all(getattr(text, name, None) in (None, 1) for name in _PLAIN_ONLY)
         )
-        return cls(text, layers, ends[0], ends[1], [*blocks.values()], tuned and settings.forward != "plain")
+        return cls(text, layers, ends[0], ends[1], [*params.values()], packed and settings.forward != "plain")
 
     @property
     def outside(self) -> list[ParameterShape]:
@@ -92,8 +94,8 @@ class ModelShape:
         return [*dict.fromkeys([self.embedding, self.head]), *self.rest]
 
     @property
-    def blocks(self) -> list[ParameterShape]:
-        return [*self.outside, *(block for layer in self.layers for block in layer)]
+    def params(self) -> list[ParameterShape]:
+        return [*self.outside, *(param for layer in self.layers for param in layer)]
 
     @property
     def hidden(self) -> int:

@@ -176,7 +176,7 @@ def _limited(value: Any, sizes: dict[str, int], name: object = None) -> Any:
 
 
 def _make_answers_end(model: Any, end: int, chance: float) -> None:
-    """So that answers differ in length. The head has no bias, so the embeddings get a common part that acts as one."""
+    """Varies the responses' lengths. The head has no bias, so the embeddings get a common part that acts as one."""
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings()
     embedding.add_(torch.randn(embedding.shape[1]) * 2 * embedding.std())
     sample, inputs = torch.randint(len(embedding), (4, 32)), []

@@ -54,6 +54,8 @@ def _triangle(left: int, right: int, base: int) -> dict[str, Any]:
 
 
 class PublicData(NamedTuple):
+    """A data set on the Hub, and how to write made-up rows in its layout."""
+
     hub_name: str
     subset: str | None
     write_stand_in: Callable[[Path], str]

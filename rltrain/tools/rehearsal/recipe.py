@@ -8,6 +8,8 @@ from rltrain.config.schema import Config
 
 @dataclass
 class RehearsalRecipe:
+    """A copy of the user's config, which the rehearsal shrinks step by step."""
+
     config: Config
     gaps: list[str] = field(default_factory=list)
     """What the rehearsal does not exercise."""

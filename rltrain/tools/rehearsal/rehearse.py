@@ -34,7 +34,7 @@ _ON_THIS_CPU = {"CUDA_VISIBLE_DEVICES": "", "RAY_ADDRESS": ""}
 
 def rehearse(config: Config) -> None:
     """The run that it makes is in a temporary folder."""
-    started, draft = monotonic(), RehearsalRecipe.of(config)
+    started, recipe = monotonic(), RehearsalRecipe.of(config)
     with (
         unwinding_on_sigterm(),
         patch.dict(os.environ, _ON_THIS_CPU),
@@ -42,32 +42,32 @@ def rehearse(config: Config) -> None:
     ):
         try:
             with logging_to_console():
-                small = _prepare(draft, Path(folder))
-            _check_run(_train(draft, small), small, draft)
+                small = _prepare(recipe, Path(folder))
+            _check_run(_train(recipe, small), small, recipe)
         except RltrainError as error:
-            error.args = (draft.in_the_users_words(str(error)),)
+            error.args = (recipe.in_the_users_words(str(error)),)
             raise
     with logging_to_console():
-        log.info("\nNot exercised:\n" + "\n".join(f"- {gap}." for gap in draft.gaps))
+        log.info("\nNot exercised:\n" + "\n".join(f"- {gap}." for gap in recipe.gaps))
         log.info(f"\nThe rehearsal passed in {monotonic() - started:.0f} s.")
 
 
-def _prepare(draft: RehearsalRecipe, folder: Path) -> Config:
+def _prepare(recipe: RehearsalRecipe, folder: Path) -> Config:
     """Checks the recipe, cheapest first, and returns its shrunk form."""
-    config, real_folder = draft.config, RunFolder.choose(draft.config)
+    config, real_folder = recipe.config, RunFolder.choose(recipe.config)
     real_folder.check(config)
-    stand_in_for_data(draft, folder, offline=False)
-    inputs, real_data = read_inputs(config, real_folder.path), not draft.gaps
+    stand_in_for_data(recipe, folder, offline=False)
+    inputs, real_data = read_inputs(config, real_folder.path), not recipe.gaps
     if inputs.reward:
         for term in config.reward.terms:
             if term.judge:  # This checks its question and its key, and sends nothing.
                 Judge(f"{term.key}.judge", term.judge, config.reward.timeout_s, inputs.reward.has_answers).close()
-        stand_in_for_rewards(draft, folder, offline=False)
+        stand_in_for_rewards(recipe, folder, offline=False)
         config.reward.workers = 1
         with closing(Rewards(inputs.reward, config.reward, config.rollout.max_new_tokens)) as rewards:
             log.info(try_reward(rewards, config.reward, [inputs.train, *inputs.evaluation.values()]))
     named = config.model.path
-    stand_in_for_models(draft, folder, offline=False)
+    stand_in_for_models(recipe, folder, offline=False)
 
     from rltrain.launch.prompts import Prompts  # Loads torch.
     from rltrain.tools.rehearsal.full_size import check_layout
@@ -76,25 +76,25 @@ def _prepare(draft: RehearsalRecipe, folder: Path) -> Config:
 
     check_layout(config)
     prompts, cache = Prompts(config, inputs), config.rollout.cache_tokens
-    longest, course = prompts.longest(None), StepPlan(config, prompts.train, inputs.saved_steps)
+    longest, plan = prompts.longest(None), StepPlan(config, prompts.train, inputs.saved_steps)
     if cache and cache < (length := prompts.max_length(None)):
-        raise InputError(f"rollout.cache_tokens={cache} is less than a prompt and its answer, {length}.")
+        raise InputError(f"rollout.cache_tokens={cache} is less than a prompt and its response, {length}.")
     start = real_folder.likely_starting_point(config.run.resume)
     # With a stand-in, the prompts are not the real ones.
-    if real_data and config.model.path == named and real_folder.finished_at != course.steps:
-        course.check_start(real_folder, start)
+    if real_data and config.model.path == named and real_folder.finished_at != plan.steps:
+        plan.check_start(real_folder, start)
     if start:
-        draft.leave_out(f"Loading {start.path}, which the run would start from")
+        recipe.leave_out(f"Loading {start.path}, which the run would start from")
     context = (
         max(prompts.training.likely_length, longest + 1) if inputs.train and inputs.has_turns(inputs.train) else None
     )
     log.info(f"\n{estimate(config, longest, context).render()}\n")
 
-    shrink(draft, folder)
-    _shrink_pictures(draft, inputs)
+    shrink(recipe, folder)
+    _shrink_pictures(recipe, inputs)
     for dataset in config.eval.datasets:  # A limit counts the rows that are too long as well.
         dataset.limit = prompts.evaluation[dataset.name].prompts[: dataset.limit][-1].row + 1
-    _shorten(draft, course.steps, folder / "run")
+    _shorten(recipe, plan.steps, folder / "run")
     sizes = [f"{kind} {size}" for kind, size in config.trainer.parallel if size > 1]
     layout = f", with {', '.join(sizes)} on {config.trainer.backend}" if sizes else ""
     log.info(f"Rehearsing with a tiny model of the same architecture and noise on the rewards{layout}.")
@@ -103,30 +103,30 @@ def _prepare(draft: RehearsalRecipe, folder: Path) -> Config:
     return checked
 
 
-def _shrink_pictures(draft: RehearsalRecipe, inputs: Inputs) -> None:
-    data, sets = draft.config.data, [inputs.train, *inputs.evaluation.values()]
-    pictured = any(message.get("images") for posed in sets for item in posed for message in item.task.messages)
+def _shrink_pictures(recipe: RehearsalRecipe, inputs: Inputs) -> None:
+    data, sets = recipe.config.data, [inputs.train, *inputs.evaluation.values()]
+    pictured = any(message.get("images") for prompts in sets for item in prompts for message in item.task.messages)
     if pictured and (data.max_image_side is None or data.max_image_side > _IMAGE_SIDE):
-        draft.leave_out(f"Pictures of more than {_IMAGE_SIDE} pixels a side: any were scaled down")
+        recipe.leave_out(f"Pictures of more than {_IMAGE_SIDE} pixels a side: any were scaled down")
         data.max_image_side = _IMAGE_SIDE
 
 
-def _shorten(draft: RehearsalRecipe, steps: int, folder: Path) -> None:
-    config = draft.config
+def _shorten(recipe: RehearsalRecipe, steps: int, folder: Path) -> None:
+    config = recipe.config
     if config.rollout.load:
-        draft.leave_out("The sampler check and routing replay: the real model sampled the saved rollouts")
+        recipe.leave_out("The sampler check and routing replay: the real model sampled the saved rollouts")
         config.rollout.on_policy = config.rollout.routing_replay = False
         config.check.on_breach = "warn"
     if config.run.time_limit_s:
-        draft.leave_out("run.time_limit_s")
+        recipe.leave_out("run.time_limit_s")
     config.trainer.steps, config.data.epochs = min(steps, _STEPS) if config.rollout.load else _STEPS, None
     config.run.dir, config.run.resume, config.run.time_limit_s = str(folder), "auto", None
     if not config.rollout.only:
         config.run.save_every, config.eval.every = min(config.run.save_every, 2), min(config.eval.every, 2)
 
 
-def _train(draft: RehearsalRecipe, config: Config) -> Path:
-    """A filter that keeps none of a random model's answers has been tried, but the update has not."""
+def _train(recipe: RehearsalRecipe, config: Config) -> Path:
+    """A filter that keeps none of a random model's responses has been tried, but the update has not."""
     folder = Path(str(config.run.dir))
     try:
         run(config, kept=False)
@@ -135,7 +135,7 @@ def _train(draft: RehearsalRecipe, config: Config) -> Path:
             raise
     if not _kept_nothing(folder):
         return folder
-    draft.leave_out("Training on what rollout.filter keeps: it kept nothing, so a second run went without it")
+    recipe.leave_out("Training on what rollout.filter keeps: it kept nothing, so a second run went without it")
     unfiltered = ["rollout.filter=null", "rollout.max_oversampling=null"]
     config.run.dir = f"{folder}-unfiltered"
     return run(load_config(config, unfiltered), kept=False)
@@ -145,18 +145,18 @@ def _kept_nothing(folder: Path) -> bool:
     return {row.get("filter/groups") for row in RunFolder(folder).metrics.read() if row["step"]} == {0}
 
 
-def _check_run(folder: Path, config: Config, draft: RehearsalRecipe) -> None:
+def _check_run(folder: Path, config: Config, recipe: RehearsalRecipe) -> None:
     """The run's own checks have passed. These are for what it would only warn of."""
     rows, counts = RunFolder(folder).metrics.read(), {Failure.ERROR: "errors", Failure.TIMEOUT: "timeouts"}
     sections = ["reward", *(f"eval/{dataset.name}" for dataset in config.eval.datasets)]
     if {row["tools/calls"] for row in rows if "tools/calls" in row} == {0}:
-        draft.leave_out("Calling the tools, and the turns after that: the random model wrote no call")
+        recipe.leave_out("Calling the tools, and the turns after that: the random model wrote no call")
     failing = "reward or the rollout function" if config.rollout.function else "reward"
     for failure, setting in unhandled_failures(config.reward).items():
         if failed := sum(row.get(f"{section}/{counts[failure]}") or 0 for row in rows for section in sections):
             raise InputError(
-                f"The {failing} failed on {failed} of the tiny model's random answers, as the warnings above say. "
-                f"A run would give such answers no credit. Mend it or, if that is expected, set {setting} to a score."
+                f"The {failing} failed on {failed} of the tiny model's random responses, as the warnings above say. "
+                f"A run would give such responses no credit. Mend it or, if that is expected, set {setting} to a score."
             )
     if not config.rollout.only and not any(row.get("grad_norm") or row.get("critic/grad_norm") for row in rows):
-        raise RunStoppedError("No step had a gradient, so the update was not rehearsed. No answer had an advantage.")
+        raise RunStoppedError("No step had a gradient, so the update was not rehearsed. No response had an advantage.")

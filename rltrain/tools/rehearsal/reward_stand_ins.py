@@ -7,22 +7,22 @@ from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 from rltrain.tools.rehearsal.stand_ins import outline_for
 
 
-def stand_in_for_rewards(draft: RehearsalRecipe, folder: Path, offline: bool) -> None:
-    for term in draft.config.reward.terms:
+def stand_in_for_rewards(recipe: RehearsalRecipe, folder: Path, offline: bool) -> None:
+    for term in recipe.config.reward.terms:
         key = term.key
         if term.judge:
-            draft.leave_out(f"{key}.judge: {term.judge.base_url} was not contacted, and every mark was 0")
+            recipe.leave_out(f"{key}.judge: {term.judge.base_url} was not contacted, and every mark was 0")
             term.judge, term.function = None, f"{__name__}:no_mark"
         elif term.model:
             from rltrain.tools.rehearsal.models import make_reward_model
 
-            outline, tiny = outline_for(draft, term.model, folder, offline), folder / f"reward-{term.name}"
+            outline, tiny = outline_for(recipe, term.model, folder, offline), folder / f"reward-{term.name}"
             try:
-                make_reward_model(outline or term.model, tiny, draft.config.seed)
+                make_reward_model(outline or term.model, tiny, recipe.config.seed)
             except InputError as error:
                 raise InputError(f"{key}.model: {error}") from None
-            draft.leave_out(f"The scores of {term.model}: a tiny random copy gave them, on the CPU")
-            draft.names[str(tiny)] = f"the tiny copy of {term.model}"
+            recipe.leave_out(f"The scores of {term.model}: a tiny random copy gave them, on the CPU")
+            recipe.names[str(tiny)] = f"the tiny copy of {term.model}"
             term.model, term.device = str(tiny), "cpu"
 
 

@@ -1,8 +1,9 @@
-"""Tries a reward on right and wrong answers. A random model never gives a right one, so training would not."""
+"""Tries a reward on right and wrong responses. A random model never gives a right one, so training would not."""
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from math import ceil
 from statistics import fmean
 
 from rlgym.scoring.numbers import as_text
@@ -20,14 +21,14 @@ _WRONG = "I am not sure."
 
 def try_reward(rewards: Rewards, config: RewardConfig, sets: Sequence[Sequence[Prompt]]) -> str:
     """Returns a sentence about the scores."""
-    rows = [row for posed in sets for row in _sample(posed)]
+    rows = [row for prompts in sets for row in _sample(prompts)]
     scored: dict[str, list[float]] = {}
 
     async def score_all() -> None:
         for row in rows:
-            trials = {} if row.task.answer is None else {"their own answers": as_text(row.task.answer)}
+            trials = {} if row.task.answer is None else {"their reference answers": as_text(row.task.answer)}
             trials[f'"{_WRONG}"'] = _WRONG
-            # As one group, so that a function that compares answers has something to compare.
+            # As one group, so that a function that compares responses has something to compare.
             calls = [_call(row, response) for response in trials.values()]
             outcomes = await rewards.finish(calls, await asyncio.gather(*map(rewards.score, calls)))
             for (name, response), outcome in zip(trials.items(), outcomes, strict=True):
@@ -54,19 +55,19 @@ def _refuse_failure(outcome: RewardOutcome, config: RewardConfig, where: str) ->
     culprit = config.function or ("that term" if config.terms else "the environment")
     failed = f"The reward failed on {where}: {outcome.detail.rstrip('.')}."
     if outcome.excused:
-        raise InputError(f"{failed} A run would leave such answers out. Mend {culprit}.")
+        raise InputError(f"{failed} A run would leave such responses out. Mend {culprit}.")
     if outcome.failure and (setting := unhandled_failures(config).get(outcome.failure)):
         raise InputError(
-            f"{failed} A run would give such answers no credit. "
+            f"{failed} A run would give such responses no credit. "
             f"Mend {culprit} or, if that is expected, set {setting} to a score."
         )
 
 
-def _sample(posed: Sequence[Prompt]) -> list[Prompt]:
+def _sample(prompts: Sequence[Prompt]) -> list[Prompt]:
     """Rows from all over, and the first of each layout: a fault often lies in one source's rows alone."""
     layouts: dict[object, int] = {}
-    for index, item in enumerate(posed):
+    for index, item in enumerate(prompts):
         row = item.task.row
         layouts.setdefault((item.env, str(row.get("data_source")), *((name, type(row[name])) for name in row)), index)
-    spread = range(0, len(posed), max(1, -(-len(posed) // _ROWS)))
-    return [posed[index] for index in sorted({*spread, *list(layouts.values())[:_ROWS]})]
+    spread = range(0, len(prompts), max(1, ceil(len(prompts) / _ROWS)))
+    return [prompts[index] for index in sorted({*spread, *list(layouts.values())[:_ROWS]})]

@@ -25,54 +25,56 @@ _NOISE = 0.5
 _TIMEOUT_S = 600.0
 
 
-def shrink(draft: RehearsalRecipe, folder: Path) -> None:
+def shrink(recipe: RehearsalRecipe, folder: Path) -> None:
     """Writes the tiny models into `folder`. The run's length and folder are the caller's to set."""
-    draft.leave_out("The real weights, and anything that depends on them: learning, answer lengths, speed and memory")
-    draft.leave_out("CUDA, NCCL, bfloat16 and GPU kernels such as flash-attn: it ran on the CPU")
-    _engines(draft)
-    _workers(draft)
-    _episodes(draft)
-    _batch(draft)
-    _models(draft, folder)
-    _update(draft)
-    config = draft.config
+    recipe.leave_out(
+        "The real weights, and anything that depends on them: learning, response lengths, speed and memory"
+    )
+    recipe.leave_out("CUDA, NCCL, bfloat16 and GPU kernels such as flash-attn: it ran on the CPU")
+    _engines(recipe)
+    _workers(recipe)
+    _episodes(recipe)
+    _batch(recipe)
+    _models(recipe, folder)
+    _update(recipe)
+    config = recipe.config
     if config.cluster.address:
-        draft.leave_out(f"cluster.address={config.cluster.address}: it ran on this machine")
+        recipe.leave_out(f"cluster.address={config.cluster.address}: it ran on this machine")
     config.cluster.address, config.cluster.timeout_s = None, min(config.cluster.timeout_s, _TIMEOUT_S)
     if config.log.wandb:
-        draft.leave_out("log.wandb: nothing was sent")
+        recipe.leave_out("log.wandb: nothing was sent")
     config.log.wandb = None
     if config.rollout.transport != "auto" and config.rollout.engine == "torch" and config.trainer.workers == 1:
-        draft.leave_out("rollout.transport")
+        recipe.leave_out("rollout.transport")
         config.rollout.transport = "auto"
 
 
-def _engines(draft: RehearsalRecipe) -> None:
-    config, rollout = draft.config, draft.config.rollout
+def _engines(recipe: RehearsalRecipe) -> None:
+    config, rollout = recipe.config, recipe.config.rollout
     if rollout.load and not (config.eval.datasets or config.distill.engine_group):
         return
     assert config.model.path
     vllm, groups = samples_with_vllm(config), rollout.engine_groups
     if vllm and not find_spec("vllm"):
         vllm = False
-        draft.leave_out("vLLM, which is not installed here: the torch engine sampled")
+        recipe.leave_out("vLLM, which is not installed here: the torch engine sampled")
     if vllm and config.model.lora.rank and inspect_model(config.model.path, config.model.trust_remote_code).has_experts:
         vllm = False
-        draft.leave_out("vLLM, which needs a GPU for LoRA on a mixture of experts: the torch engine sampled")
+        recipe.leave_out("vLLM, which needs a GPU for LoRA on a mixture of experts: the torch engine sampled")
     rollout.engine, rollout.cache_tokens = "vllm" if vllm else "torch", None
     sections: list[RolloutConfig | EngineGroupConfig] = [rollout, *groups]
     for section in sections:
         if section.fp8:
-            draft.leave_out("rollout.fp8: it needs a GPU")
+            recipe.leave_out("rollout.fp8: it needs a GPU")
         if section.vllm:
-            draft.leave_out(f"The effect of vLLM's own arguments ({', '.join(section.vllm)}): only their types")
+            recipe.leave_out(f"The effect of vLLM's own arguments ({', '.join(section.vllm)}): only their types")
         section.fp8, section.vllm, section.tp = False, {}, min(section.tp, 2) if vllm else 1
         if section.replicas:  # Each vLLM process takes many seconds to start.
             section.replicas = min(section.replicas, 1 if groups or section.tp > 1 else 2)
 
 
-def _workers(draft: RehearsalRecipe) -> None:
-    trainer, parallel, own = draft.config.trainer, draft.config.trainer.parallel, draft.config.trainer.megatron
+def _workers(recipe: RehearsalRecipe) -> None:
+    trainer, parallel, own = recipe.config.trainer, recipe.config.trainer.parallel, recipe.config.trainer.megatron
     copies, shard_size = trainer.workers // (parallel.tp * parallel.cp * parallel.pp), trainer.fsdp.shard_size
     hybrid = shard_size is not None and shard_size < trainer.workers
     for kind, size in parallel:
@@ -81,13 +83,13 @@ def _workers(draft: RehearsalRecipe) -> None:
     trainer.fsdp.shard_size = min(shard_size or 2, 2) if hybrid else None
     trainer.workers = _fewest_workers(trainer, copies > 1)
     if copies > 1 and trainer.workers == parallel.tp * parallel.cp * parallel.pp:
-        draft.leave_out("Data parallelism: beside the other kinds, it would take too many processes")
+        recipe.leave_out("Data parallelism: beside the other kinds, it would take too many processes")
     trainer.device, trainer.micro_batch_tokens = "cpu", None
-    if draft.config.model.flash_attn is True:
-        draft.leave_out("model.flash_attn=true: it needs a GPU")
-        draft.config.model.flash_attn = "auto"
+    if recipe.config.model.flash_attn is True:
+        recipe.leave_out("model.flash_attn=true: it needs a GPU")
+        recipe.config.model.flash_attn = "auto"
     if trainer.backend == "megatron":
-        _megatron(draft, own)
+        _megatron(recipe, own)
 
 
 def _fewest_workers(trainer: TrainerConfig, data_parallel: bool) -> int:
@@ -97,40 +99,40 @@ def _fewest_workers(trainer: TrainerConfig, data_parallel: bool) -> int:
     return max(needed, 2 * copy) if data_parallel and 2 * copy <= _MOST_WORKERS else needed
 
 
-def _megatron(draft: RehearsalRecipe, own: MegatronConfig) -> None:
-    draft.leave_out("TransformerEngine: Megatron's local layers ran")
+def _megatron(recipe: RehearsalRecipe, own: MegatronConfig) -> None:
+    recipe.leave_out("TransformerEngine: Megatron's local layers ran")
     for name in ("fp8", "deepep"):
         if getattr(own, name):
-            draft.leave_out(f"trainer.megatron.{name}: it needs a GPU")
+            recipe.leave_out(f"trainer.megatron.{name}: it needs a GPU")
             setattr(own, name, False)
     for name in list(own.args):
         needs = " ".join(OF_MODEL.get(name, ()))
         if any(word in needs for word in (ENGINE, "fp8", "bf16", "deepep")):
-            draft.leave_out(f"trainer.megatron.args.{name}: it needs a GPU")
+            recipe.leave_out(f"trainer.megatron.args.{name}: it needs a GPU")
             del own.args[name]
     if "moe_act" in (modules := own.args.get("recompute_modules", [])):
-        draft.leave_out("Recomputing moe_act: it needs a GPU")
+        recipe.leave_out("Recomputing moe_act: it needs a GPU")
         own.args["recompute_modules"] = [module for module in modules if module != "moe_act"] or ["core_attn"]
     if "recompute_num_layers" in own.args:
         own.args["recompute_num_layers"] = 1
 
 
-def _episodes(draft: RehearsalRecipe) -> None:
-    config, rollout, agent = draft.config, draft.config.rollout, draft.config.agent
+def _episodes(recipe: RehearsalRecipe) -> None:
+    config, rollout, agent = recipe.config, recipe.config.rollout, recipe.config.agent
     before, rollout.max_new_tokens = rollout.max_new_tokens, min(rollout.max_new_tokens, _NEW_TOKENS)
     penalty = config.reward.length_penalty
-    if penalty.free_tokens is not None:  # In proportion, so that some answers still meet it.
+    if penalty.free_tokens is not None:  # In proportion, so that some responses still meet it.
         penalty.free_tokens = penalty.free_tokens * rollout.max_new_tokens // before
         if penalty.full_tokens:
             penalty.full_tokens = max(penalty.full_tokens * rollout.max_new_tokens // before, penalty.free_tokens + 1)
     agent.max_turns = min(agent.max_turns, AgentConfig().max_turns)
     if agent.timeout_s:
-        draft.leave_out("agent.timeout_s: a CPU's pace says nothing of a GPU's")
+        recipe.leave_out("agent.timeout_s: a CPU's pace says nothing of a GPU's")
         agent.timeout_s = None
 
 
-def _batch(draft: RehearsalRecipe) -> None:
-    config, rollout, algorithm = draft.config, draft.config.rollout, draft.config.algorithm
+def _batch(recipe: RehearsalRecipe) -> None:
+    config, rollout, algorithm = recipe.config, recipe.config.rollout, recipe.config.algorithm
     split = (algorithm.minibatch_size or rollout.prompts_per_step) < rollout.prompts_per_step
     rollout.prompts_per_step = min(rollout.prompts_per_step, _PROMPTS)
     algorithm.minibatch_size = rollout.prompts_per_step // 2 if split else None
@@ -142,21 +144,21 @@ def _batch(draft: RehearsalRecipe) -> None:
         dataset.pass_at = sorted({min(k, dataset.samples) for k in dataset.pass_at})
         dataset.max_new_tokens = dataset.max_new_tokens and min(dataset.max_new_tokens, _NEW_TOKENS)
     config.reward.workers, config.reward.noise = 1, _NOISE
-    config.reward.max_failure_rate = 1.0  # A random model's answers run on more often than the real one's.
+    config.reward.max_failure_rate = 1.0  # A random model's responses run on more often than the real one's.
 
 
-def _models(draft: RehearsalRecipe, folder: Path) -> None:
-    config, lora = draft.config, draft.config.model.lora
+def _models(recipe: RehearsalRecipe, folder: Path) -> None:
+    config, lora = recipe.config, recipe.config.model.lora
     for group in config.rollout.engine_groups:
         if group.model and not group.frozen:
-            draft.leave_out(f"{group.model}: the policy's own stand-in took its place")
+            recipe.leave_out(f"{group.model}: the policy's own stand-in took its place")
             group.model = config.model.path
     teachers: list[object] = [config.distill]
     for group in config.rollout.engine_groups:
         if group.name == config.distill.engine_group:
             group.model = group.model or config.model.path
             teachers.append(group)
-    for section, key in draft.model_paths:
+    for section, key in recipe.model_paths:
         outline, length = getattr(section, key), max(2, config.rollout.max_new_tokens // 2)
         # A teacher shrinks to its student's shape, and with the same seed it would have nothing to teach.
         seed = config.seed + any(section is teacher for teacher in teachers)
@@ -165,12 +167,12 @@ def _models(draft: RehearsalRecipe, folder: Path) -> None:
         if not tiny.exists():
             make_model(outline, tiny, True, seed, length, config.model.trust_remote_code)
         setattr(section, key, str(tiny))
-        draft.names[str(tiny)] = f"the tiny copy of {outline}"
+        recipe.names[str(tiny)] = f"the tiny copy of {outline}"
     if lora.init:
-        draft.leave_out(f"The adapter {lora.init}: a new one stood in")
+        recipe.leave_out(f"The adapter {lora.init}: a new one stood in")
         lora.init, lora.use_tokenizer = None, True
         if config.trainer.megatron.offload and not needs_critic(config.algorithm):
-            draft.leave_out("trainer.megatron.offload: a new adapter needs no second model as its reference")
+            recipe.leave_out("trainer.megatron.offload: a new adapter needs no second model as its reference")
             config.trainer.megatron.offload = False
     lora.target_modules = [
         re.sub(r"(?<![^.])\d+(?=\.)", "1", name) for name in lora.target_modules
@@ -180,8 +182,8 @@ def _models(draft: RehearsalRecipe, folder: Path) -> None:
     config.model.dtype = "float32"
 
 
-def _update(draft: RehearsalRecipe) -> None:
-    config = draft.config
+def _update(recipe: RehearsalRecipe) -> None:
+    config = recipe.config
     if config.rollout.only:
         return
     config.optim.lr, config.optim.warmup_steps = _LR, min(config.optim.warmup_steps, 1)

@@ -15,14 +15,14 @@ from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 _SPLITS = ("train", "test")
 
 
-def stand_in_for_data(draft: RehearsalRecipe, folder: Path, offline: bool) -> None:
+def stand_in_for_data(recipe: RehearsalRecipe, folder: Path, offline: bool) -> None:
     """`offline` does not try the Hub."""
     for name, data in DATA.items():
-        for section, sources in reading(draft.config, data):
+        for section, sources in reading(recipe.config, data):
             if offline or not _loads(data, section.split):
                 sources[0], section.subset = data.write_stand_in(folder / name), None
                 why = "" if offline else ", which did not load"
-                draft.leave_out(f"{data.hub_name}{why}: generated problems with the same columns stood in")
+                recipe.leave_out(f"{data.hub_name}{why}: generated problems with the same columns stood in")
 
 
 def reading(config: Config, data: PublicData) -> list[tuple[DataConfig | EvalSetConfig, list[str]]]:
@@ -40,24 +40,24 @@ def _loads(data: PublicData, split: str) -> bool:
         return False
 
 
-def stand_in_for_models(draft: RehearsalRecipe, folder: Path, offline: bool) -> None:
+def stand_in_for_models(recipe: RehearsalRecipe, folder: Path, offline: bool) -> None:
     """With folders that have the real shape, and no weights."""
-    config = draft.config
-    for section, key in draft.model_paths:
-        if outline := outline_for(draft, getattr(section, key), folder, offline):
+    config = recipe.config
+    for section, key in recipe.model_paths:
+        if outline := outline_for(recipe, getattr(section, key), folder, offline):
             setattr(section, key, outline)
             if config.data.max_prompt_tokens:
-                draft.leave_out("data.max_prompt_tokens: it would have counted bytes")
+                recipe.leave_out("data.max_prompt_tokens: it would have counted bytes")
             config.data.max_prompt_tokens = None
 
 
-def outline_for(draft: RehearsalRecipe, name: str, folder: Path, offline: bool) -> str | None:
+def outline_for(recipe: RehearsalRecipe, name: str, folder: Path, offline: bool) -> str | None:
     """None where the model's own files serve."""
     if name not in LISTED or (not offline and _downloads(name)):
         return None
     outline, why = write_outline(name, folder / os.path.basename(name)), "" if offline else ", which did not download"
-    draft.names[outline] = name
-    draft.leave_out(
+    recipe.names[outline] = name
+    recipe.leave_out(
         f"The tokenizer and chat template of {name}{why}: its shape is from rltrain's own list, "
         "and a byte stood in for a token"
     )

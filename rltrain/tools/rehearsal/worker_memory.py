@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 
@@ -22,6 +23,8 @@ _FROZEN = ("reference", "teacher")
 
 @dataclass(frozen=True)
 class MemoryTerm:
+    """One line of an estimate: what takes the memory, how much, and the arithmetic in words."""
+
     name: str
     bytes: float
     how: str
@@ -38,6 +41,8 @@ def amount(number: float) -> str:
 
 @dataclass(frozen=True)
 class WorkerMemory:
+    """The estimate for one training worker."""
+
     title: str
     states: list[MemoryTerm]
     """Each model's weights and optimizer."""
@@ -54,7 +59,10 @@ class WorkerMemory:
 
 
 class WorkerEstimator:
-    """`width` is the bytes of a value that the models compute with. `length` is the longest prompt with its answer."""
+    """Estimates a run's training workers.
+
+    `width` is the bytes of a value that the models compute with. `length` is the longest prompt with its response.
+    """
 
     def __init__(self, config: Config, width: int, length: int) -> None:
         self._config, self._width, self._length = config, width, length
@@ -87,9 +95,9 @@ class WorkerEstimator:
         weight = 4 + width * (width < 4 and not lora and not self._sharded)
         states, gradients = [], {}
         for role, model in self.models.items():
-            trained = _trained(model.blocks) * (role not in _FROZEN)
+            trained = _trained(model.params) * (role not in _FROZEN)
             each = weight + 8 * (role in self._learners)
-            parts = [(trained, "trained", each), (count(model.blocks) - trained, "frozen", width)]
+            parts = [(trained, "trained", each), (count(model.params) - trained, "frozen", width)]
             how = " + ".join(f"{amount(n)} {kind} x {size} bytes" for n, kind, size in parts if n)
             how = f"({how})" if divided and "+" in how else how
             states.append(MemoryTerm(role, sum(n * size for n, _, size in parts) / shards, how + divided))
@@ -112,7 +120,7 @@ class WorkerEstimator:
             return WorkerMemory(
                 title, [], updating, [MemoryTerm("cpu_offload", held, "weights, optimizer and gradients")], 0
             )
-        sent = _trained(self.models["policy"].blocks) * (4 if self._sharded or lora else width) / shards
+        sent = _trained(self.models["policy"].params) * (4 if self._sharded or lora else width) / shards
         return WorkerMemory(title, states, updating, [], sent)
 
     def _teaching(self) -> MemoryTerm:
@@ -120,7 +128,7 @@ class WorkerEstimator:
         model, tokens = self.models["teacher"], self._tokens()
         per_token = self._width * (4 * model.hidden + 3 * max(map(model.mlp_width, model.layers)))
         per_token /= self._trainer.parallel.tp
-        logits = min(tokens * model.vocabulary, CHUNK_LOGITS["cuda"]) if model.tuned else tokens * model.vocabulary
+        logits = min(tokens * model.vocabulary, CHUNK_LOGITS["cuda"]) if model.packed else tokens * model.vocabulary
         how = f"{tokens} tokens x {per_token / 1024:.0f} KiB + {amount(logits)} logits x {_BYTES_PER_LOGIT} bytes"
         return MemoryTerm("the teacher's pass", tokens * per_token + logits * _BYTES_PER_LOGIT, how)
 
@@ -130,7 +138,7 @@ class WorkerEstimator:
             weights, trained, each = count(model.outside) + 2 * count(layer), _trained(layer), width + 4
             what = "embeddings, 2 layers", "a layer's gradient"
         else:
-            weights, trained, each, what = count(model.blocks), _trained(model.blocks), 4, ("all", "gradients")
+            weights, trained, each, what = count(model.params), _trained(model.params), 4, ("all", "gradients")
         how = f"{amount(weights)} ({what[0]}) x {width} bytes"
         how += f" + {amount(trained)} ({what[1]}) x {each} bytes" * trains
         return MemoryTerm("gathered", weights * width + trained * each * trains, how)
@@ -140,28 +148,28 @@ class WorkerEstimator:
         of_experts = parallel.ep * own.expert_tp
         divisors = {"experts": of_experts, "vocabulary": parallel.tp, "attention": parallel.tp, "mlp": parallel.tp}
 
-        def held(blocks: Iterable[ParameterShape]) -> float:
-            return sum(block.size / divisors.get(block.kind, 1) for block in blocks)
+        def held(params: Iterable[ParameterShape]) -> float:
+            return sum(param.size / divisors.get(param.kind, 1) for param in params)
 
-        def sliced(block: ParameterShape) -> float:
+        def sliced(param: ParameterShape) -> float:
             """The optimizer's slice: data-parallel workers divide what they all hold."""
-            per_copy = parallel.pp * (of_experts if block.kind == "experts" else parallel.tp)
-            return held([block]) * per_copy / trainer.workers
+            per_copy = parallel.pp * (of_experts if param.kind == "experts" else parallel.tp)
+            return held([param]) * per_copy / trainer.workers
 
         states, updates, optimizers, sent = {}, {}, 0.0, 0.0
         for role, model in self.models.items():
             stages, ends = self._stages(role, rank)
-            blocks = [*ends, *(block for stage in stages for layer in stage for block in layer)]
-            trained = [block for block in blocks if block.trained and role not in _FROZEN]
+            params = [*ends, *(param for stage in stages for layer in stage for param in layer)]
+            trained = [param for param in params if param.trained and role not in _FROZEN]
             # In float32 on the GPU, the weights are their own masters.
             each, optimized = 4 * (width < 4 or own.cpu_adam) + 8 * (role in self._learners), sum(map(sliced, trained))
-            size, how = held(blocks) * width, f"its {amount(held(blocks))} parameters x {width} bytes"
+            size, how = held(params) * width, f"its {amount(held(params))} parameters x {width} bytes"
             if own.cpu_adam:
                 optimizers += optimized * each
             elif trained:
                 size, how = size + optimized * each, f"{how} + its optimizer's {amount(optimized)} x {each} bytes"
             if own.fp8:
-                matrices = held(block for block in blocks if block.kind in ("attention", "mlp", "experts"))
+                matrices = held(param for param in params if param.kind in ("attention", "mlp", "experts"))
                 size, how = size + 2 * matrices, f"{how} + {amount(matrices)} x 2 in FP8"
             states[role], sent = MemoryTerm(role, size, how), sent or held(trained) * width
             if role in self._learners:
@@ -206,9 +214,10 @@ class WorkerEstimator:
         trainer, rollout, cp = self._trainer, self._config.rollout, self._trainer.parallel.cp
         tokens = token_budget(Compute(torch.device("cuda"), torch.float32, 1.0, trainer.micro_batch_tokens)) * cp
         if not rollout.load:
-            answers = (self._config.algorithm.minibatch_size or rollout.prompts_per_step) * rollout.group_size
-            tokens = min(tokens, -(-answers * cp * trainer.parallel.tp // trainer.workers) * self._length)
-        return -(-max(tokens, self._length) // cp)
+            responses = (self._config.algorithm.minibatch_size or rollout.prompts_per_step) * rollout.group_size
+            own_responses = ceil(responses * cp * trainer.parallel.tp / trainer.workers)
+            tokens = min(tokens, own_responses * self._length)
+        return ceil(max(tokens, self._length) / cp)
 
     def _activations(self, model: ModelShape, layers: list[list[ParameterShape]], micro_batches: int = 1) -> MemoryTerm:
         tokens, own, checkpoints = self._tokens(), self._trainer.megatron, self._config.model.gradient_checkpointing
@@ -242,21 +251,20 @@ class WorkerEstimator:
         if not self._config.model.lora.rank:
             return tokens * (size + inputs + width * (normed + by_head))
         # PEFT copies an input for each adapter of another dtype, and makes a whole adapted copy of fused experts.
-        adapters = [block for block in layer if ".lora_A." in block.name]
-        read = sum(block.shape[1] for block in adapters if ".experts." not in block.name)
+        adapters = [param for param in layer if ".lora_A." in param.name]
+        read = sum(param.shape[1] for param in adapters if ".experts." not in param.name)
         inputs = 4 * read if width < 4 and not self._sharded else min(width * read, inputs)
-        merged = count(layer, "experts") * any(".experts." in block.name for block in adapters)
+        merged = count(layer, "experts") * any(".experts." in param.name for param in adapters)
         return tokens * (size + inputs) + width * merged
 
     def _head(self, role: str) -> list[MemoryTerm]:
         model, width = self.models[role], self._width
         if role == "critic":
             return []
-        rows, tokens = -(-model.vocabulary // self._trainer.parallel.tp), self._tokens()
-        chunked = model.tuned or self._megatron
-        tokens, which = (
-            (min(tokens, CHUNK_LOGITS["cuda"] // rows), "in a chunk") if chunked else (tokens, "on the plain path")
-        )
+        rows, tokens = ceil(model.vocabulary / self._trainer.parallel.tp), self._tokens()
+        which = "without packed attention"
+        if model.packed or self._megatron:
+            tokens, which = min(tokens, CHUNK_LOGITS["cuda"] // rows), "in a chunk"
         how = f"{tokens} tokens {which} x {rows} logits x {_BYTES_PER_LOGIT} bytes"
         terms = [MemoryTerm("logits", tokens * rows * _BYTES_PER_LOGIT, how)]
         # Its gradient is summed over the chunks in fp32, and then rounded. On-policy mode also copies it to fp32.
@@ -269,5 +277,5 @@ class WorkerEstimator:
         return terms
 
 
-def _trained(blocks: Iterable[ParameterShape]) -> int:
-    return count(block for block in blocks if block.trained)
+def _trained(params: Iterable[ParameterShape]) -> int:
+    return count(param for param in params if param.trained)

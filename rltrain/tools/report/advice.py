@@ -13,8 +13,8 @@ _NUMBER = re.compile(r"\d[\d.,]*\d(e[+-]?\d+)?|\d(e[+-]?\d+)?")
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 # For the warnings that give only the facts. The others end with their own advice.
 _ADVICE = {
-    r"The reward timed out": "Raise reward.timeout_s, or look at what the reward does with that row's answers.",
-    r"The reward failed": "Mend the error in the reward. reward.on_error says what such an answer earns until then.",
+    r"The reward timed out": "Raise reward.timeout_s, or look at what the reward does with that row's responses.",
+    r"The reward failed": "Mend the error in the reward. reward.on_error says what such a response earns until then.",
     r"The episode (failed|timed out)": "Mend the error in the environment, the tool or the rollout function.",
     r"Engine .* was lost": "If it recurs, check the machine's memory, and lower rollout.cache_tokens.",
     r"\w+_gap is ": "From the first step on, the two sides compute differently: check model.dtype and the engine's "

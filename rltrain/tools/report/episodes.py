@@ -1,4 +1,4 @@
-"""Reads a step's episodes from a run's folder: its samples, its saved rollouts and its evaluations' answers."""
+"""Reads a step's episodes from a run's folder: its samples, its saved rollouts and its evaluations' responses."""
 
 import math
 import re
@@ -20,6 +20,8 @@ _FACTS = ("group", "row", "reward", "advantage", "stop_reason", "failure")
 
 @dataclass(frozen=True)
 class SavedEpisode:
+    """One episode from a run's folder: its figures, and its turns."""
+
     facts: Json
     turns: Callable[[], Sequence[turns.Turn]]
     """Only those that are chosen get decoded."""

@@ -26,6 +26,8 @@ Row = dict[str, float]
 
 @dataclass(frozen=True)
 class ReportedRun:
+    """A run's settings, metrics and warnings, as read from its folder."""
+
     folder: RunFolder
     settings: dict[str, Any]
     """By dotted key, as stored but for secrets: a run opens whether or not its model, data and code are at hand."""

@@ -19,7 +19,7 @@ MAX_STEPS, MAX_EVALUATIONS = 50, 12
 
 
 class SamplePicker:
-    """`budget` is about how many bytes the run's samples may take, apart from those of `full_step`."""
+    """Chooses the episodes that the page shows: about `budget` bytes of them, and all those of `full_step`."""
 
     def __init__(self, run: ReportedRun, budget: int, full_step: int | None) -> None:
         self._run, self._left, self._full_step = run, budget, full_step

@@ -20,6 +20,8 @@ _END_TOKEN = re.compile(r"<[^<>]{1,40}>\Z")
 
 
 class Transcriber:
+    """Turns token ids into the page's turns, with the run's tokenizer if that can be found."""
+
     def __init__(self, run: ReportedRun) -> None:
         self.tokenizer = _find_tokenizer(run)
         added = self.tokenizer.get_added_tokens_decoder().values() if self.tokenizer else ()

@@ -328,4 +328,6 @@ def test_any_family_has_its_files_size_and_a_table_that_fits_a_screen(models, fa
 
 def test_a_model_whose_layers_have_their_own_configs_has_an_estimate(tmp_path):
     AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
-    assert "on the plain path" in estimate(configured(str(tmp_path), **{"model.forward": "plain"}), PROMPT).render()
+    assert (
+        "without packed attention" in estimate(configured(str(tmp_path), **{"model.forward": "plain"}), PROMPT).render()
+    )

@@ -22,6 +22,8 @@ Plan = Callable[[int | None], list[PaddedGroup]]
 
 
 class TorchAttentionBackend(AttentionBackend):
+    """The attention backend of the CPU platform."""
+
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
     supported_kv_cache_dtypes: ClassVar = ["auto"]
@@ -48,6 +50,8 @@ class TorchAttentionBackend(AttentionBackend):
 
 
 class PlanBuilder(AttentionMetadataBuilder[Plan]):
+    """Builds a step's attention metadata: its requests in padded groups."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
@@ -62,6 +66,8 @@ class PlanBuilder(AttentionMetadataBuilder[Plan]):
 
 
 class TorchAttention(AttentionImpl[Any]):
+    """Paged attention for one layer, in plain torch."""
+
     def __init__(
         self,
         num_heads: int,

@@ -7,6 +7,8 @@ from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 
 class TorchLora(PunicaWrapperCPU):
+    """vLLM's LoRA kernels, in plain torch."""
+
     def update_metadata(self, *args: Any, **kwargs: Any) -> None:
         super().update_metadata(*args, **kwargs)
         slots = self.token_lora_indices

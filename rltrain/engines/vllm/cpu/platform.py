@@ -28,6 +28,8 @@ sys.modules.setdefault("b12x", None)  # type: ignore[arg-type]
 
 
 class TorchCpuPlatform(CpuPlatform):
+    """A vLLM platform whose kernels are plain torch, so that the GPU wheel runs on a CPU."""
+
     simple_compile_backend = "eager"
 
     @classmethod

@@ -7,6 +7,8 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 
 class RecordingRunner(StandaloneCPUModelRunner):
+    """vLLM's CPU model runner, with the record of experts that routing replay needs."""
+
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         self._connector = get_aux_output_connector(self.model, self.vllm_config)

@@ -20,6 +20,8 @@ from rltrain.models.cpu_tuning import keep_freed_memory, tiled_linear
 
 
 class TorchCpuWorker(Worker):
+    """vLLM's GPU worker, made to run on a CPU."""
+
     def init_device(self) -> None:
         if self.cache_config.kv_cache_memory_bytes is None:
             raise ValueError("vLLM on a CPU cannot size its cache from GPU memory. Set kv_cache_memory_bytes.")

@@ -1,4 +1,4 @@
-// The browser of rollouts, and of evaluations' answers.
+// The browser of rollouts, and of evaluations' responses.
 
 const ROLES = { prompt: "Prompt", policy: "Policy", tool: "Tool result", environment: "Environment", rewritten: "New context", gap: "" };
 const CUT_OFF = { length: "cut off at the token limit", turns: "out of turns", time: "out of time" };
