@@ -25,14 +25,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that a bare checkout will do.
 
-from rltrain.algorithms.registry import find_loss
-from rltrain.backends.fsdp import Compute, FsdpBackend
+from rltrain import Session
 from rltrain.config.load import load_config
 from rltrain.config.schema import Config
-from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
 from rltrain.learning.estimator import Estimator
-from rltrain.learning.learner import Learner
 from rltrain.tools.rehearsal.catalogue import MODELS, write_outline
 from rltrain.tools.rehearsal.memory import estimate
 from rltrain.tools.rehearsal.model_shape import ModelShape
@@ -80,21 +77,17 @@ class Phase:
 class Step:
     def __init__(self, config: Config, device: torch.device, prompt_tokens: int) -> None:
         self._config, self._device, self._prompt_tokens, self._draw = config, device, prompt_tokens, random.Random(0)
-        path, algorithm, rollout = str(config.model.path), config.algorithm, config.rollout
-        compute = Compute(device, getattr(torch, config.model.dtype), 1.0, config.trainer.micro_batch_tokens)
-        policy = FsdpBackend("policy", path, config.model, config.optim, compute, seed=0)
-        self.network, self._anatomy = policy.network, ModelShape.of(path, config.model)
-        self._engine = TorchEngine(policy.network, str, rollout.cache_tokens)
-        self._estimator = Estimator(algorithm, policy, None, None)
-        settings = algorithm, config.critic, config.optim
-        self._learner = Learner(policy, None, *settings, 1, 0, rollout.max_new_tokens, find_loss(algorithm))
+        self._session = session = Session(config)
+        policy, self._engine = session.policy, session.parts.engine
+        self.network, self._shape = policy.network, ModelShape.of(str(config.model.path), config.model)
+        self._estimator = Estimator(config.algorithm, policy, None, None)
         self._positions: list[torch.Tensor] = []
         policy.network.model.base_model.register_forward_pre_hook(
             lambda module, args, kwargs: self._positions.append(kwargs["position_ids"][0]), with_kwargs=True
         )
 
     def sample(self) -> None:
-        rollout, draw, ids = self._config.rollout, self._draw, range(self._anatomy.vocabulary)
+        rollout, draw, ids = self._config.rollout, self._draw, range(self._shape.vocabulary)
         prompts = [draw.choices(ids, k=self._prompt_tokens) for _ in range(rollout.prompts_per_step)]
 
         async def answer(group: int) -> Trajectory:
@@ -108,12 +101,13 @@ class Step:
         self._trajectories = asyncio.run(answer_all())
 
     def train(self) -> None:
-        metrics = self._learner.update(self._estimator.estimate(self._trajectories), step=1)
+        self._session.forward_backward(self._estimator.estimate(self._trajectories))
+        metrics = self._session.optim_step()
         assert metrics["grad_norm"]
 
     def measure(self, work: Callable[[], None]) -> Phase:
         """Counts from the positions of the tokens that the model was really given."""
-        on_gpu, model = self._device.type == "cuda", self._anatomy
+        on_gpu, model = self._device.type == "cuda", self._shape
         self._positions.clear()
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
@@ -207,6 +201,8 @@ def run(given: argparse.Namespace, folder: Path) -> None:
         "rollout.cache_tokens": given.cache_tokens,
         "trainer.micro_batch_tokens": given.micro_batch_tokens,
         "model.forward": "tuned",
+        "rollout.engine": "torch",
+        "trainer.device": device.type,
         "model.path": str(folder / "model"),
     }
     config = load_config(settings)

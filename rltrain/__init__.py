@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from rltrain.control.replay import PrioritizedReplayBuffer, ReplayBuffer
     from rltrain.launch.train import train
     from rltrain.rollout.remote_policy import LimitError, Policy
+    from rltrain.session import Session
+    from rltrain.types import Segment, Trajectory
 
     __version__: str
 
@@ -25,6 +27,9 @@ __all__ = [
     "ReplayBuffer",
     "RunInterruptedError",
     "RunStoppedError",
+    "Segment",
+    "Session",
+    "Trajectory",
     "__version__",
     "register_advantage",
     "register_loss",
@@ -32,6 +37,9 @@ __all__ = [
 ]
 
 _LAZY = {
+    "Session": "rltrain.session",
+    "Segment": "rltrain.types",
+    "Trajectory": "rltrain.types",
     "train": "rltrain.launch.train",
     "register_advantage": "rltrain.algorithms.registry",
     "register_loss": "rltrain.algorithms.registry",

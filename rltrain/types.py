@@ -153,6 +153,8 @@ class Trajectory:
     """Other values that the reward returned, to be logged."""
     response: str = field(default="", compare=False)
     """The text of the last response, or what a rollout function returned in its place. Rollout files do not hold it."""
+    temperature: float | None = None
+    """What `Session.sample` drew it at."""
 
     @property
     def turns(self) -> int:

@@ -1,22 +1,23 @@
-"""The loop of a control run: let the algorithm take a step, record it, evaluate, save."""
+"""A step of a control run: the algorithm acts and learns. `rltrain/loop.py` repeats it."""
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
 import torch
 
 from rltrain.algorithms.schedules import lr_factor
+from rltrain.callbacks import Callbacks
 from rltrain.config.control import ControlConfig
 from rltrain.control.algorithm import Algorithm
 from rltrain.control.env_state import EnvState
 from rltrain.control.evaluation import summarize
 from rltrain.control.stream import Stream
 from rltrain.data.order import derive_seed
-from rltrain.errors import AbandonedError, RunStoppedError
+from rltrain.errors import RunStoppedError
+from rltrain.loop import Loop
 from rltrain.runs.run_log import RunLog
 from rltrain.runs.signals import StopRequest
 from rltrain.types import Metrics
@@ -42,72 +43,50 @@ def is_finished(config: ControlConfig, step: int, env_steps: float) -> bool:
 
 
 @dataclass
-class Loop:
+class ControlTrainer(Loop):
     config: ControlConfig
     algorithm: Algorithm
     stream: Stream | None
     """None for an algorithm that learns from recorded episodes."""
     env_state: EnvState
-    evaluate: Evaluate | None
-    ledger: RunLog
+    evaluator: Evaluate | None
+    run_log: RunLog
     stop: StopRequest
+    callbacks: Callbacks
 
-    def run(self) -> None:
-        """Returns once the last step is saved, and raises if it stops before."""
-        ledger, done, finished = self.ledger, self.ledger.step, False
-        with suppress(AbandonedError):
-            if done and self._evaluates(done) and ledger.lacks("eval/return"):
-                ledger.add_evaluation(self._evaluate(done))
-            while not self._finished(ledger.step) and not self.stop.before_step():
-                self._step(ledger.step + 1)
-            finished = self._finished(ledger.step)
-        ledger.save()
-        if not finished:
-            raise self.stop.error(ledger.step, began_after=done)
-
-    def _finished(self, step: int) -> bool:
-        return is_finished(self.config, step, self.stream.env_steps if self.stream else 0)
-
-    def _step(self, step: int) -> None:
+    def train_step(self, step: int) -> Metrics:
         config, started = self.config, perf_counter()
         torch.manual_seed(derive_seed(config.seed, "torch", step))
-        self.ledger.begin_update(
-            {"policy": self.algorithm.before_step(), "env": self.env_state.snapshot()} if self.ledger.unsaved else {}
+        self.run_log.begin_update(
+            {"policy": self.algorithm.before_step(), "env": self.env_state.snapshot()} if self.run_log.unsaved else {}
         )
         metrics: Metrics = {"lr": self._set_lr(step)}
         metrics |= self.algorithm.step()
         self._check(step, metrics)
         metrics |= self._account(perf_counter() - started)
-        health: dict[str, float] = {POLICY_VERSION: self.algorithm.version}
         if self.stream:
-            health["env_steps"] = self.stream.env_steps
             self.env_state.capture(self.stream.env)
+        return metrics
 
-        try:
-            self.ledger.display.control_step(step, metrics, self._finished(step))
-            if self._evaluates(step):
-                metrics |= self._evaluate(step)
-        finally:  # The update stands, whatever became of the evaluation.
-            self.ledger.end_step(step, metrics, health)
-        if self.ledger.is_due(step):
-            self.ledger.save(may_return_early=True)
+    def after_update(self, step: int, metrics: Metrics) -> None:
+        self.run_log.display.control_step(step, metrics, self.is_last(step))
 
-    def _evaluates(self, step: int) -> bool:
+    def evaluates(self, step: int) -> bool:
         every = self.config.eval.every
-        due = every > 0 and (step % every == 0 or self.ledger.ranks(step))
-        return self.evaluate is not None and (self._finished(step) or due)
+        is_due = every > 0 and (step % every == 0 or self.run_log.ranks(step))
+        return self.evaluator is not None and step > 0 and (self.is_last(step) or is_due)
 
-    def _evaluate(self, step: int) -> Metrics:
-        """A stop abandons it, and the resumed run makes up for it."""
-        assert self.evaluate
-        started = perf_counter()
-        metrics = self.evaluate(self._tick)
+    def evaluate(self, step: int) -> Metrics:
+        assert self.evaluator
+        metrics = self.evaluator(self.tick)
         log.info(f"Evaluation after step {step}: {_evaluation(metrics, self.config.eval.episodes)}")
-        return metrics | {"time/eval": perf_counter() - started}
+        return metrics
 
-    def _tick(self) -> None:
-        if self.stop():
-            raise AbandonedError
+    def is_complete(self, step: int) -> bool:
+        return is_finished(self.config, step, self.stream.env_steps if self.stream else 0)
+
+    def state(self) -> Mapping[str, float]:
+        return {POLICY_VERSION: self.algorithm.version} | ({"env_steps": self.stream.env_steps} if self.stream else {})
 
     def _set_lr(self, step: int) -> float:
         optim, steps = self.config.optim, planned_steps(self.config)

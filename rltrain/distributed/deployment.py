@@ -1,4 +1,4 @@
-"""Starts a run's models and engines at its site, and connects them."""
+"""Starts a run's models and engines on its cluster, and connects them."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ import torch
 from rltrain.backends.colocated import Colocated
 from rltrain.backends.fsdp import FsdpScorer
 from rltrain.backends.model_specs import ModelSpecs
-from rltrain.backends.protocol import Compute, Scorer
+from rltrain.backends.protocol import Backend, Compute, Scorer
 from rltrain.config.adapter import is_adapter, merge_advice, model_at, read_options
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig, ModelConfig
@@ -37,39 +37,45 @@ from rltrain.weight_sync.transfer import PoolTransfer, SharedTensors
 log = logging.getLogger(__name__)
 
 MaxLength = Callable[[str | None], int]
-"""The longest prompt with its answer, for a frozen group or, given None, for the policy."""
+"""The longest prompt with its response, for a frozen group or, given None, for the policy."""
 
 
 @dataclass(frozen=True)
 class Parts:
+    """A session's models and engines, once they have started."""
+
     compute: Compute
-    models: dict[str, Any]
-    """As `ModelSpecs.build` returns them, less the teacher. Empty in a run that only samples."""
+    trained: Mapping[str, Backend]
+    """The policy and any critic, by role. Empty in a run that only samples."""
+    reference: Scorer | None
+    teacher: Scorer | None
+    """Whether the workers hold it or a frozen group serves it."""
     engine: Engine | None
     """None in a run that samples nothing."""
     frozen: Mapping[str, Engine]
     transfer: PoolTransfer | SharedTensors | None
     """Gives `engine` its weights, if it needs any."""
-    teacher: Scorer | None = None
-    """Whether the workers hold it or a frozen group serves it."""
 
 
 class Deployment:
-    """Making one refuses what cannot run here, and starts nothing. Whatever it starts later, `stack` ends."""
+    """Which models and engines a config has, and where. Making one refuses what cannot run here, and starts nothing.
+
+    Whatever it starts later, `stack` ends.
+    """
 
     def __init__(self, config: Config, stack: ExitStack) -> None:
-        self._config, self._stack, self._site = config, stack, Cluster(config, stack)
-        self._layout, engine = self._site.layout, config.rollout.engine
-        wants_vllm = engine == "vllm" or (engine == "auto" and self._site.device == "cuda")
+        self._config, self._stack, self._cluster = config, stack, Cluster(config, stack)
+        self._layout, engine = self._cluster.layout, config.rollout.engine
+        wants_vllm = engine == "vllm" or (engine == "auto" and self._cluster.device == "cuda")
         self._kind: Literal["torch", "vllm"] = "vllm" if wants_vllm and find_spec("vllm") else "torch"
         groups = self._layout.engines.values()
         self.samples_ahead = config.rollout.max_staleness > 0 and not config.rollout.load
-        apart = self._site.uses_ray or self.samples_ahead or any(group.model for group in groups)
+        apart = self._cluster.uses_ray or self.samples_ahead or any(group.model for group in groups)
         self._shares_tensors = self._kind == "torch" and not apart
         self.samples_in_fp8 = any(config.rollout.is_fp8(group) for group in groups if not group.frozen)
-        with_vllm, on_gpu = self._kind == "vllm", self._site.device == "cuda"
+        self.uses_vllm, on_gpu = self._kind == "vllm", self._cluster.device == "cuda"
         config.enforce(
-            config.machine_rules(groups, with_vllm=with_vllm, on_gpu=on_gpu, shares_tensors=self._shares_tensors)
+            config.machine_rules(groups, with_vllm=self.uses_vllm, on_gpu=on_gpu, shares_tensors=self._shares_tensors)
         )
         self._check_teacher()
         self._check_base()
@@ -103,7 +109,7 @@ class Deployment:
             if group.model and not group.frozen and is_adapter(group.model):
                 advice = merge_advice(group.model)
                 raise InputError(f"rollout.engine_groups: only a frozen group can serve {group.model}. {advice}")
-            if self._kind == "vllm":
+            if self.uses_vllm:
                 model = self._served(group)
                 info = inspect_model(str(model.path), model.trust_remote_code, model.lora)
                 check_updates(model.lora, info.has_experts, info.quantization if self._is_updated(group) else None)
@@ -118,28 +124,30 @@ class Deployment:
         lora = model.lora if model.lora.init or self._is_updated(group) else LoraConfig()
         return model.model_copy(update={"path": group.model or model.path, "lora": lora})
 
-    def start(self, marker: Path, max_length: MaxLength, decode: Callable[[list[int]], str]) -> Parts:
+    def start(self, marker: Path | None, max_length: MaxLength, decode: Callable[[list[int]], str]) -> Parts:
         """`marker` is a file in the run's folder."""
-        config, rollout, site = self._config, self._config.rollout, self._site
-        site.reserve(marker)
-        dtype = site.dtype(config.model.dtype_setting(config.rollout.on_policy, self._kind == "vllm"))
-        device, tokens = torch.device(site.device), config.trainer.micro_batch_tokens
+        config, rollout, cluster = self._config, self._config.rollout, self._cluster
+        cluster.reserve(marker)
+        dtype = cluster.dtype(config.model.dtype_setting(config.rollout.on_policy, self.uses_vllm))
+        device, tokens = torch.device(cluster.device), config.trainer.micro_batch_tokens
         compute = Compute(device, dtype, rollout.temperature, tokens, rollout.on_policy, rollout.routing_replay)
-        log.info(f"Running on {device} in {str(dtype).removeprefix('torch.')}, {site.describe()}: {self._describe()}.")
-        if rollout.on_policy and not site.uses_ray:
+        log.info(
+            f"Running on {device} in {str(dtype).removeprefix('torch.')}, {cluster.describe()}: {self._describe()}."
+        )
+        if rollout.on_policy and not cluster.uses_ray:
             self._stack.enter_context(deterministic_kernels())
         if not self._shares_tensors:
             return self._start_apart(compute, max_length)
-        models = site.build_models(ModelSpecs.of(config, compute))
+        models = cluster.build_models(ModelSpecs.of(config, compute))
         assert config.model.path
         policy = models.get("policy") or FsdpScorer.frozen("policy", config.model.path, config.model, compute)
         engine = TorchEngine(policy.network, decode, rollout.cache_tokens) if self._layout.engines else None
-        teacher = models.pop("teacher", None)
+        reference, teacher = models.pop("reference", None), models.pop("teacher", None)
         transfer = SharedTensors(models["policy"].send_weights, engine) if models and engine else None
-        return Parts(compute, models, engine, {}, transfer, teacher)
+        return Parts(compute, models, reference, teacher, engine, {}, transfer)
 
     def _start_apart(self, compute: Compute, max_length: MaxLength) -> Parts:
-        config, layout, site = self._config, self._layout, self._site
+        config, layout, cluster = self._config, self._layout, self._cluster
         built: dict[str, Any] = {}
         fixed: list[EnginePool] = []
 
@@ -149,7 +157,7 @@ class Deployment:
 
         def pool(frozen_group: str | None, synced: bool) -> EnginePool:
             launchers = {
-                name: site.launcher(name, self._recipe(group, compute, max_length(frozen_group)))
+                name: cluster.launcher(name, self._recipe(group, compute, max_length(frozen_group)))
                 for name, group in layout.engines.items()
                 if (group.name if group.frozen else None) == frozen_group
             }
@@ -157,7 +165,7 @@ class Deployment:
             made = EnginePool(launchers, config.cluster.timeout_s, config.cluster.max_restarts, synced, rest)
             self._stack.callback(made.close)
             # They load while the trainer does. On its GPUs, they have to wait until it has made room.
-            if not (rest and site.device == "cuda"):
+            if not (rest and cluster.device == "cuda"):
                 made.launch()
             if not synced:
                 fixed.append(made)
@@ -165,24 +173,24 @@ class Deployment:
 
         engine = pool(None, bool(layout.workers)) if layout.samples else None
         frozen = {name: pool(name, False) for name in {g.name for g in layout.engines.values() if g.frozen}}
-        built |= site.build_models(ModelSpecs.of(config, compute))
-        for (
-            each
-        ) in fixed:  # No weight sync waits for these, and their loading must not count towards an episode's time.
+        built |= cluster.build_models(ModelSpecs.of(config, compute))
+        # No weight sync waits for these, and their loading must not count towards an episode's time.
+        for each in fixed:
             each.await_launch()
-        route = site.sender_host, config.rollout.transport == "cpu"
+        route = cluster.sender_host, config.rollout.transport == "cpu"
         transfer = PoolTransfer(built["policy"].send_weights, engine, *route) if built and engine else None
         models = {role: Colocated(m, engine.sleep) if engine and layout.shares else m for role, m in built.items()}
         served = config.distill.engine_group
         teacher = ServedTeacher(frozen[served]) if served and layout.workers else models.pop("teacher", None)
-        return Parts(compute, models, engine, frozen, transfer, teacher)
+        reference = models.pop("reference", None)
+        return Parts(compute, models, reference, teacher, engine, frozen, transfer)
 
     def _recipe(self, group: EngineGroupConfig, compute: Compute, max_length: int) -> bytes:
         rollout = self._config.rollout
         spec = ServerSpec(
             kind=self._kind,
             model=self._served(group),
-            device=self._site.device,
+            device=self._cluster.device,
             dtype="float32" if compute.dtype == torch.float32 else "bfloat16",
             max_length=max_length,
             tp=group.tp,
@@ -200,6 +208,6 @@ class Deployment:
         parts = [f"{layout.workers} worker{'s' * (layout.workers > 1)}"] if layout.workers else []
         if layout.engines:
             names = "" if self._shares_tensors else f" ({', '.join(layout.engines)})"
-            turns = ", taking turns" if layout.shares and layout.samples and not self._shares_tensors else ""
-            parts.append(f"the {self._kind} engine{names}{turns}")
+            colocation = ", colocated" if layout.shares and layout.samples and not self._shares_tensors else ""
+            parts.append(f"the {self._kind} engine{names}{colocation}")
         return " and ".join(parts)

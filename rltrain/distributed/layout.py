@@ -95,7 +95,7 @@ def _count(number: int, noun: str) -> str:
 def _describe(layout: ProcessLayout) -> str:
     engines = sum(group.tp for group in layout.engines.values())
     parts = [f"{count} for {use}" for count, use in [(layout.workers, "workers"), (engines, "engines")] if count]
-    return " and ".join(parts) + (", taking turns" if layout.shares and layout.samples else "")
+    return " and ".join(parts) + (", colocated" if layout.shares and layout.samples else "")
 
 
 def _advice(layout: ProcessLayout) -> str:

@@ -18,6 +18,7 @@ from rlgym.control.env import BatchedEnv, ContractError
 from rlgym.control.registry import make
 from rlgym.control.usage import DEFAULT, VERSION, Usage
 from rlgym.trees import Tree, named_leaves
+from rltrain.callbacks import Callbacks
 from rltrain.config.control import ControlConfig
 from rltrain.config.control.defaults import algorithm_defaults
 from rltrain.config.control.sections import ControlEnvConfig
@@ -27,7 +28,7 @@ from rltrain.control.algorithm import Algorithm
 from rltrain.control.env_state import EnvState
 from rltrain.control.evaluation import play, summarize
 from rltrain.control.export import export
-from rltrain.control.loop import POLICY_VERSION, Evaluate, Loop, is_finished, planned_steps
+from rltrain.control.loop import POLICY_VERSION, ControlTrainer, Evaluate, is_finished, planned_steps
 from rltrain.control.networks import check_mask_place, is_normalizable
 from rltrain.control.stream import Stream
 from rltrain.data.order import derive_seed
@@ -50,7 +51,7 @@ _ROW_BYTES = 32
 _SHAPES_REPLAY = ("buffer.capacity", "buffer.prioritized", "buffer.alpha")
 
 
-def run_control(config: ControlConfig, folder: RunFolder, started: float) -> None:
+def run_control(config: ControlConfig, folder: RunFolder, started: float, callbacks: Callbacks) -> None:
     """`started` is when the command began, by `time.monotonic`."""
     device, scratch = choose_device(config.trainer.device), folder.path / ".replay"
     likely = folder.likely_starting_point(config.run.resume)
@@ -82,22 +83,23 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float) -> Non
             evaluate = _evaluator(config, algorithm, streams[-1], env_state)
         best = "eval/return" if config.eval.every else "episode/return"
         saved: dict[str, Saveable] = {"policy": algorithm, "env": env_state}
-        ledger = RunLog(folder, config, planned_steps(config), start, saved, algorithm.data, best)
-        stop = StopRequest(started, config.run.time_limit_s, lambda: ledger.longest_save_s)
-        loop = Loop(config, algorithm, None if config.data.train else stream, env_state, evaluate, ledger, stop)
-        _check_room(config, algorithm, ledger)
+        run_log = RunLog(folder, config, planned_steps(config), start, saved, algorithm.data, best, "eval/return")
+        stop = StopRequest(started, config.run.time_limit_s, lambda: run_log.longest_save_s)
+        training = None if config.data.train else stream
+        loop = ControlTrainer(config, algorithm, training, env_state, evaluate, run_log, stop, callbacks)
+        _check_room(config, algorithm, run_log)
 
         def call_began_at() -> float:
             return min((one.call_began_at for one in streams), default=math.inf)
 
-        with stopping_on_signals(stop, call_began_at), ledger.opened():
+        with stopping_on_signals(stop, call_began_at), run_log.opened():
             if loop.stream:
                 # An episode under way cannot be saved, so a resumed run starts new ones.
                 env_state.give(loop.stream.env)
                 _first_reset(loop.stream, derive_seed(config.seed, "env", done))
                 loop.stream.env_steps = env_steps
             loop.run()
-            folder.finish(ledger.step, ["model"], lambda _, into: write_policy(algorithm, stream, env_state, into))
+            folder.finish(run_log.step, ["model"], lambda _, into: write_policy(algorithm, stream, env_state, into))
         show_outcome(folder, config)
         log.info(f"The trained policy is in {folder.path / 'model'}")
 
@@ -175,7 +177,7 @@ def _has_nothing_left(config: ControlConfig, folder: RunFolder, start: Checkpoin
     return False
 
 
-def _check_room(config: ControlConfig, algorithm: Algorithm, ledger: RunLog) -> None:
+def _check_room(config: ControlConfig, algorithm: Algorithm, run_log: RunLog) -> None:
     weights = sum(tensor.nbytes for tensor in algorithm.networks.state_dict().values())
     moments = sum(tensor.nbytes for optimizer in algorithm.optimizers.values() for tensor in optimizer.state.values())
     stored = final = 0
@@ -183,7 +185,7 @@ def _check_room(config: ControlConfig, algorithm: Algorithm, ledger: RunLog) -> 
         observation = sum(leaf.nbytes for _, leaf in named_leaves(create_empty_array(algorithm.observation_space)))
         row = 2 * observation + _ROW_BYTES
         stored, final = row * len(algorithm.replay), row * min(config.buffer.capacity, config.trainer.total_env_steps)
-    ledger.check_room(weights + moments + stored, weights, growth=max(0, final - stored))
+    run_log.check_room(weights + moments + stored, weights, growth=max(0, final - stored))
 
 
 def _check_observations(config: ControlConfig, algorithm: Algorithm, by_agent: bool) -> None:

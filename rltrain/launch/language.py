@@ -3,14 +3,13 @@
 import json
 import logging
 import re
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from rltrain.algorithms.registry import compares_groups, find_loss
-from rltrain.backends.protocol import CHECKPOINT_BYTES
+from rltrain.algorithms.registry import compares_groups
+from rltrain.backends.protocol import CHECKPOINT_BYTES, Backend
+from rltrain.callbacks import Callbacks
 from rltrain.config.schema import Config
 from rltrain.data.prompts import fingerprint
 from rltrain.distributed.deployment import Deployment, Parts
@@ -20,10 +19,8 @@ from rltrain.launch.prompts import Prompts
 from rltrain.launch.runners import EpisodeRunners
 from rltrain.launch.step_plan import StepPlan
 from rltrain.learning.estimator import Estimator
-from rltrain.learning.learner import Learner
 from rltrain.learning.rollback import Rollback
 from rltrain.models.downloads import quiet_transformers
-from rltrain.models.export_tokenizer import save_tokenizer
 from rltrain.models.image_processor import IMAGE_SETTINGS
 from rltrain.models.routing import inspect_routing
 from rltrain.rewards.scoring import Rewards
@@ -36,86 +33,80 @@ from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.display import excerpt
 from rltrain.runs.endings import explaining_memory
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.health import Health, default_gap_limit
+from rltrain.runs.health import Health
 from rltrain.runs.recorder import Recorder
 from rltrain.runs.signals import StopRequest, stopping_on_signals
-from rltrain.sampler import Sampler
+from rltrain.session import Session
+from rltrain.session_setup import SessionSetup
 from rltrain.trainer import Trainer
-from rltrain.types import Routing, Sampling
+from rltrain.types import Routing, Sampling, Trajectory
 
 log = logging.getLogger(__name__)
 
 _REPEATED_TAG = re.compile(r"(<[^<>]+>)\1{3,}")
 """Such as the placeholders of a picture."""
-_LESS_MEMORY = "Lower trainer.micro_batch_tokens or rollout.cache_tokens, or set model.gradient_checkpointing=true."
 _EXPORT_BYTES = 4
 """For each trained parameter."""
 
 
-class Job:
-    """Making one checks the input against the models' configs and the devices. Only `run` loads weights.
+class LanguageRun:
+    """A language model's run. Making one checks the input against the models' configs and the devices.
 
-    `stack` ends the threads and processes that it starts.
+    Only `run` loads weights. `stack` ends the threads and processes that it starts.
     """
 
     def __init__(self, config: Config, inputs: Inputs, rewards: Rewards | None, stack: ExitStack) -> None:
         self._config, self._inputs, self._rewards, self._stack = config, inputs, rewards, stack
         self._deployment = Deployment(config, stack)
         self._prompts = Prompts(config, inputs)
-        self._course = StepPlan(config, self._prompts.train, inputs.saved_steps)
-        self._steps = self._course.steps
+        self._plan = StepPlan(config, self._prompts.train, inputs.saved_steps)
+        self._steps = self._plan.steps
         self._routing = _check_routing(config, inputs) if config.rollout.routing_replay else None
 
-    def run(self, folder: RunFolder, started: float, kept: bool) -> None:
+    def run(self, folder: RunFolder, started: float, kept: bool, callbacks: Callbacks) -> None:
         """`started` is when the command began, by `time.monotonic`. `kept` is false for a temporary folder."""
         config, steps, chat = self._config, self._steps, self._prompts.chat
         start = folder.starting_point(config.run.resume)
         if folder.finished_at == steps:
             log.info(f"{folder.path} has finished its {steps} steps. Raise trainer.steps to go on.")
             return
-        self._course.check_start(folder, start)
+        self._plan.check_start(folder, start)
         self._announce(folder, start)
 
         # Before the engines, so that it outlasts the episodes that are still running when they end.
         agent = self._stack.enter_context(closing(Agent(self._inputs.episodes, config.agent)))
-        self._players = EpisodeRunners(config, self._prompts, agent, self._rewards, self._course.progress)
-        parts = self._deployment.start(folder.record, self._max_length, chat.decode)
-        trained = {role: model for role, model in parts.models.items() if role != "reference"}
-        if start:
-            _load(trained, start)
-        recorder = Recorder(
-            folder,
+        prompts = self._prompts
+        setup = SessionSetup(
             config,
+            self._deployment,
+            prompts.model,
+            chat,
+            self._max_length,
+            prompts.image_settings,
+            folder.record,
             steps,
-            start,
-            trained,
-            self._course.data,
-            lambda t: chat.response_text(t.sampled_ids.tolist(), ()),
         )
-        stop = StopRequest(started, config.run.time_limit_s, lambda: recorder.longest_save_s)
-        gpus = config.trainer.workers if parts.compute.device.type == "cuda" else 0
-        rollback = Rollback(trained, folder.checkpoints.folder / ".rollback", gpus)
-        self._stack.callback(rollback.release)
-        loop = self._loop(parts, recorder, stop, rollback)
-        if isinstance(loop, Trainer):
-            self._check_room(loop)
-        loop.health.state.update(start.manifest.health if start else {})
-
-        image_settings = self._prompts.image_settings()
+        runners = EpisodeRunners(config, prompts, agent, self._rewards, self._plan.progress)
+        trainer = self._trainer(Session(setup), runners, folder, start, started, callbacks)
+        session, recorder = trainer.session, trainer.run_log
 
         def export(name: str, into: Path) -> None:
-            trained["policy" if name == "model" else name].export(into)
-            save_tokenizer(self._prompts.model, chat, into, image_settings)
+            session.write("policy" if name == "model" else name, into)
 
-        ranked_on = next((fingerprint(given.prompts) for given in self._prompts.evaluation.values()), None)
-        with stopping_on_signals(stop), recorder.opened(kept, ranked_on), explaining_memory(_LESS_MEMORY):
+        ranked_on = next((fingerprint(given.prompts) for given in prompts.evaluation.values()), None)
+        with (
+            stopping_on_signals(trainer.stop),
+            recorder.opened(kept, ranked_on),
+            explaining_memory(setup.memory_advice),
+        ):
             recorder.keep_tokenizer(chat.tokenizer)
             if config.chat.template:
                 atomic.write_text(folder.chat_template, chat.tokenizer.chat_template)
-            if self._prompts.model.vision:
-                atomic.write_text(folder.path / IMAGE_SETTINGS, json.dumps(image_settings))
-            loop.run(start.manifest.step if start else 0, steps)
-            folder.finish(steps, ["model" if role == "policy" else role for role in trained], export)
+            if prompts.model.vision:
+                atomic.write_text(folder.path / IMAGE_SETTINGS, json.dumps(prompts.image_settings()))
+            trainer.run()
+            names = ["model" if role == "policy" else role for role in session.parts.trained]
+            folder.finish(recorder.step, names, export)
         if kept and config.rollout.only:
             log.info(f"To train on these samples, set rollout.load={folder.rollouts}")
         elif kept:
@@ -124,8 +115,8 @@ class Job:
 
     def _check_room(self, trainer: Trainer) -> None:
         count = trainer.rollback.trained_parameters
-        updates = trainer.learner.planned_updates(self._config.rollout.prompts_per_step, self._steps)
-        trainer.recorder.check_room(
+        updates = trainer.planned_updates(self._config.rollout.prompts_per_step, self._steps)
+        trainer.run_log.check_room(
             CHECKPOINT_BYTES * count, max(_EXPORT_BYTES * count, trainer.rollback.disk_bytes(updates))
         )
 
@@ -146,7 +137,7 @@ class Job:
             log.info(f"{len(prompts)} prompts. The first, as the model sees it ({len(first)} tokens):\n{lines}")
 
     def _max_length(self, frozen_group: str | None) -> int:
-        longest = self._players.max_length(frozen_group)
+        longest = self._prompts.max_length(frozen_group)
         if frozen_group is None or frozen_group != self._config.distill.engine_group:
             return longest
         if load := self._config.rollout.load:
@@ -155,50 +146,55 @@ class Job:
             longest = max(longest, *saved)
         return longest + 1  # An engine scores a context by sampling a token after it.
 
-    def _loop(self, parts: Parts, recorder: Recorder, stop: StopRequest, rollback: Rollback) -> Trainer | Sampler:
-        config = self._config
-        algorithm, rollout, weight_sync = config.algorithm, config.rollout, self._players.weight_sync(parts)
-        source, evaluator, health = self._source(parts), self._players.evaluator(parts), self._health(parts)
-        if rollout.only:
-            return Sampler(source, weight_sync, evaluator, recorder, health, stop, config.seed)
-        policy, critic, reference = (parts.models.get(role) for role in ("policy", "critic", "reference"))
-        assert policy
-        return Trainer(
-            source=source,
-            estimator=Estimator(algorithm, policy, critic, reference, parts.teacher, config.distill),
-            learner=Learner(
-                policy=policy,
-                critic=critic,
-                algorithm=algorithm,
-                critic_config=config.critic,
-                optim=config.optim,
-                steps=self._steps,
-                seed=config.seed,
-                max_new_tokens=rollout.max_new_tokens,
-                loss=find_loss(algorithm),
-            ),
-            rollback=rollback,
-            weight_sync=weight_sync,
-            evaluator=evaluator,
-            recorder=recorder,
-            health=health,
-            stop=stop,
-            eval_every=config.eval.every,
-        )
+    def _trainer(
+        self,
+        session: Session,
+        runners: EpisodeRunners,
+        folder: RunFolder,
+        start: Checkpoint | None,
+        started: float,
+        callbacks: Callbacks,
+    ) -> Trainer:
+        config, steps, parts, chat = self._config, self._steps, session.parts, self._prompts.chat
+        algorithm, rollout, trained = config.algorithm, config.rollout, parts.trained
+        ties_teach = not compares_groups(algorithm.advantage) or config.distill.on
+        health = Health(config.reward, steps, not ties_teach, None if rollout.load else rollout.max_staleness)
+        if start:
+            _load(trained, start)
+            health.state.update(start.manifest.health)
+            session.sampler_check.restore(start.manifest.health)
 
-    def _source(self, parts: Parts) -> RolloutSource:
+        def describe(trajectory: Trajectory) -> str:
+            return chat.response_text(trajectory.sampled_ids.tolist(), ())
+
+        recorder = Recorder(folder, config, steps, start, trained, self._plan.data, describe)
+        stop = StopRequest(started, config.run.time_limit_s, lambda: recorder.longest_save_s)
+        gpus = config.trainer.workers if parts.compute.device.type == "cuda" else 0
+        rollback = Rollback(trained, folder.checkpoints.folder / ".rollback", gpus)
+        self._stack.callback(rollback.release)
+        estimator = None
+        if not rollout.only:
+            scorers = session.policy, trained.get("critic"), parts.reference, parts.teacher
+            estimator = Estimator(algorithm, *scorers, config.distill)
+        source, evaluator = self._source(parts, runners), runners.evaluator(parts)
+        trainer = Trainer(session, source, estimator, evaluator, health, rollback, steps, recorder, stop, callbacks)
+        if not rollout.only:
+            self._check_room(trainer)
+        return trainer
+
+    def _source(self, parts: Parts, runners: EpisodeRunners) -> RolloutSource:
         rollout, chat = self._config.rollout, self._prompts.chat
         if rollout.load:
             return SavedSource(Path(rollout.load), self._prompts.model.vocabulary, self._routing)
         assert parts.engine
-        player = self._players.player(parts.engine, self._prompts.training)
+        runner = runners.runner(parts.engine, self._prompts.training)
         sampling = Sampling(
             rollout.max_new_tokens, rollout.temperature, chat.stop_ids, tuple(rollout.stop), rollout.routing_replay
         )
         source = LiveSource(
-            runner=player,
+            runner=runner,
             prompts=self._prompts.train,
-            order=self._course.order,
+            order=self._plan.order,
             group_size=rollout.group_size,
             sampling=sampling,
             reward_noise=self._config.reward.noise,
@@ -214,31 +210,6 @@ class Job:
         if name is None or self._inputs.filter is varied or not self._deployment.samples_ahead:
             return self._inputs.filter
         return self._stack.enter_context(closing(FilterProcess(name, self._config.algorithm.timeout_s)))
-
-    def _health(self, parts: Parts) -> Health:
-        config, rollout = self._config, self._config.rollout
-        default_limit = default_gap_limit(
-            full_precision=parts.compute.dtype == torch.float32,
-            has_experts=self._prompts.model.has_experts,
-            fp8=self._deployment.samples_in_fp8 or config.trainer.megatron.fp8,
-            on_policy=rollout.on_policy,
-        )
-        gap_limit = config.check.max_logprob_gap or default_limit
-        if rollout.on_policy and not rollout.only:
-            which = (
-                "Of saved rollouts, only tokens that the current weights sampled are checked." if rollout.load else ""
-            )
-            log.info(f"On-policy mode: the run stops at the first logprob_gap over {gap_limit:g}. {which}".rstrip())
-        return Health(
-            reward=config.reward,
-            check=config.check,
-            gap_limit=gap_limit,
-            steps=self._steps,
-            compares_groups=compares_groups(config.algorithm.advantage) and not config.distill.on,
-            replay=bool(rollout.load),
-            max_staleness=rollout.max_staleness,
-            on_policy=rollout.on_policy,
-        )
 
 
 def _check_routing(config: Config, inputs: Inputs) -> Routing:
@@ -256,7 +227,7 @@ def _check_routing(config: Config, inputs: Inputs) -> Routing:
     return routing
 
 
-def _load(backends: dict[str, Any], start: Checkpoint) -> None:
+def _load(backends: Mapping[str, Backend], start: Checkpoint) -> None:
     for role, backend in backends.items():
         if (start.path / role).is_dir():
             backend.load(start.path / role)

@@ -71,9 +71,9 @@ class Prompts:
         for dataset in config.eval.datasets:
             own_path = groups[dataset.engine_group].model if dataset.engine_group else None
             model = self._inspect(own_path) if own_path else self.model
-            posed, new = inputs.evaluation[dataset.name], dataset.max_new_tokens or config.rollout.max_new_tokens
+            rendered, new = inputs.evaluation[dataset.name], dataset.max_new_tokens or config.rollout.max_new_tokens
             own_chat = self._chat(model, is_policy=False) if own_path else chat
-            self.evaluation[dataset.name] = self._read(dataset.name, posed, new, own_chat, model, own_path or path)
+            self.evaluation[dataset.name] = self._read(dataset.name, rendered, new, own_chat, model, own_path or path)
 
         rows = [item for items in (inputs.train, *inputs.evaluation.values()) for item in items]
         if config.chat.templated and rows and not any(chat.takes_as_it_is(item.messages) for item in rows):
@@ -125,28 +125,28 @@ class Prompts:
     def _read(
         self,
         name: str,
-        posed: Sequence[Prompt],
+        rendered: Sequence[Prompt],
         new: int,
         chat: Chat,
         model: ModelInfo,
         path: str,
         is_sample: bool = False,
     ) -> PromptSet:
-        if not posed:
+        if not rendered:
             return PromptSet([], chat, new, new)
         limit = self._config.data.max_prompt_tokens
-        prompts = tokenize(name, posed, chat.encode, limit)
-        for item in posed:
+        prompts = tokenize(name, rendered, chat.encode, limit)
+        for item in rendered:
             _check_nothing_appended(item, chat)
         likely = longest = max(len(prompt.token_ids) for prompt in prompts)
         if is_sample:
-            if len(prompts) < FEWEST_USABLE * len(posed):
+            if len(prompts) < FEWEST_USABLE * len(rendered):
                 raise InputError(
                     f"{name}: nearly all are over data.max_prompt_tokens={limit}. Raise it, or filter them."
                 )
             longest = self._room(longest, new)
             likely = min(longest, limit or 2 * likely)
-        has_turns = self._inputs.has_turns(posed)
+        has_turns = self._inputs.has_turns(rendered)
         length, likely_length = (self._episode_length(size, new, model, has_turns) for size in (longest, likely))
         if length <= longest:
             raise InputError(
@@ -233,8 +233,8 @@ class Prompts:
 
 def _check_nothing_appended(item: Prompt, chat: Chat) -> None:
     if item.messages != item.task.messages and chat.takes_as_it_is(item.task.messages):
-        given, posed = item.task.messages[-1]["content"], item.messages[-1]["content"]
-        if posed.startswith(given) and (added := posed.removeprefix(given).strip()):
+        given, rendered = item.task.messages[-1]["content"], item.messages[-1]["content"]
+        if rendered.startswith(given) and (added := rendered.removeprefix(given).strip()):
             raise InputError(
                 f"{item.place}: the prompt is templated already, so what the environment appends would stand in the "
                 f"model's own turn: {added!r:.120}. Put that into the prompt, or give the prompt as messages."

@@ -1,9 +1,5 @@
 """Builds what samples from the policy, the same way for a run and for `rltrain eval`."""
 
-from functools import partial
-
-import torch
-
 from rltrain.config.schema import Config
 from rltrain.distributed.deployment import Parts
 from rltrain.engines.protocol import Engine
@@ -15,11 +11,11 @@ from rltrain.rollout.agent import Agent
 from rltrain.rollout.episodes import EpisodeRunner
 from rltrain.rollout.policy import Limits
 from rltrain.types import Sampling
-from rltrain.weight_sync.probe import PROBE_TOKENS, make_probe
-from rltrain.weight_sync.sync import WeightSync
 
 
 class EpisodeRunners:
+    """Makes the episode runner of the training prompts, and of each evaluation set."""
+
     def __init__(
         self,
         config: Config,
@@ -30,20 +26,8 @@ class EpisodeRunners:
     ) -> None:
         self._progress = progress
         self._config, self._prompts, self._agent, self._rewards = config, prompts, agent, rewards
-        self._probe_tokens = min(PROBE_TOKENS, prompts.model.context_length or PROBE_TOKENS)
 
-    def max_length(self, frozen_group: str | None) -> int:
-        """The longest context that a frozen group's engines get or, for None, the policy's."""
-        longest = self._prompts.max_length(frozen_group)
-        return longest if frozen_group else max(longest, self._probe_tokens)
-
-    def weight_sync(self, parts: Parts) -> WeightSync:
-        rollout, full_precision = self._config.rollout, parts.compute.dtype == torch.float32
-        encode = partial(self._prompts.chat.tokenizer.encode, add_special_tokens=False)
-        probe = make_probe(encode, self._probe_tokens, rollout.temperature, full_precision, rollout.routing_replay)
-        return WeightSync(parts.transfer, probe, bool(self._config.model.lora.rank), full_precision)
-
-    def player(
+    def runner(
         self, engine: Engine, given: PromptSet, evaluating: bool = False, env_alone: bool = False
     ) -> EpisodeRunner:
         assert self._rewards
@@ -59,8 +43,8 @@ class EpisodeRunners:
             assert engine
             temperature = config.eval.temperature if dataset.temperature is None else dataset.temperature
             sampling = Sampling(given.max_new_tokens, temperature, given.chat.stop_ids, tuple(rollout.stop))
-            player = self.player(engine, given, evaluating=True, env_alone=dataset.env is not None)
+            runner = self.runner(engine, given, evaluating=True, env_alone=dataset.env is not None)
             sets[dataset.name] = EvalSet(
-                player, given.prompts, sampling, dataset.samples, tuple(dataset.pass_at), dataset.pass_score
+                runner, given.prompts, sampling, dataset.samples, tuple(dataset.pass_at), dataset.pass_score
             )
         return Evaluator(sets, config.seed) if sets else None

@@ -1,19 +1,21 @@
-"""`rltrain train`: checks the input, cheapest first, and then runs the job."""
+"""`rltrain.train`: checks the input, cheapest first, and then starts the run."""
 
 import logging
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 from time import monotonic
 
+from rltrain.callbacks import Callback, Callbacks
 from rltrain.config.load import AnyConfig, Source, load_config, require_secrets
 from rltrain.config.paths import model_places, named_in, text_places
 from rltrain.config.schema import Config
 from rltrain.data import hub
 from rltrain.data.fingerprint import of_rows
 from rltrain.launch.inputs import Inputs, read_inputs
-from rltrain.launch.user_code import pinned_code
+from rltrain.launch.user_code import pinned_code, watch_objects
 from rltrain.rewards.scoring import Rewards
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.folder import RunFolder
@@ -23,17 +25,20 @@ from rltrain.runs.signals import failing_on_early_warning
 log = logging.getLogger(__name__)
 
 
-def train(config: Source) -> Path:
+def train(config: Source, callbacks: Iterable[Callback] | None = None) -> Path:
     """Trains a model, or continues to, and returns the run's folder.
 
-    `config` is a `Config` or a `ControlConfig`, a dict of the same shape, or the path of a YAML file. Raises
-    `InputError` for bad input, `RunStoppedError` when a check stops the run, and `RunInterruptedError` after saving on
-    a signal or for lack of time.
+    `config` is a `Config` or a `ControlConfig`, a dict of the same shape, or the path of a YAML file. After each
+    step, each callback may ask for `step` and `metrics`, and ends the run by returning True.
+
+    Raises `InputError` for bad input, `RunStoppedError` when a check stops the run, and `RunInterruptedError` after
+    saving on a signal or for lack of time.
     """
-    return run(load_config(config))
+    return run(load_config(config), callbacks=callbacks)
 
 
-def run(config: AnyConfig, kept: bool = True) -> Path:
+def run(config: AnyConfig, kept: bool = True, callbacks: Iterable[Callback] | None = None) -> Path:
+    """`kept` is false for a temporary folder."""
     started = monotonic()
     with logging_to_console(), failing_on_early_warning(), ExitStack() as stack:
         config = config.model_copy(deep=True)  # The run fills in what was left unset.
@@ -41,10 +46,11 @@ def run(config: AnyConfig, kept: bool = True) -> Path:
         folder = RunFolder.choose(config)
         folder.adopt(config)
         stack.enter_context(pinned_code(config, folder.provenance))
+        after_step = Callbacks(callbacks, watch_objects(config))
         if config.kind == "control":
             from rltrain.launch.control import run_control  # Loads torch.
 
-            run_control(config, folder, started)
+            run_control(config, folder, started, after_step)
             return folder.path
         if config.chat.date is None:
             config.chat.fill("date", datetime.now().isoformat(timespec="seconds"))
@@ -55,13 +61,13 @@ def run(config: AnyConfig, kept: bool = True) -> Path:
         for warning in config.warnings():
             log.warning(warning)
 
-        from rltrain.launch.language import Job  # Loads torch.
+        from rltrain.launch.language import LanguageRun  # Loads torch.
 
         with ExitStack() as processes:
-            job = Job(config, inputs, rewards, processes)
+            language_run = LanguageRun(config, inputs, rewards, processes)
             _note_sources(folder.provenance, config, inputs)
             stack.enter_context(folder.claim(config))  # Held until those processes have ended.
-            job.run(folder, started, kept)
+            language_run.run(folder, started, kept, after_step)
     return folder.path
 
 
@@ -72,5 +78,5 @@ def _note_sources(provenance: Provenance, config: Config, inputs: Inputs) -> Non
     for name in named_in(model_places(config)):
         provenance.add_model(name)
     provenance.versions |= hub.revisions([*config.data.train, *(p for one in config.eval.datasets for p in one.path)])
-    for name, posed in inputs.evaluation.items():
-        provenance.versions[f"The evaluation set {name}"] = of_rows(item.task.row for item in posed)
+    for name, prompts in inputs.evaluation.items():
+        provenance.versions[f"The evaluation set {name}"] = of_rows(item.task.row for item in prompts)

@@ -91,9 +91,7 @@ class RewardFunction:
                 )
             needs_answers = name in ("answer", "ground_truth") and name in offered and "solution_str" not in self._named
             if needs_answers and not has_answers:
-                raise InputError(
-                    f'{key}.function takes "{name}", but the data has no answers. Set data.answer_key.'
-                )
+                raise InputError(f'{key}.function takes "{name}", but the data has no answers. Set data.answer_key.')
 
     def __call__(self, calls: Sequence[RewardCall]) -> Any:
         first, lists = calls[0], {name: list(map(get, calls)) for name, get in self._lists.items()}

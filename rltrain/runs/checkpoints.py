@@ -16,7 +16,7 @@ from rltrain.runs import atomic
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 
 
 class DamagedError(Exception):
@@ -45,13 +45,13 @@ class Checkpoint:
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        values = json.loads((path / _MANIFEST).read_bytes())
+        values = json.loads((path / MANIFEST).read_bytes())
         check_version(path, values["format_version"], FORMAT_VERSION)
         if values.pop("crc32") != _checksum(values):
-            raise DamagedError(f"its {_MANIFEST} has changed")
+            raise DamagedError(f"its {MANIFEST} has changed")
         return Manifest(**values)
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        raise DamagedError(f"its {_MANIFEST} is missing or unreadable") from None
+        raise DamagedError(f"its {MANIFEST} is missing or unreadable") from None
     except OSError as error:
         raise InputError(describe_file_error(error, "read", path)) from None
 
@@ -68,6 +68,13 @@ def open_checkpoint(path: Path) -> Checkpoint:
         except OSError as error:
             raise InputError(describe_file_error(error, "read", path / name)) from None
     return Checkpoint(path, manifest)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """It records the files that are in `folder` now."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    values = {**asdict(manifest), "files": {path.relative_to(folder).as_posix(): _measure(path) for path in files}}
+    (folder / MANIFEST).write_text(json.dumps({**values, "crc32": _checksum(values)}, indent=1))
 
 
 def _checksum(values: dict[str, Any]) -> int:
@@ -102,10 +109,7 @@ class Checkpoints:
         with atomic.staged(self.path_for(manifest.step)) as partial:
             partial.mkdir()
             write(partial)
-            files = sorted(path for path in partial.rglob("*") if path.is_file())
-            measured = {path.relative_to(partial).as_posix(): _measure(path) for path in files}
-            values = {**asdict(manifest), "files": measured}
-            (partial / _MANIFEST).write_text(json.dumps({**values, "crc32": _checksum(values)}, indent=1))
+            write_manifest(partial, manifest)
 
     def latest(self) -> Checkpoint | None:
         """The last complete checkpoint. Damaged ones after it are moved to `damaged/`, so that none is overwritten."""

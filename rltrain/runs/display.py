@@ -45,6 +45,9 @@ class _Handler(logging.Handler):
 @contextmanager
 def logging_to_console() -> Iterator[None]:
     logger, handler = logging.getLogger("rltrain"), _Handler()
+    if any(isinstance(other, _Handler) for other in logger.handlers):  # A session's call inside a run.
+        yield
+        return
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(level or logging.INFO)

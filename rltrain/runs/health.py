@@ -3,25 +3,16 @@
 import logging
 
 from rltrain.config.schema.reward import RewardConfig
-from rltrain.config.schema.run import CheckConfig
 from rltrain.errors import RunStoppedError
+from rltrain.runs.sampler_check import REPEAT_WARNING_EVERY
 from rltrain.types import Metrics
 
 log = logging.getLogger(__name__)
 
-_REPEAT_WARNING_EVERY = 25
 _COLLAPSED_ENTROPY = 0.1
 """As a share of the first step's."""
 _COLLAPSED_STEPS = 3
 _EMPTY_STEPS = 3
-_PROBE_SLACK = 2
-"""A probe's gap is the mean of a few tokens, so it may be this many times the limit."""
-
-
-def default_gap_limit(full_precision: bool, has_experts: bool, fp8: bool, on_policy: bool) -> float:
-    """Rounding can send a token to another expert, which moves its log-prob by more than the rounding itself."""
-    exact, reduced = (0.0001, 0.03) if on_policy else (0.001, 0.05)
-    return (0.15 if fp8 else exact if full_precision else reduced) * (2 if has_experts else 1)
 
 
 def limits_hit(metrics: Metrics) -> str:
@@ -37,22 +28,12 @@ def limits_hit(metrics: Metrics) -> str:
 
 
 class Health:
-    """`compares_groups` is false where tied rewards still teach, as with a critic or a teacher."""
+    """The checks on rewards, lengths and entropy. `compares_groups` is false where tied rewards still teach."""
 
-    def __init__(
-        self,
-        reward: RewardConfig,
-        check: CheckConfig,
-        gap_limit: float,
-        steps: int,
-        compares_groups: bool,
-        replay: bool,
-        max_staleness: int = 0,
-        on_policy: bool = False,
-    ) -> None:
-        self._reward, self._check, self._gap_limit, self._steps = reward, check, gap_limit, steps
-        self._compares_groups, self._replay, self._max_staleness = compares_groups, replay, max_staleness
-        self._on_policy = on_policy
+    def __init__(self, reward: RewardConfig, steps: int, compares_groups: bool, max_staleness: int | None = 0) -> None:
+        """`max_staleness` is None for saved rollouts, which may be of any age."""
+        self._reward, self._steps = reward, steps
+        self._compares_groups, self._max_staleness = compares_groups, max_staleness
         self.state: dict[str, float] = {}
         """Saved with each checkpoint, so that a resumed run stops where an unbroken one would."""
         self._warned_at: dict[str, int] = {}
@@ -69,7 +50,7 @@ class Health:
         config, total = self._reward, metrics["samples"] or 0
         broken = (metrics["reward/timeouts"] or 0) + (metrics["reward/errors"] or 0)
         cut = 0 if config.on_truncated == "score" else metrics["reward/truncated"] or 0
-        # A penalty for a failed or cut answer still teaches, as long as some answers earn a score.
+        # A penalty for a failed or cut response still teaches, as long as some responses earn a score.
         lost = (metrics.get("reward/dropped") or 0) + (cut if config.on_truncated == "drop" else 0)
         if broken + cut >= total or metrics["reward/unscored"] == total:
             lost = total
@@ -82,50 +63,21 @@ class Health:
             ]
             raise RunStoppedError(
                 f"The reward has failed for {self.state['failed_steps']:.0f} steps in a row. "
-                f"Of the last {total} answers, "
+                f"Of the last {total} responses, "
                 f"{' and '.join(f'{count} {cause}' for count, cause in causes if count > 0)}. "
                 "Mend the cause, or raise reward.max_failure_rate."
             )
 
     def check_staleness(self, step: int, metrics: Metrics) -> None:
         """Before the update."""
-        if (age := metrics["staleness/max"] or 0) > self._max_staleness and not self._replay:
+        if self._max_staleness is not None and (age := metrics["staleness/max"] or 0) > self._max_staleness:
             raise RunStoppedError(
                 f"The sampler check failed at step {step}: a sync was dropped. Version {step - 1 - age:.0f} sampled "
                 f"some of its tokens, and rollout.max_staleness is {self._max_staleness}."
             )
 
-    def check_sampler(self, step: int) -> None:
-        """After `observe`, and after the step is recorded."""
-        # Saved rollouts that once agreed come from this model. If they no longer do, this run went its own way.
-        excused = self._check.on_breach == "warn" or (self._replay and self.state.get("agreed"))
-        # A probe is short, so in bf16 a single one may be over its limit by chance.
-        patience = 1 if self._on_policy and not self.state.get("by_probe") else self._check.patience
-        if excused or not self._persists("breaches", patience) or self.state["gap"] <= self._gap_limit:
-            return
-        cause = "The sampler is not the policy being trained"
-        if self._replay:
-            cause = "Other weights sampled the saved rollouts"
-        name, slack = _gap_metric(self.state)
-        raise RunStoppedError(
-            f"The sampler check failed at step {step}: {name} is {self.state['gap'] * slack:.3g}, "
-            f"and has been over {self._gap_limit * slack:g} for {self.state['breaches']:.0f} steps. {cause}. "
-            "If that is expected, raise check.max_logprob_gap or set check.on_breach=warn."
-        )
-
     def observe(self, step: int, metrics: Metrics) -> None:
         """After the update. Warns, and never stops."""
-        sampled, probed = metrics.get("logprob_gap"), metrics.get("probe_gap")
-        by_probe = probed is not None and (sampled is None or sampled <= self._gap_limit < probed / _PROBE_SLACK)
-        if (gap := probed / _PROBE_SLACK if probed is not None and by_probe else sampled) is not None:
-            self.state.update(gap=gap, by_probe=by_probe)
-            name, slack = _gap_metric(self.state)
-            self._count("breaches", not gap <= self._gap_limit)
-            if self.state["breaches"]:
-                breach = f"{name} is {gap * slack:.3g}, over {self._gap_limit * slack:g}"
-                self._warn(step, "gap", f"{breach}: sampler and trainer disagree.")
-            else:
-                self.state["agreed"] = 1
         if "filter/kept" in metrics:
             self._observe_filter(step, metrics)
         replaced = 0 < (metrics.get("filter/kept") or 0) < 1  # The batch that tied is not the one that was trained.
@@ -139,7 +91,7 @@ class Health:
         cut, samples = metrics["reward/truncated"] or 0, metrics["samples"] or 0
         if cut > samples / 2:
             advice = " or set rollout.stop" if metrics["cut_off/length"] else ""
-            self._warn(step, "cut", f"{cut} of {samples} answers were cut off. Raise {limits_hit(metrics)}{advice}.")
+            self._warn(step, "cut", f"{cut} of {samples} responses were cut off. Raise {limits_hit(metrics)}{advice}.")
         entropy = metrics["entropy"] or 0.0
         first = self.state.setdefault("first_entropy", entropy)
         self._count("low_entropy", entropy < _COLLAPSED_ENTROPY * first)
@@ -171,14 +123,10 @@ class Health:
             log.warning(f"rollout.filter kept no group in {empty:.0f} of {step} steps. They trained nothing.")
 
     def _warn(self, step: int, kind: str, message: str) -> None:
-        if step >= self._warned_at.get(kind, -_REPEAT_WARNING_EVERY) + _REPEAT_WARNING_EVERY:
+        if step >= self._warned_at.get(kind, -REPEAT_WARNING_EVERY) + REPEAT_WARNING_EVERY:
             self._warned_at[kind] = step
             log.warning(f"Step {step}: {message}")
 
 
 def _read_samples(step: int) -> str:
     return f"read samples/step_{step}.json in the run's folder"
-
-
-def _gap_metric(state: dict[str, float]) -> tuple[str, int]:
-    return ("probe_gap", _PROBE_SLACK) if state.get("by_probe") else ("logprob_gap", 1)

@@ -1,4 +1,4 @@
-"""What a language run writes or shows, beyond the ledger of any run."""
+"""What a language run writes or shows, beyond the log of any run."""
 
 import logging
 import threading
@@ -20,6 +20,8 @@ _SILENCE_S = 60.0
 
 
 class Recorder(RunLog):
+    """The log of a language run: also its samples, saved rollouts and evaluations."""
+
     _config: Config
     _has_shown_a_step = False
 
@@ -35,7 +37,7 @@ class Recorder(RunLog):
     ) -> None:
         self._describe, self._sets = describe, [dataset.name for dataset in config.eval.datasets]
         best = f"eval/{self._sets[0]}/reward" if self._sets else "reward/mean"
-        super().__init__(folder, config, steps, start, models, data, best)
+        super().__init__(folder, config, steps, start, models, data, best, eval_metric=best)
 
     def keep_tokenizer(self, tokenizer: Any) -> None:
         """For the samples' text, and on disk so that saved rollouts can be read without the model."""
@@ -54,6 +56,7 @@ class Recorder(RunLog):
     ) -> None:
         """`rejected` are the groups that were sampled but, by a filter, not trained on."""
         self._folder.confirm_claim()
+        self._first_response = self._describe(trajectories[0])
         trained = [] if rejected and metrics.get("filter/groups") == 0 else trajectories
         samples.write(samples.path_for(self._folder.path, step), trained, advantages, rejected, self._decode)
         if self._config.rollout.save:
@@ -81,17 +84,16 @@ class Recorder(RunLog):
                 f"rollout.max_new_tokens={rollout.max_new_tokens}."
             )
 
-    def progress(self, step: int, metrics: Metrics, trajectories: Sequence[Trajectory]) -> None:
+    def progress(self, step: int, metrics: Metrics) -> None:
         self._has_shown_a_step = True
-        self.display.language_step(step, metrics, self._describe(trajectories[0]))
+        self.display.language_step(step, metrics, self._first_response)
 
     def evaluation(self, step: int, metrics: Metrics, said: Sequence[answers.Answer]) -> None:
         answers.write(self._folder.answers, step, said)
         display.show_evaluation(step, self._sets, metrics)
 
-    def lacks_evaluation(self) -> bool:
-        """Of the step that the run starts after. A fork leaves that to its parent."""
-        return self.step == 0 or self.lacks(f"eval/{self._sets[0]}/reward")
+    def is_due(self, step: int) -> bool:
+        return self._config.rollout.only or super().is_due(step)
 
     def _prune(self) -> None:
         if self._config.rollout.only:  # Its checkpoints only mark how far it has got.

@@ -29,7 +29,10 @@ class Saveable(Protocol):
 
 
 class RunLog:
-    """`best` is the metric whose highest checkpoint `run.keep` spares."""
+    """Records a run's steps in its folder, and saves its checkpoints.
+
+    `best` is the metric whose highest checkpoint `run.keep` spares, and `eval_metric` one that each evaluation has.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,9 @@ class RunLog:
         models: Mapping[str, Saveable],
         data: str | None,
         best: str,
+        eval_metric: str,
     ) -> None:
+        self._eval_metric = eval_metric
         self._folder, self._config, self._models, self._data, self._best = folder, config, models, data, best
         self._saved, self._steps = start, steps
         self._last_written = start.manifest.step if start else 0
@@ -105,9 +110,10 @@ class RunLog:
         """The last that has ended."""
         return self._manifest.step
 
-    def lacks(self, metric: str) -> bool:
-        """Whether the last step's row has no such metric. A fork starts without a row."""
-        return any(metric not in row for row in self._folder.metrics.read() if row["step"] == self.step)
+    def lacks_evaluation(self) -> bool:
+        """Of the last step. A fork starts without a row, and leaves that step's evaluation to its parent."""
+        rows = (row for row in self._folder.metrics.read() if row["step"] == self.step)
+        return self.step == 0 or any(self._eval_metric not in row for row in rows)
 
     def add_evaluation(self, metrics: Metrics) -> None:
         self._folder.confirm_claim()

@@ -4,7 +4,7 @@ from scenarios import scenario
 
 
 def assert_samples_ahead(run):
-    assert "taking turns" not in run.log
+    assert "colocated" not in run.log
     assert max(run.column("staleness/max")) == 1, "no batch was sampled ahead, or one was too old"
     assert max(run.column("probe_gap")) <= 2 * checks.gap_limit(run)
     checks.assert_each_row_trained_once(run)

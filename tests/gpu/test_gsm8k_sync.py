@@ -9,7 +9,7 @@ from scenarios import scenario
 @scenario("short", gpus=2, recipe="gsm8k_grpo")
 def test_gsm8k_sync(stage):
     run = stage.train("run", {**VISIBLE_UPDATES, "trainer.workers": 2})
-    assert "on a private Ray" in run.log and "taking turns" in run.log
+    assert "on a private Ray" in run.log and "colocated" in run.log
     assert set(run.column("staleness/max")) == {0}
     checks.assert_each_row_trained_once(run)
     checks.assert_sampled_by_trained_weights(run)

@@ -12,12 +12,12 @@ def assert_on_policy(run):
 @scenario("fsdp", gpus=4, recipe="qwen3_4b_on_policy", minutes=60)
 def test_on_policy_on_shared_gpus(stage):
     run = stage.train("run")
-    assert "taking turns" in run.log
+    assert "colocated" in run.log
     assert_on_policy(run)
 
 
 @scenario("fsdp", gpus=6, recipe="qwen3_4b_on_policy", minutes=60)
 def test_on_policy_on_separate_gpus(stage):
     run = stage.train("run", {"cluster.share_devices": False, "rollout.replicas": 2})
-    assert "taking turns" not in run.log
+    assert "colocated" not in run.log
     assert_on_policy(run)

@@ -12,6 +12,8 @@ from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent
 from rltrain.runs.answers import Answer
 from rltrain.runs.endings import explaining_memory
+from rltrain.session import Session
+from rltrain.session_setup import SessionSetup
 from rltrain.types import Metrics
 
 
@@ -21,12 +23,10 @@ def score(
     """`stack` ends the threads and processes that it starts."""
     deployment, prompts = Deployment(config, stack), Prompts(config, inputs)
     # Before the engines, so that it outlasts the episodes that are still running when they end.
-    players = EpisodeRunners(
-        config, prompts, stack.enter_context(closing(Agent(inputs.episodes, config.agent))), rewards
-    )
-    with explaining_memory("Lower rollout.cache_tokens."):
-        parts = deployment.start(scratch, players.max_length, prompts.chat.decode)
-        weight_sync, evaluator = players.weight_sync(parts), players.evaluator(parts)
-        assert evaluator
-        weight_sync.sync(0)
-        return evaluator.evaluate(0, weight_sync.mend)
+    agent = stack.enter_context(closing(Agent(inputs.episodes, config.agent)))
+    setup = SessionSetup(config, deployment, prompts.model, prompts.chat, prompts.max_length, dict, scratch)
+    session = Session(setup)
+    evaluator = EpisodeRunners(config, prompts, agent, rewards).evaluator(session.parts)
+    assert evaluator
+    with explaining_memory(setup.memory_advice):
+        return evaluator.evaluate(0, session.weight_sync.mend)

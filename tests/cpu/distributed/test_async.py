@@ -9,9 +9,9 @@ import torch
 import warm
 
 from rltrain import RunStoppedError
-from rltrain.learning.learner import Learner
 from rltrain.rollout.episodes import EpisodeRunner
 from rltrain.runs import rollout_files
+from rltrain.trainer import Trainer
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 
@@ -88,8 +88,8 @@ def test_the_probe_catches_a_wrong_server_when_no_fresh_sample_arrives(train, en
 
         server.commit = commit
 
-    engines.plant, update = spoil_after_each_check, Learner.update
-    monkeypatch.setattr(Learner, "update", lambda *given: time.sleep(0.5) or update(*given))  # The next batch is done.
+    engines.plant, update = spoil_after_each_check, Trainer.update
+    monkeypatch.setattr(Trainer, "update", lambda *given: time.sleep(0.5) or update(*given))  # The next batch is done.
     with pytest.raises(RunStoppedError, match=r"sampler check failed at step 4: probe_gap is"):
         train(**{"rollout.max_staleness": 1, "trainer.steps": 6})
     assert [row["logprob_gap"] for row in tiny.read_metrics(tmp_path / "run")][1:] == [None] * 3

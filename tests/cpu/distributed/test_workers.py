@@ -121,10 +121,10 @@ def test_the_export_command_puts_the_shards_together(replay, recipe):
 
 
 def test_a_background_save_holds_the_step_at_which_it_began(replay, monkeypatch):
-    from rltrain.learning.learner import Learner
     from rltrain.runs.checkpoints import Checkpoints
+    from rltrain.trainer import Trainer
 
-    trained, overtaken, update, save = threading.Event(), [], Learner.update, Checkpoints.save
+    trained, overtaken, update, save = threading.Event(), [], Trainer.update, Checkpoints.save
 
     def update_and_tell(self, batch, step):
         metrics = update(self, batch, step)
@@ -137,7 +137,7 @@ def test_a_background_save_holds_the_step_at_which_it_began(replay, monkeypatch)
         save(self, manifest, write)
 
     direct = replay("grpo", "2")
-    monkeypatch.setattr(Learner, "update", update_and_tell)
+    monkeypatch.setattr(Trainer, "update", update_and_tell)
     monkeypatch.setattr(Checkpoints, "save", save_late)
     background = replay("grpo", "2", **{"run.save_in_background": True})
     assert overtaken == [True] * 3

@@ -21,7 +21,6 @@ from rlgym import Task, names
 from rltrain import InputError, RunStoppedError
 from rltrain.config.load import load_config
 from rltrain.config.schema.reward import RewardConfig
-from rltrain.config.schema.run import CheckConfig
 from rltrain.data.order import Order, derive_seed
 from rltrain.data.prompts import TokenizedPrompt
 from rltrain.rollout.filters import load_filter, varied
@@ -73,7 +72,7 @@ def collect(live, step=1):
 
 
 def health(steps=10, **reward):
-    return Health(RewardConfig(**reward), CheckConfig(), 0.001, steps, compares_groups=True, replay=False)
+    return Health(RewardConfig(**reward), steps, compares_groups=True)
 
 
 def user_file(code):
@@ -311,7 +310,7 @@ def test_messages_name_the_limit_that_was_hit(caplog, reasons, turns, limit):
 @pytest.mark.parametrize("compares_groups", [True, False])
 def test_rewards_of_zero_are_no_fault_where_a_teacher_teaches(caplog, compares_groups):
     metrics = summarize([episode(StopReason.STOP)] * 2)
-    watcher = Health(RewardConfig(), CheckConfig(), 0.001, 1, compares_groups, replay=False)
+    watcher = Health(RewardConfig(), 1, compares_groups)
     watcher.check_rewards(metrics)
     watcher.observe(1, metrics)
     assert bool(caplog.text) == compares_groups

@@ -15,7 +15,7 @@ import torch
 import rltrain
 from rltrain import InputError, RunInterruptedError, cli
 from rltrain.engines.decode_batch import DecodeBatch
-from rltrain.learning.learner import Learner
+from rltrain.trainer import Trainer
 
 NOISY = {"reward.function": f"{tiny.REWARDS}:noisy", "run.save_every": 1}
 RECIPES = {
@@ -126,7 +126,7 @@ def test_a_checkpoint_from_a_newer_version_is_refused_and_left_as_it_is(train):
 @pytest.mark.parametrize("phase", ["sampling", "update"])
 def test_a_signal_saves_and_stops_and_the_run_continues_exactly(train, tmp_path, monkeypatch, number, phase):
     settings, updates = {**NOISY, "run.save_every": 0, "trainer.steps": 4, "rollout.max_new_tokens": 20}, []
-    real_update, real_step, handler = Learner.update, DecodeBatch.step, signal.getsignal(number)
+    real_update, real_step, handler = Trainer.update, DecodeBatch.step, signal.getsignal(number)
 
     def update(self, batch, step):
         updates.append(step)
@@ -142,7 +142,7 @@ def test_a_signal_saves_and_stops_and_the_run_continues_exactly(train, tmp_path,
         return real_step(self)
 
     with monkeypatch.context() as patch, pytest.raises(RunInterruptedError, match=r"after step 2\..*step_2") as caught:
-        patch.setattr(Learner, "update", update)
+        patch.setattr(Trainer, "update", update)
         patch.setattr(DecodeBatch, "step", step)
         train(**settings)
     assert caught.value.exit_status == 128 + number and checkpoints(tmp_path / "run") == ["step_2"]
@@ -227,9 +227,9 @@ def test_changed_data_is_not_resumed_in_silence(base, train, tmp_path):
 
 
 def test_without_a_folder_the_same_command_finds_its_unfinished_run(train, monkeypatch, capsys):
-    real = Learner.update
+    real = Trainer.update
     with monkeypatch.context() as patch, pytest.raises(RunInterruptedError):
-        patch.setattr(Learner, "update", lambda *given: signal.raise_signal(signal.SIGTERM) or real(*given))
+        patch.setattr(Trainer, "update", lambda *given: signal.raise_signal(signal.SIGTERM) or real(*given))
         train(**{"run.dir": None})
     folder = train(**{"run.dir": None})
     assert "Resuming from step 1" in capsys.readouterr().out and list(folder.parent.iterdir()) == [folder]

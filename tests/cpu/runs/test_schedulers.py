@@ -10,8 +10,8 @@ import pytest
 import tiny
 
 from rltrain import InputError, RunInterruptedError, RunStoppedError
-from rltrain.learning.learner import Learner
 from rltrain.runs import run_lock, signals
+from rltrain.trainer import Trainer
 
 SETTINGS = {"reward.function": f"{tiny.REWARDS}:noisy", "trainer.steps": 6}
 
@@ -19,8 +19,8 @@ SETTINGS = {"reward.function": f"{tiny.REWARDS}:noisy", "trainer.steps": 6}
 @pytest.fixture
 def during_update(monkeypatch):
     def call(act):
-        real = Learner.update
-        monkeypatch.setattr(Learner, "update", lambda self, batch, step: (act(step), real(self, batch, step))[1])
+        real = Trainer.update
+        monkeypatch.setattr(Trainer, "update", lambda self, batch, step: (act(step), real(self, batch, step))[1])
 
     return call
 

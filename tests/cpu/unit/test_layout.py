@@ -39,7 +39,7 @@ def test_a_frozen_group_never_shares():
 @pytest.mark.parametrize(
     ("overrides", "free", "message"),
     [
-        (["trainer.workers=8"], [4, 2], r"needs 8 GPUs \(8 for workers and 8 for engines, taking turns\).* 2 missing"),
+        (["trainer.workers=8"], [4, 2], r"needs 8 GPUs \(8 for workers and 8 for engines, colocated\).* 2 missing"),
         (["rollout.max_staleness=1"], [1], r"needs 2 GPUs.*has 1 free: 1 missing.*they can share"),
         (["trainer.workers=4", "rollout.tp=4"], [2, 2], "main/0 needs 4 GPUs on one node.*more than 2"),
     ],

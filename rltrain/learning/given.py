@@ -1,0 +1,82 @@
+"""Checks the trajectories and numbers that a user's own loop gives a session, and makes a batch of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.algorithms.batch import Batch, Targets, padded
+from rltrain.errors import InputError
+from rltrain.types import Segment, Trajectory
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    vocabulary: int
+    context_length: int | None
+
+
+def check_trajectories(given: Any, limits: ModelLimits, temperature: float | None = None) -> list[Trajectory]:
+    """To train on them, also give the `temperature` that the policy is scored at."""
+    if not isinstance(given, Iterable):
+        raise InputError(f"trajectories should be a list, not a {type(given).__name__}.")
+    trajectories = list(given)
+    for index, trajectory in enumerate(trajectories):
+        if not isinstance(trajectory, Trajectory):
+            hint = " Flatten the groups: [t for group in groups for t in group]." * isinstance(trajectory, list)
+            raise InputError(f"trajectories[{index}] is a {type(trajectory).__name__}, not a Trajectory.{hint}")
+        faults = [_fault(segment, limits) for segment in trajectory.segments] or ["has no segment"]
+        if fault := next(filter(None, faults), None):
+            raise InputError(f"trajectories[{index}] {fault}.")
+        if temperature is not None and trajectory.temperature not in (None, temperature):
+            raise InputError(
+                f"trajectories[{index}] was sampled at temperature {trajectory.temperature:g}, and the policy trains "
+                f"at rollout.temperature={temperature:g}. Sample what you train on at that temperature."
+            )
+    return trajectories
+
+
+def _fault(segment: Segment, limits: ModelLimits) -> str | None:
+    ids, mask = np.asarray(segment.token_ids), np.asarray(segment.loss_mask)
+    if not len(ids) == len(mask) == len(segment.logprobs) == len(segment.versions):
+        return "has a segment whose token_ids, loss_mask, logprobs and versions differ in length"
+    if not mask.any() or mask[0]:
+        return "has a segment whose loss_mask does not begin with a given token, or has no sampled one"
+    if ids.min() < 0 or ids.max() >= limits.vocabulary:
+        return f"has token ids outside the model's {limits.vocabulary}"
+    if limits.context_length and len(ids) > limits.context_length:
+        return f"has {len(ids)} tokens, and the model reads {limits.context_length}"
+    return None
+
+
+def batch_of(trajectories: list[Trajectory], advantages: Any) -> Batch:
+    """Without `advantages`, they are 0."""
+    given = per_token("advantages", [0.0] * len(trajectories) if advantages is None else advantages, trajectories)
+    counts = torch.tensor([trajectory.sampled_count for trajectory in trajectories])
+    mask = torch.arange(given.shape[1]) < counts[:, None]
+    sampled = padded([trajectory.sampled_logprobs for trajectory in trajectories]) if trajectories else given
+    return Batch(trajectories, Targets(mask, sampled, given))
+
+
+def per_token(name: str, values: Any, trajectories: Sequence[Trajectory]) -> Tensor:
+    """[trajectories, sampled tokens], from one number for each trajectory, or one for each of its sampled tokens."""
+    try:
+        rows = list(values)
+    except TypeError:
+        raise InputError(f"{name} should be a list with an entry for each trajectory, not {values!r:.40}.") from None
+    if len(rows) != len(trajectories):
+        raise InputError(f"{name} has {len(rows)} entries for {len(trajectories)} trajectories.")
+    counts = [trajectory.sampled_count for trajectory in trajectories]
+    result = np.zeros((len(rows), max(counts, default=0)), np.float32)
+    for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
+        numbers = np.asarray(row.detach().cpu().double() if isinstance(row, Tensor) else row)
+        if numbers.dtype.kind not in "biuf" or numbers.shape not in ((), (count,)):
+            found = f"{numbers.size} numbers" if numbers.ndim and numbers.dtype.kind in "biuf" else f"{row!r:.40}"
+            raise InputError(f"{name}[{index}] should be a number, or one for each of {count} sampled tokens: {found}.")
+        if not (np.abs(numbers.astype(float)) <= np.finfo(np.float32).max).all():
+            raise InputError(f"{name}[{index}] is not finite. Does it divide by a deviation of 0?")
+        result[index, :count] = numbers
+    return torch.from_numpy(result)

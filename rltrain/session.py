@@ -1,0 +1,284 @@
+"""`Session`: a model that samples, computes gradients, steps and saves, wherever its processes are."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from rlgym.text.env import Message
+from rltrain.algorithms.batch import Batch
+from rltrain.algorithms.function import TensorFunction
+from rltrain.algorithms.losses import Aggregation
+from rltrain.algorithms.registry import find_loss
+from rltrain.backends.protocol import Backend, PassResult, Scorer
+from rltrain.config.load import Source, dump_config
+from rltrain.data.order import derive_seed
+from rltrain.errors import InputError
+from rltrain.learning.accumulation import Accumulation
+from rltrain.learning.comparison import logprob_gaps, score_some
+from rltrain.learning.given import batch_of, check_trajectories, per_token
+from rltrain.learning.objectives import PolicyLoss, skips_zero_advantages
+from rltrain.learning.rates import scheduled_rate
+from rltrain.models.export_tokenizer import save_tokenizer
+from rltrain.rollout.single_turn import requests_of, sample_groups, sampling_of
+from rltrain.runs import session_files
+from rltrain.runs.checkpoints import Manifest
+from rltrain.runs.display import logging_to_console
+from rltrain.runs.endings import explaining_memory
+from rltrain.session_setup import SessionSetup
+from rltrain.types import Metrics, Trajectory
+
+Folder = str | os.PathLike[str]
+
+
+class Session:
+    """Loads the model that `settings` name, with its optimizer and its engines, until `close` or the end of `with`.
+
+    `settings` are any run's: a dict, a `Config` or the path of a YAML file. They need no data and no reward.
+    `overrides` are `key=value` texts on top of them, as on the command line.
+    """
+
+    def __init__(self, settings: Source | SessionSetup = None, overrides: Sequence[str] = ()) -> None:
+        with logging_to_console(), ExitStack() as stack:
+            setup = settings if isinstance(settings, SessionSetup) else SessionSetup.alone(settings, overrides, stack)
+            self.config, self._setup = setup.config, setup
+            with explaining_memory(setup.memory_advice):
+                self.parts = setup.start()
+            self.weight_sync, self.sampler_check = setup.weight_sync(self.parts), setup.sampler_check(self.parts)
+            self._close = weakref.finalize(self, stack.pop_all().close)
+        self.tokenizer = setup.chat.tokenizer
+        self.step = 0
+        """How many steps have ended. Each `optim_step` ends one, unless the loop sets this itself."""
+        self._version = 0
+        """Rises whenever the weights change. A sampled token records it."""
+        self._synced_version: int | None = None
+        self._sample_calls = 0
+        self._accumulation, self._has_leftover_gradients = Accumulation(), False
+
+    def sample(
+        self,
+        prompts: Sequence[str | list[Message]],
+        n: int = 1,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        stop: Sequence[str] | str | None = None,
+        seed: int | None = None,
+    ) -> list[list[Trajectory]]:
+        """For each prompt, `n` trajectories from the newest weights. A prompt is a user's text, or messages.
+
+        What is left unset comes from the `rollout` settings. Without a `seed`, each call draws anew.
+        """
+        with self._working():
+            chat, side = self._setup.chat, self.config.data.max_image_side
+            sampling = sampling_of(self.config.rollout, chat, max_new_tokens, temperature, stop)
+            requests = requests_of(prompts, chat, sampling, side)
+            self._setup.check_requests(requests)
+            if self._synced_version != self._version:
+                self.sync_weights(self._version)
+            if seed is None:
+                self._sample_calls += 1
+                seed = derive_seed(self.config.seed, "sample", self._sample_calls)
+            assert self.parts.engine
+            return sample_groups(self.parts.engine, chat, requests, n, seed, self.weight_sync.mend)
+
+    def logprobs(
+        self, trajectories: Sequence[Trajectory], model: Literal["policy", "reference", "teacher"] = "policy"
+    ) -> list[NDArray[np.float32]]:
+        """For each trajectory, the log-prob of each sampled token under that model, at `rollout.temperature`."""
+        with self._working():
+            scorer, checked = self.scorer(model), check_trajectories(trajectories, self._setup.limits)
+            scores = scorer.score(checked).numpy() if checked else np.empty(0)
+            return [row[: trajectory.sampled_count] for row, trajectory in zip(scores, checked, strict=True)]
+
+    def forward_backward(
+        self,
+        trajectories: Sequence[Trajectory] | Batch,
+        advantages: Sequence[ArrayLike] | ArrayLike | None = None,
+        loss: str | Callable[..., Any] | None = None,
+        *,
+        loss_args: Mapping[str, Any] | None = None,
+        old_logprobs: Sequence[ArrayLike] | None = None,
+    ) -> PassResult:
+        """Adds the gradient of the loss on these trajectories to the next `optim_step`.
+
+        `advantages` has, for each trajectory, one number or one per sampled token. `loss` is a name or a function, by
+        default `algorithm.loss`. The ratio is against `old_logprobs`, by default those of the weights that sampled.
+        """
+        with self._working():
+            is_usual = loss is None and loss_args is None
+            function = self._loss if is_usual else find_loss(self.config.algorithm, loss, loss_args)
+            if isinstance(trajectories, Batch):  # A run's own, which is complete, and is checked step by step.
+                return self._accumulate(trajectories, function)
+            checked = check_trajectories(trajectories, self._setup.limits, self.config.rollout.temperature)
+            if advantages is None and "advantages" in function.takes:
+                raise InputError("forward_backward: the loss needs advantages, one for each trajectory.")
+            batch = batch_of(checked, advantages)
+            if not checked:
+                self._accumulation.calls += 1
+                return PassResult({}, batch.targets.advantages)
+            self._complete(batch, function, old_logprobs)
+            result = self._accumulate(batch, function)
+            score_some(self.policy, batch, result.scores)
+            self._accumulation.gaps.append(logprob_gaps(batch, result.scores, self._version))
+            return result
+
+    def optim_step(self, lr: float | None = None) -> Metrics:
+        """Applies the gradients that have added up, at `lr` or else on the schedule of the `optim` settings.
+
+        Returns `grad_norm`, `lr`, `logprob_gap` and the loss's metrics, as if one call had had all the trajectories.
+        """
+        with self._working():
+            policy, step = self.policy, self.step + 1
+            if not self._accumulation.calls:
+                raise InputError("optim_step: there is no gradient to apply. Call forward_backward first.")
+            lr = scheduled_rate(self.config.optim, lr, step, self.config.trainer.steps)
+            with self._dropping_gradients_on_failure():
+                metrics = self._accumulation.metrics() | self._check_sampler(step) | {"lr": lr}
+                if self._accumulation.trajectories:
+                    self._version += 1
+                    metrics |= policy.optim_step(lr, self._accumulation.grad_scale)
+            self.step, self._accumulation = step, Accumulation()
+            return metrics
+
+    def save(self, folder: Folder) -> Path:
+        """Writes a checkpoint: the weights, the optimizer's state and the step. Gradients not yet applied are not."""
+        with self._working():
+            state = {**self.sampler_check.state, "sample_calls": self._sample_calls}
+            manifest = Manifest(self.step, health=state)
+            return session_files.save(folder, manifest, dump_config(self.config), self.policy.save)
+
+    def load(self, folder: Folder) -> None:
+        """Goes on from a checkpoint of `save` or of a run. Gradients not yet applied are dropped."""
+        with self._working():
+            policy, checkpoint = self.policy, session_files.open_saved(folder)
+            self.weight_sync.check(policy)  # Its probe is of the weights that are about to go.
+            self._version, self._accumulation = max(self._version + 1, checkpoint.manifest.step), Accumulation()
+            policy.load(checkpoint.path / "policy")
+            self.step, state = checkpoint.manifest.step, checkpoint.manifest.health
+            self._sample_calls = int(state.get("sample_calls", 0))
+            self.sampler_check.restore(state)
+
+    def export(self, folder: Folder) -> Path:
+        """Writes the model as transformers loads it, or the adapter as PEFT does, with its tokenizer."""
+        with self._working():
+            return session_files.export(folder, self._setup.model_folders, lambda into: self.write("policy", into))
+
+    def close(self) -> None:
+        """Ends its processes and frees the model. What was not saved is lost."""
+        if self._close.alive:
+            self._close()
+            del self.parts, self.weight_sync
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # What a run's loop needs beside the calls above.
+
+    @property
+    def policy(self) -> Backend:
+        if "policy" not in self.parts.trained:
+            raise InputError("With rollout.only, a session only samples.")
+        return self.parts.trained["policy"]
+
+    def scorer(self, role: str) -> Scorer:
+        if role == "policy":
+            return self.policy
+        scorers = {"reference": self.parts.reference, "teacher": self.parts.teacher}
+        if role not in scorers:
+            raise InputError(f'model should be "policy", "reference" or "teacher", not {role!r:.40}.')
+        if (scorer := scorers[role]) is None:
+            setting = "algorithm.kl.coef, or an algorithm.loss that takes reference_logprobs"
+            raise InputError(
+                f"This session has no {role}. Set {setting if role == 'reference' else 'distill.teacher'}."
+            )
+        return scorer
+
+    def contributing_rows(self, batch: Batch, function: TensorFunction | None = None) -> list[int]:
+        """A trajectory with no advantage adds no gradient, unless another term of the loss reaches it."""
+        advantages, algorithm = batch.targets.advantages, self.config.algorithm
+        if not skips_zero_advantages(algorithm, function or self._loss):
+            return list(range(len(advantages)))
+        return advantages.any(1).nonzero().flatten().tolist()
+
+    def sync_weights(self, version: int) -> None:
+        """Has the engines sample from the present weights, under a number above any that they have had."""
+        self.weight_sync.sync(version)
+        self._version = self._synced_version = version
+
+    def write(self, role: str, folder: Path) -> None:
+        """Exports the policy or the critic into a new folder."""
+        self.parts.trained[role].export(folder)
+        save_tokenizer(self._setup.model, self._setup.chat, folder, self._setup.image_settings())
+
+    @cached_property
+    def _loss(self) -> TensorFunction:
+        return find_loss(self.config.algorithm)
+
+    def _complete(self, batch: Batch, function: TensorFunction, old_logprobs: Sequence[ArrayLike] | None) -> None:
+        """Adds the log-probs that the loss compares the policy's with."""
+        trajectories, targets, kl = batch.trajectories, batch.targets, self.config.algorithm.kl
+        current = [bool((t.sampled_versions == self._version).all()) for t in trajectories]
+        if old_logprobs is not None:
+            targets.old_logprobs = per_token("old_logprobs", old_logprobs, trajectories)
+        elif not all(current):  # Otherwise the loss's own forward pass gives them.
+            targets.old_logprobs = targets.sampler_logprobs.clone()
+            if rows := np.flatnonzero(current).tolist():
+                scores = self.policy.score([trajectories[row] for row in rows])
+                targets.old_logprobs[rows, : scores.shape[1]] = scores
+        if (kl.coef and kl.where == "loss") or "reference_logprobs" in function.takes:
+            targets.reference_logprobs = self.scorer("reference").score(trajectories)
+        if "teacher_logprobs" in function.takes:
+            targets.teacher_logprobs = self.scorer("teacher").score(trajectories)
+
+    def _accumulate(self, batch: Batch, function: TensorFunction) -> PassResult:
+        """The scores are NaN for a trajectory that adds no gradient, since it is not computed."""
+        algorithm, mask = self.config.algorithm, batch.targets.mask
+        aggregation = Aggregation(algorithm.aggregation, int(mask.sum()), len(mask), self.config.rollout.max_new_tokens)
+        rows = self.contributing_rows(batch, function)
+        metrics, scores = {"loss/policy": 0.0, "clip_fraction": 0.0}, torch.full(mask.shape, torch.nan)
+        with self._dropping_gradients_on_failure():
+            if self._has_leftover_gradients:  # Only now: right after a failure, the workers may not answer.
+                self.policy.zero_grad()
+                self._has_leftover_gradients = False
+            weight = self._accumulation.weight(aggregation)
+            if rows:
+                loss = PolicyLoss(algorithm, batch.targets.take(rows), aggregation, function, self.step + 1)
+                result = self.policy.forward_backward([batch.trajectories[row] for row in rows], loss, weight)
+                scores[rows, : result.scores.shape[1]] = result.scores
+                metrics |= result.metrics
+            self._accumulation.add(aggregation, metrics)
+        return PassResult(metrics, scores)
+
+    def _check_sampler(self, step: int) -> Metrics:
+        metrics = self.weight_sync.check(self.policy) | {"logprob_gap": self._accumulation.logprob_gap}
+        if any(gap is not None for gap in metrics.values()):
+            self.sampler_check.observe(step, metrics)
+            self.sampler_check.enforce(step)
+        return metrics
+
+    @contextmanager
+    def _dropping_gradients_on_failure(self) -> Iterator[None]:
+        """So that a loop that catches the error does not go on with part of a mini-batch."""
+        try:
+            yield
+        except BaseException:
+            self._accumulation, self._has_leftover_gradients = Accumulation(), True
+            raise
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        if not self._close.alive:
+            raise InputError("This session is closed.")
+        with logging_to_console(), explaining_memory(self._setup.memory_advice):
+            yield
