@@ -195,17 +195,15 @@ def run(given: argparse.Namespace, folder: Path) -> None:
     device = torch.device("cpu" if given.small else "cuda")
     settings = {
         "model": {"dtype": "float32" if given.small else "bfloat16", "gradient_checkpointing": given.checkpointing},
-        "env.id": "compare",  # A config must name one. Nothing here asks it for a reward.
         "rollout": {"engine": "torch", "prompts_per_step": given.prompts, "group_size": given.group_size},
         "rollout.max_new_tokens": given.new_tokens,
         "rollout.cache_tokens": given.cache_tokens,
         "trainer.micro_batch_tokens": given.micro_batch_tokens,
         "model.forward": "tuned",
-        "rollout.engine": "torch",
         "trainer.device": device.type,
         "model.path": str(folder / "model"),
     }
-    config = load_config(settings)
+    config = load_config(settings, needs_data=False)
     make_model(write_outline(given.model, folder / "outline"), folder / "model", tiny=given.small)
     name = "the CPU" if given.small else torch.cuda.get_device_name()
     words = set(name.replace("-", " ").split())

@@ -148,7 +148,7 @@ def test_an_advantage_function_of_the_wrong_shape_is_named(train):
     ("settings", "warning"),
     [
         ({"reward.function": f"{tiny.REWARDS}:constant"}, "all groups tie"),
-        ({"rollout.max_new_tokens": 1}, "answers were cut off"),
+        ({"rollout.max_new_tokens": 1}, "responses were cut off"),
         (
             {
                 "optim.lr": 0.02,
