@@ -11,6 +11,7 @@ from rltrain.compat.rewards import TrlLog, completion_messages, extra_info, slim
 from rltrain.errors import InputError, suggest
 from rltrain.redaction import excerpt
 from rltrain.rewards.call import RewardCall
+from rltrain.user_code.function import is_async
 
 Getters = dict[str, Callable[[RewardCall], Any]]
 """By the name of a reward's argument, how to get its value."""
@@ -72,7 +73,7 @@ class RewardFunction:
         self._lists = _list_arguments(self._named)
         self._is_trl = "completions" in self._lists
         self.per_group = bool(self._lists)
-        self.is_async = _is_async(function)
+        self.is_async = is_async(function)
 
     def check(self, key: str, columns: Collection[str], has_answers: bool) -> None:
         """`key` is the section that has `function` and `args`."""
@@ -124,7 +125,7 @@ class SlimeFunction:
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
         self._function, self._args = function, Namespace(**{"reward_key": None, **args})
-        self.per_group, self.is_async = "samples" in inspect.signature(function).parameters, _is_async(function)
+        self.per_group, self.is_async = "samples" in inspect.signature(function).parameters, is_async(function)
 
     @staticmethod
     def fits(function: Callable[..., Any]) -> bool:
@@ -169,10 +170,6 @@ def _list_arguments(named: Mapping[str, inspect.Parameter]) -> Getters:
 def _is_factory(function: Callable[..., Any]) -> bool:
     """Whether it makes the reward from its arguments, as a class or TRL's `get_soft_overlong_punishment` does."""
     return inspect.isclass(function) or "Callable" in str(inspect.signature(function).return_annotation)
-
-
-def _is_async(function: Callable[..., Any]) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def _then(result: Any, finish: Callable[[Any], Any]) -> Any:

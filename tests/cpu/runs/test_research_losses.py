@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import rltrain
 from rltrain import InputError
 from rltrain.algorithms.registry import ADVANTAGES, LOSSES
+from rltrain.cli import main
 from rltrain.config.load import load_config
 from rltrain.runs import rollout_files
 
@@ -41,10 +42,6 @@ def everything(logprobs, entropy, reference, sampler, teacher, token_ids, advant
     return -weight * logprobs + beta * (logprobs - reference) ** 2 - step * entropy
 
 
-def sampled_ids(trajectory):
-    return torch.cat([torch.tensor(s.token_ids)[torch.tensor(s.loss_mask)] for s in trajectory.segments]).long()
-
-
 @pytest.mark.parametrize("micro_batch_tokens", [1, 512])
 def test_a_registered_loss_gets_each_input_and_its_metrics_are_means_over_tokens(replay, models, micro_batch_tokens):
     @rltrain.register_advantage("shifted")
@@ -70,7 +67,7 @@ def test_a_registered_loss_gets_each_input_and_its_metrics_are_means_over_tokens
             logprobs, entropy = tiny.oracle_scores(model, trajectory)
             frozen, taught = (tiny.oracle_scores(other, trajectory)[0].detach() for other in (reference, teacher))
             advantages = trajectory.reward - 0.25 + 0.5 * (taught - logprobs.detach())
-            sampler, own = torch.tensor(trajectory.sampled_logprobs), sampled_ids(trajectory)
+            sampler, own = torch.tensor(trajectory.sampled_logprobs), torch.tensor(trajectory.sampled_ids)
             losses.append(everything(logprobs, entropy, frozen, sampler, taught, own, advantages, step, 4.0))
             entropies.append(entropy.detach())
             ids.append(own)
@@ -101,6 +98,16 @@ def test_an_advantage_that_asks_for_values_trains_a_critic_as_gae_does(replay):
     rltrain.register_advantage("monte_carlo")(lambda rewards, values: rewards - values)
     with pytest.raises(InputError, match=r"should return \(advantages, returns\)"):
         replay(**{"algorithm.advantage": "monte_carlo"})
+
+
+def test_a_run_of_a_registered_loss_is_evaluated_where_nothing_has_that_name(replay, base, capsys):
+    rltrain.register_loss("mine")(lambda logprobs, reference_logprobs, beta: beta * (reference_logprobs - logprobs))
+    run = replay(**{"algorithm": {"loss": "mine", "loss_args": {"beta": 0.5}}})
+    del LOSSES.functions["mine"]
+    held_out = [f"data.test={base['data.train']}", f"reward.function={base['reward.function']}"]
+    assert main(["eval", str(run), *held_out, "rollout.max_new_tokens=2"]) == main(["report", str(run)]) == 0
+    assert main(["train", f"run.dir={run}"]) == 2
+    assert "mine" in capsys.readouterr().err
 
 
 def test_a_metric_that_some_mini_batches_lack_is_the_mean_of_the_others(replay):
