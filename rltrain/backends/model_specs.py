@@ -23,6 +23,8 @@ Maker = Callable[..., Any]
 
 @dataclass(frozen=True)
 class ModelSpecs:
+    """All that a process needs to build a run's policy and any critic, reference model and teacher."""
+
     model: ModelConfig
     optim: OptimConfig
     compute: Compute
@@ -37,9 +39,11 @@ class ModelSpecs:
         has_reference = needs_reference(config.algorithm)
         return cls(config.model, config.optim, compute, config.seed, critic, has_reference, config.distill.teacher)
 
-    def build(self, team: ShardGroup) -> dict[str, Any]:
+    def build(self, shard_group: ShardGroup) -> dict[str, Any]:
         """By role: a `Backend` as the policy and the critic, and a `Scorer` as the reference and the teacher."""
-        return self._build(partial(FsdpBackend, team=team), partial(FsdpScorer.frozen, team=team))
+        return self._build(
+            partial(FsdpBackend, shard_group=shard_group), partial(FsdpScorer.frozen, shard_group=shard_group)
+        )
 
     def build_on_megatron(self, trainer: TrainerConfig, timeout_s: float) -> dict[str, Any]:
         """The same, on all workers of the default process group."""
@@ -48,9 +52,9 @@ class ModelSpecs:
         from rltrain.backends.megatron.backend import MegatronBackend
         from rltrain.backends.megatron.parallel_dims import ParallelDims
 
-        grid = ParallelDims(trainer, timeout_s)
-        frozen = partial(scorer.MegatronScorer.frozen, grid=grid)
-        return self._build(partial(MegatronBackend, grid=grid), frozen)
+        dims = ParallelDims(trainer, timeout_s)
+        frozen = partial(scorer.MegatronScorer.frozen, dims=dims)
+        return self._build(partial(MegatronBackend, dims=dims), frozen)
 
     def _build(self, trained: Maker, frozen: Maker) -> dict[str, Any]:
         model, compute = self.model, self.compute

@@ -23,6 +23,8 @@ _FROZEN = "frozen.crc32"
 
 @dataclass(frozen=True)
 class Piece:
+    """Consecutive rows of a tensor, from row `start` on."""
+
     tensor: Tensor
     start: int = 0
 
@@ -40,6 +42,8 @@ def write_pieces(folder: Path, stem: str, shard: int, pieces: dict[str, Piece]) 
 
 
 class PieceReader:
+    """Reads any rows of the tensors in all shards of one stem."""
+
     def __init__(self, folder: Path, stem: str) -> None:
         self._stored: dict[str, list[tuple[int, int, Any]]] = defaultdict(list)
         self.shapes: dict[str, tuple[int, ...]] = {}

@@ -18,6 +18,8 @@ _SCORING = Sampling(max_new_tokens=1, score_prompt=True)
 
 @dataclass(frozen=True)
 class ServedTeacher:
+    """A `Scorer` that asks an engine for the log-probs of each segment as a prompt."""
+
     engine: Engine
 
     def score(self, trajectories: Sequence[Trajectory]) -> Tensor:

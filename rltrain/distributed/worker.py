@@ -1,4 +1,4 @@
-"""A training worker: its share of each of the run's models. `workers.py` is the driver's end."""
+"""A training worker: its part of each of the run's models. `workers.py` is the driver's end."""
 
 import logging
 import os
@@ -27,6 +27,8 @@ from rltrain.user_code import deadlines
 
 
 class Worker(RpcServer):
+    """The server in a training worker's process. It holds that worker's part of each model."""
+
     def __init__(self) -> None:
         self._models: dict[str, Any] = {}
         self._snapshots: dict[int, Callable[[Path], None]] = {}
@@ -50,8 +52,8 @@ class Worker(RpcServer):
         self._stopping = True
 
     def listen(self, host: str) -> Address:
-        self._meeting = Rendezvous(host)
-        return self._meeting.address
+        self._rendezvous = Rendezvous(host)
+        return self._rendezvous.address
 
     def join(self, rank: int, size: int, address: Address, on_gpu: bool, timeout_s: float) -> None:
         self._address, self._timeout_s, timeout = address, timeout_s, timedelta(seconds=timeout_s)
@@ -62,19 +64,19 @@ class Worker(RpcServer):
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
-    def build(self, roster: ModelSpecs, config: TrainerConfig) -> tuple[dict[str, InputSpec], list[tuple[int, str]]]:
+    def build(self, specs: ModelSpecs, config: TrainerConfig) -> tuple[dict[str, InputSpec], list[tuple[int, str]]]:
         """Returns what each model takes in here, by role, and what building them logged."""
-        if roster.compute.on_policy:
+        if specs.compute.on_policy:
             self._settings.enter_context(deterministic_kernels())
         logger, kept = logging.getLogger("rltrain"), BufferingHandler(capacity=10_000)
         logger.setLevel(logging.INFO)
         logger.handlers, logger.propagate = [kept], False
         if config.backend == "megatron":
-            self._models = roster.build_on_megatron(config, self._timeout_s)
+            self._models = specs.build_on_megatron(config, self._timeout_s)
         elif dist.get_world_size() > 1 or config.fsdp.cpu_offload:
-            self._models = roster.build(FsdpShardGroup(config.fsdp, roster.compute, config.parallel.cp))
+            self._models = specs.build(FsdpShardGroup(config.fsdp, specs.compute, config.parallel.cp))
         else:
-            self._models = roster.build(ShardGroup())
+            self._models = specs.build(ShardGroup())
         inputs = {role: model.input_spec() for role, model in self._models.items()}
         return inputs, [(record.levelno, record.getMessage()) for record in kept.buffer]
 

@@ -41,18 +41,19 @@ _FAIL_TOGETHER = ("optim_step", "load")
 class Workers:
     """The training workers, as one process group. After most failures they can only save."""
 
-    def __init__(self, links: Sequence[ActorClient], hosts: Sequence[str], on_gpus: bool, timeout_s: float) -> None:
-        self._links, self._hosts, self._timeout_s = links, hosts, timeout_s
+    def __init__(self, clients: Sequence[ActorClient], hosts: Sequence[str], on_gpus: bool, timeout_s: float) -> None:
+        self.clients, self._hosts, self._timeout_s = clients, hosts, timeout_s
         self._broken = False
         self._numbers, self._unwanted = count(), list[int]()
         """The numbers of the workers' snapshots, and those that nothing will write any more."""
-        [address] = self._wait([links[0].call("listen", hosts[0])], "starting")
-        meeting = len(links), address, on_gpus, timeout_s + 60  # The driver's deadline comes first, and says more.
-        self._wait([link.call("join", rank, *meeting) for rank, link in enumerate(links)], "starting")
+        [address] = self._wait([clients[0].call("listen", hosts[0])], "starting")
+        patience_s = timeout_s + 60  # The driver's deadline comes first, and says more.
+        group = len(clients), address, on_gpus, patience_s
+        self._wait([client.call("join", rank, *group) for rank, client in enumerate(clients)], "starting")
 
-    def build(self, roster: ModelSpecs, config: TrainerConfig) -> dict[str, "RemoteModel"]:
+    def build(self, specs: ModelSpecs, config: TrainerConfig) -> dict[str, "RemoteModel"]:
         """The models, by role."""
-        inputs, logs = zip(*self._all("loading", "build", roster, config), strict=True)
+        inputs, logs = zip(*self._all("loading", "build", specs, config), strict=True)
         for level, line in logs[0]:
             log.log(level, line)
         return {role: RemoteModel(self, role, [own[role] for own in inputs]) for role in inputs[0]}
@@ -60,7 +61,7 @@ class Workers:
     def run(self, role: str, method: str, *args: Any, **kwargs: Any) -> Any:
         """Calls that method of the model on every worker, and returns the first one's result."""
         message = cloudpickle.dumps(("run", (role, method, args, kwargs, torch.initial_seed())))
-        return self._send(f"the {role}'s {method}", [message] * len(self._links), method in _FAIL_TOGETHER)[0]
+        return self._send(f"the {role}'s {method}", [message] * len(self.clients), method in _FAIL_TOGETHER)[0]
 
     def run_shares(self, role: str, call: str, shares: list[Share]) -> list[ShareResult]:
         """`call` is `score` or `forward_backward`."""
@@ -87,19 +88,19 @@ class Workers:
 
     def _aside(self, doing: str, method: str, *args: Any) -> list[Any]:
         """In each worker's second thread, which answers even while the first is stuck."""
-        if self._broken and not self._all_answer():
+        if self._broken and not self._all_respond():
             raise RunStoppedError("A worker that holds part of it no longer answers.")
         return self._wait(self._call_aside(method, *args), doing)
 
     def _call_aside(self, method: str, *args: Any) -> list[Future[Any]]:
-        return [replace(link, entry="exchange_aside").call(method, *args) for link in self._links]
+        return [replace(client, entry="exchange_aside").call(method, *args) for client in self.clients]
 
-    def _all_answer(self) -> bool:
+    def _all_respond(self) -> bool:
         done, late = wait(self._call_aside("ping"), min(self._timeout_s, _PING_S), FIRST_EXCEPTION)
         return not late and not any(ping.exception() for ping in done)
 
     def _all(self, doing: str, method: str, *args: Any) -> list[Any]:
-        return self._send(doing, [cloudpickle.dumps((method, args))] * len(self._links))
+        return self._send(doing, [cloudpickle.dumps((method, args))] * len(self.clients))
 
     def _send(self, doing: str, messages: list[bytes], may_refuse: bool = False) -> list[Any]:
         """`messages` are by rank. With `may_refuse`, an error that every worker raises leaves them fit to go on."""
@@ -110,11 +111,11 @@ class Workers:
         calls: list[Future[Any]] = []
         try:
             stored = self._store(messages)
-            calls = [opened(link.exchange(message)) for link, message in zip(self._links, stored, strict=True)]
+            calls = [opened(client.exchange(message)) for client, message in zip(self.clients, stored, strict=True)]
             return self._wait(calls, doing)
         except BaseException:
             refusals = sum(call.done() and isinstance(call.exception(), RltrainError) for call in calls)
-            self._broken = not (may_refuse and refusals == len(self._links))
+            self._broken = not (may_refuse and refusals == len(self.clients))
             raise
 
     def _store(self, messages: list[bytes]) -> list[Any]:
@@ -149,7 +150,7 @@ class Workers:
 
     def _explain_delay(self, late: list[int], doing: str) -> str:
         """One stuck worker keeps all the others waiting in a collective, but those still answer a second call."""
-        pings = {rank: replace(self._links[rank], entry="exchange_aside").call("ping") for rank in late}
+        pings = {rank: replace(self.clients[rank], entry="exchange_aside").call("ping") for rank in late}
         wait(pings.values(), _GRACE_S)
         silent = [rank for rank, ping in pings.items() if not ping.done()]
         who = ", ".join(f"{rank} on {self._hosts[rank]}" for rank in (silent or late)[:8])

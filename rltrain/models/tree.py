@@ -57,11 +57,6 @@ def _shared_length(a: NDArray[Any], b: NDArray[Any]) -> int:
     return int(differs.argmax()) // differs[0].size if differs.any() else length
 
 
-def tree_size(keys: Sequence[Keys]) -> int:
-    """The number of nodes that `build_tree` would make."""
-    return sum(len(keys[index]) - shared for index, shared in _in_order(keys))
-
-
 def build_tree(sequences: Sequence[TokenIds], keys: Sequence[Keys] | None = None) -> PrefixTree:
     """`keys` decide what is shared. By default the tokens do."""
     order = list(_in_order(keys or sequences))

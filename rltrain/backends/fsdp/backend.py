@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from rltrain.backends.fsdp.optimizer import Optimizer, local, whole
+from rltrain.backends.fsdp.optimizer import ShardedAdamW, local, whole
 from rltrain.backends.fsdp.scorer import FsdpScorer, load_for
 from rltrain.backends.fsdp.shard_group import FsdpShardGroup, ShardGroup
 from rltrain.backends.model_part import ShareRecorder, check_finite
@@ -38,24 +38,26 @@ class FsdpBackend(FsdpScorer):
         optim: OptimConfig,
         compute: Compute,
         seed: int,
-        team: ShardGroup | None = None,
+        shard_group: ShardGroup | None = None,
     ) -> None:
-        team = team or ShardGroup()
+        shard_group = shard_group or ShardGroup()
         self._role, self._path, self._config = role, path, config
-        network = load_for(team, path, config, compute, trained=not config.lora.rank)
-        super().__init__(network, compute, team, load_value_head(path, network) if role == "critic" else None)
+        network = load_for(shard_group, path, config, compute, trained=not config.lora.rank)
+        super().__init__(network, compute, shard_group, load_value_head(path, network) if role == "critic" else None)
         _choose_trained(network, config, seed, uses_head=role == "policy")
-        self._initial = InitialAdapter(config.lora.init if team.writes and team.shard == 0 else None)
+        self._initial = InitialAdapter(config.lora.init if shard_group.writes and shard_group.shard == 0 else None)
         self._frozen = frozen_checksum(p for p in network.model.parameters() if not p.requires_grad)
         # FSDP makes its own bf16 copies as it gathers.
-        reduces = compute.dtype != torch.float32 and not config.lora.rank and not isinstance(team, FsdpShardGroup)
+        reduces = (
+            compute.dtype != torch.float32 and not config.lora.rank and not isinstance(shard_group, FsdpShardGroup)
+        )
         masters = _reduce(network.model, compute.dtype) if reduces else {}
         self._prepare(config, role)
         if config.gradient_checkpointing:
             checkpoint_layers(network)
         heads = () if self._value_head is None else self._value_head.named_parameters("value_head")
         parameters = {name: p for name, p in (*network.model.named_parameters(), *heads) if p.requires_grad}
-        self._optimizer = Optimizer(parameters, masters, optim)
+        self._optimizer = ShardedAdamW(parameters, masters, optim)
         self._trained_shards = [local(parameter) for parameter in parameters.values()]
         self._loss = 0.0
         """This worker's share of the losses whose gradient has accumulated."""
@@ -70,13 +72,13 @@ class FsdpBackend(FsdpScorer):
 
     def train_share(self, share: Share) -> ShareResult:
         """This worker's part in `forward_backward`."""
-        recorder = ShareRecorder(self._team.reports)
+        recorder = ShareRecorder(self._shard_group.reports)
         with self._working(), self._replaying(share):
             for batch in share.micro_batches:
                 loss = recorder.record(batch, *self._forward(batch))
-                self._team.before_backward(self._root, last=batch is share.micro_batches[-1])
+                self._shard_group.before_backward(self._root, last=batch is share.micro_batches[-1])
                 # FSDP averages the workers' gradients, and shares are meant to be added.
-                (loss * (share.weight * self._team.size)).backward()
+                (loss * (share.weight * self._shard_group.size)).backward()
         self._optimizer.collect_gradients()
         self._loss += share.weight * recorder.loss
         return recorder.result
@@ -84,8 +86,10 @@ class FsdpBackend(FsdpScorer):
     def optim_step(self, lr: float, grad_scale: float = 1.0) -> dict[str, float]:
         try:
             with self._working():
-                losses, squares = zip(*self._team.gather((self._loss, self._optimizer.grad_norm() ** 2)), strict=True)
-                grad_norm = abs(grad_scale) * math.sqrt(sum(squares) / self._team.copies)
+                losses, squares = zip(
+                    *self._shard_group.gather((self._loss, self._optimizer.grad_norm() ** 2)), strict=True
+                )
+                grad_norm = abs(grad_scale) * math.sqrt(sum(squares) / self._shard_group.copies)
                 check_finite(self._role, grad_scale * sum(losses), grad_norm)
                 self._optimizer.step(lr, grad_scale, grad_norm)
         finally:
@@ -109,34 +113,38 @@ class FsdpBackend(FsdpScorer):
     def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         compute, in_fp32 = self._compute, kept_in_fp32(self.network.model)
         for name, parameter in self._optimizer.parameters.items():
-            dtype = compute.dtype if isinstance(self._team, FsdpShardGroup) and name not in in_fp32 else parameter.dtype
+            dtype = (
+                compute.dtype
+                if isinstance(self._shard_group, FsdpShardGroup) and name not in in_fp32
+                else parameter.dtype
+            )
             yield name, whole(parameter.detach().to(compute.device, dtype))
 
     def save(self, folder: Path) -> None:
         self._offload.restore()  # It must not reshard: it may run in another thread, beside a pass that is stuck.
-        self._write(self._optimizer.pieces(self._team.shard), folder)
+        self._write(self._optimizer.pieces(self._shard_group.shard), folder)
 
     def snapshot(self) -> Callable[[Path], None]:
         with self._working():
-            files = self._optimizer.pieces(self._team.shard) if self._team.writes else {}
+            files = self._optimizer.pieces(self._shard_group.shard) if self._shard_group.writes else {}
         copies = {stem: {name: piece.on_host() for name, piece in pieces.items()} for stem, pieces in files.items()}
         return partial(self._write, copies)
 
     def _write(self, files: dict[str, dict[str, Piece]], folder: Path) -> None:
-        if self._team.writes:
-            write_shard(self._team.shard, self._frozen, files, folder)
+        if self._shard_group.writes:
+            write_shard(self._shard_group.shard, self._frozen, files, folder)
             self._initial.copy_into(folder)
 
     def load(self, folder: Path) -> None:
         shapes = {name: tuple(parameter.shape) for name, parameter in self._optimizer.parameters.items()}
         with self._working():
-            self._optimizer.load(*open_shards(folder, shapes, self._frozen), self._team.shard)
+            self._optimizer.load(*open_shards(folder, shapes, self._frozen), self._shard_group.shard)
         self.zero_grad()
 
     def export(self, folder: Path) -> None:
         with self._working():
             trained = self._optimizer.whole_masters(self._compute.device)
-            if self._team.writes and self._team.shard == 0:
+            if self._shard_group.writes and self._shard_group.shard == 0:
                 export_model(self._path, self._config, trained, folder, is_critic=self._value_head is not None)
             else:
                 for _ in trained:  # The first worker cannot gather without the others.

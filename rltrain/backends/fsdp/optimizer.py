@@ -21,9 +21,10 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-class Optimizer:
-    """Parameters are fp32, but for those with an entry in `masters`, which are rounded copies of that.
+class ShardedAdamW:
+    """AdamW with gradient clipping, on this worker's shards.
 
+    Parameters are fp32, but for those with an entry in `masters`, which are rounded copies of that.
     A step of RL is far below bf16's resolution, so both the updates and the sum over micro-batches need the fp32 copy.
     """
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rltrain.backends.batching import token_budget
 from rltrain.backends.fsdp.optimizer import local
-from rltrain.backends.fsdp.shard_group import FsdpShardGroup, Root, ShardGroup
+from rltrain.backends.fsdp.shard_group import FsdpShardGroup, RootModule, ShardGroup
 from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder
 from rltrain.backends.protocol import Compute
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
@@ -27,57 +27,57 @@ class FsdpScorer(ModelPart):
     """One worker's shard of a transformers model, or all of it, for forward passes."""
 
     def __init__(
-        self, network: Network, compute: Compute, team: ShardGroup, value_head: nn.Linear | None = None
+        self, network: Network, compute: Compute, shard_group: ShardGroup, value_head: nn.Linear | None = None
     ) -> None:
-        self.network, self._compute, self._team, self._value_head = network, compute, team, value_head
-        self._root, self._offload = Root(network.model, value_head), CpuOffload()
+        self.network, self._compute, self._shard_group, self._value_head = network, compute, shard_group, value_head
+        self._root, self._offload = RootModule(network.model, value_head), CpuOffload()
 
     @staticmethod
     def frozen(
-        role: str, path: str, config: ModelConfig, compute: Compute, team: ShardGroup | None = None
+        role: str, path: str, config: ModelConfig, compute: Compute, shard_group: ShardGroup | None = None
     ) -> "FsdpScorer":
         """The model as a run starts from it."""
-        team = team or ShardGroup()
-        network = load_for(team, path, config, compute, trained=False)
+        shard_group = shard_group or ShardGroup()
+        network = load_for(shard_group, path, config, compute, trained=False)
         if config.lora.init:
             add_lora(network, config.lora, seed=0)
         network.model.requires_grad_(False)
-        scorer = FsdpScorer(network, compute, team)
+        scorer = FsdpScorer(network, compute, shard_group)
         scorer._prepare(config, role)
         return scorer
 
     def _prepare(self, config: ModelConfig, role: str) -> None:
-        network, team = self.network, self._team
-        if isinstance(team, FsdpShardGroup):
-            team.divide(self._root)
+        network, shard_group = self.network, self._shard_group
+        if isinstance(shard_group, FsdpShardGroup):
+            shard_group.divide(self._root)
         with self._working(), torch.no_grad():
             self._root(partial(choose_forward, network, config, role))
             if self._compute.routing_replay and role == "policy":
                 self._root(partial(watch_routers, network))
-            # A path that fails inside a layer leaves FSDP unable to reshard that layer until a whole pass has run.
+            # A trial that fails inside a layer leaves FSDP unable to reshard that layer until a whole pass has run.
             self._forward(MicroBatch())
-        if team.sequence_group is not None and not network.packed:
+        if shard_group.sequence_group is not None and not network.packed:
             raise InputError(f"trainer.parallel.cp needs packed attention, which is off for the {role}.")
-        network.sequence_group = team.sequence_group
+        network.sequence_group = shard_group.sequence_group
         if network.vision_encoder:
-            network.vision_encoder.always_runs = isinstance(team, FsdpShardGroup)
+            network.vision_encoder.always_runs = isinstance(shard_group, FsdpShardGroup)
         self._shards = [local(parameter) for parameter in self._root.parameters()]
         if self._compute.on_policy and self._compute.dtype != torch.float32 and self._value_head is None:
             use_fp32_head(network)
 
     def input_spec(self) -> InputSpec:
-        team = self._team
+        shard_group = self._shard_group
         return InputSpec(
             packing="tree" if self.network.packed else "padded",
-            token_budget=token_budget(self._compute) * team.size // team.lanes,
-            data_rank=team.lane,
-            data_size=team.lanes,
+            token_budget=token_budget(self._compute) * shard_group.size // shard_group.data_size,
+            data_rank=shard_group.data_rank,
+            data_size=shard_group.data_size,
             replays_experts=self.network.routers is not None,
         )
 
     @torch.no_grad()
     def score_share(self, share: Share) -> ShareResult:
-        recorder = ShareRecorder(self._team.reports)
+        recorder = ShareRecorder(self._shard_group.reports)
         with self._working(), self._replaying(share):
             for batch in share.micro_batches:
                 recorder.record(batch, *self._forward(batch))
@@ -96,7 +96,7 @@ class FsdpScorer(ModelPart):
     def _working(self, needed: list[Tensor] | None = None) -> Iterator[None]:
         self._offload.restore(needed)
         yield
-        self._team.release(self._root)
+        self._shard_group.release(self._root)
 
     def _replaying(self, share: Share) -> AbstractContextManager[None]:
         has_experts = any(given.experts is not None for batch in share.micro_batches for given in batch.inputs)
@@ -117,8 +117,8 @@ class FsdpScorer(ModelPart):
         return outputs
 
 
-def load_for(team: ShardGroup, path: str, config: ModelConfig, compute: Compute, trained: bool) -> Network:
-    if isinstance(team, FsdpShardGroup):
+def load_for(shard_group: ShardGroup, path: str, config: ModelConfig, compute: Compute, trained: bool) -> Network:
+    if isinstance(shard_group, FsdpShardGroup):
         dtype = torch.float32 if compute.dtype == torch.float32 else None
         return load_network(path, config, torch.device("cpu"), dtype)
     # Weights that will be trained load in fp32, so that their masters keep every bit of the file.

@@ -1,4 +1,4 @@
-"""The workers that hold a model together: how they divide it, and how they add up their results."""
+"""The workers that hold a model together: how they divide it and its micro-batches."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,8 +17,8 @@ from rltrain.models.architecture import kept_in_fp32
 T = TypeVar("T")
 
 
-class Root(nn.Module):
-    """FSDP gathers the embedding and the head when its root is called, so all work on a model passes through here."""
+class RootModule(nn.Module):
+    """FSDP's root. The embedding and the head are gathered when it is called, so all work passes through it."""
 
     def __init__(self, model: nn.Module, value_head: nn.Linear | None) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Root(nn.Module):
 
 
 class ShardGroup:
-    """One worker, which divides nothing."""
+    """The workers that shard a model. This base is one worker alone, which divides nothing."""
 
     size = 1
     copies = 1
@@ -37,16 +37,16 @@ class ShardGroup:
     shard = 0
     writes = True
     """Whether this is the worker that saves its shard."""
-    lane, lanes = 0, 1
-    """Workers of one lane divide the same micro-batches between them."""
+    data_rank, data_size = 0, 1
+    """Workers of one data-parallel rank divide the same micro-batches between them, by context parallelism."""
     reports = True
-    """Whether this is the worker that counts its lane's results."""
+    """Whether this is the worker that reports its data-parallel rank's results."""
     sequence_group: dist.ProcessGroup | None = None
 
-    def before_backward(self, root: Root, last: bool) -> None:
+    def before_backward(self, root: RootModule, last: bool) -> None:
         pass
 
-    def release(self, root: Root) -> None:
+    def release(self, root: RootModule) -> None:
         """Leaves only the shards."""
 
     def gather(self, value: T) -> list[T]:
@@ -61,13 +61,13 @@ class FsdpShardGroup(ShardGroup):
         rank, self.size = dist.get_rank(), dist.get_world_size()
         shards = config.shard_size or self.size
         self.copies, self.shard, self.writes = self.size // shards, rank % shards, rank < shards
-        self.lane, self.lanes, self.reports = rank // cp, self.size // cp, rank % cp == 0
+        self.data_rank, self.data_size, self.reports = rank // cp, self.size // cp, rank % cp == 0
         shape = {"copy": self.copies, "shard": shards} if self.copies > 1 else {"shard": shards}
         self._mesh = init_device_mesh(kind, tuple(shape.values()), mesh_dim_names=tuple(shape))
         if cp > 1:
             self.sequence_group = dist.new_subgroups(cp)[0]
 
-    def divide(self, root: Root) -> None:
+    def divide(self, root: RootModule) -> None:
         """A layer at a time, so that no device ever holds the whole model."""
         whole = set(getattr(root.model, "_no_split_modules", None) or ())
         layers = [m for m in root.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in whole]
@@ -109,7 +109,7 @@ class FsdpShardGroup(ShardGroup):
         root.set_requires_all_reduce(last)
         root.set_reshard_after_backward(last or self._config.reshard)
 
-    def release(self, root: Root) -> None:
+    def release(self, root: RootModule) -> None:
         for module in root.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()

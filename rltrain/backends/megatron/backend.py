@@ -11,10 +11,10 @@ from torch import Tensor
 
 from rltrain.backends.megatron.configs import buffer_config
 from rltrain.backends.megatron.export import export_adapter, export_whole
-from rltrain.backends.megatron.optimizer import MOMENTS, Optimizer
+from rltrain.backends.megatron.optimizer import MOMENTS, DistributedAdamW
 from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.scorer import MegatronScorer
-from rltrain.backends.megatron.stage import Scores
+from rltrain.backends.megatron.stage import TokenScores
 from rltrain.backends.megatron.whole_tensors import whole_tensors
 from rltrain.backends.model_part import ShareRecorder, check_finite
 from rltrain.backends.protocol import Compute, NamedTensors, T
@@ -36,24 +36,24 @@ class MegatronBackend(MegatronScorer):
         optim: OptimConfig,
         compute: Compute,
         seed: int,
-        grid: ParallelDims,
+        dims: ParallelDims,
     ) -> None:
-        super().__init__(role, path, config, compute, seed, grid)
+        super().__init__(role, path, config, compute, seed, dims)
         for weight in self._weights:
             new = ".lora_" in weight.names[0] or weight.names[0].startswith("value_head.")
             if not new and (config.lora.rank or (config.freeze_embeddings and weight.rows)):
                 for tensor in weight.tensors:
                     tensor.requires_grad_(False)
-        own, self._max_norm = grid.trainer.megatron, optim.max_grad_norm
-        self._optimizer = Optimizer(self.stages, optim, own.cpu_adam, buffer_config(own))
+        own, self._max_norm = dims.trainer.megatron, optim.max_grad_norm
+        self._optimizer = DistributedAdamW(self.stages, optim, own.cpu_adam, buffer_config(own))
         self._start()
-        self._initial = InitialAdapter(config.lora.init if grid.rank == 0 else None)
+        self._initial = InitialAdapter(config.lora.init if dims.rank == 0 else None)
         self._trained = [weight for weight in self._weights if weight.trained]
         self._distinct = [weight for weight in self._trained if not weight.is_copy]
         self._trained_shapes = self._shapes(self._trained)
-        frozen = [name for name in self._base if name not in self._trained_shapes][grid.rank :: grid.size]
+        frozen = [name for name in self._base if name not in self._trained_shapes][dims.rank :: dims.size]
         sampled = (self._files.rows(name, 0, 1 if len(self._files.shapes[name]) == 3 else None) for name in frozen)
-        self._frozen = sum(grid.gather(frozen_checksum(sampled)))
+        self._frozen = sum(dims.gather(frozen_checksum(sampled)))
         self._has_mtp = "mtp_num_layers" in self._plan.settings
         self._loss = 0.0
         """This worker's share of the losses whose gradient has accumulated."""
@@ -70,11 +70,11 @@ class MegatronBackend(MegatronScorer):
 
         Multi-token prediction has layers of its own, and its loss is always the mean over all passes' tokens.
         """
-        recorder = ShareRecorder(self._grid.reports)
+        recorder = ShareRecorder(self._dims.reports)
         if self._has_mtp:
             recorder.result.add_metrics({"loss/mtp": 0.0}, tokens=0)
 
-        def loss_of(batch: MicroBatch, found: Scores) -> Tensor:
+        def loss_of(batch: MicroBatch, found: TokenScores) -> Tensor:
             loss = share.weight * recorder.record(batch, found.scores, found.entropy)
             if found.drafts is None:
                 return loss
@@ -83,7 +83,7 @@ class MegatronBackend(MegatronScorer):
             return loss + mtp_loss / self._token_counts[0]
 
         if share.micro_batches:
-            self._wake()
+            self._restore()
             self._token_counts.append(share.pass_tokens)
             with self._optimizer.accumulating():
                 self._run(self._optimizer.wrapped, share.micro_batches, loss_of)
@@ -94,10 +94,10 @@ class MegatronBackend(MegatronScorer):
         """The policy's layers and those of multi-token prediction are clipped apart, so neither shrinks the other."""
         counts = self._token_counts or [1]
         try:
-            self._wake()
+            self._restore()
             self._optimizer.fill_buffers()
             own = self._loss, self._squares(of_mtp=False), self._squares(of_mtp=True)
-            loss, squares, mtp_squares = map(sum, zip(*self._grid.gather(own), strict=True))
+            loss, squares, mtp_squares = map(sum, zip(*self._dims.gather(own), strict=True))
             scale, norm = self._clip(grad_scale, squares)
             mtp_scale, mtp_norm = self._clip(counts[0] / sum(counts), mtp_squares)
             check_finite(self._role, grad_scale * loss, norm + mtp_norm)
@@ -121,7 +121,7 @@ class MegatronBackend(MegatronScorer):
 
     def _squares(self, of_mtp: bool) -> float:
         """This worker's share of the gradient's squared norm."""
-        first = self._grid.groups.tp.rank() == 0
+        first = self._dims.groups.tp.rank() == 0
         counted = [weight for weight in self._distinct if weight.is_mtp == of_mtp and (weight.group or first)]
         return self._optimizer.squares(tensor for weight in counted for tensor in weight.tensors)
 
@@ -133,9 +133,9 @@ class MegatronBackend(MegatronScorer):
 
     def send_weights(self, send: Callable[[NamedTensors], T]) -> T:
         # An engine on the same device needs the rest of its memory.
-        self._wake([tensor for weight in self._trained for tensor in weight.tensors])
+        self._restore([tensor for weight in self._trained for tensor in weight.tensors])
         weights = [weight for weight in self._distinct if not weight.is_mtp]  # Engines do not use those.
-        return send(whole_tensors(weights, self._grid.groups.pp, self._compute.device))
+        return send(whole_tensors(weights, self._dims.groups.pp, self._compute.device))
 
     def save(self, folder: Path) -> None:
         self.snapshot()(folder)
@@ -149,13 +149,13 @@ class MegatronBackend(MegatronScorer):
         return partial(self._write, {"weights": weights, "optimizer": state})
 
     def _write(self, files: dict[str, dict[str, Piece]], folder: Path) -> None:
-        write_shard(self._grid.rank, self._frozen, files, folder)
+        write_shard(self._dims.rank, self._frozen, files, folder)
         self._initial.copy_into(folder)
 
     def _collect(self, kind: str) -> dict[str, Piece]:
         """The tensors that this worker writes, on the host. Of those that have a tensor, the least loaded takes it."""
-        self._wake()
-        groups, pieces = self._grid.groups, dict[str, Piece]()
+        self._restore()
+        groups, pieces = self._dims.groups, dict[str, Piece]()
         for routed, across, copies in [(False, groups.tp, groups.dp_cp), (True, groups.expt_tp, groups.expt_dp)]:
             loads = [0] * (across.size() * copies.size())
             for weight in (weight for weight in self._distinct if bool(weight.expert_group) == routed):
@@ -166,7 +166,7 @@ class MegatronBackend(MegatronScorer):
         return pieces
 
     def load(self, folder: Path) -> None:
-        self._wake()
+        self._restore()
         weights, state = open_shards(folder, self._trained_shapes, self._frozen)
         self.zero_grad()
         self._read(self._trained, weights)
@@ -181,10 +181,10 @@ class MegatronBackend(MegatronScorer):
 
     def export(self, folder: Path) -> None:
         if self._adapters and self._role == "policy":
-            export_adapter(self._collect("master"), self._skeleton, self._plan.path, self._grid, folder)
+            export_adapter(self._collect("master"), self._skeleton, self._plan.path, self._dims, folder)
         else:
-            export_whole(self._collect("master"), self._plan, self._files, self._skeleton, self._grid, folder)
+            export_whole(self._collect("master"), self._plan, self._files, self._skeleton, self._dims, folder)
 
     def _tensors(self) -> list[Tensor]:
-        on_host = self._grid.trainer.megatron.cpu_adam
+        on_host = self._dims.trainer.megatron.cpu_adam
         return [*super()._tensors(), *(() if on_host else self._optimizer.tensors())]

@@ -23,20 +23,20 @@ _ONE_FILE_BYTES = 2**31
 """A larger model has a file from each worker."""
 
 
-def export_adapter(own: dict[str, Piece], skeleton: Network, base: str, grid: ParallelDims, folder: Path) -> None:
+def export_adapter(own: dict[str, Piece], skeleton: Network, base: str, dims: ParallelDims, folder: Path) -> None:
     """`own` is this worker's share of the trained tensors."""
-    _take_adapters(own, skeleton, grid)
-    if grid.rank == 0:
+    _take_adapters(own, skeleton, dims)
+    if dims.rank == 0:
         save_adapter(skeleton, base, None, folder)
 
 
 def export_whole(
-    own: dict[str, Piece], plan: Plan, files: ModelFiles, skeleton: Network, grid: ParallelDims, folder: Path
+    own: dict[str, Piece], plan: Plan, files: ModelFiles, skeleton: Network, dims: ParallelDims, folder: Path
 ) -> None:
     """In fp32, with any adapter merged. What was not trained stays as it is in the model's files."""
     folder.mkdir(parents=True, exist_ok=True)
-    value_head = _from_all({name: own.pop(name).tensor for name in list(own) if name.startswith("value_head.")}, grid)
-    _take_adapters(own, skeleton, grid)
+    value_head = _from_all({name: own.pop(name).tensor for name in list(own) if name.startswith("value_head.")}, dims)
+    _take_adapters(own, skeleton, dims)
     mtp, adapted = plan.family.mtp, peft_layers(skeleton)
     for index in range(getattr(plan.hf, "num_nextn_predict_layers", 0) if mtp else 0):
         assert mtp
@@ -45,10 +45,10 @@ def export_whole(
                 own[name] = own[original].on_host()
     # A stale copy of a tied head would make transformers untie it.
     done = {
-        *(name for names in grid.gather(list(own)) for name in names),
+        *(name for names in dims.gather(list(own)) for name in names),
         *[HEAD] * plan.hf.tie_word_embeddings,
     }
-    for name in sorted(files.stored - done)[grid.rank :: grid.size]:
+    for name in sorted(files.stored - done)[dims.rank :: dims.size]:
         tensor = files.rows(name)
         change = adapted[name][1].get_delta_weight("default").detach() if name in adapted else None
         own[name] = Piece(tensor if change is None else tensor + change)
@@ -57,34 +57,34 @@ def export_whole(
         for name, piece in own.items()
         for key, tensor in apart(name, piece.tensor, piece.start).items()
     }
-    _write(stored, grid, folder)
-    if grid.rank == 0:
+    _write(stored, dims, folder)
+    if dims.rank == 0:
         _copy_config(plan.path, plan.hf.tie_word_embeddings, folder)
         if value_head:
             save_value_head(value_head, folder)
 
 
-def _from_all(tensors: dict[str, Tensor], grid: ParallelDims) -> dict[str, Tensor]:
-    return {name: tensor for share in grid.gather(tensors) for name, tensor in share.items()}
+def _from_all(tensors: dict[str, Tensor], dims: ParallelDims) -> dict[str, Tensor]:
+    return {name: tensor for share in dims.gather(tensors) for name, tensor in share.items()}
 
 
-def _take_adapters(own: dict[str, Piece], skeleton: Network, grid: ParallelDims) -> None:
-    for name, tensor in _from_all({name: own.pop(name).tensor for name in list(own) if ".lora_" in name}, grid).items():
+def _take_adapters(own: dict[str, Piece], skeleton: Network, dims: ParallelDims) -> None:
+    for name, tensor in _from_all({name: own.pop(name).tensor for name in list(own) if ".lora_" in name}, dims).items():
         skeleton.model.get_parameter(name).data = tensor
 
 
-def _write(own: dict[str, Tensor], grid: ParallelDims, folder: Path) -> None:
-    sizes = grid.gather({key: tensor.nbytes for key, tensor in own.items()})
+def _write(own: dict[str, Tensor], dims: ParallelDims, folder: Path) -> None:
+    sizes = dims.gather({key: tensor.nbytes for key, tensor in own.items()})
     total, metadata = sum(sum(share.values()) for share in sizes), {"format": "pt"}
     if total <= _ONE_FILE_BYTES:
-        shares: Any = [None] * grid.size if grid.rank == 0 else None
+        shares: Any = [None] * dims.size if dims.rank == 0 else None
         dist.gather_object({key: tensor.clone() for key, tensor in own.items()}, shares)
         if shares:
             save_file({key: t for share in shares for key, t in share.items()}, folder / SAFE_WEIGHTS_NAME, metadata)
         return
-    names = [f"model-{rank + 1:05}-of-{grid.size:05}.safetensors" for rank in range(grid.size)]
-    save_file(own, folder / names[grid.rank], metadata)
-    if grid.rank == 0:
+    names = [f"model-{rank + 1:05}-of-{dims.size:05}.safetensors" for rank in range(dims.size)]
+    save_file(own, folder / names[dims.rank], metadata)
+    if dims.rank == 0:
         where = {key: name for name, share in zip(names, sizes, strict=True) for key in share}
         index = {"metadata": {"total_size": total}, "weight_map": where}
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))

@@ -38,6 +38,8 @@ class Mtp:
 
 @dataclass(frozen=True)
 class Family:
+    """A kind of Hugging Face model: the names of its tensors, and the settings that it needs of Megatron."""
+
     layer: Names
     settings: Callable[[Any], dict[str, Any]] = lambda hf: {}
     """Given transformers' config, the fields of Megatron's in which the family differs from Llama."""

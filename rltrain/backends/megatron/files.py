@@ -12,6 +12,8 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class ModelFiles:
+    """The tensors in a model's folder, and any that are added in memory, such as a new adapter's."""
+
     def __init__(self, path: str) -> None:
         self._files = open_weights(path)
         if not self._files:

@@ -18,6 +18,8 @@ FP8_RECIPES = {"mxfp8": ((10, 0), (11, 0)), "blockwise": ((9, 0), (99, 0)), "ten
 
 @dataclass(frozen=True)
 class Kernels:
+    """The implementations of layers and of attention that a worker has chosen."""
+
     engine: bool
     """Whether the layers are TransformerEngine's."""
     attention: Literal["flash", "fused", "local"]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
-from rltrain.backends.megatron.packing import Layout
+from rltrain.backends.megatron.packing import RowLayout
 from rltrain.models.attention import varied_shapes
 
 
@@ -26,6 +26,8 @@ def _replicated(config: Any, *shape: int) -> nn.Parameter:
 
 
 class Norm(nn.Module):
+    """RMSNorm that also works under sequence parallelism."""
+
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.weight, self._eps = _replicated(config, hidden_size), eps
@@ -35,6 +37,8 @@ class Norm(nn.Module):
 
 
 class ReplicatedLinear(nn.Module):
+    """A linear layer that every tensor-parallel worker holds whole."""
+
     def __init__(self, config: Any, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = _replicated(config, outputs, inputs)
@@ -44,7 +48,7 @@ class ReplicatedLinear(nn.Module):
 
 
 class Rotary(nn.Module):
-    """Rotates by the layout's positions. Megatron's counts from each sequence's start, which a prefix tree does not."""
+    """The rotary embedding at the row's own positions. Megatron's counts along a sequence, which a tree does not."""
 
     def __init__(self, frequencies: Tensor, interleaved: bool) -> None:
         super().__init__()
@@ -65,7 +69,9 @@ class PackedAttention(nn.Module):
         super().__init__()
         self._scale, self._group = softmax_scale, pg_collection.cp
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: Layout, **unused: Any) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: RowLayout, **unused: Any
+    ) -> Tensor:
         """Each is [tokens, heads, features]."""
         layout, tokens = packed_seq_params, len(q)
         if (order := layout.gathered_order) is not None:
@@ -95,6 +101,8 @@ class PackedAttention(nn.Module):
 
 
 class LatentAttention(MLASelfAttention):  # type: ignore[misc]
+    """Multi-head latent attention (MLA), with replicated down projections."""
+
     def __init__(self, config: Any, submodules: Any, **others: Any) -> None:
         super().__init__(config, submodules, **others)
         # If tensor parallelism divides the key's projection, its rotary part's gradient is not added up over workers.
@@ -116,7 +124,7 @@ class LatentAttention(MLASelfAttention):  # type: ignore[misc]
 
 
 class SandwichLayer(TransformerLayer):  # type: ignore[misc]
-    """Also norms what attention and the MLP return."""
+    """A decoder layer that also norms what attention and the MLP return."""
 
     def __init__(self, config: Any, submodules: Any, **others: Any) -> None:
         super().__init__(config, submodules, **others)
@@ -127,7 +135,7 @@ class SandwichLayer(TransformerLayer):  # type: ignore[misc]
 
 
 class Router(TopKRouter):  # type: ignore[misc]
-    """Takes the experts to replay from the micro-batch itself.
+    """A router that takes the experts to replay from the micro-batch itself.
 
     Megatron's own replay keeps a queue per layer, which has to be driven in step with the schedule and recomputation.
     """
@@ -136,7 +144,7 @@ class Router(TopKRouter):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self.frozen_expert_bias = True  # As in transformers. Moving it would change the policy without a gradient.
 
-    def routing(self, logits: Tensor, packed_seq_params: Layout, **others: Any) -> Any:
+    def routing(self, logits: Tensor, packed_seq_params: RowLayout, **others: Any) -> Any:
         recorded = None if self.is_mtp_layer else packed_seq_params.experts.get(self.layer_number)
         self.router_replay: _Choice | None = _Choice(None if recorded is None else recorded.long())
         try:

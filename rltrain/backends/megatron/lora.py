@@ -37,6 +37,8 @@ class _Pair:
 
 
 class Adapters:
+    """A model's LoRA adapters, which can be switched off together."""
+
     def __init__(self, network: Network) -> None:
         self._enabled, self._layers = True, peft_layers(network)
         if outside := [name for name in self._layers if not name.startswith("model.layers.")]:

@@ -30,7 +30,9 @@ class _Slice:
     master: Tensor
 
 
-class Optimizer:
+class DistributedAdamW:
+    """AdamW on this worker's slices of the fp32 master weights, and the gradient that has accumulated for them."""
+
     def __init__(self, stages: Sequence[Any], config: OptimConfig, on_host: bool, buffers: Any) -> None:
         self.wrapped = [DistributedDataParallel(stage.config, buffers, stage) for stage in stages]
         stages[0].config.no_sync_func = self._holding_gradients

@@ -18,8 +18,8 @@ from rltrain.types import Experts, Segment
 
 
 @dataclass
-class Layout(PackedSeqParams):  # type: ignore[misc]
-    """Megatron hands this to every attention layer and router, and again when it recomputes one."""
+class RowLayout(PackedSeqParams):  # type: ignore[misc]
+    """How a packed row is laid out. Megatron hands it to each attention layer and router, also to recompute one."""
 
     lengths: list[int] = field(default_factory=list)
     """Of the whole sequences, with their padding. To Megatron, a prefix tree is one sequence."""
@@ -33,10 +33,12 @@ class Layout(PackedSeqParams):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedRow:
+    """A micro-batch as one row of tokens, or this worker's part of that row."""
+
     tokens: Tensor
     """This worker's."""
-    layout: Layout
+    layout: RowLayout
     segments: Sequence[Segment]
     places: list[Ints]
     """For each segment, where its context is among `tokens`. -1 where another worker has it."""
@@ -57,9 +59,9 @@ class Row:
 
 
 class Packer:
-    """Makes a prefix tree where attention takes a mask and no layer looks ahead. Otherwise lays segments end to end.
+    """Packs rows: as a prefix tree where attention takes a mask and no layer looks ahead, and otherwise end to end.
 
-    With context parallelism of n, each of those is cut in 2n, and worker i has the ith piece from each end. That evens
+    With context parallelism of n, each sequence is cut in 2n, and worker i has the ith piece from each end. That evens
     out causal attention. Padding follows a sequence's last token, where nothing attends to it.
     """
 
@@ -75,7 +77,7 @@ class Packer:
         # FP8 kernels take a multiple of 32 rows at most, and sequence parallelism divides them once more.
         self._multiple = self._pieces * groups.tp.size() * (32 if config.fp8 else 1)
 
-    def pack(self, batch: MicroBatch) -> Row:
+    def pack(self, batch: MicroBatch) -> PackedRow:
         segments, groups = batch.segments(), self._groups
         contexts, records = [segment.context for segment in segments], _expert_records(segments)
         keys = _prefix_keys(batch.prefixes, [len(context) for context in contexts])
@@ -95,7 +97,7 @@ class Packer:
             return row[own]
 
         bounds, longest = self._tensor(starts).int(), max(lengths)
-        layout = Layout(
+        layout = RowLayout(
             "thd", bounds, bounds, bounds, bounds, longest, longest, pad_between_seqs=False, lengths=lengths
         )
         layout.positions = self._tensor(np.resize(tree.positions, longest) if tree else np.arange(longest))
@@ -109,7 +111,7 @@ class Packer:
         local = np.full(starts[-1], -1)
         local[own] = np.arange(len(own))
         tokens = self._tensor(lay_out(contexts, np.zeros((), np.int64)))[None]
-        return Row(tokens, layout, segments, [local[place] for place in places])
+        return PackedRow(tokens, layout, segments, [local[place] for place in places])
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.from_numpy(values).to(self._device)

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class ParallelDims:
+    """Megatron's process groups for tensor, pipeline, context, expert and data parallelism."""
+
     def __init__(self, trainer: TrainerConfig, timeout_s: float) -> None:
         self.trainer, parallel, own = trainer, trainer.parallel, trainer.megatron
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

@@ -21,6 +21,8 @@ from rltrain.models.loading import skeleton
 
 @dataclass(frozen=True)
 class Plan:
+    """A Hugging Face model's config, translated into Megatron's for one parallel layout."""
+
     path: str
     hf: Any
     """transformers' config."""

@@ -19,7 +19,7 @@ from rltrain.backends.megatron.lora import Adapters
 from rltrain.backends.megatron.packing import Packer
 from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.plan import Plan
-from rltrain.backends.megatron.stage import Scores, Stage
+from rltrain.backends.megatron.stage import Stage, TokenScores
 from rltrain.backends.megatron.weights import Reader, Weight, find_weights
 from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder
 from rltrain.backends.protocol import Compute
@@ -39,11 +39,11 @@ class MegatronScorer(ModelPart):
     """One worker's pipeline stages of a Megatron model, for forward passes."""
 
     def __init__(
-        self, role: str, path: str, config: ModelConfig, compute: Compute, seed: int, grid: ParallelDims
+        self, role: str, path: str, config: ModelConfig, compute: Compute, seed: int, dims: ParallelDims
     ) -> None:
         """The tensors have no values yet."""
-        self._role, self._compute, self._grid, self._offload = role, compute, grid, CpuOffload()
-        self._plan, own = Plan.of(path, grid.trainer, role), grid.trainer.megatron
+        self._role, self._compute, self._dims, self._offload = role, compute, dims, CpuOffload()
+        self._plan, own = Plan.of(path, dims.trainer, role), dims.trainer.megatron
         self._files, hf = ModelFiles(path), self._plan.hf
         hf.tie_word_embeddings = hf.tie_word_embeddings and self._files.tie()
         self._skeleton = skeleton(hf)
@@ -53,8 +53,8 @@ class MegatronScorer(ModelPart):
             own = own.model_copy(update={"args": without_recomputation(own.args)})
         recompute = config.gradient_checkpointing and role != "teacher"
         settings = model_config(self._plan, kernels, own, compute.dtype, recompute)
-        grid.take_device(self.rest)
-        build = partial(Stage, self._plan, settings, compute, grid.groups, is_critic=role == "critic")
+        dims.take_device(self.rest)
+        build = partial(Stage, self._plan, settings, compute, dims.groups, is_critic=role == "critic")
         self.stages = [build(index) for index in range(own.virtual_stages)]
         self._adapters, in_fp32 = None, kept_in_fp32(self._skeleton.model)
         if config.lora.rank:
@@ -62,20 +62,20 @@ class MegatronScorer(ModelPart):
             self._adapters = Adapters(self._skeleton)
         self._weights: list[Weight] = []
         for stage in self.stages:
-            found = find_weights(stage, self._plan, grid.groups)
+            found = find_weights(stage, self._plan, dims.groups)
             for weight in found:
                 if weight.names[0] in in_fp32 and hasattr(weight.modules[0], "gating"):
                     _route_in_fp32(weight.modules[0])
             self._weights += [*found, *(self._adapters.attach(stage, found, compute.device) if self._adapters else ())]
-        self._packer = Packer(self.stages, grid.groups, compute.device)
+        self._packer = Packer(self.stages, dims.groups, compute.device)
         log.info(f"The {role} runs on Megatron with {kernels}.")
         if self.stages[0].config.moe_token_dispatcher_type == "flex":
             log.info(f"The {role} sends tokens to its experts with DeepEP.")
 
     @staticmethod
-    def frozen(role: str, path: str, config: ModelConfig, compute: Compute, grid: ParallelDims) -> "MegatronScorer":
+    def frozen(role: str, path: str, config: ModelConfig, compute: Compute, dims: ParallelDims) -> "MegatronScorer":
         """The model as a run starts from it."""
-        scorer = MegatronScorer(role, path, config, compute, 0, grid)
+        scorer = MegatronScorer(role, path, config, compute, 0, dims)
         for stage in scorer.stages:
             stage.requires_grad_(False)
         scorer._start()
@@ -99,7 +99,7 @@ class MegatronScorer(ModelPart):
     def _shapes(self, weights: Sequence[Weight]) -> dict[str, tuple[int, ...]]:
         """Over all stages."""
         own = {name: shape for weight in weights for name, shape in weight.shapes.items()}
-        return {name: shape for shapes in self._grid.gather(own) for name, shape in shapes.items()}
+        return {name: shape for shapes in self._dims.gather(own) for name, shape in shapes.items()}
 
     def _read(self, weights: Sequence[Weight], reader: Reader) -> None:
         for weight in weights:
@@ -110,7 +110,7 @@ class MegatronScorer(ModelPart):
         tensor.detach().copy_(value)
 
     def input_spec(self) -> InputSpec:
-        groups = self._grid.groups
+        groups = self._dims.groups
         return InputSpec(
             packing=self._packer.packing,
             token_budget=token_budget(self._compute) * groups.cp.size(),
@@ -124,8 +124,8 @@ class MegatronScorer(ModelPart):
 
     @torch.no_grad()
     def score_share(self, share: Share) -> ShareResult:
-        self._wake()
-        recorder = ShareRecorder(self._grid.reports)
+        self._restore()
+        recorder = ShareRecorder(self._dims.reports)
         self._run(self.stages, share.micro_batches, lambda batch, found: recorder.record(batch, found.scores, None))
         return recorder.result
 
@@ -135,7 +135,7 @@ class MegatronScorer(ModelPart):
 
     def rest(self) -> None:
         device = self._compute.device
-        if device.type == "cuda" or self._grid.trainer.megatron.offload:
+        if device.type == "cuda" or self._dims.trainer.megatron.offload:
             for module in (module for stage in self.stages for module in stage.modules()):
                 getattr(module, "_fp8_workspaces", {}).clear()  # TransformerEngine makes its FP8 weights again.
             self._offload.offload(tensor for tensor in self._tensors() if tensor.device.type == device.type)
@@ -143,12 +143,12 @@ class MegatronScorer(ModelPart):
     def _tensors(self) -> list[Tensor]:
         return [tensor for weight in self._weights for tensor in weight.tensors]
 
-    def _wake(self, needed: list[Tensor] | None = None) -> None:
-        self._grid.take_device(self.rest)
+    def _restore(self, needed: list[Tensor] | None = None) -> None:
+        self._dims.take_device(self.rest)
         self._offload.restore(needed)
 
     def _run(
-        self, models: list[Any], batches: list[MicroBatch], loss_of: Callable[[MicroBatch, Scores], Tensor]
+        self, models: list[Any], batches: list[MicroBatch], loss_of: Callable[[MicroBatch, TokenScores], Tensor]
     ) -> None:
         """With the backward pass, unless gradients are off. `models` are the stages, or their wrappers."""
         if not batches:

@@ -14,7 +14,7 @@ from megatron.core.tensor_parallel import (
 from torch import Tensor, nn
 
 from rltrain.backends.megatron.layers import Rotary
-from rltrain.backends.megatron.packing import Row
+from rltrain.backends.megatron.packing import PackedRow
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.megatron.specs import stage_specs
 from rltrain.backends.protocol import Compute
@@ -22,8 +22,8 @@ from rltrain.models.head import OutputHead, chunked_logprobs
 
 
 @dataclass(frozen=True)
-class Scores:
-    """Flat, with an entry per sampled token. Every worker has them all, and a gradient for those that it computed."""
+class TokenScores:
+    """The last stage's outputs, one per sampled token. Each worker has all, and a gradient for those it computed."""
 
     scores: Tensor
     entropy: Tensor | None = None
@@ -32,6 +32,8 @@ class Scores:
 
 
 class Stage(GPTModel):  # type: ignore[misc]
+    """One pipeline stage: some decoder layers, with the embedding if it is the first and a head if the last."""
+
     output_layer: Any
 
     def __init__(self, plan: Plan, config: Any, compute: Compute, groups: Any, index: int, is_critic: bool) -> None:
@@ -76,16 +78,16 @@ class Stage(GPTModel):  # type: ignore[misc]
     def _postprocess(self, hidden_states: Tensor, **unused: Any) -> Tensor:
         return hidden_states
 
-    def run(self, row: Row) -> Tensor:
+    def run(self, row: PackedRow) -> Tensor:
         """The hidden states, for the next stage or for `score`."""
         hidden: Tensor = self(row.tokens, None, None, packed_seq_params=row.layout)
         return hidden
 
-    def score(self, hidden: Tensor, row: Row, with_entropy: bool) -> Scores:
+    def score(self, hidden: Tensor, row: PackedRow, with_entropy: bool) -> TokenScores:
         if self.value_head is not None:
             rows, _, held = row.predicting(1)
             values = self.value_head(self._whole(hidden, partial_gradient=False).index_select(0, rows).float())
-            return Scores(self._join(values[:, 0], held))
+            return TokenScores(self._join(values[:, 0], held))
         weight = (
             self.shared_embedding_or_output_weight()
             if self.share_embeddings_and_output_weights
@@ -93,7 +95,7 @@ class Stage(GPTModel):  # type: ignore[misc]
         )
         scores, entropy = self._logprobs(weight, hidden, row, 1, with_entropy)
         if not (self.mtp_process and torch.is_grad_enabled()):
-            return Scores(scores, entropy)
+            return TokenScores(scores, entropy)
         # The block detaches the hidden states and the embeddings that it reads.
         rotary = None if self.config.multi_latent_attention else self.rotary_pos_emb(row.layout.positions)
         states = self.mtp(
@@ -106,10 +108,10 @@ class Stage(GPTModel):  # type: ignore[misc]
             embedding=self.embedding,
         ).split(len(hidden))[1:]
         drafts = [self._logprobs(weight.detach(), state, row, ahead, False)[0] for ahead, state in enumerate(states, 2)]
-        return Scores(scores, entropy, torch.stack(drafts).mean(0))
+        return TokenScores(scores, entropy, torch.stack(drafts).mean(0))
 
     def _logprobs(
-        self, weight: Tensor, hidden: Tensor, row: Row, ahead: int, with_entropy: bool
+        self, weight: Tensor, hidden: Tensor, row: PackedRow, ahead: int, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
         compute, group, (rows, targets, held) = self._compute, self.tp_group, row.predicting(ahead)
         first = group.rank() * len(weight)

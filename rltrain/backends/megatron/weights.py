@@ -38,6 +38,8 @@ _EXPERT = re.compile(r"(?<=\.experts\.)local_experts\.\d+\.|(?<=\.weight)\d+$")
 
 
 class Reader(Protocol):
+    """A source of tensors by their Hugging Face names: a model's files, or a checkpoint."""
+
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 

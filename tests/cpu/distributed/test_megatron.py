@@ -116,7 +116,7 @@ def workers(base, cluster, tmp_path):
             dtype = site.dtype(config.model.dtype)
             compute = Compute(torch.device("cpu"), dtype, rollout.temperature, 60, False, rollout.routing_replay)
             models = site.build_models(ModelSpecs.of(config, compute))
-            links = models["policy"].workers._links
+            links = models["policy"].workers.clients
             return models, lambda call: warm.in_actors(links, call)
 
         build.close = stack.close

@@ -101,7 +101,7 @@ def test_gradients_accumulate_over_passes(base, tmp_path, layout):
         cluster.reserve(tmp_path)
         specs = ModelSpecs.of(config, Compute(torch.device("cpu"), torch.float32, micro_batch_tokens=40))
         policy = cluster.build_models(specs)["policy"]
-        links = policy.workers._links
+        links = policy.workers.clients
         assert_passes_add_up(policy, config.model.path, tmp_path, partial(warm.in_actors, links, offload))
 
 
@@ -175,7 +175,7 @@ def test_shards_that_are_parked_between_calls_train_the_same(replay, monkeypatch
             model._offload.offload(model._tensors())  # `rest` does this for those that are on a GPU.
 
     def park_and_run(self, *given):
-        warm.in_actors(self._links, park)
+        warm.in_actors(self.clients, park)
         return real(self, *given)
 
     real = Workers._send

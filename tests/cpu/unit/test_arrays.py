@@ -13,7 +13,7 @@ import pytest
 
 import rlgym
 from rltrain import InputError
-from rltrain.models.tree import build_tree, routed_keys, tree_size
+from rltrain.models.tree import build_tree, routed_keys
 from rltrain.rollout.filters import ScoredGroup, load_filter
 from rltrain.rollout.summary import staleness, summarize
 from rltrain.runs import rollout_files
@@ -162,4 +162,4 @@ def test_tokens_share_a_node_only_where_their_experts_are_the_same_too(seed):
     for tokens, chosen, path in zip(sequences, experts, tree.paths, strict=True):
         for end, node in enumerate(path, 1):
             assert nodes.setdefault(str([tokens[:end].tolist(), chosen[:end].tolist()]), node) == node
-    assert len(set(nodes.values())) == len(nodes) == len(tree.tokens) == tree_size(keys)
+    assert len(set(nodes.values())) == len(nodes) == len(tree.tokens)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rltrain.models.tree import build_tree, tree_size
+from rltrain.models.tree import build_tree
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -11,7 +11,7 @@ def test_a_tree_holds_each_prefix_once_and_a_token_sees_exactly_its_own_past(see
     sequences = [draw.choices(range(3), k=draw.randint(1, 7)) for _ in range(draw.randint(1, 15))]
     tree = build_tree(sequences)
     prefixes = {tuple(sequence[:length]) for sequence in sequences for length in range(1, len(sequence) + 1)}
-    assert len(tree.tokens) == tree_size(sequences) == len(prefixes)
+    assert len(tree.tokens) == len(prefixes)
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert tree.tokens[path].tolist() == sequence
         assert tree.positions[path].tolist() == list(range(len(sequence)))
