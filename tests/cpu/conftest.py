@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 import secrets
+import socket
 import sys
 from contextlib import ExitStack
 
@@ -173,6 +174,14 @@ def train(base, tmp_path):
         return rltrain.train({**base, "run.dir": tmp_path / name, **changes})
 
     return run
+
+
+@pytest.fixture
+def closed_port():
+    """The URL of a service that is down."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}/v1"
 
 
 @pytest.fixture(autouse=True)

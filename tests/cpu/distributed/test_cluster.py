@@ -11,6 +11,7 @@ from contextlib import suppress
 from unittest.mock import patch
 
 import cloudpickle
+import fork_server
 import psutil
 import pytest
 import tiny
@@ -33,7 +34,8 @@ class Command:
         self.folder, self.log, self.family, self.hosts = folder / "run", folder / "output", set(), set()
         (folder / "config.yaml").write_text(json.dumps({**settings, "run.dir": str(self.folder)}))
         with self.log.open("w") as log:
-            arguments = [sys.executable, "-m", "rltrain.main_ppo", folder / "config.yaml"]
+            # With an option, the driver itself is never forked: the tests kill it, and see what it leaves.
+            arguments = [sys.executable, "-u", "-m", "rltrain.main_ppo", folder / "config.yaml"]
             self.process = psutil.Popen(arguments, stdout=log, stderr=subprocess.STDOUT, start_new_session=True)
 
     def until(self, condition):
@@ -41,9 +43,9 @@ class Command:
         while not condition():
             assert self.process.poll() is None or condition(), self.log.read_text()
             assert time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.3)
+            time.sleep(0.5)
             with suppress(psutil.Error):
-                self.family |= set(self.process.children(recursive=True))
+                self.family |= set(self.process.children(recursive=True)) | fork_server.forked(self.folder.parent)
 
     def finish(self):
         self.until(lambda: self.process.poll() is not None)
@@ -104,6 +106,7 @@ def assert_learnt(folder):
     assert max(max(row["logprob_gap"], row["probe_gap"]) for row in steps) < 1e-4
 
 
+@pytest.mark.cold
 def test_lora_learns_with_vllm_and_two_workers_on_a_private_ray_that_keeps_to_loopback(command, task):
     # A frozen random head cannot make a token certain at temperature 1.
     run = command(**task, **{"model.lora.rank": 8, "rollout.temperature": 0.4})

@@ -11,7 +11,7 @@ import tiny_vision
 import torch
 import warm
 from parity import EXACT, assert_same_training, save_rollouts, stored
-from test_engine import make_engine
+from torch_engine import make_engine
 from transformers import AutoTokenizer
 
 import rltrain

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 import tiny_vision
 import torch
-from test_engine import generate as generate_here
-from test_engine import make_engine
-from test_vllm import LORA, Inline, Sabotage, generate, host, spec_for, start, stop, update  # noqa: F401
 from tiny_vision import FAMILIES, Oracle, picture
+from torch_engine import generate as generate_here
+from torch_engine import make_engine
+from vllm_host import LORA, Inline, Sabotage, generate, hosting, spec_for, start, stop, update
 
 from rltrain.config.schema.model import LoraConfig
 from rltrain.engines.torch_server import TorchServer
@@ -65,9 +65,15 @@ def test_each_request_sees_its_own_images_among_equal_token_ids(seeing, family, 
     assert errors(oracle, batch[2:3], completions[:1])[0] > 1e-3
 
 
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    with hosting(tmp_path_factory.mktemp("vllm"), cold=False) as run:
+        yield run
+
+
 @pytest.fixture
 def serve(request):
-    """`serve(spec)` returns a function that runs one of `test_vllm`'s on the new server."""
+    """`serve(spec)` returns a function that runs one of `vllm_host`'s on the new server."""
 
     def torch_server(spec):
         server = TorchServer(spec)
@@ -140,6 +146,6 @@ def test_a_server_sees_images_with_the_weights_that_it_was_last_sent(serve, seei
 
 
 @pytest.mark.vllm
-def test_vllm_is_refused_image_settings_of_its_own(host, seeing):  # noqa: F811
+def test_vllm_is_refused_image_settings_of_its_own(host, seeing):
     with pytest.raises(InputError, match=r"rollout\.vllm\.mm_processor_kwargs cannot be set"):
         host(start, "refused", spec_for(seeing("qwen3_vl"), arguments={"mm_processor_kwargs": {"max_pixels": 64}}))

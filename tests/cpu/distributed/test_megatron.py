@@ -16,8 +16,8 @@ import warm
 from failing_code import failing_loss
 from parity import EXACT, assert_passes_add_up, assert_same_training, assert_saved_step_two, save_rollouts, stored
 from reference_models import Mimo, assert_every_expert_was_used, make_checkpoint, make_fine_routers
+from routing_oracle import own_experts, replayed_scores, routed_trajectories
 from safetensors.torch import load_file, save_file
-from test_routing import own_experts, replayed_scores, routed_trajectories
 from user_code import Total
 
 import rltrain

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from test_backend import Weighted
-from test_engine import requests
-from test_routing import biased, own_experts
+from routing_oracle import biased, own_experts
+from torch_engine import requests
+from weighted_loss import Weighted
 
 from rltrain import InputError, RunStoppedError
 from rltrain.backends.colocated import Colocated

@@ -1,34 +1,21 @@
-"""Real vLLM on tiny models, against transformers and PEFT.
-
-The servers live in one host process, which runs the module's async functions for the tests. So vLLM is imported once,
-and never into pytest's process.
-"""
+"""Real vLLM on tiny models, against transformers and PEFT. The servers live in one `vllm_host`."""
 
 import asyncio
-import contextlib
-import gc
 import json
 import os
-import pickle
 import signal
-import socket
-import subprocess
-import sys
-from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import tiny
 import torch
+from routing_oracle import biased, own_experts
 from safetensors.torch import load_file, save_file
-from test_routing import biased, own_experts
+from vllm_host import LORA, Inline, Sabotage, generate, hosting, spec_for, start, stop, update
 
-from rltrain.config.schema.model import LoraConfig, ModelConfig
-from rltrain.engines.server import ServerSpec
-from rltrain.engines.vllm.arguments import environment
+from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.types import Request, Sampling, StopReason
 from rltrain.weight_sync.checksums import checksum
@@ -36,59 +23,13 @@ from rltrain.weight_sync.checksums import checksum
 pytestmark = pytest.mark.vllm
 
 PROMPT = [6 + i * 7 % 20 for i in range(35)]  # Longer than two blocks of the prefix cache.
-LORA = LoraConfig(rank=3, alpha=7)  # A rank that vLLM does not list, and a scale that rounds.
 
 
 def ask(tokens=8, seed=0, **sampling):
     return Request(PROMPT, Sampling(tokens, **sampling), group=0, seed=seed)
 
 
-def spec_for(path, lora=None, **changes):
-    return ServerSpec("vllm", ModelConfig(path=path, lora=lora or LoraConfig()), "cpu", "float32", 1024, **changes)
-
-
 # In the host.
-
-
-def serve(descriptor):
-    connection, servers = Connection(descriptor), {}
-
-    async def main():
-        while True:
-            function, name, arguments = await asyncio.to_thread(connection.recv)
-            try:
-                result = await asyncio.wait_for(function(servers.get(name), *arguments), 300)
-                if function is start:
-                    servers[name], result = result
-            except Exception as error:
-                result = error if isinstance(error, InputError | RunStoppedError) else RuntimeError(repr(error))
-            connection.send(result)
-
-    asyncio.run(main())
-
-
-async def start(_, spec):
-    os.environ.update(environment(spec))
-    from rltrain.engines.vllm.server import VllmServer
-
-    server = VllmServer(spec)
-    return server, await server.start()
-
-
-async def stop(server):
-    server._engine.shutdown()
-
-
-async def generate(server, *requests):
-    return await asyncio.gather(*map(server.generate, requests))
-
-
-async def update(server, buckets, version, checksums):
-    await server.pause()
-    await server.begin_update()
-    for bucket in buckets:
-        await server.receive(bucket)
-    return await server.commit(version, checksums)
 
 
 async def under_way(server, request):
@@ -140,50 +81,6 @@ async def kill_core(server):
     results = await asyncio.gather(task, call, return_exceptions=True)
     results += await asyncio.gather(server.check(), server.generate(ask()), return_exceptions=True)
     return [type(result).__name__ for result in results]
-
-
-# In vLLM's workers.
-
-
-@dataclass
-class Inline:
-    """Like a real bucket's, its tensors are spoilt when the next one is opened."""
-
-    tensors: list
-    opened = ()
-
-    def open(self, rank, device):
-        for _, tensor in Inline.opened:
-            tensor.fill_(torch.nan)
-        Inline.opened = self.tensors
-        return self.tensors
-
-
-@dataclass
-class Sabotage:
-    """Changes one value in one rank's memory: in a parameter now, or in an adapter's slot once that is filled."""
-
-    rank: int
-    target: str
-
-    def open(self, rank, device):
-        from vllm.v1.worker.worker_base import WorkerBase
-
-        gc.unfreeze()
-        if rank == self.rank:
-            model = next(o for o in gc.get_objects() if issubclass(type(o), WorkerBase)).get_model()
-            if self.target in dict(model.named_parameters()):
-                model.get_parameter(self.target).data.view(-1)[-1] += 1
-            else:
-                layer = model.get_submodule(self.target)
-
-                def set_lora(*arguments):
-                    del layer.set_lora
-                    layer.set_lora(*arguments)
-                    layer.lora_b_stacked[-1].view(-1)[0] += 1
-
-                layer.set_lora = set_lora
-        return []
 
 
 # In pytest.
@@ -239,39 +136,9 @@ class Served:
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vllm")
-    ours, theirs = socket.socketpair()
-    with theirs, (folder / "output").open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-c", f"import test_vllm; test_vllm.serve({theirs.fileno()})"],
-            cwd=Path(__file__).parent,
-            env={**os.environ, "VLLM_CACHE_ROOT": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)},
-            pass_fds=[theirs.fileno()],
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    connection = Connection(ours.detach())
-
-    def run(function, name, *arguments):
-        connection.send_bytes(pickle.dumps((function, name, arguments)))  # `send` would share the tensors.
-        assert connection.poll(600), (folder / "output").read_text()
-        result = connection.recv()
-        if isinstance(result, Exception):
-            print((folder / "output").read_text())
-            raise result
-        return result
-
-    run.output = folder / "output"
-    yield run
-    # Python's resource tracker ignores SIGTERM, and frees vLLM's shared memory once the others have gone.
-    children = psutil.Process(process.pid).children(recursive=True)
-    os.killpg(process.pid, signal.SIGTERM)
-    psutil.wait_procs(children, timeout=5)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-    connection.close()
+    """It imports vLLM itself, so that whatever the import prints is seen."""
+    with hosting(tmp_path_factory.mktemp("vllm"), cold=True) as run:
+        yield run
 
 
 @pytest.fixture(scope="module")

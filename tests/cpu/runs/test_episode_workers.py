@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import tiny
 from episode_code import is_alive
-from test_failures import closed_port  # noqa: F401
 
 from rltrain import InputError
 from rltrain.engines.torch import TorchEngine
@@ -202,7 +201,7 @@ def test_only_a_response_that_the_agent_received_is_trained_and_scored(play, slo
     assert sorted(trained) == sorted(notes("received"))
 
 
-def test_a_request_for_another_model_is_refused_and_none_goes_to_a_proxy(play, closed_port, monkeypatch, capsys):  # noqa: F811
+def test_a_request_for_another_model_is_refused_and_none_goes_to_a_proxy(play, closed_port, monkeypatch, capsys):
     monkeypatch.setenv("http_proxy", closed_port)
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)

@@ -1,7 +1,6 @@
 """What a failure costs: a response answers for the errors that it causes, and for no outage."""
 
 import json
-import socket
 import textwrap
 from statistics import fmean
 
@@ -85,13 +84,6 @@ FAULTS = """
         ways += [lambda: misspelt, lambda: eval("unknown"), sys.exit, lambda: float("nan")]
         return ways[n]() if n < len(ways) else 1
 """
-
-
-@pytest.fixture
-def closed_port():
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{held.getsockname()[1]}/v1"
 
 
 def test_an_outage_is_left_out_and_counted_whatever_an_error_earns(run, closed_port):

@@ -2,27 +2,22 @@
 
 import json
 import re
-import textwrap
 from collections import Counter
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tiny
-import yaml
+from scripted_rollouts import ROOT, Scripted, make_prompts, quoted_code, run_example
 
-import rltrain
-from rlgym import Task, names
+from rlgym import names
 from rltrain import InputError, RunStoppedError
-from rltrain.config.load import load_config
 from rltrain.config.schema.reward import RewardConfig
-from rltrain.data.order import Order, derive_seed
-from rltrain.data.prompts import TokenizedPrompt
+from rltrain.data.order import Order
 from rltrain.rollout.filters import load_filter, varied
 from rltrain.rollout.sources import AheadSource, LiveSource
 from rltrain.rollout.summary import summarize
@@ -30,31 +25,6 @@ from rltrain.runs import rollout_files
 from rltrain.runs.display import Display
 from rltrain.runs.health import Health
 from rltrain.types import Failure, Sampling, Segment, StopReason, Trajectory
-
-ROOT = Path(__file__).parents[3]
-
-
-class Scripted:
-    """A runner whose rewards are `score(row, sample)`. A `Failure` leaves the answer unscored."""
-
-    def __init__(self, score):
-        self.score, self.rounds = score, []
-
-    def run(self, prompts, samples, sampling, seed, tick, step):
-        self.rounds.append([prompt.row for prompt in prompts])
-        return [self.episode(p.row, g, s, seed) for g, p in enumerate(prompts) for s in range(samples)]
-
-    def episode(self, row, group, sample, seed):
-        score = self.score(row, sample)
-        reward, failure = (None, score) if isinstance(score, Failure) else (score, None)
-        segment = Segment.from_turn([0], [derive_seed(seed, group, sample) % 1000], [-1.0], [0])
-        parts, response = {"sample": sample}, f"{row}.{sample}"
-        return Trajectory([segment], reward, StopReason.STOP, group, row, failure, parts, response)
-
-
-def make_prompts(count):
-    tasks = [Task([{"role": "user", "content": f"q{row}"}], str(row), {"level": row}) for row in range(count)]
-    return [TokenizedPrompt(row, task, np.zeros(1, np.int32), task.messages) for row, task in enumerate(tasks)]
 
 
 def source(score, rows=200, batch=8, keep=varied, bound=10.0, noise=0.0):
@@ -223,21 +193,6 @@ def test_a_filter_that_raises_costs_no_trained_step(train):
     keep = user_file("def keep(row):\n    return 1 / (row['level'] - 4) < 9")
     with pytest.raises(RunStoppedError, match=r"row 4: ZeroDivisionError.*last checkpoint is .*step_1"):
         train(**{"rollout.filter": keep, "data.shuffle": False})
-
-
-def run_example(path, base, folder, *changes):
-    changes = [f"model.path={base['model.path']}", "reward.workers=1", f"run.dir={folder}", *changes]
-    return rltrain.train(load_config(path, changes))
-
-
-def quoted_code(guide):
-    """Each Python or YAML block of a guide, once its front matter is seen to name it."""
-    text = (ROOT / "docs/guides" / guide / "SKILL.md").read_text(encoding="utf-8")
-    front = yaml.safe_load(text.split("---")[1])
-    assert front["name"] == guide and front["description"]
-    blocks = re.findall(r"^( *)```(?:python|yaml)\n(.*?)^ *```", text, re.M | re.S)
-    assert blocks
-    return [textwrap.dedent(f"{indent}#\n{block}").removeprefix("#\n") for indent, block in blocks]
 
 
 def test_the_guides_example_trains_on_hard_groups(base, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import peft
 import pytest
 import tiny
 import torch
-from test_backend import Weighted
+from weighted_loss import Weighted
 
 from rltrain import InputError, RunInterruptedError, RunStoppedError
 from rltrain.engines.torch import TorchEngine

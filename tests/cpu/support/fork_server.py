@@ -72,10 +72,15 @@ def python(code, preloaded="torch"):
     return [sys.executable, "-c", f"{code}\n# preloaded: {preloaded}"]
 
 
-def forked():
-    """The processes that were forked for commands, and all that they have started."""
-    servers = [psutil.Process(int(path.read_text())) for path in Path(os.environ[VARIABLE]).glob("*.pid")]
-    return {process for server in servers for process in server.children(recursive=True)} - set(servers)
+def forked(folder):
+    """The processes that were forked for commands in that working folder, and those that they have started there."""
+    if VARIABLE not in os.environ:
+        return set()
+    server, found = psutil.Process(int(Path(os.environ[VARIABLE], "pid").read_text())), set()
+    for process in server.children(recursive=True):
+        with suppress(psutil.Error):
+            found |= {process} if process.cwd() == str(folder) else set()
+    return found
 
 
 def main():
@@ -84,6 +89,7 @@ def main():
         listeners[name] = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         listeners[name].bind(name)
         listeners[name].listen(128)
+    Path("pid").write_text(str(os.getpid()))
     print(flush=True)
     gc.disable()
     before, name, request = dict(os.environ), "plain", None
@@ -95,7 +101,6 @@ def main():
 
 
 def _preload(name):
-    Path(f"{name}.pid").write_text(str(os.getpid()))
     if name == "torch":
         # gloo's thread spins if it preempts the one that holds its lock. Threads of this policy preempt none.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -172,12 +177,14 @@ def _serve(name, listeners):
 def _end(pid, connection, kill):
     """Tells the stand-in the child's status. `kill` is for a stand-in that is gone."""
     if kill:
-        for process in [child := psutil.Process(pid), *child.children(recursive=True)]:
+        child = psutil.Process(pid)
+        for process in [child, *child.children(recursive=True)]:
             with suppress(psutil.Error):
                 process.kill()
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if status < 0:  # The signal may have been meant for the stand-in's whole process group.
         with suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with connection, suppress(OSError):
         connection.send(b"%d" % status)
 

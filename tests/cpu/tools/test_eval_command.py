@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from demonstrations import COUNTED, record
 from off_policy_code import settings as off_policy
-from test_control_cloning import COUNTED, record
 
 import rltrain
 from rltrain.cli import main

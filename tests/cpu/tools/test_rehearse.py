@@ -1,10 +1,10 @@
 import os
 import socket
 import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean, stdev
 
+import fork_server
 import pyarrow.parquet
 import pytest
 import tiny
@@ -292,7 +292,8 @@ def test_reward_noise_is_seeded_has_its_deviation_and_spares_evaluation(train, b
 
 @pytest.mark.parametrize(("flags", "status", "outcome"), [([], 0, "skipped"), (["--require-gpus"], 1, "error")])
 def test_without_a_gpu_a_scenario_says_why_it_does_not_run(flags, status, outcome):
-    command = [sys.executable, "-m", "pytest", "tests/gpu/test_mimo.py", "-p", "no:cacheprovider", *flags]
+    command = fork_server.python("import pytest; raise SystemExit(pytest.console_main())")
+    command += ["tests/gpu/test_mimo.py", "-p", "no:cacheprovider", *flags]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert result.returncode == status and f"1 {outcome}" in result.stdout

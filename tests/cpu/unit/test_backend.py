@@ -1,7 +1,5 @@
 """The Backend contract, and the tuned and plain paths against transformers."""
 
-from dataclasses import dataclass, replace
-
 import peft
 import pytest
 import tiny
@@ -10,6 +8,7 @@ import torch
 from parity import EXACT, assert_passes_add_up
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from weighted_loss import Weighted
 
 from rltrain import InputError, RunStoppedError
 from rltrain.config.schema.model import ModelConfig
@@ -20,23 +19,6 @@ from rltrain.models.network import Network
 from rltrain.types import Segment, StopReason, Trajectory
 
 UNCLIPPED = {"max_grad_norm": None}
-
-
-@dataclass
-class Weighted:
-    """Gives each trajectory its own weight, so that a mix-up between rows shows."""
-
-    needs_entropy: bool = False
-    scale: float = 0.01
-    rows: list | None = None
-
-    def take(self, rows):
-        return replace(self, rows=rows)
-
-    def __call__(self, outputs):
-        per_token = outputs.scores + (outputs.entropy if self.needs_entropy else 0)
-        loss = self.scale * (per_token.where(outputs.mask, 0).sum(1) * (torch.tensor(self.rows) - 4.5)).sum()
-        return loss, {"loss": loss}
 
 
 def gradients(backend, trajectories, folder, with_entropy=False):

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from test_data_files import damaged
+from damage import damaged
 
 from rltrain import InputError
 from rltrain.config.load import dump_config, load_config

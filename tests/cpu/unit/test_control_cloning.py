@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from demonstrations import COUNTED, PLACES, record
 from gymnasium import spaces
 from off_policy_code import build, settings
 
@@ -14,20 +15,6 @@ import rltrain
 from rlgym.offline.episode import Episode
 from rltrain import InputError
 from rltrain.control import export, recorded_spaces
-
-
-def record(name, *episodes):
-    """Each is T + 1 observations and T actions. V-D4RL's layout takes arrays of any shape."""
-    Path(name).mkdir(exist_ok=True)
-    for i, (observations, actions) in enumerate(episodes):
-        actions, ones = np.asarray(actions), np.ones(len(observations), np.float32)
-        arrays = {"image": observations, "action": np.concatenate([actions[:1], actions])}
-        np.savez(f"{name}/{i}.npz", **arrays, reward=ones, discount=ones)
-    return f"vd4rl:{name}"
-
-
-PLACES = np.float32([[0], [1], [2], [3]])
-COUNTED = PLACES, [5, 7, 6]
 
 
 def test_a_clone_repeats_the_recorded_actions_in_the_environment_s_spaces():

@@ -13,6 +13,7 @@ import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from damage import PIECES, damaged
 
 from rltrain import InputError
 from rltrain.data.columns import ColumnKeys
@@ -221,17 +222,7 @@ def test_a_huge_prompt_never_reaches_the_tokenizer():
         tokenize_prompt(0, Prompt("a.csv row 2", task, task.messages), encode=pytest.fail)
 
 
-PIECES = [*(bytes([byte]) for byte in b'",;\t\n\r{}[]:\\\0 \xff\xe9'), b"\xef\xbb\xbf", b"null", b"1e999", b"\\ud800"]
 PIECES += [b"prompt", b'"images"', b"<image>", b'"role"', b"9" * 30]
-
-
-def damaged(content, draw):
-    content = bytearray(content)
-    for _ in range(draw.randint(1, 4)):
-        start, other = draw.randrange(len(content) + 1), draw.randrange(len(content) + 1)
-        piece = draw.choice([b"", draw.randbytes(1), draw.choice(PIECES), content[other : other + 20]])
-        content[start : start + draw.choice([0, len(piece), len(piece), 8])] = piece
-    return bytes(content)
 
 
 def damaged_inside(content, draw):

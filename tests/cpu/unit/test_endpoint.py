@@ -7,7 +7,7 @@ from contextlib import closing
 
 import openai
 import pytest
-from test_context import ADD, CALLS, QUESTION, converse
+from scripted_chat import ADD, CALLS, QUESTION, converse
 
 from rltrain.rollout.endpoint import Endpoint
 from rltrain.rollout.policy import Limits

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tiny
-from test_filters import ROOT, Scripted, make_prompts, quoted_code, run_example
+from scripted_rollouts import ROOT, Scripted, make_prompts, quoted_code, run_example
 
 from rltrain.evaluation.estimates import mean_interval, pass_at_k, share_interval
 from rltrain.evaluation.evaluator import EvalSet, Evaluator

@@ -1,0 +1,26 @@
+"""A torch engine on a tiny model, and requests for it."""
+
+import asyncio
+
+import tiny
+
+from rltrain.engines.torch import TorchEngine
+from rltrain.types import Request
+
+PROMPTS = [[0, 2, 7, 8, 9, 1, 3], [0, 2, 7, 1, 3], [0, 2, 16, 17, 18, 19, 20, 21, 1, 3]]
+
+
+def make_engine(path, cache_tokens=None, **settings):
+    backend = tiny.make_backend(path, **settings)
+    return TorchEngine(backend.network, tiny.make_tokenizer().decode, cache_tokens), backend
+
+
+def requests(sampling, samples=6, prompts=PROMPTS):
+    return [Request(p, sampling, g, seed=g * samples + i) for g, p in enumerate(prompts) for i in range(samples)]
+
+
+def generate(engine, batch):
+    async def together():
+        return await asyncio.gather(*map(engine.generate, batch))
+
+    return asyncio.run(together())
