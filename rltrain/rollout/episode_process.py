@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from rltrain.errors import InputError, LostError
-from rltrain.rollout.episode_worker import CallEvent
+from rltrain.rollout.episode_worker import HEARTBEAT_S, CallEvent
 from rltrain.rollout.interruptible import INTERRUPT_SIGNAL
 from rltrain.rpc.client import ProcessClient
 from rltrain.rpc.messages import DiedError
@@ -87,6 +87,14 @@ class EpisodeProcess:
     def forget(self, call: RemoteCall) -> None:
         with self._lock:
             self._calls.remove(call)
+
+    def is_held_up(self, call: RemoteCall) -> bool:
+        """Whether the process has fallen silent with another call on its main thread, which may hold the GIL."""
+        with self._lock:
+            on_main = [other for other in self._calls if other.on_main and other.is_running]
+        # An earlier one has ended there, but could not say so.
+        latest = max(on_main, key=lambda other: other.began_at or 0, default=call)
+        return latest is not call and monotonic() - (self.heard_at or 0) > 2 * HEARTBEAT_S
 
     async def stop(self, call: RemoteCall) -> bool:
         """Ends a call and its children. Returns false if the whole process had to go."""

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _numbers = itertools.count()
 _SURVIVED = ("call_tool", "parse")
 """An episode goes on after one of these has failed."""
-Step = tuple[str, str]
+CallSignature = tuple[str, str]
 """A call, as another attempt at the episode would know it: its method, and what sets it apart from the others."""
 
 
@@ -44,7 +44,7 @@ class History:
     losses: int = 0
     alone: bool = False
     """Whether it may have cost a worker its life, and so gets one to itself."""
-    fatal: dict[Step, Exception] = field(default_factory=dict)
+    fatal: dict[CallSignature, Exception] = field(default_factory=dict)
     """The calls that are known to have done so. They fail without being run again."""
 
 
@@ -93,7 +93,7 @@ class RemoteEpisode:
         self.worker.client.call("forget", self._number)
 
     async def call_tool(self, call: ToolCall) -> Message:
-        """The message that answers the call. A fault of the call or of the tool is such a message too."""
+        """The tool message for the call. A fault of the call or of the tool is such a message too."""
         self.calls += 1
         label = f"{self.calls} {call!r}"
         try:
@@ -123,13 +123,13 @@ class RemoteEpisode:
         arguments: tuple[Any, ...],
         timeout_s: float,
         label: str = "",
-        on_event: Callable[[CallEvent, Any], None] | None = None,
+        on_event: Callable[[CallEvent, Any], None] = lambda event, value: None,
         waited_until: Callable[[], float] = lambda: 0.0,
     ) -> Any:
         """The deadline counts from when the user's code begins, or from `waited_until` if that is later."""
-        step = method, label
-        if step in self._history.fatal:
-            raise self._history.fatal[step]
+        signature = method, label
+        if signature in self._history.fatal:
+            raise self._history.fatal[signature]
         if self.lost:
             raise self.lost
         call = self.worker.call(self._number, method, arguments)
@@ -139,26 +139,28 @@ class RemoteEpisode:
 
         try:
             while True:
-                told = await call.next_event(None if (since := working_since()) is None else since + timeout_s)
-                if told is None:
-                    if monotonic() >= (working_since() or 0) + timeout_s:
-                        overdue = OverdueError(f"it took longer than {timeout_s:g} s")
-                        stopped = await self.worker.stop(call)
-                        raise overdue if stopped else self._lose(call, step, overdue, working_since())
-                elif told[0] is CallEvent.FINISHED:
-                    if isinstance(told[1], LostError | AbandonedError):
-                        raise self._lose(call, step, CrashError(str(told[1])), working_since())
-                    return call.reply.result()
-                elif on_event:
-                    on_event(*told)
+                if told := await call.next_event(None if (since := working_since()) is None else since + timeout_s):
+                    event, value = told
+                    if event is CallEvent.FINISHED and isinstance(value, LostError | AbandonedError):
+                        raise self._lose(call, signature, CrashError(str(value)), working_since())
+                    if event is CallEvent.FINISHED:
+                        return call.reply.result()
+                    on_event(event, value)
+                elif monotonic() >= (working_since() or 0) + timeout_s:  # It may have waited for the policy meanwhile.
+                    overdue = OverdueError(f"it took longer than {timeout_s:g} s")
+                    had_its_time = self._is_alone or not self.worker.is_held_up(call)
+                    stopped = await self.worker.stop(call)
+                    raise overdue if stopped and had_its_time else self._lose(call, signature, overdue, working_since())
         except asyncio.CancelledError:
             if not await self.worker.stop(call) and not self._is_alone:
-                self._lose(call, step, CrashError(self.worker.end), working_since())
+                self._lose(call, signature, CrashError(self.worker.end), working_since())
             raise
         finally:
             self.worker.forget(call)
 
-    def _lose(self, call: RemoteCall, step: Step, error: Exception, working_since: float | None) -> Exception:
+    def _lose(
+        self, call: RemoteCall, signature: CallSignature, error: Exception, working_since: float | None
+    ) -> Exception:
         """Works out whether the call may be to blame for the worker's end, or is."""
         worker = self.worker
         if worker.refusal:
@@ -169,8 +171,8 @@ class RemoteEpisode:
         if worker.end and call.is_running and (was_working or is_overdue or self._is_alone):
             self._history.alone, is_only_call = True, worker.running_at_end == 1
             if self._is_alone or (is_overdue and is_only_call):
-                if step[0] in _SURVIVED:
-                    self._history.fatal[step] = error
+                if signature[0] in _SURVIVED:
+                    self._history.fatal[signature] = error
                 elif is_only_call:
                     return error
         self.lost = self.lost or WorkerLostError(worker.end or str(error))

@@ -147,12 +147,13 @@ def test_a_tool_that_overruns_is_killed_with_its_children_and_no_daemon_outlives
 @pytest.mark.parametrize(
     ("settings", "deeds"),
     [
-        ({"env.id": f"{CODE}:Stalling"}, [["sleep", "work"], ["work", "backtrack"], ["work", "work"]]),
+        ({"env.id": f"{CODE}:Stalling"}, [["sleep", "work"], ["work", "backtrack"], ["nap", "work"]]),
         ({"rollout.function": f"{CODE}:stalling_agent"}, [["sleep"], ["backtrack"], ["work"]]),
     ],
     ids=["reply and score", "rollout function"],
 )
 def test_other_code_that_hangs_times_out_and_is_trained_against(play, settings, deeds):
+    """A nap cannot end while another episode's score holds the GIL, and is not blamed for that."""
     limits = {"agent.idle_timeout_s": 1, "reward.timeout_s": 1}
     trajectories, _ = play([{"deeds": row} for row in deeds], **settings, **limits)
     assert [(t.failure, t.reward) for t in trajectories] == [("timeout", 0)] * 4 + [(None, 1)] * 2

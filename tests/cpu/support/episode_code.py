@@ -173,6 +173,7 @@ DEEDS = {
     "crash": lambda: os._exit(3),
     "start children": start_family,
     "count children": lambda: sum(is_alive(int(pid)) for pid in Path("children").read_text().split()),
+    "nap": lambda: time.sleep(0.3),
     "sleep": lambda: time.sleep(600),
     "divide": lambda: 1 / 0,
     "exit": lambda: sys.exit(3),
