@@ -1,4 +1,4 @@
-"""Plays one episode to its end: by the built-in loop of calls and replies, or by the user's rollout function."""
+"""Runs one episode to its end: by the built-in loop of calls and replies, or by the user's rollout function."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from rltrain.rollout.episode_spec import EpisodeSpec
 from rltrain.rollout.episode_worker import EpisodeCodeError
 from rltrain.rollout.function_requests import FunctionRequests
 from rltrain.rollout.policy import EpisodePolicy
-from rltrain.rollout.remote_episode import CrashError, History, RemoteEpisode, WorkerLostError
+from rltrain.rollout.remote_episode import AttemptHistory, CrashError, RemoteEpisode, WorkerLostError
 from rltrain.rollout.remote_policy import LimitError
 from rltrain.rollout.slots import Slots
 from rltrain.rollout.toolbox import names_of, with_row_tools
@@ -30,34 +30,37 @@ _SILENCE_MARGIN_S = 10.0
 
 
 @dataclass
-class Ending:
+class EpisodeResult:
+    """How an episode ended, before its reward."""
+
     policy: EpisodePolicy
     """That of the last attempt."""
-    result: str | RewardOutcome | None = None
+    returned: str | RewardOutcome | None = None
     """What the rollout function returned."""
     failure: RewardOutcome | None = None
     timed_out: bool = False
     counts: dict[str, float] = field(default_factory=dict)
     env_score: RewardOutcome | None = None
-    """By the environment that the episode was played on."""
+    """By the environment that the episode was run on."""
 
 
-Question = Callable[[Ending], RewardCall | None]
+ToScore = Callable[[EpisodeResult], RewardCall | None]
 """What the environment is to score, if anything."""
 
 
 class Agent:
-    """The user's code runs in worker processes. An episode that has none to run before its reward needs no worker."""
+    """The agent loop of a run's episodes: the policy's turns, the tools' calls and the environment's replies.
 
-    def __init__(self, script: EpisodeSpec, config: AgentConfig) -> None:
-        self.script, self.config = script, config
+    The user's code runs in worker processes. An episode that has none to run before its reward needs no worker.
+    """
+
+    def __init__(self, spec: EpisodeSpec, config: AgentConfig) -> None:
+        self.spec, self.config = spec, config
         self._tool_slots = Slots(config.tool_concurrency)
-        self._endpoint = (
-            Endpoint(config.policy_names) if script.function and script.function.takes("base_url") else None
-        )
+        self._endpoint = Endpoint(config.policy_names) if spec.function and spec.function.takes("base_url") else None
         self._agent_slots = Slots(most_agents()) if self._endpoint else None
-        plan = script.plan()
-        silence_s = max(config.idle_limit_s, config.tool_timeout_s, script.reward.timeout_s) + _SILENCE_MARGIN_S
+        plan = spec.plan()
+        silence_s = max(config.idle_limit_s, config.tool_timeout_s, spec.reward.timeout_s) + _SILENCE_MARGIN_S
         self._pool = EpisodePool(plan, silence_s) if plan else None
         self._width = plan.workers if plan else 0
 
@@ -67,11 +70,11 @@ class Agent:
         if self._endpoint:
             self._endpoint.close()
 
-    async def play(self, policy: EpisodePolicy, prompt: TokenizedPrompt, seed: int, question: Question) -> Ending:
+    async def run(self, policy: EpisodePolicy, prompt: TokenizedPrompt, seed: int, to_score: ToScore) -> EpisodeResult:
         """Raises only for a fault of the engine, or code that does not load. Any other costs this episode alone."""
-        if not (self._pool and self.script.needs_worker(prompt.env, prompt.task)):
+        if not (self._pool and self.spec.needs_worker(prompt.env, prompt.task)):
             return await self._attempt(None, policy, prompt, seed)
-        history = History()
+        history = AttemptHistory()
         while True:
             async with AsyncExitStack() as stack:
                 if self._agent_slots:
@@ -83,38 +86,38 @@ class Agent:
                 episode = RemoteEpisode(worker, history, self.config, self._tool_slots)
                 stack.push_async_callback(episode.close)
                 try:
-                    ending = await self._attempt(episode, policy, prompt, seed)
-                    await self._score(episode, ending, question)
-                    return ending
+                    result = await self._attempt(episode, policy, prompt, seed)
+                    await self._score(episode, result, to_score)
+                    return result
                 except WorkerLostError as error:
                     history.losses += 1
                     history.alone |= history.losses >= _SHARED_ATTEMPTS
                     if history.losses == _ATTEMPTS:
-                        return Ending(policy, failure=_failure(error))
+                        return EpisodeResult(policy, failure=_failure(error))
             policy = policy.again()
 
     async def _attempt(
         self, episode: RemoteEpisode | None, policy: EpisodePolicy, prompt: TokenizedPrompt, seed: int
-    ) -> Ending:
-        ending, deadline = Ending(policy), None
+    ) -> EpisodeResult:
+        result, deadline = EpisodeResult(policy), None
         try:
             if episode:
                 await episode.make(prompt.env, prompt.task, derive_seed(seed, "env"))
-                policy.parse = episode.parse if self.script.has_own_parser else policy.parse
+                policy.parse = episode.parse if self.spec.has_own_parser else policy.parse
             async with (deadline := asyncio.timeout(self.config.timeout_s)):
                 if episode:
                     await episode.open_tools()
-                if episode and self.script.function:
-                    ending.result = await self._call_function(episode, policy, prompt, seed)
+                if episode and self.spec.function:
+                    result.returned = await self._call_function(episode, policy, prompt, seed)
                 else:
                     await self._converse(episode, policy, prompt)
         except Exception as error:
             if isinstance(error, InputError) and not deadline:
                 raise
             if deadline and deadline.expired():
-                policy.cut, ending.timed_out = StopReason.TIME, True
+                policy.cut, result.timed_out = StopReason.TIME, True
             elif policy.last is None or not self._is_limit(error, policy):
-                ending.failure = _failure(error)
+                result.failure = _failure(error)
         finally:
             policy.close()
         if policy.fault:
@@ -122,10 +125,10 @@ class Agent:
         if episode:
             if episode.lost:
                 raise episode.lost
-            ending.failure = _failure(episode.outage) if episode.outage else ending.failure
+            result.failure = _failure(episode.outage) if episode.outage else result.failure
             if episode.setup.schemas:
-                ending.counts = {"tools/calls": episode.calls, "tools/errors": episode.errors}
-        return ending
+                result.counts = {"tools/calls": episode.calls, "tools/errors": episode.errors}
+        return result
 
     def _is_limit(self, error: Exception, policy: EpisodePolicy) -> bool:
         if isinstance(error, EpisodeCodeError):  # A client has its own error for a refused request.
@@ -147,7 +150,7 @@ class Agent:
                     policy.cut = StopReason.TURNS
                     return
                 messages += [await episode.call_tool(c) | {"tool_call_id": name} for name, c in reply.calls.items()]
-            elif self.script.replies(prompt.env):
+            elif self.spec.replies(prompt.env):
                 said = await episode.call("reply", (messages,), self.config.idle_limit_s)
                 if said is None:
                     return
@@ -162,28 +165,28 @@ class Agent:
         try:
             with ExitStack() as stack:
                 base_url = stack.enter_context(self._endpoint.serving(policy)) if self._endpoint else None
-                result: str | RewardOutcome | None = await episode.call(
+                returned: str | RewardOutcome | None = await episode.call(
                     "call_function",
                     (prompt.messages, seed, base_url),
                     self.config.idle_limit_s,
                     on_event=requests.handle,
                     waited_until=requests.waited_until,
                 )
-                return result
+                return returned
         finally:
             await requests.close()
 
-    async def _score(self, episode: RemoteEpisode, ending: Ending, question: Question) -> None:
+    async def _score(self, episode: RemoteEpisode, result: EpisodeResult, to_score: ToScore) -> None:
         """Before the tools are closed, since the score may look at what they hold."""
-        call = question(ending)
-        if call and self.script.scores_in_episode(call.env):
+        call = to_score(result)
+        if call and self.spec.scores_in_episode(call.env):
             try:
-                if ending.timed_out and episode.worker.end:
+                if result.timed_out and episode.worker.end:
                     raise OverdueError("agent.timeout_s passed in a call that could not be stopped")
-                asked = call.response, call.task.transcript, call.seed
-                ending.env_score = await episode.call("score", asked, self.script.reward.timeout_s)
+                arguments = call.response, call.task.transcript, call.seed
+                result.env_score = await episode.call("score", arguments, self.spec.reward.timeout_s)
             except (OverdueError, CrashError, EpisodeCodeError) as error:
-                ending.env_score = _failure(error)
+                result.env_score = _failure(error)
         is_checked = episode.setup.shares_state and not episode.worker.end
         if is_checked and await episode.call("was_disturbed", (), self.config.idle_limit_s):
             raise WorkerLostError("other episodes changed its environment")

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from rltrain.rollout.openai_format import Asked
+from rltrain.rollout.openai_format import ChatRequest
 from rltrain.rollout.policy import DraftReply, EpisodePolicy
 from rltrain.rollout.remote_policy import LimitError, Reply
 
@@ -17,38 +17,39 @@ class OtherModelError(Exception):
 
 @dataclass(eq=False)
 class _Request:
-    asked: Asked
+    body: ChatRequest
     sampling: list[asyncio.Task[DraftReply]]
     has_hung_up: Callable[[], bool]
     """Of the client that is to get the responses."""
 
 
 class ClientRequests:
-    """A request that its client gave up on is joined to the retry, and cancelled if another request comes instead."""
+    """One episode's open requests.
+
+    A request that its client gave up on is joined to the retry, and cancelled if another request comes instead.
+    """
 
     def __init__(self, policy: EpisodePolicy, policy_names: Collection[str]) -> None:
         self.policy, self._names = policy, policy_names
         self._first_name: str | None = None
         self._open: list[_Request] = []
-        self._last: tuple[Asked, list[Reply]] | None = None
+        self._last: tuple[ChatRequest, list[Reply]] | None = None
         self._is_closed = False
 
-    async def answer(self, asked: Asked, has_hung_up: Callable[[], bool], is_retry: bool) -> list[Reply]:
+    async def respond(self, body: ChatRequest, has_hung_up: Callable[[], bool], is_retry: bool) -> list[Reply]:
         """Runs on the policy's loop. Returns nothing if the client has gone."""
         if self._is_closed:
             raise LimitError("The episode is over.")
-        self._check_model(asked.model)
+        self._check_model(body.model)
         abandoned = [request for request in self._open if request.has_hung_up()]
-        request = next((request for request in abandoned if request.asked == asked), None)
-        if not request and is_retry and self._last and self._last[0] == asked:
+        request = next((request for request in abandoned if request.body == body), None)
+        if not request and is_retry and self._last and self._last[0] == body:
             return self._last[1]  # The client gave up just as it was being sent.
         if not request:
             await self._cancel(abandoned)
-            self.policy.require_turns(asked.n)
-            turns = (
-                self.policy.sample(asked.messages, asked.tools, asked.max_tokens, asked.stop) for _ in range(asked.n)
-            )
-            self._open.append(request := _Request(asked, [*map(asyncio.create_task, turns)], has_hung_up))
+            self.policy.require_turns(body.n)
+            turns = (self.policy.sample(body.messages, body.tools, body.max_tokens, body.stop) for _ in range(body.n))
+            self._open.append(request := _Request(body, [*map(asyncio.create_task, turns)], has_hung_up))
         request.has_hung_up, done = has_hung_up, False
         while not done:
             done = not (await asyncio.wait(request.sampling, timeout=_POLL_S))[1]
@@ -64,7 +65,7 @@ class ClientRequests:
         if self._is_closed:
             raise LimitError("The episode is over.")
         self._open.remove(request)
-        self._last = asked, [self.policy.accept(draft) for draft in drafts]
+        self._last = body, [self.policy.accept(draft) for draft in drafts]
         return self._last[1]
 
     def close(self) -> None:

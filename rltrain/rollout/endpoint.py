@@ -47,11 +47,13 @@ def most_agents() -> int:
 
 
 class Endpoint(ThreadingTCPServer):
+    """The HTTP server for agents that take `base_url`."""
+
     daemon_threads = True
     request_queue_size = 4096  # A step's episodes all connect at once.
 
     def __init__(self, policy_names: Collection[str] = ()) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), _RequestHandler)
         self.episodes: dict[str, ClientRequests] = {}
         self._policy_names = policy_names
         self._warned: set[str] = set()
@@ -81,7 +83,7 @@ class Endpoint(ThreadingTCPServer):
             log.warning(message)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _RequestHandler(BaseHTTPRequestHandler):
     server: Endpoint
 
     def do_GET(self) -> None:
@@ -97,15 +99,15 @@ class _Handler(BaseHTTPRequestHandler):
                 return self._refuse(404, "No episode has this address. It may be over.")
             if route != "v1/chat/completions":
                 return self._refuse(404, "Only /chat/completions and /models are served.")
-            asked = openai_format.read_request(json.loads(body))
-            if asked.unused:
-                unused = ", ".join(asked.unused)
+            request = openai_format.read_request(json.loads(body))
+            if request.unused:
+                unused = ", ".join(request.unused)
                 self.server.warn_once(f"The agent's requests set {unused}, to no effect: the run's settings decide.")
             is_retry = self.headers.get("x-stainless-retry-count", "0") != "0"
             self.connection.setblocking(False)
             try:
-                answering = requests.answer(asked, self._has_hung_up, is_retry)
-                replies = asyncio.run_coroutine_threadsafe(answering, requests.policy.loop).result()
+                responding = requests.respond(request, self._has_hung_up, is_retry)
+                replies = asyncio.run_coroutine_threadsafe(responding, requests.policy.loop).result()
             finally:
                 self.connection.setblocking(True)
         except (LimitError, CancelledError) as error:
@@ -115,10 +117,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(404, str(error), "model_not_found")
         except Exception as error:  # Never a 500, which clients retry.
             return self._refuse(400, describe(error))
-        if replies and asked.stream:
-            self._send(200, openai_format.write_stream(asked, replies), "text/event-stream")
+        if replies and request.stream:
+            self._send(200, openai_format.write_stream(request, replies), "text/event-stream")
         elif replies:
-            self._send(200, json.dumps(openai_format.write_completion(asked, replies)))
+            self._send(200, json.dumps(openai_format.write_completion(request, replies)))
 
     def _has_hung_up(self) -> bool:
         try:

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from rltrain.errors import AbandonedError
 from rltrain.rollout.episode_spec import EpisodePlan
-from rltrain.rollout.hosted_episode import HostedEpisode, UserCode
+from rltrain.rollout.hosted_episode import EpisodeState, UserCode
 from rltrain.rollout.interruptible import Interrupted, InterruptibleCall, MainThread, track_children
 from rltrain.rollout.remote_policy import LimitError
 from rltrain.rpc.processes import exit_unless_renewed
@@ -66,13 +66,13 @@ class EpisodeWorker(RpcServer):
         exit_unless_renewed(_START_TIMEOUT_S)
         track_children()
         self._main, self._code, self._alone = MainThread(), UserCode(plan), alone
-        self._episodes: dict[int, HostedEpisode] = {}
+        self._episodes: dict[int, EpisodeState] = {}
         self._calls: dict[int, InterruptibleCall] = {}
         self._requests: dict[int, Future[tuple[Any, Exception | None]]] = {}
         self._request_numbers = itertools.count()
 
-    def serve(self, answer_calls: Callable[[], NoReturn]) -> NoReturn:
-        threading.Thread(target=answer_calls, daemon=True).start()
+    def serve(self, dispatch: Callable[[], NoReturn]) -> NoReturn:
+        threading.Thread(target=dispatch, daemon=True).start()
         self._main.serve()
 
     def pack_error(self, error: BaseException) -> Exception:
@@ -100,7 +100,7 @@ class EpisodeWorker(RpcServer):
             on_main = on_main or (self._alone and not self._main.running)
             return call.run(work, is_async, self._main if on_main else None)
 
-        state = self._episodes.setdefault(episode, HostedEpisode(self._code))
+        state = self._episodes.setdefault(episode, EpisodeState(self._code))
         ask = [partial(self._ask, emit)] if method == "call_function" else []
         try:
             return await getattr(state, method)(run_user_code, *ask, *arguments)

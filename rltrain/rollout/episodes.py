@@ -13,7 +13,7 @@ from rltrain.models.chat import Chat
 from rltrain.rewards.call import RewardCall, RunProgress
 from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rewards.scoring import Rewards
-from rltrain.rollout.agent import Agent, Ending
+from rltrain.rollout.agent import Agent, EpisodeResult
 from rltrain.rollout.event_loop import Tick, gather, run_all
 from rltrain.rollout.policy import EpisodePolicy, Limits
 from rltrain.types import Failure, Request, Sampling, StopReason, Trajectory
@@ -85,12 +85,12 @@ class EpisodeRunner:
         return finished
 
     async def _episode(self, prompt: TokenizedPrompt, group: int, sampling: Sampling, seed: int) -> _Finished:
-        def pending_call(ending: Ending) -> RewardCall | None:
+        def pending_call(ending: EpisodeResult) -> RewardCall | None:
             is_open = ending.policy.last is not None and self._preset_outcome(ending) is None
             return self._reward_call(prompt, ending, seed) if is_open else None
 
         policy = EpisodePolicy(self.engine, self.chat, sampling, self.limits, group, seed)
-        ending = await self.agent.play(policy, prompt, derive_seed(seed, "agent"), pending_call)
+        ending = await self.agent.run(policy, prompt, derive_seed(seed, "agent"), pending_call)
         policy, call = ending.policy, self._reward_call(prompt, ending, seed)
         if policy.last is None:
             return await self._without_response(prompt, group, sampling, ending, call)
@@ -102,12 +102,12 @@ class EpisodeRunner:
             return _Finished(trajectory, call, preset, preset.final)
         return _Finished(trajectory, call, await self.rewards.score(call, ending.env_score), True)
 
-    def _reward_call(self, prompt: TokenizedPrompt, ending: Ending, seed: int) -> RewardCall:
+    def _reward_call(self, prompt: TokenizedPrompt, ending: EpisodeResult, seed: int) -> RewardCall:
         policy = ending.policy
         task, seed = replace(prompt.task, transcript=policy.transcript), derive_seed(seed, "reward")
         if policy.last is None:
             return RewardCall("", task, seed, prompt.env)
-        response = ending.result if isinstance(ending.result, str) else policy.last.text
+        response = ending.returned if isinstance(ending.returned, str) else policy.last.text
         *_, last = segments = policy.context.segments
         tokens = None if self.evaluating else sum(len(segment.sampled_positions) for segment in segments)
         ids, start = array("i", last.token_ids.tobytes()), int(last.loss_mask.argmax())
@@ -115,7 +115,7 @@ class EpisodeRunner:
             response, task, seed, prompt.env, tokens, ids, start, policy.stop_reason.cut_off, self.progress
         )
 
-    def _preset_outcome(self, ending: Ending) -> RewardOutcome | None:
+    def _preset_outcome(self, ending: EpisodeResult) -> RewardOutcome | None:
         """The outcome of an episode that is not for the reward to score."""
         if ending.failure:
             return replace(ending.failure, detail=_DURING_EPISODE + ending.failure.detail)
@@ -124,10 +124,10 @@ class EpisodeRunner:
         is_scored = on_truncated == "score" or (self.evaluating and on_truncated == "drop")
         if ending.policy.stop_reason.cut_off and not is_scored:
             return RewardOutcome(_fixed_reward(on_truncated))
-        return ending.result if isinstance(ending.result, RewardOutcome) and not self.env_alone else None
+        return ending.returned if isinstance(ending.returned, RewardOutcome) and not self.env_alone else None
 
     async def _without_response(
-        self, prompt: TokenizedPrompt, group: int, sampling: Sampling, end: Ending, call: RewardCall
+        self, prompt: TokenizedPrompt, group: int, sampling: Sampling, end: EpisodeResult, call: RewardCall
     ) -> _Finished:
         """An episode in which the policy never responded still has to be counted, and a trajectory needs a token."""
         given, images = prompt.token_ids.tolist(), self.chat.render(prompt.messages).images
@@ -151,7 +151,7 @@ class EpisodeRunner:
             trajectory.failure, trajectory.reward = outcome.failure, None if outcome.excused else penalty
         trajectory.reward_parts = outcome.parts | trajectory.reward_parts
         counted = worst if self.evaluating and trajectory.reward is None else trajectory.reward
-        if self.agent.script.mixed and not self.env_alone and counted is not None:
+        if self.agent.spec.mixed and not self.env_alone and counted is not None:
             trajectory.reward_parts[f"env/{env if env and ':' not in env else 'default'}"] = counted
 
 

@@ -24,7 +24,7 @@ class FunctionRequests:
 
     def waited_until(self) -> float:
         """When the function last had to wait for the policy or a tool."""
-        return monotonic() if self._serving or self._policy.is_busy else max(self._served_at, self._policy.answered_at)
+        return monotonic() if self._serving or self._policy.is_busy else max(self._served_at, self._policy.responded_at)
 
     def handle(self, event: CallEvent, value: Any) -> None:
         if event is CallEvent.REQUEST:

@@ -24,13 +24,15 @@ from rltrain.user_code.errors import locate, user_code_errors, user_frames
 from rltrain.user_code.failures import is_tool_outage
 
 
-class Run(Protocol):
+class RunUserCode(Protocol):
     """Runs a piece of the user's code under the deadline of the driver's present request."""
 
     def __call__(self, work: Callable[[], Any], is_async: bool = False, on_main: bool = False) -> Awaitable[Any]: ...
 
 
-class Setup(NamedTuple):
+class EpisodeSetup(NamedTuple):
+    """What the driver needs to know about an episode that has been made."""
+
     schemas: list[dict[str, Any]]
     """Of the tools that can be run."""
     opened: list[int]
@@ -62,8 +64,8 @@ class UserCode:
 
 
 @dataclass
-class HostedEpisode:
-    """The driver calls the public methods by name."""
+class EpisodeState:
+    """One episode's environment and tools. The driver calls the public methods by name."""
 
     code: UserCode
     key: str | None = None
@@ -76,7 +78,7 @@ class HostedEpisode:
         assert self.instance
         return self.instance.env
 
-    async def make(self, run: Run, key: str | None, task: Task, seed: int) -> Setup:
+    async def make(self, run: RunUserCode, key: str | None, task: Task, seed: int) -> EpisodeSetup:
         def build() -> Toolbox:
             self.instance = self.code.envs[key].make(task, seed) if key in self.code.envs else None
             env = self.instance.env if self.instance else None
@@ -88,18 +90,18 @@ class HostedEpisode:
         sources = list(enumerate(toolbox.sources))
         opened = [place for place, source in sources if hasattr(source, "open")]
         closed = {place: type(source).__name__ for place, source in sources if hasattr(source, "close")}
-        return Setup(toolbox.schemas, opened, closed, bool(self.instance and self.instance.shares_state))
+        return EpisodeSetup(toolbox.schemas, opened, closed, bool(self.instance and self.instance.shares_state))
 
-    async def open_or_close(self, run: Run, place: int, method: str) -> None:
+    async def open_or_close(self, run: RunUserCode, place: int, method: str) -> None:
         assert self.toolbox
         work = getattr(self.toolbox.sources[place], method)
         await run(work, inspect.iscoroutinefunction(work))
 
-    async def parse(self, run: Run, written: str) -> tuple[str, list[ToolCall]]:
+    async def parse(self, run: RunUserCode, written: str) -> tuple[str, list[ToolCall]]:
         content, calls = await run(partial(self.code.call_format.parse, written))
         return content, list(calls)
 
-    async def call_tool(self, run: Run, call: ToolCall) -> tuple[Message, bool]:
+    async def call_tool(self, run: RunUserCode, call: ToolCall) -> tuple[Message, bool]:
         """What to show, and whether that is an error."""
         assert self.toolbox
         try:
@@ -110,14 +112,14 @@ class HostedEpisode:
             self.code.report_tool_error(error)
             return show_error(error), True
 
-    async def reply(self, run: Run, messages: list[Message]) -> Message | None:
+    async def reply(self, run: RunUserCode, messages: list[Message]) -> Message | None:
         assert self.task
         said = await run(partial(self._env.reply, messages, self.task), inspect.iscoroutinefunction(self._env.reply))
         if said is None:
             return None
         return {"role": "user", **(said if isinstance(said, dict) else {"content": str(said)})}
 
-    async def score(self, run: Run, response: str, transcript: list[Message], seed: int) -> RewardOutcome:
+    async def score(self, run: RunUserCode, response: str, transcript: list[Message], seed: int) -> RewardOutcome:
         def score() -> Any:
             assert self.task
             seed_generators(seed)
@@ -126,12 +128,12 @@ class HostedEpisode:
         # Graders such as math-verify set alarms, which only the main thread may.
         return RewardOutcome(*read_score(await run(score, inspect.iscoroutinefunction(self._env.score), on_main=True)))
 
-    async def was_disturbed(self, run: Run) -> bool:
+    async def was_disturbed(self, run: RunUserCode) -> bool:
         assert self.key and self.instance
         return bool(await run(partial(self.code.envs[self.key].was_disturbed, self.instance), on_main=True))
 
     async def call_function(
-        self, run: Run, ask: Ask, messages: list[Message], seed: int, base_url: str | None
+        self, run: RunUserCode, ask: Ask, messages: list[Message], seed: int, base_url: str | None
     ) -> str | RewardOutcome | None:
         """What the rollout function returned: a response to score, or a reward."""
         function, task = self.code.function, self.task

@@ -1,4 +1,4 @@
-"""Reads requests and writes answers in the format of OpenAI's chat completions."""
+"""Reads requests and writes responses in the format of OpenAI's chat completions."""
 
 import base64
 import json
@@ -18,7 +18,9 @@ _HARMLESS = {"response_format", "stream_options", "user", "metadata", "store"}
 
 
 @dataclass(frozen=True)
-class Asked:
+class ChatRequest:
+    """A request for a chat completion. `unused` names its fields that have no effect."""
+
     model: str
     messages: list[Message]
     tools: list[dict[str, Any]]
@@ -29,7 +31,7 @@ class Asked:
     unused: list[str]
 
 
-def read_request(given: dict[str, Any]) -> Asked:
+def read_request(given: dict[str, Any]) -> ChatRequest:
     """Raises ValueError for what would force tokens on the policy: training needs the distribution it sampled from."""
     body = {name: value for name, value in given.items() if value is not None}
     if (choice := body.get("tool_choice", "auto")) not in ("auto", "none"):
@@ -44,7 +46,7 @@ def read_request(given: dict[str, Any]) -> Asked:
     stops = [stop] if isinstance(stop, str) else stop or []
     if not all(isinstance(text, str) and text for text in stops):
         raise ValueError("stop should be strings that are not empty")
-    return Asked(
+    return ChatRequest(
         model=body.get("model", "policy"),
         messages=[_read_message(message) for message in body["messages"]],
         tools=[] if choice == "none" else list(map(standard_schema, body.get("tools", []))),
@@ -73,21 +75,21 @@ def _read_image(part: dict[str, Any]) -> bytes:
     return base64.b64decode(url.partition(",")[2])
 
 
-def write_completion(asked: Asked, replies: list[Reply]) -> dict[str, Any]:
+def write_completion(request: ChatRequest, replies: list[Reply]) -> dict[str, Any]:
     given, sampled = replies[0].prompt_tokens, sum(reply.sampled_tokens for reply in replies)
     return {
         "id": f"chatcmpl-{secrets.token_hex(8)}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "model": asked.model,
-        "choices": [{"index": index, **_choice(reply, asked.stop)} for index, reply in enumerate(replies)],
+        "model": request.model,
+        "choices": [{"index": index, **_choice(reply, request.stop)} for index, reply in enumerate(replies)],
         "usage": {"prompt_tokens": given, "completion_tokens": sampled, "total_tokens": given + sampled},
     }
 
 
-def write_stream(asked: Asked, replies: list[Reply]) -> str:
+def write_stream(request: ChatRequest, replies: list[Reply]) -> str:
     """All in one chunk."""
-    chunk: dict[str, Any] = write_completion(asked, replies) | {"object": "chat.completion.chunk"}
+    chunk: dict[str, Any] = write_completion(request, replies) | {"object": "chat.completion.chunk"}
     for choice in chunk["choices"]:
         choice["delta"] = choice.pop("message")
         for index, call in enumerate(choice["delta"].get("tool_calls", ())):
@@ -104,6 +106,6 @@ def _choice(reply: Reply, stops: list[str]) -> dict[str, Any]:
             call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
             for call in message["tool_calls"]
         ]
-    for stop in stops:  # OpenAI's answers leave it out.
+    for stop in stops:  # OpenAI's responses leave it out.
         message["content"] = message["content"].removesuffix(stop)
     return {"message": message, "finish_reason": "length" if reply.stop_reason.cut_off else reason, "logprobs": None}

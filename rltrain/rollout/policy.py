@@ -50,7 +50,7 @@ class EpisodePolicy:
         self.context = Context(chat)
         self.parse: Callable[[str], Awaitable[tuple[str, list[ToolCall]]]] | None = None
         """Reads a reply's calls in place of the chat's own format, where that is the user's code."""
-        self.answered_at = 0.0
+        self.responded_at = 0.0
         self.last: Reply | None = None
         self.transcript: list[Message] = []
         """The last conversation, with its reply."""
@@ -126,7 +126,7 @@ class EpisodePolicy:
             raise
         finally:
             self._asking.discard(task)
-            self.answered_at = monotonic()
+            self.responded_at = monotonic()
 
     def accept(self, draft: DraftReply) -> Reply:
         """The agent has received it, so it is trained on."""

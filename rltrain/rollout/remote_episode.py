@@ -15,7 +15,7 @@ from rltrain.config.schema.episodes import AgentConfig
 from rltrain.errors import AbandonedError, InputError, LostError
 from rltrain.rollout.episode_process import EpisodeProcess, RemoteCall
 from rltrain.rollout.episode_worker import HEARTBEAT_S, CallEvent, EpisodeCodeError
-from rltrain.rollout.hosted_episode import Setup
+from rltrain.rollout.hosted_episode import EpisodeSetup
 from rltrain.rollout.slots import Slots
 from rltrain.rollout.toolbox import observation, show_error
 from rltrain.user_code.deadlines import OverdueError
@@ -38,7 +38,7 @@ class WorkerLostError(Exception):
 
 
 @dataclass
-class History:
+class AttemptHistory:
     """What earlier attempts at an episode have shown."""
 
     losses: int = 0
@@ -51,11 +51,11 @@ class History:
 class RemoteEpisode:
     """One attempt at an episode, in one worker process."""
 
-    def __init__(self, worker: EpisodeProcess, history: History, config: AgentConfig, tool_slots: Slots) -> None:
+    def __init__(self, worker: EpisodeProcess, history: AttemptHistory, config: AgentConfig, tool_slots: Slots) -> None:
         self.worker, self._history, self._config, self._tool_slots = worker, history, config, tool_slots
         self._number, self._is_alone = next(_numbers), history.alone
         self._to_close: list[int] = []
-        self.setup = Setup([], [], {}, False)
+        self.setup = EpisodeSetup([], [], {}, False)
         self.calls = self.errors = 0
         self.outage: EpisodeCodeError | None = None
         """Of a tool. It counts even if a rollout function swallows it."""

@@ -18,6 +18,8 @@ class LimitError(Exception):
 
 @dataclass(frozen=True)
 class Reply:
+    """One turn of the policy."""
+
     text: str
     """The policy's whole turn: from any reasoning tag that the prompt opened, without its end token."""
     message: Message
@@ -30,7 +32,7 @@ class Reply:
 
 
 class Policy:
-    """`chat` may be called from any event loop, several times at once."""
+    """The model in training, for a rollout function. `chat` may be called from any event loop, and concurrently."""
 
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
@@ -48,10 +50,12 @@ class Policy:
 
 
 class Tools:
+    """An episode's tools, for a rollout function."""
+
     def __init__(self, ask: Ask, schemas: list[dict[str, Any]]) -> None:
         self._ask, self.schemas = ask, schemas
 
     async def call(self, call: ToolCall) -> Message:
-        """The message that answers the call. A fault of the call or of the tool is such a message too."""
+        """The tool message for the call. A fault of the call or of the tool is such a message too."""
         message: Message = await self._ask("tool", (call,))
         return message

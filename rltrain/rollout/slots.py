@@ -7,6 +7,8 @@ from concurrent.futures import Future
 
 
 class Slots:
+    """An async semaphore that any thread's event loop may wait for. Waiters get their slots in order."""
+
     def __init__(self, count: int) -> None:
         self._free, self._lock = count, threading.Lock()
         self._waiting: deque[Future[None]] = deque()

@@ -13,6 +13,8 @@ from rltrain.redaction import redact
 
 
 class Toolbox:
+    """The tools of one episode, by name."""
+
     def __init__(self, sources: Sequence[Any]) -> None:
         self.sources, self._tools = sources, tools_of(sources)
         self.schemas = [tool.schema for tool in self._tools.values()]

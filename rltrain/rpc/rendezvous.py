@@ -12,6 +12,8 @@ from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 @dataclass(frozen=True)
 class Address:
+    """How to reach a `Rendezvous`: by a TCP port or, on one machine, by a file."""
+
     host: str
     port: int = 0
     file: str | None = None
@@ -33,12 +35,12 @@ class Address:
 
 
 class Rendezvous:
-    """Open for as long as this object lives."""
+    """The store through which the members of a new process group find each other. It closes with this object."""
 
     def __init__(self, host: str) -> None:
         if ipaddress.ip_address(host).is_loopback and sys.platform == "linux":
             # torch 2.14's TCP store would ask the name server about the loopback address, and warn if none answers.
-            self._file = os.fdopen(os.memfd_create("rltrain-meeting"), "rb")
+            self._file = os.fdopen(os.memfd_create("rltrain-rendezvous"), "rb")
             self.address = Address(host, file=f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
         else:
             # Left to itself, it would listen on every interface.

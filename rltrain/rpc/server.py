@@ -28,9 +28,9 @@ class RpcServer:
         """What the caller gets for an exception in a method. It must survive pickling."""
         return pack_error(error)
 
-    def serve(self, answer_calls: Callable[[], NoReturn]) -> NoReturn:
-        """Runs on a child's main thread. A server that needs this thread calls `answer_calls` in another."""
-        answer_calls()
+    def serve(self, dispatch: Callable[[], NoReturn]) -> NoReturn:
+        """Runs on a child's main thread. A server that needs this thread calls `dispatch` in another."""
+        dispatch()
 
     def handle(self, request: bytes) -> bytes:
         """Runs a plain method in the calling thread, and returns the reply. For a Ray actor, which has its own loop."""
