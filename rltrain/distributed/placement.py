@@ -93,7 +93,7 @@ class Placement:
         strategy = PlacementGroupSchedulingStrategy(self._group, index)
         # Ray takes its own two resources by name only.
         built_in = {"CPU": {"num_cpus": 1}, "GPU": {"num_gpus": 1}}
-        one_device = built_in.get(self._unit) or {"resources": {self._unit: 1}}
+        one_device: dict[str, Any] = built_in.get(self._unit) or {"resources": {self._unit: 1}}
         return {"scheduling_strategy": strategy, "num_cpus": 0, "num_gpus": 0, **one_device}
 
     def _settings(self, index: int, threads: int | None, environment: dict[str, str]) -> tuple[Any, ...]:
