@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from rltrain.errors import AbandonedError
 from rltrain.rollout.episode_spec import EpisodePlan
-from rltrain.rollout.hosted_episode import EpisodeState, UserCode
+from rltrain.rollout.episode_state import EpisodeState, UserCode
 from rltrain.rollout.interruptible import Interrupted, InterruptibleCall, MainThread, track_children
 from rltrain.rollout.remote_policy import LimitError
 from rltrain.rpc.processes import exit_unless_renewed

@@ -14,8 +14,8 @@ from rlgym.text.tools.calls import ToolCall
 from rltrain.config.schema.episodes import AgentConfig
 from rltrain.errors import AbandonedError, InputError, LostError
 from rltrain.rollout.episode_process import EpisodeProcess, RemoteCall
+from rltrain.rollout.episode_state import EpisodeSetup
 from rltrain.rollout.episode_worker import HEARTBEAT_S, CallEvent, EpisodeCodeError
-from rltrain.rollout.hosted_episode import EpisodeSetup
 from rltrain.rollout.slots import Slots
 from rltrain.rollout.toolbox import observation, show_error
 from rltrain.user_code.deadlines import OverdueError
