@@ -120,7 +120,7 @@ def test_failures_in_rejected_groups_stop_the_run():
     assert len(collected.kept) == 16 and not any(t.failure for t in collected.kept)
     samples, failed = collected.metrics["samples"], collected.metrics["reward/timeouts"]
     assert failed == samples * (1 - collected.metrics["filter/kept"])
-    with pytest.raises(RunStoppedError, match=f"Of the last {samples} answers, {failed} timed out"):
+    with pytest.raises(RunStoppedError, match=f"Of the last {samples} responses, {failed} timed out"):
         health(patience=1).check_rewards(collected.metrics)
 
 

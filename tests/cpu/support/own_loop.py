@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tiny
 import torch
+import warm
 from safetensors.torch import load_file
 
 import rltrain
@@ -62,7 +63,8 @@ def assert_grpo_example_updates_as_a_run_does(model, folder, **layout):
     with Recorded(settings | layout) as session:
         example("grpo")["train"](session, rows, DIGITS)
         session.export(folder / "own/model")
-    run = rltrain.train(settings | {"rollout.load": folder / "rollouts", "run.dir": folder / "run"})
+    with warm.off_cluster():
+        run = rltrain.train(settings | {"rollout.load": folder / "rollouts", "run.dir": folder / "run"})
     torch.testing.assert_close(norms, [row["grad_norm"] for row in tiny.read_metrics(run)], rtol=1e-3, atol=0)
     start = load_file(Path(model) / "model.safetensors")
     own, expected = ({k: v - start[k] for k, v in tiny.read_weights(each).items()} for each in (folder / "own", run))
