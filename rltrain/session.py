@@ -238,7 +238,7 @@ class Session:
                 targets.old_logprobs[rows, : scores.shape[1]] = scores
         if (kl.coef and kl.where == "loss") or "reference_logprobs" in function.takes:
             targets.reference_logprobs = self.scorer("reference").score(trajectories)
-        if "teacher_logprobs" in function.takes:
+        if "teacher_logprobs" in (function.takes if self.parts.teacher else function.required):
             targets.teacher_logprobs = self.scorer("teacher").score(trajectories)
 
     def _accumulate(self, batch: Batch, function: TensorFunction) -> PassResult:

@@ -42,10 +42,6 @@ class PolicyLoss:
     def needs_entropy(self) -> bool:
         return self.config.entropy_coef > 0 or "entropy" in self.function.takes
 
-    @property
-    def skips_zero_advantages(self) -> bool:
-        return skips_zero_advantages(self.config, self.function)
-
     def take(self, rows: list[int]) -> Self:
         """The same loss on some of its rows. The denominators stay the whole mini-batch's."""
         return replace(self, targets=self.targets.take(rows))

@@ -42,8 +42,15 @@ def everything(logprobs, entropy, reference, sampler, teacher, token_ids, advant
     return -weight * logprobs + beta * (logprobs - reference) ** 2 - step * entropy
 
 
-@pytest.mark.parametrize("micro_batch_tokens", [1, 512])
-def test_a_registered_loss_gets_each_input_and_its_metrics_are_means_over_tokens(replay, models, micro_batch_tokens):
+@pytest.mark.parametrize(
+    "trainer",
+    [{}, {"micro_batch_tokens": 1}, pytest.param({"micro_batch_tokens": 40, "workers": 2}, marks=pytest.mark.ray)],
+    ids=str,
+)
+def test_a_registered_loss_gets_each_input_and_its_metrics_are_means_over_tokens(replay, models, request, trainer):
+    if "workers" in trainer:
+        request.getfixturevalue("cluster")
+
     @rltrain.register_advantage("shifted")
     def shifted(rewards, by):
         return rewards.sum(1) - by
@@ -57,7 +64,7 @@ def test_a_registered_loss_gets_each_input_and_its_metrics_are_means_over_tokens
 
     algorithm = {"loss": "mine", "loss_args": {"beta": 4.0}, "advantage": "shifted", "advantage_args": {"by": 0.25}}
     settings = {"algorithm": algorithm | {"tis_cap": None}, "distill": {"teacher": models("qwen2"), "coef": 0.5}}
-    run = replay(**settings, **{"trainer.micro_batch_tokens": micro_batch_tokens})
+    run = replay(**settings, trainer=trainer)
 
     model, reference, teacher = (tiny.load_oracle(path) for path in (models(), models(), models("qwen2")))
     adam = torch.optim.AdamW(model.parameters(), 0.02, betas=(0.0, 0.9), eps=0.01, weight_decay=0)
@@ -108,6 +115,21 @@ def test_a_run_of_a_registered_loss_is_evaluated_where_nothing_has_that_name(rep
     assert main(["eval", str(run), *held_out, "rollout.max_new_tokens=2"]) == main(["report", str(run)]) == 0
     assert main(["train", f"run.dir={run}"]) == 2
     assert "mine" in capsys.readouterr().err
+
+
+def test_a_session_takes_a_registered_name_and_its_metrics_do_not_depend_on_the_calls(replay, models):
+    @rltrain.register_loss("mine")
+    def mine(logprobs, entropy, beta, teacher_logprobs=None):
+        return -beta * logprobs, {"entropy": entropy}
+
+    trajectories, model = tiny.make_trajectories(0), tiny.load_oracle(models())
+    with rltrain.Session({**EXACT, "model.path": models(), "algorithm": {"loss_args.beta": 3, "tis_cap": None}}) as own:
+        for part in (trajectories[:2], trajectories[2:]):
+            own.forward_backward(part, loss="mine")
+        metrics = own.optim_step()
+    logprobs, entropy = map(torch.cat, zip(*(tiny.oracle_scores(model, t) for t in trajectories), strict=True))
+    expected = -3 * logprobs.mean().item(), entropy.mean().item()
+    assert (metrics["loss/policy"], metrics["policy/entropy"]) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_metric_that_some_mini_batches_lack_is_the_mean_of_the_others(replay):

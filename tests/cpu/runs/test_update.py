@@ -154,7 +154,7 @@ def calls(monkeypatch):
             made.append((name, list(trajectories)))
             return real(self, trajectories, *rest)
 
-        monkeypatch.setattr(FsdpBackend, name, spy)
+        monkeypatch.setattr(FsdpBackend, real.__name__, spy)
     return made
 
 
@@ -182,7 +182,7 @@ def test_rows_with_the_same_text_are_separate_groups_and_ties_are_skipped_but_st
     assert set(table["reward"]) == {0, 1} and set(table["advantage"]) == {0}
     # Three prompts from two rows: the row that comes twice is two groups too, with their own samples.
     assert len(set(table["group"])) == 3 and len(set(map(tuple, table["token_ids"]))) == 12
-    assert [(name, len(trajectories)) for name, trajectories in calls] == [("score", 4), ("step", 0)] * 3
+    assert [(name, len(trajectories)) for name, trajectories in calls] == [("score", 4)] * 3
     assert all(row["grad_norm"] == 0 and row["logprob_gap"] < 1e-5 for row in tiny.read_metrics(folder))
 
 
