@@ -1,4 +1,4 @@
-# PPO on Qwen3-4B with Megatron, on 4 GPUs. The policy, the critic and the reference take turns on them.
+# PPO on Qwen3-4B with Megatron, on 4 GPUs. The policy, the critic and the reference are colocated on them.
 model: {path: Qwen/Qwen3-4B, gradient_checkpointing: true}
 chat: {template_args: {enable_thinking: false}}
 data: {train: openai/gsm8k, subset: main}

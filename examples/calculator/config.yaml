@@ -1,6 +1,6 @@
 # Word problems with a calculator, small enough for a laptop. From the repository's root:
 #   uv run python -m rltrain.main_ppo examples/calculator/config.yaml
-# docs/tools.md has the settings for GSM8K itself.
+# docs/environments.md has the settings for GSM8K itself.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 8}

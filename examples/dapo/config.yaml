@@ -4,7 +4,7 @@ model: {path: Qwen/Qwen2.5-32B, gradient_checkpointing: true}
 data: {train: open-r1/DAPO-Math-17k-Processed, subset: all}  # The paper's prompts, without their duplicates.
 env: {id: math}
 reward:
-  # The paper's answers score -1 or 1, and its penalty reaches 1. These score 0 or 1, so half of that is the same.
+  # The paper's responses score -1 or 1, and its penalty reaches 1. These score 0 or 1, so half of that is the same.
   length_penalty: {free_tokens: 16384, coef: 0.5}
   workers: 16
 rollout:

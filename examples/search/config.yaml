@@ -1,6 +1,6 @@
 # Search and answer, small enough for a laptop. From the repository's root:
 #   uv run python -m rltrain.main_ppo examples/search/config.yaml
-# docs/tools.md has the settings for your own questions and corpus.
+# docs/environments.md has the settings for your own questions and corpus.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 8}

@@ -1,6 +1,6 @@
 # Text to SQL, small enough for a laptop. From the repository's root:
 #   uv run python -m rltrain.main_ppo examples/sql/config.yaml
-# docs/tools.md has the settings for data in Spider's layout.
+# docs/environments.md has the settings for data in Spider's layout.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 8}

@@ -60,7 +60,7 @@ class MemoryEstimate:
         if self.host:
             parts = ", ".join(f"{term.name} {term.bytes / 2**30:.1f}" for term in self.host)
             rows.append(("Host memory", total(self.host), f"For each GPU: {parts}"))
-        why = "The largest, as they take turns" if self.weight_sync else "The fullest GPU"
+        why = "The largest, as they are colocated" if self.weight_sync else "The fullest GPU"
         rows.append(("Peak", self.peak_bytes, f"{why}. CUDA's context, NCCL and fragmentation come on top."))
         width = max(len(name) for name, _, _ in rows)
         lines = [f"{'Memory per GPU':<{width}} {'GiB':>7}  How"]

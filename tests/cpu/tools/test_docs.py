@@ -38,6 +38,12 @@ def test_a_page_names_only_files_and_settings_that_exist(page):
     assert [name for name in unknown if not name.endswith((".py", ".json"))] == []
 
 
+def test_the_index_links_every_page():
+    index, docs = (ROOT / "docs/README.md").read_text(encoding="utf-8"), ROOT / "docs"
+    pages = [page.relative_to(docs).as_posix() for page in docs.rglob("*.md")]
+    assert [page for page in pages if f"]({page})" not in index] == ["README.md"]
+
+
 def test_the_docs_list_every_setting_that_may_change_on_resume():
     text = (ROOT / "docs/runs.md").read_text(encoding="utf-8")
     assert [key for key in MAY_CHANGE if f"`{key}`" not in text and not key.startswith("trainer.megatron.")] == []
