@@ -61,7 +61,7 @@ def _name_data(value: Any, reads_texts: bool) -> Any:
         return [_name_data(item, False) for item in value]
     if isinstance(value, PythonObject):
         return PythonObject.of_data(value.value)
-    return PythonObject.of_data(value) if is_object(value) or _is_dataset_dict(value) else value
+    return PythonObject.of_data(value) if is_object(value) or isinstance(value, dict) else value
 
 
 def _is_dataset_dict(value: Any) -> bool:

@@ -15,9 +15,11 @@ import tiny
 from PIL import Image
 
 from rltrain import InputError
+from rltrain.config.load import load_config
 from rltrain.data.columns import ColumnKeys
 from rltrain.data.rows import read_object, read_rows
 from rltrain.data.tasks import to_tasks
+from rltrain.launch.inputs import read_inputs
 
 ROWS = [
     {"prompt": [{"role": "user", "content": f"{n}?"}], "answer": n, "level": level, "note": note, "info": {"ids": [n]}}
@@ -164,3 +166,9 @@ def test_files_and_lists_are_read_without_importing_datasets():
         "print('datasets' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+@pytest.mark.parametrize("form", ["list", "columns", "DataFrame", "DatasetDict"])
+def test_an_object_in_the_settings_becomes_the_runs_prompts(form):
+    config = load_config({"model.path": "m", "env.id": "gsm8k", "data.train": FORMS[form]()})
+    assert [prompt.task.row for prompt in read_inputs(config, Path("run")).train] == ROWS
