@@ -81,7 +81,8 @@ def describe_with_cause(error: BaseException) -> str:
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
-    return " Caused by ".join(f"{describe(one).rstrip('.')}." for one in dict.fromkeys([error, chain[-1]]))
+    shown = [error] if describe(chain[-1]).partition(": ")[2] in describe(error) else [error, chain[-1]]
+    return " Caused by ".join(f"{describe(one).rstrip('.')}." for one in shown)
 
 
 def closing_message(error: BaseException) -> str:

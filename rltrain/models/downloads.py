@@ -40,7 +40,9 @@ def loading(path: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = describe(error)
-        if not Path(path).is_dir():
+        if not Path(path).is_dir() and path.startswith((".", "/", "~")):
+            cause = "There is no such folder."
+        elif not Path(path).is_dir():
             cause = (
                 f"It is not a folder here, so it was taken for a Hub name. {describe_with_cause(error)} If the "
                 "download broke off, run the same command again: files that arrived whole are kept in "
