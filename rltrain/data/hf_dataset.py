@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ class DatasetRows(RowSource):
         self._pictured = [column for column, feature in dataset.features.items() if "Image(" in repr(feature)]
         has_others = len(self._pictured) < dataset.num_columns
         self._others = dataset.with_format(None).remove_columns(self._pictured) if has_others else None
-        for number, batch in enumerate(self._batches()):
+        for number, batch in enumerate(self._arrow.iter(_SCANNED_AT_ONCE)):
             self._note_kinds(number * _SCANNED_AT_ONCE, kinds_of_batch(batch, kinds))
 
     def __len__(self) -> int:
@@ -42,13 +42,9 @@ class DatasetRows(RowSource):
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
-        for batch in self._batches():
+        for batch in self._arrow.iter(_SCANNED_AT_ONCE):
             digest.update(repr(batch.to_pydict()).encode())
         return digest.digest()
-
-    def _batches(self) -> Iterator[Any]:
-        for start in range(0, len(self), _SCANNED_AT_ONCE):
-            yield self._arrow[start : start + _SCANNED_AT_ONCE]
 
 
 def choose_split(name: str, splits: Mapping[str, Any], split: str) -> Any:

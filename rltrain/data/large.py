@@ -9,7 +9,7 @@ from typing import overload
 
 from rltrain.data.order import LARGE, derive_seed
 from rltrain.data.prompts import Prompt, TokenizedPrompt, fingerprint
-from rltrain.data.rows import DataRow, RowSource
+from rltrain.data.source import DataRow, RowSource
 from rltrain.errors import InputError, RunStoppedError
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rlgym import Task, TextEnv
 from rlgym.text.env import Message
-from rltrain.data.rows import DataRow
+from rltrain.data.source import DataRow
 from rltrain.errors import InputError, describe
 from rltrain.user_code.errors import user_frames
 

@@ -11,11 +11,9 @@ from rltrain.data.formats.blocks import RowError
 from rltrain.data.hf_dataset import is_saved_dataset, read_saved_dataset
 from rltrain.data.hub import read_hub
 from rltrain.data.python_rows import rows_of_object
-from rltrain.data.source import DataRow, RowSource, is_default_split, split_names
+from rltrain.data.source import RowSource, is_default_split, split_names
 from rltrain.data.store import FileRows
 from rltrain.errors import InputError, describe
-
-__all__ = ["DataRow", "RowSource", "read_object", "read_rows"]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -13,7 +13,7 @@ from rlgym.text.env import Message
 from rltrain.data import images
 from rltrain.data.columns import ANSWERS, OPTIONAL_ANSWERS, PROMPTS, TOOLS, spelling
 from rltrain.data.messages import MARK, as_chat, with_pictures
-from rltrain.data.rows import DataRow
+from rltrain.data.source import DataRow
 from rltrain.data.tool_use import Schema, schemas_in
 from rltrain.errors import InputError, suggest
 

@@ -20,7 +20,6 @@ from rlgym.control.usage import DEFAULT, VERSION, Usage
 from rlgym.trees import Tree, named_leaves
 from rltrain.callbacks import Callbacks
 from rltrain.config.control import ControlConfig
-from rltrain.config.control.defaults import algorithm_defaults
 from rltrain.config.control.sections import ControlEnvConfig
 from rltrain.config.keys import flatten, within
 from rltrain.control import version_1
@@ -192,10 +191,8 @@ def _check_observations(config: ControlConfig, algorithm: Algorithm, by_agent: b
     space = algorithm.observation_space
     for own in space.values() if by_agent and isinstance(space, spaces.Dict) else [space]:
         check_mask_place(own)
-    default = algorithm_defaults()[config.algorithm.name]["model.normalize_observations"]
-    # Under version 1, SAC had another default.
-    if config.model.normalize_observations != default and not is_normalizable(space) and algorithm.version > 1:
-        raise InputError("model.normalize_observations has no effect: it leaves pictures, flags and choices alone.")
+    if algorithm.version > 1:  # Under version 1, SAC had another default.
+        config.enforce(config.observation_rules(is_normalizable(space)))
 
 
 def _resume(config: ControlConfig, algorithm: Algorithm, start: Checkpoint, folder: RunFolder) -> None:

@@ -10,7 +10,7 @@ from rlgym import TextEnv, registry
 from rltrain.config.schema import Config
 from rltrain.data.columns import spelling
 from rltrain.data.prompts import Prompt
-from rltrain.data.rows import DataRow
+from rltrain.data.source import DataRow
 from rltrain.data.tasks import env_of_source, name_in
 from rltrain.errors import InputError, suggest
 from rltrain.user_code.env_copies import state_of

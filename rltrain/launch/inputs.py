@@ -17,7 +17,8 @@ from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.data.columns import ColumnKeys
 from rltrain.data.large import LargeData, is_large, rows_to_check
 from rltrain.data.prompts import Prompt, render_prompts
-from rltrain.data.rows import DataRow, RowSource, read_object, read_rows
+from rltrain.data.rows import read_object, read_rows
+from rltrain.data.source import DataRow, RowSource
 from rltrain.data.tasks import TaskReader
 from rltrain.errors import InputError
 from rltrain.launch.environments import Environments
@@ -60,10 +61,7 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
     load = config.rollout.load
     saved_steps, samples = None, run_dir is not None and not load
     if load and run_dir:
-        if Path(load).resolve().is_relative_to(run_dir.resolve()):
-            raise InputError(
-                "rollout.load is inside run.dir, where this run would write over it. Choose another run.dir."
-            )
+        config.enforce(config.rollout.folder_rules(run_dir))
         saved_steps = rollout_files.check_folder(Path(load), config.trainer.steps, config.rollout.temperature)
         log.info(f"Training from {load}. It decides the prompts, the groups and the rewards, whatever else is set.")
     sources = _read(config, None) if samples else []

@@ -10,7 +10,7 @@ from rlgym.text.env import Message
 from rltrain.config.schema.rollout import RolloutConfig
 from rltrain.data.order import derive_seed
 from rltrain.data.prompts import MAX_PROMPT_CHARACTERS
-from rltrain.data.rows import DataRow
+from rltrain.data.source import DataRow
 from rltrain.data.tasks import to_tasks
 from rltrain.engines.protocol import Engine
 from rltrain.errors import InputError, describe

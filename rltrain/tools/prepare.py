@@ -15,7 +15,8 @@ from rlgym.text.env import Message
 from rlgym.text.geo3k import Geo3k
 from rlgym.text.gsm8k import Gsm8k, reference_number
 from rltrain.data.prompts import render_prompts
-from rltrain.data.rows import DataRow, read_rows
+from rltrain.data.rows import read_rows
+from rltrain.data.source import DataRow
 from rltrain.data.tasks import to_tasks
 from rltrain.errors import InputError, describe
 from rltrain.runs.atomic import staged

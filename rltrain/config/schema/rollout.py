@@ -2,14 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rltrain.config.objects import Arguments, Code
 from rltrain.config.rules import NoEffect, Rules
@@ -125,6 +121,10 @@ class RolloutConfig(Section):
     def batch_rules(self) -> Rules:
         if self.filter == "varied" and self.group_size < 2 and not self.load:
             yield ("rollout.filter=varied would keep nothing: a group of one cannot vary. Raise rollout.group_size.")
+
+    def folder_rules(self, run_dir: Path) -> Rules:
+        if self.load and Path(self.load).resolve().is_relative_to(run_dir.resolve()):
+            yield "rollout.load is inside run.dir, where this run would write over it. Choose another run.dir."
 
     def engine_rules(
         self, groups: Collection[EngineGroupConfig], *, with_vllm: bool, on_gpu: bool, shares_tensors: bool

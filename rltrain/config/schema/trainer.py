@@ -3,11 +3,7 @@
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.schema.rollout import RolloutConfig

@@ -15,7 +15,8 @@ from PIL import Image
 
 import rlgym
 from rltrain import InputError
-from rltrain.data.rows import DataRow, read_rows
+from rltrain.data.rows import read_rows
+from rltrain.data.source import DataRow
 from rltrain.data.tasks import env_of_source, to_tasks
 from rltrain.runs import rollout_files
 from rltrain.types import Segment, StopReason, Trajectory
