@@ -95,8 +95,8 @@ class Session:
         """For each trajectory, the log-prob of each sampled token under that model, at `rollout.temperature`."""
         with self._working():
             scorer, checked = self.scorer(model), check_trajectories(trajectories, self._setup.limits)
-            scores = scorer.score(checked).numpy() if checked else np.empty(0)
-            return [row[: trajectory.sampled_count] for row, trajectory in zip(scores, checked, strict=True)]
+            scores = scorer.score(checked) if checked else torch.empty(0)
+            return [scores[row, : trajectory.sampled_count].numpy() for row, trajectory in enumerate(checked)]
 
     def forward_backward(
         self,
