@@ -244,7 +244,7 @@ class Session:
     def _accumulate(self, batch: Batch, function: TensorFunction) -> PassResult:
         """The scores are NaN for a trajectory that adds no gradient, since it is not computed."""
         algorithm, mask = self.config.algorithm, batch.targets.mask
-        aggregation = Aggregation(algorithm.aggregation, int(mask.sum()), len(mask), self.config.rollout.max_new_tokens)
+        aggregation = Aggregation(algorithm.aggregation, int(mask.count_nonzero()), len(mask), self.config.rollout.max_new_tokens)
         rows = self.contributing_rows(batch, function)
         metrics, scores = {"loss/policy": 0.0, "clip_fraction": 0.0}, torch.full(mask.shape, torch.nan)
         with self._dropping_gradients_on_failure():
@@ -253,7 +253,7 @@ class Session:
                 self._has_leftover_gradients = False
             weight = self._accumulation.weight(aggregation)
             if rows:
-                loss = PolicyLoss(algorithm, batch.targets.take(rows), aggregation, function, self.step + 1)
+                loss = PolicyLoss(algorithm, batch.targets.ragged().take(rows), aggregation, function, self.step + 1)
                 result = self.policy.forward_backward([batch.trajectories[row] for row in rows], loss, weight)
                 scores[rows, : result.scores.shape[1]] = result.scores
                 metrics |= result.metrics

@@ -36,22 +36,32 @@ class Targets:
     returns: Tensor | None = None
 
     def take(self, rows: list[int]) -> "Targets":
-        """Those rows, cut to the longest of them."""
-        width = np.count_nonzero(self.mask.numpy()[rows].any(0))
-        return Targets(**{name: torch.from_numpy(t.numpy()[rows, :width]) for name, t in self._tensors().items()})
+        """Those rows, cut to the longest of them. All rows in order are not copied."""
+        chosen = slice(None) if rows == list(range(len(self.mask))) else rows
+        width = np.count_nonzero(self.mask.numpy()[chosen].any(0))
+        return Targets(**{name: torch.from_numpy(array[chosen, :width]) for name, array in self._arrays().items()})
 
-    def to(self, device: torch.device) -> "Targets":
-        return Targets(**{name: tensor.to(device) for name, tensor in self._tensors().items()})
+    def ragged(self) -> "RaggedTargets":
+        arrays = self._arrays()
+        ends = [np.count_nonzero(row) for row in arrays.pop("mask")]
+        return RaggedTargets({name: [a[row, :end] for row, end in enumerate(ends)] for name, a in arrays.items()})
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: tensor.numpy() for name, tensor in vars(self).items() if tensor is not None}
 
-    def __getstate__(self) -> dict[str, NDArray[Any]]:
-        """Each micro-batch takes its own to a worker, and an array pickles many times faster than a small tensor."""
-        return {name: tensor.numpy() for name, tensor in self._tensors().items()}
 
-    def __setstate__(self, arrays: dict[str, NDArray[Any]]) -> None:
-        vars(self).update(vars(Targets(**{name: torch.from_numpy(array) for name, array in arrays.items()})))
+@dataclass(frozen=True)
+class RaggedTargets:
+    """`Targets` as a loss carries them to the workers: each row without its padding, and not copied."""
+
+    rows: dict[str, list[NDArray[Any]]]
+
+    def take(self, rows: list[int]) -> "RaggedTargets":
+        return RaggedTargets({name: [own[row] for row in rows] for name, own in self.rows.items()})
+
+    def pad(self, mask: Tensor) -> Targets:
+        """On the device of `mask`, which is that of these rows."""
+        return Targets(mask, **{name: padded(own).to(mask.device) for name, own in self.rows.items()})
 
 
 @dataclass
@@ -68,5 +78,5 @@ class Batch:
     @property
     def mean_advantages(self) -> list[float]:
         """Of the trajectories that have a reward, as `rollout_files.write` takes them."""
-        means = (self.targets.advantages.double().sum(1) / self.targets.mask.sum(1)).tolist()
+        means = (self.targets.advantages.numpy().sum(1, np.float64) / self.targets.mask.numpy().sum(1)).tolist()
         return [mean for mean, t in zip(means, self.trajectories, strict=True) if t.reward is not None]

@@ -74,7 +74,8 @@ class ShareRecorder:
 
     def record_metrics(self, batch: MicroBatch, metrics: dict[str, Tensor]) -> None:
         if self._reports:
-            self.result.add_metrics({name: value.item() for name, value in metrics.items()}, sum(batch.sampled_counts))
+            self.result.metrics.update({name: value.item() for name, value in metrics.items()})
+            self.result.metric_tokens.update(dict.fromkeys(metrics, sum(batch.sampled_counts)))
 
 
 def _outputs(batch: MicroBatch, scores: Tensor, entropy: Tensor | None) -> Outputs:

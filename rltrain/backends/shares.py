@@ -89,10 +89,6 @@ class ShareResult:
     metric_tokens: Counter[str] = field(default_factory=Counter)
     """For each metric, the sampled tokens of the micro-batches that had it."""
 
-    def add_metrics(self, metrics: dict[str, float], tokens: int) -> None:
-        self.metrics.update(metrics)
-        self.metric_tokens.update(dict.fromkeys(metrics, tokens))
-
 
 def run_pass(
     specs: Sequence[InputSpec],
@@ -142,5 +138,5 @@ def _join(results: list[ShareResult], counts: list[int]) -> PassResult:
         for row, own in result.scores.items():
             scores[row, : len(own)] = own
     # A metric's shares are of a mean over the whole pass. Where some micro-batches lack it, the others stand for them.
-    factors = {name: sum(counts) / tokens if tokens else 1.0 for name, tokens in total.metric_tokens.items()}
-    return PassResult({name: value * factors[name] for name, value in total.metrics.items()}, torch.from_numpy(scores))
+    metrics = {name: value * (sum(counts) / total.metric_tokens[name]) for name, value in total.metrics.items()}
+    return PassResult(metrics, torch.from_numpy(scores))

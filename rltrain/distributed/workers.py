@@ -43,7 +43,7 @@ class Workers:
 
     def __init__(self, clients: Sequence[ActorClient], hosts: Sequence[str], on_gpus: bool, timeout_s: float) -> None:
         self.clients, self._hosts, self._timeout_s = clients, hosts, timeout_s
-        self._broken = False
+        self.broken = False
         self._numbers, self._unwanted = count(), list[int]()
         """The numbers of the workers' snapshots, and those that nothing will write any more."""
         [address] = self._wait([clients[0].call("listen", hosts[0])], "starting")
@@ -67,28 +67,18 @@ class Workers:
         """`call` is `score` or `forward_backward`."""
         return self._send(f"the {role}'s {call}", share_messages(role, call, shares))
 
-    def halt(self, role: str) -> int:
-        count: int = max(self._aside(f"the {role}'s halt", "halt", role))
-        return count
-
-    def save(self, role: str, folder: Path) -> None:
-        if self._broken:
-            self._aside(f"the {role}'s save", "rescue", role, folder)
-        else:
-            self.run(role, "save", folder)
-
     def snapshot(self, role: str) -> Callable[[Path], None]:
         self._all(f"the {role}'s snapshot", "snapshot", role, number := next(self._numbers))
 
         def write(folder: Path) -> None:
-            self._aside(f"the {role}'s save", "write_snapshot", number, folder)
+            self.run_aside(f"the {role}'s save", "write_snapshot", number, folder)
 
         weakref.finalize(write, self._unwanted.append, number)
         return write
 
-    def _aside(self, doing: str, method: str, *args: Any) -> list[Any]:
+    def run_aside(self, doing: str, method: str, *args: Any) -> list[Any]:
         """In each worker's second thread, which answers even while the first is stuck."""
-        if self._broken and not self._all_respond():
+        if self.broken and not self._all_respond():
             raise RunStoppedError("A worker that holds part of it no longer answers.")
         return self._wait(self._call_aside(method, *args), doing)
 
@@ -104,7 +94,7 @@ class Workers:
 
     def _send(self, doing: str, messages: list[bytes], may_refuse: bool = False) -> list[Any]:
         """`messages` are by rank. With `may_refuse`, an error that every worker raises leaves them fit to go on."""
-        if self._broken:  # The others may be stuck in a collective.
+        if self.broken:  # The others may be stuck in a collective.
             raise RunStoppedError("The workers cannot go on after a failure.")
         if dropped := [self._unwanted.pop() for _ in range(len(self._unwanted))]:
             self._all(doing, "drop_snapshots", dropped)
@@ -115,7 +105,7 @@ class Workers:
             return self._wait(calls, doing)
         except BaseException:
             refusals = sum(call.done() and isinstance(call.exception(), RltrainError) for call in calls)
-            self._broken = not (may_refuse and refusals == len(self.clients))
+            self.broken = not (may_refuse and refusals == len(self.clients))
             raise
 
     def _store(self, messages: list[bytes]) -> list[Any]:
@@ -187,10 +177,13 @@ class RemoteModel:
             raise
 
     def halt(self) -> int:
-        return self.workers.halt(self.role)
+        return int(max(self.workers.run_aside(f"the {self.role}'s halt", "halt", self.role)))
 
     def save(self, folder: Path) -> None:
-        self.workers.save(self.role, folder)
+        if self.workers.broken:
+            self.workers.run_aside(f"the {self.role}'s save", "rescue", self.role, folder)
+        else:
+            self.workers.run(self.role, "save", folder)
 
     def snapshot(self) -> Callable[[Path], None]:
         return self.workers.snapshot(self.role)

@@ -13,12 +13,12 @@ def update_critic(
 ) -> Metrics:
     """`mode` and `length` are those of `Aggregation`."""
     results: list[Metrics] = []
+    targets, ragged = batch.targets, batch.targets.ragged()
     for rows in minibatches:
-        targets = batch.targets.take(rows)
-        loss = ValueLoss(clip, targets, Aggregation(mode, int(targets.mask.sum()), len(rows), length))
+        tokens = int(targets.mask[rows].count_nonzero())
+        loss = ValueLoss(clip, ragged.take(rows), Aggregation(mode, tokens, len(rows), length))
         result = critic.forward_backward([batch.trajectories[row] for row in rows], loss)
         results.append({**result.metrics, "critic/grad_norm": critic.optim_step(lr)["grad_norm"]})
-    targets = batch.targets
     assert targets.old_values is not None and targets.returns is not None
     values, returns = targets.old_values[targets.mask], targets.returns[targets.mask]
     variance = float(returns.var(correction=0))

@@ -72,7 +72,7 @@ class Estimator:
         if self._critic is not None:
             targets.old_values = self._critic.score(scored)
         result = self._advantage(
-            rewards=rewards.float(),
+            rewards=rewards.float() if "rewards" in self._advantage.takes else None,
             rewards_fp64=rewards,
             reward_scale=scale,
             mask=mask,
@@ -100,8 +100,8 @@ def _per_token(result: Any, trajectories: Sequence[Trajectory], mask: Tensor) ->
 
 def _check_finite(values: Tensor, trajectories: Sequence[Trajectory], what: str, advice: str) -> None:
     """In float32, which is what the gradient is computed in."""
-    if len(places := (~values.float().isfinite()).nonzero()):
-        index, token = places[0].tolist()
+    if not torch.stack(values.aminmax()).float().isfinite().all():
+        index, token = (~values.float().isfinite()).nonzero()[0].tolist()
         raise RunStoppedError(
             f"{what} for row {trajectories[index].row} is {float(values[index, token]):.3g}, which is not finite in "
             f"float32, so the update was not applied. {advice}"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.algorithms import losses
-from rltrain.algorithms.batch import Targets
+from rltrain.algorithms.batch import RaggedTargets
 from rltrain.algorithms.function import TensorFunction
 from rltrain.algorithms.losses import Aggregation
 from rltrain.algorithms.shapes import check_tokens
@@ -33,7 +33,7 @@ class PolicyLoss:
     """The policy's objective: the chosen loss under its importance weights, the KL penalty and the entropy bonus."""
 
     config: AlgorithmConfig
-    targets: Targets
+    targets: RaggedTargets
     aggregate: Aggregation
     function: TensorFunction
     step: int = 1
@@ -48,7 +48,7 @@ class PolicyLoss:
 
     def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
         config, mask, logprobs = self.config, outputs.mask, outputs.scores
-        targets = self.targets.to(mask.device)
+        targets = self.targets.pad(mask)
         old = logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs
         result = self.function(
             logprobs=logprobs,
@@ -86,7 +86,7 @@ class ValueLoss:
     """The critic's objective: the clipped squared error of its values."""
 
     clip: float | None
-    targets: Targets
+    targets: RaggedTargets
     aggregate: Aggregation
     needs_entropy: bool = False
 
@@ -94,7 +94,7 @@ class ValueLoss:
         return replace(self, targets=self.targets.take(rows))
 
     def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
-        targets = self.targets.to(outputs.mask.device)
+        targets = self.targets.pad(outputs.mask)
         assert targets.old_values is not None and targets.returns is not None
         errors = losses.value_loss(outputs.scores, targets.old_values, targets.returns, outputs.mask, self.clip)
         loss = self.aggregate(errors, outputs.mask)

@@ -54,7 +54,6 @@ class MegatronBackend(MegatronScorer):
         frozen = [name for name in self._base if name not in self._trained_shapes][dims.rank :: dims.size]
         sampled = (self._files.rows(name, 0, 1 if len(self._files.shapes[name]) == 3 else None) for name in frozen)
         self._frozen = sum(dims.gather(frozen_checksum(sampled)))
-        self._has_mtp = "mtp_num_layers" in self._plan.settings
         self._loss = 0.0
         """This worker's share of the losses whose gradient has accumulated."""
         self._token_counts: list[int] = []
@@ -71,8 +70,6 @@ class MegatronBackend(MegatronScorer):
         Multi-token prediction has layers of its own, and its loss is always the mean over all passes' tokens.
         """
         recorder = ShareRecorder(self._dims.reports)
-        if self._has_mtp:
-            recorder.result.add_metrics({"loss/mtp": 0.0}, tokens=0)
 
         def loss_of(batch: MicroBatch, found: TokenScores) -> Tensor:
             loss = share.weight * recorder.record(batch, found.scores, found.entropy)
@@ -104,7 +101,7 @@ class MegatronBackend(MegatronScorer):
             self._optimizer.step(lr, {t: mtp_scale if w.is_mtp else scale for w in self._trained for t in w.tensors})
         finally:
             self.zero_grad()
-        return {"grad_norm": norm, "mtp/grad_norm": mtp_norm} if self._has_mtp else {"grad_norm": norm}
+        return {"grad_norm": norm} | ({"mtp/grad_norm": mtp_norm} if "mtp_num_layers" in self._plan.settings else {})
 
     def _clip(self, scale: float, squares: float) -> tuple[float, float]:
         """The factor that scales a gradient and then clips it, and its norm between the two."""

@@ -82,7 +82,7 @@ def assert_like_transformers(base, checkpoint, tmp_path):
             policy = site.build_models(ModelSpecs.of(config, compute))["policy"]
             torch.testing.assert_close(policy.score(trajectories), wanted, atol=1e-5, rtol=0)
             config = AlgorithmConfig()
-            tiny.step(policy, trajectories, PolicyLoss(config, targets, aggregation, find_loss(config)), 0.0)
+            tiny.step(policy, trajectories, PolicyLoss(config, targets.ragged(), aggregation, find_loss(config)), 0.0)
             policy.save(tmp_path / "saved")
         state = stored(tmp_path / "saved", "optimizer")
         gradients = {name.removesuffix("/exp_avg"): t for name, t in state.items() if name.endswith("/exp_avg")}

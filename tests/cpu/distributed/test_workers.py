@@ -13,6 +13,7 @@ import warm
 from failing_code import failing_loss
 from parity import EXACT, assert_passes_add_up, assert_same_training, assert_saved_step_two, save_rollouts, stored
 from reference_models import assert_every_expert_was_used, make_fine_routers
+from user_code import Total
 
 import rltrain
 from rltrain import InputError, RunStoppedError
@@ -102,6 +103,9 @@ def test_gradients_accumulate_over_passes(base, tmp_path, layout):
         specs = ModelSpecs.of(config, Compute(torch.device("cpu"), torch.float32, micro_batch_tokens=40))
         policy = cluster.build_models(specs)["policy"]
         links = policy.workers.clients
+        policy.forward_backward(tiny.make_trajectories(0), Total(float("inf")))
+        with pytest.raises(RunStoppedError, match="not finite"):  # The workers go on, with their weights as they were.
+            policy.optim_step(0.1)
         assert_passes_add_up(policy, config.model.path, tmp_path, partial(warm.in_actors, links, offload))
 
 

@@ -66,12 +66,12 @@ def test_advantages_losses_and_gradients_equal_verls(case):
     assert targets.advantages[mask].tolist() == pytest.approx(case["advantages"], abs=1e-5)
 
     aggregate, new = Aggregation(algorithm.aggregation, int(mask.sum()), 6, 4), given["new"].requires_grad_()
-    policy_loss = PolicyLoss(algorithm, targets, aggregate, find_loss(algorithm))
+    policy_loss = PolicyLoss(algorithm, targets.ragged(), aggregate, find_loss(algorithm))
     loss, _ = policy_loss(Outputs(mask, new, given["entropy"], mask.long()))
     assert loss.item() == pytest.approx(case["loss"], abs=1e-5)
     assert torch.autograd.grad(loss, new)[0][mask].tolist() == pytest.approx(case["gradient"], abs=1e-5)
     if critic:
-        value_loss = ValueLoss(config.critic.value_clip, targets, aggregate)
+        value_loss = ValueLoss(config.critic.value_clip, targets.ragged(), aggregate)
         loss, _ = value_loss(Outputs(mask, given["values"], None, mask.long()))
         assert loss.item() == pytest.approx(case["value_loss"], abs=1e-5)
 

@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 
-from rltrain.algorithms.batch import Targets, padded
+from rltrain.algorithms.batch import RaggedTargets, Targets, padded
 from rltrain.backends.batching import Lengths, balanced_rounds, micro_batches
 from rltrain.backends.model_part import ShareRecorder
 from rltrain.backends.shares import InputSpec, run_pass
@@ -86,7 +86,7 @@ def test_workers_get_equal_tokens_even_where_lengths_differ_widely():
 class Echo:
     """Checks that its targets are about the tokens that it is called on, and reports "short" for short rows alone."""
 
-    targets: Targets
+    targets: RaggedTargets
     tokens: int
     needs_entropy = False
 
@@ -94,7 +94,7 @@ class Echo:
         return replace(self, targets=self.targets.take(rows))
 
     def __call__(self, outputs):
-        assert self.targets.mask.equal(outputs.mask) and self.targets.advantages.equal(outputs.token_ids.float())
+        assert self.targets.pad(outputs.mask).advantages.equal(outputs.token_ids.float())
         metrics = {"id": outputs.scores.sum() / self.tokens}
         if outputs.mask.shape[1] < 8:
             metrics["short"] = 3 * outputs.mask.sum() / self.tokens
@@ -114,7 +114,7 @@ def echo_pass(specs, trajectories):
             recorder.record(batch, torch.from_numpy(scores).float(), None)
         return recorder.result
 
-    loss = Echo(Targets(mask, ids, ids), int(mask.sum()))
+    loss = Echo(Targets(mask, ids, ids).ragged(), int(mask.sum()))
     return run_pass(specs, lambda shares: list(map(work, specs, shares)), trajectories, loss), arrived
 
 
