@@ -244,7 +244,9 @@ class Session:
     def _accumulate(self, batch: Batch, function: TensorFunction) -> PassResult:
         """The scores are NaN for a trajectory that adds no gradient, since it is not computed."""
         algorithm, mask = self.config.algorithm, batch.targets.mask
-        aggregation = Aggregation(algorithm.aggregation, int(mask.count_nonzero()), len(mask), self.config.rollout.max_new_tokens)
+        aggregation = Aggregation(
+            algorithm.aggregation, int(mask.count_nonzero()), len(mask), self.config.rollout.max_new_tokens
+        )
         rows = self.contributing_rows(batch, function)
         metrics, scores = {"loss/policy": 0.0, "clip_fraction": 0.0}, torch.full(mask.shape, torch.nan)
         with self._dropping_gradients_on_failure():

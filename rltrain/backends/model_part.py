@@ -28,7 +28,7 @@ class ModelPart(ABC):
         """All of the model's workers must call it together."""
 
     @abstractmethod
-    def rest(self) -> None:
+    def offload(self) -> None:
         """Gives up its GPU memory until the next call."""
 
     def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
@@ -48,8 +48,8 @@ class AdapterOff(ModelPart):
         with self._without_adapter():
             return self._policy.score_share(share)
 
-    def rest(self) -> None:
-        self._policy.rest()
+    def offload(self) -> None:
+        self._policy.offload()
 
 
 class ShareRecorder:

@@ -77,7 +77,7 @@ class Scorer(Protocol):
     def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
         """Log-probs from a policy, or values from a critic, in fp32 on the CPU."""
 
-    def rest(self) -> None:
+    def offload(self) -> None:
         """Gives up its GPU memory until the next call."""
 
 

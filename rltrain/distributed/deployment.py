@@ -153,7 +153,7 @@ class Deployment:
 
         def rest_trainer() -> None:
             for model in built.values():
-                model.rest()
+                model.offload()
 
         def pool(frozen_group: str | None, synced: bool) -> EnginePool:
             launchers = {

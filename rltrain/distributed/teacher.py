@@ -27,7 +27,7 @@ class ServedTeacher:
         with ThreadPoolExecutor(1) as thread:  # The caller's own may be running a loop, as in a notebook.
             return padded(thread.submit(asyncio.run, self._score_all(trajectories)).result())
 
-    def rest(self) -> None:
+    def offload(self) -> None:
         """A frozen group has devices of its own."""
 
     async def _score_all(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:

@@ -86,7 +86,7 @@ class FsdpScorer(ModelPart):
     def without_adapter(self) -> AdapterOff:
         return AdapterOff(self, self.network.adapter.disable_adapter)
 
-    def rest(self) -> None:
+    def offload(self) -> None:
         self._offload.offload(tensor for tensor in self._tensors() if tensor.is_cuda)
 
     def _tensors(self) -> list[Tensor]:

@@ -112,9 +112,9 @@ class MegatronBackend(MegatronScorer):
         self._optimizer.zero_grad()
         self._loss, self._token_counts = 0.0, []
 
-    def rest(self) -> None:
+    def offload(self) -> None:
         self._optimizer.free_buffers()
-        super().rest()
+        super().offload()
 
     def _squares(self, of_mtp: bool) -> float:
         """This worker's share of the gradient's squared norm."""

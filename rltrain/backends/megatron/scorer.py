@@ -53,7 +53,7 @@ class MegatronScorer(ModelPart):
             own = own.model_copy(update={"args": without_recomputation(own.args)})
         recompute = config.gradient_checkpointing and role != "teacher"
         settings = model_config(self._plan, kernels, own, compute.dtype, recompute)
-        dims.take_device(self.rest)
+        dims.take_device(self.offload)
         build = partial(Stage, self._plan, settings, compute, dims.groups, is_critic=role == "critic")
         self.stages = [build(index) for index in range(own.virtual_stages)]
         self._adapters, in_fp32 = None, kept_in_fp32(self._skeleton.model)
@@ -133,7 +133,7 @@ class MegatronScorer(ModelPart):
         assert self._adapters
         return AdapterOff(self, self._adapters.disabled)
 
-    def rest(self) -> None:
+    def offload(self) -> None:
         device = self._compute.device
         if device.type == "cuda" or self._dims.trainer.megatron.offload:
             for module in (module for stage in self.stages for module in stage.modules()):
@@ -144,7 +144,7 @@ class MegatronScorer(ModelPart):
         return [tensor for weight in self._weights for tensor in weight.tensors]
 
     def _restore(self, needed: list[Tensor] | None = None) -> None:
-        self._dims.take_device(self.rest)
+        self._dims.take_device(self.offload)
         self._offload.restore(needed)
 
     def _run(

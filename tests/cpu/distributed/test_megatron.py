@@ -262,7 +262,7 @@ def test_recomputation_and_megatrons_own_settings_change_no_gradient(replay, fam
 def test_gradients_accumulate_over_passes(workers, checkpoints, tmp_path, family, layout):
     second_model = {"algorithm.kl.coef": 0.5} if layout == "offloaded" else {}
     policy = workers(checkpoints(family), layout, optim=EXACT["optim"], **second_model)[0]["policy"]
-    assert_passes_add_up(policy, checkpoints(family), tmp_path, policy.rest)
+    assert_passes_add_up(policy, checkpoints(family), tmp_path, policy.offload)
 
 
 def test_settings_reach_megatron_and_recomputation_runs_a_layer_twice(workers, checkpoints):

@@ -312,7 +312,7 @@ def test_a_parked_backend_holds_no_memory_and_then_trains_on_as_before(models, m
             tiny.step(backend, tiny.make_trajectories(seed), Weighted(), 0.01) for backend in (parked, other)
         )
         assert torch.equal(first.scores, second.scores) and first.grad_norm == second.grad_norm > 0
-        parked._offload.offload(parked._tensors())  # `rest` does this for those that are on a GPU.
+        parked._offload.offload(parked._tensors())  # `offload` does this for those that are on a GPU.
         storages = [tensor.untyped_storage() for tensor in parked._tensors()]
         assert not any(storage.nbytes() for storage in storages if storage.resizable())
         sent, expected = (backend.send_weights(dict) for backend in (parked, other))

@@ -94,7 +94,7 @@ def test_gradients_do_not_depend_on_the_layout(replay, recipe, layout):
 def test_gradients_accumulate_over_passes(base, tmp_path, layout):
     def offload(actor):
         policy = actor._worker._models["policy"]
-        policy._offload.offload(policy._tensors())  # `rest` does this for those that are on a GPU.
+        policy._offload.offload(policy._tensors())  # `offload` does this for those that are on a GPU.
 
     config = load_config({**base, "optim": EXACT["optim"], "trainer": LAYOUTS[layout]})
     with ExitStack() as stack:
@@ -176,7 +176,7 @@ def test_shards_that_are_parked_between_calls_train_the_same(replay, monkeypatch
 
     def park(actor):
         for model in actor._worker._models.values():
-            model._offload.offload(model._tensors())  # `rest` does this for those that are on a GPU.
+            model._offload.offload(model._tensors())  # `offload` does this for those that are on a GPU.
 
     def park_and_run(self, *given):
         warm.in_actors(self.clients, park)

@@ -163,7 +163,7 @@ def test_gradients_accumulate_over_passes_and_leave_the_device_with_the_weights(
     backend = tiny.make_backend(models(), dtype=dtype, tokens=40, optim=EXACT["optim"])
 
     def offload():
-        backend._offload.offload(backend._tensors())  # `rest` does this for those that are on a GPU.
+        backend._offload.offload(backend._tensors())  # `offload` does this for those that are on a GPU.
         gradients = backend._optimizer._gradients()
         assert gradients and not any(gradient.untyped_storage().nbytes() for gradient in gradients)
 
