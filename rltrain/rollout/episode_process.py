@@ -71,15 +71,14 @@ class EpisodeProcess:
         self.end: str | None = None
         """Why it is gone."""
         self.running_at_end = 0
-        heartbeat = self.client.stream(self._on_heartbeat, "heartbeat", silence_s)
+        heartbeat = self.client.call("heartbeat", silence_s, on_event=self._on_heartbeat)
         heartbeat.add_done_callback(lambda done: self._on_end(done.exception()))
 
     def call(self, episode: int, method: str, arguments: tuple[Any, ...]) -> RemoteCall:
         call = RemoteCall(next(self._numbers))
+        on_event = partial(self._on_event, call)
         with self._lock:
-            call.reply = self.client.stream(
-                partial(self._on_event, call), "run", call.number, episode, method, arguments
-            )
+            call.reply = self.client.call("run", call.number, episode, method, arguments, on_event=on_event)
             self._calls.add(call)
         call.reply.add_done_callback(partial(self._on_reply, call))
         return call
@@ -87,6 +86,7 @@ class EpisodeProcess:
     def forget(self, call: RemoteCall) -> None:
         with self._lock:
             self._calls.remove(call)
+        del call.reply  # Its callback leads back to the call, and a cycle would wait for the garbage collector.
 
     def is_held_up(self, call: RemoteCall) -> bool:
         """Whether the process has fallen silent with another call on its main thread, which may hold the GIL."""
@@ -99,7 +99,7 @@ class EpisodeProcess:
     async def stop(self, call: RemoteCall) -> bool:
         """Ends a call and its children. Returns false if the whole process had to go."""
         stopping = self.client.call("stop", call.number)
-        stopping.add_done_callback(partial(call.tell, CallEvent.STOPPED))
+        stopping.add_done_callback(lambda _: call.tell(CallEvent.STOPPED, None))
         if call.on_main and call.is_running and INTERRUPT_SIGNAL and self._pid and not self.end:
             with suppress(psutil.Error):
                 psutil.Process(self._pid).send_signal(INTERRUPT_SIGNAL)

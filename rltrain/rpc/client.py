@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -69,6 +69,15 @@ def opened(reply: Future[bytes]) -> Future[Any]:
     return future
 
 
+class _OpenCall(NamedTuple):
+    future: Future[Any]
+    read: Callable[[bytes], Any]
+    on_event: Callable[..., None] | None
+
+    def finish(self, reply: bytes) -> None:
+        complete(self.future, partial(self.read, reply))
+
+
 class ProcessClient(RpcClient):
     """The client of a server in a child process, which ends when this process does. Calls may precede its start."""
 
@@ -77,7 +86,7 @@ class ProcessClient(RpcClient):
         self._process = processes.start(name, environment or {})
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._outbox.put(make_server)
-        self._calls: dict[int, tuple[Future[bytes], Callable[..., None] | None]] = {}
+        self._calls: dict[int, _OpenCall] = {}
         self._numbers, self._lock = itertools.count(STARTUP + 1), threading.Lock()
         self._last_reply: bytes | None = None
         """Once the process has ended: what every call gets."""
@@ -85,12 +94,12 @@ class ProcessClient(RpcClient):
         self._reader.start()
         threading.Thread(target=self._write, daemon=True, name="rpc").start()
 
-    def exchange(self, request: bytes) -> Future[bytes]:
-        return self._send(request, None)
+    def call(self, method: str, *args: Any, on_event: Callable[..., None] | None = None) -> Future[Any]:
+        """With `on_event`, the method's first argument is a function that calls it here, in the reading thread."""
+        return self._send(cloudpickle.dumps((method, args)), _OpenCall(Future(), read_reply, on_event))
 
-    def stream(self, on_event: Callable[..., None], method: str, *args: Any) -> Future[Any]:
-        """As `call`, but the method's first argument is a function that calls `on_event` here, in a reading thread."""
-        return opened(self._send(cloudpickle.dumps((method, args)), on_event))
+    def exchange(self, request: bytes) -> Future[bytes]:
+        return self._send(request, _OpenCall(Future(), bytes, None))
 
     def kill(self, why: str = "its process was closed") -> None:
         """As `close`, but does not wait. Calls fail with `why`."""
@@ -105,18 +114,17 @@ class ProcessClient(RpcClient):
     def is_gone(self) -> bool:
         return not self._reader.is_alive()
 
-    def _send(self, request: bytes, on_event: Callable[..., None] | None) -> Future[bytes]:
-        future: Future[bytes] = Future()
+    def _send(self, request: bytes, call: _OpenCall) -> Future[Any]:
         with self._lock:
             if self._last_reply:
-                future.set_result(self._last_reply)
-                return future
-            self._calls[number := next(self._numbers)] = future, on_event
-            self._outbox.put((number, int(MessageKind.STREAM if on_event else MessageKind.CALL), request))
-        future.add_done_callback(partial(self._pass_on_cancel, number))
-        return future
+                call.finish(self._last_reply)
+                return call.future
+            self._calls[number := next(self._numbers)] = call
+            self._outbox.put((number, int(MessageKind.STREAM if call.on_event else MessageKind.CALL), request))
+        call.future.add_done_callback(partial(self._pass_on_cancel, number))
+        return call.future
 
-    def _pass_on_cancel(self, number: int, future: Future[bytes]) -> None:
+    def _pass_on_cancel(self, number: int, future: Future[Any]) -> None:
         if future.cancelled():
             self._outbox.put((number, int(MessageKind.CANCEL), b""))
 
@@ -126,7 +134,8 @@ class ProcessClient(RpcClient):
         with suppress(OSError), self._process.stdin as requests:
             while message := self._outbox.get():
                 pickle.dump(message, requests)
-                requests.flush()
+                if self._outbox.empty():
+                    requests.flush()
 
     def _read(self) -> None:
         assert self._process.stdout
@@ -145,13 +154,10 @@ class ProcessClient(RpcClient):
             return self._end(body)
         with self._lock:
             call = self._calls.pop(number, None) if kind == MessageKind.REPLY else self._calls.get(number)
-        if call is None:  # It was sent just before the process was killed.
-            return
-        future, on_event = call
-        if kind == MessageKind.REPLY:
-            complete(future, lambda: body)
-        elif on_event:
-            on_event(*pickle.loads(body))
+        if call and kind == MessageKind.REPLY:
+            call.finish(body)
+        elif call and call.on_event:
+            call.on_event(*pickle.loads(body))
 
     def _end(self, last_reply: bytes) -> None:
         with self._lock:
@@ -160,5 +166,5 @@ class ProcessClient(RpcClient):
             self._last_reply, calls, self._calls = last_reply, self._calls, {}
         processes.kill(self._process)
         self._outbox.put(None)
-        for future, _ in calls.values():
-            complete(future, lambda: last_reply)
+        for call in calls.values():
+            call.finish(last_reply)

@@ -85,7 +85,7 @@ def test_a_plain_method_has_the_main_thread_may_run_a_loop_and_may_print(client)
 
 def test_events_arrive_in_order_before_the_result(client):
     events = []
-    assert (client.stream(events.append, "count", 100).result(60), events) == ("done", list(range(100)))
+    assert (client.call("count", 100, on_event=events.append).result(60), events) == ("done", list(range(100)))
 
 
 def test_an_error_fails_one_call_and_brings_its_traceback_without_secrets(client):
@@ -157,7 +157,7 @@ class Server(RpcServer):
     def freeze(self, emit):
         emit(os.getpid(), int(os.popen("setsid sleep 60 >/dev/null & echo $!").read()))
         return 9**9**9**9
-ProcessClient(cloudpickle.dumps(Server)).stream(lambda *pids: print(*pids, flush=True), "freeze").result()
+ProcessClient(cloudpickle.dumps(Server)).call("freeze", on_event=lambda *pids: print(*pids, flush=True)).result()
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
         server, daemon = map(int, parent.stdout.readline().split())
