@@ -1,16 +1,13 @@
 """An advantage or a loss, bound to the arguments that its signature asks for."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlgym import names
 from rlgym.arguments import copy_args
 from rltrain.config.schema.algorithm import AlgorithmConfig
 from rltrain.errors import InputError, suggest
-from rltrain.user_code.errors import user_code_errors
-from rltrain.user_code.function import RaisedError, UserFunction
+from rltrain.user_code.function import RaisedError, UserFunction, signature_of
 
 Target = str | Callable[..., Any]
 """A function, or its place as `file.py:name`."""
@@ -50,7 +47,7 @@ class TensorFunction:
     ) -> None:
         """`args` are the function's own arguments, such as `algorithm.loss_args`."""
         self.key, self.built_in = offered.key, built_in
-        named, takes_all = parameters_of(self.key, target)
+        named, takes_all = signature_of(self.key, target, offered.inputs)
         self.parameters = list(named)
         self.required = [name for name, parameter in named.items() if parameter.default is parameter.empty]
         self.takes = [name for name in offered.inputs if name in named or (takes_all and name in offered.basic)]
@@ -58,7 +55,7 @@ class TensorFunction:
         self._constants = {name: getattr(config, name) for name in self.settings} | dict(args)
         self._function: Any = target
         if not built_in:  # A user's code has a deadline, and its errors point into the user's file.
-            arguments = dict.fromkeys([*offered.basic, *self.takes, *self.required, *args])
+            arguments = dict.fromkeys([*self.takes, *self.required, *args])
             self._function = UserFunction(self.key, target, arguments, config.timeout_s)
         self._check_arguments(offered, args, takes_all)
 
@@ -96,15 +93,3 @@ class TensorFunction:
             return self._function(given)
         except RaisedError as error:
             raise InputError(f"{self.key}: {error}") from error.__cause__
-
-
-def parameters_of(key: str, target: Target) -> tuple[dict[str, inspect.Parameter], bool]:
-    """Its named parameters, and whether it has `**kwargs`."""
-    with user_code_errors(key):
-        function = names.load(target) if isinstance(target, str) else target
-        if not callable(function):
-            raise InputError(f"{key}: {target} should be a plain function.")
-        # A torch module takes anything, and hands it to its `forward`.
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)

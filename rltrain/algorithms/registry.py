@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from rltrain.algorithms.function import OfferedArguments, Target, TensorFunction, parameters_of
+from rltrain.algorithms.function import OfferedArguments, Target, TensorFunction
 from rltrain.config.schema import Config
 from rltrain.config.schema.algorithm import ADVANTAGE_SETTINGS, LOSS_SETTINGS, AlgorithmConfig
 from rltrain.errors import InputError, suggest
 from rltrain.redaction import excerpt
+from rltrain.user_code.function import signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,7 +44,7 @@ class FunctionRegistry:
         return TensorFunction(self._resolve(choice), self.offered, config, args, built_in)
 
     def asks_for(self, choice: Target, argument: str) -> bool:
-        return argument in parameters_of(self.offered.key, self._resolve(choice))[0]
+        return argument in signature_of(self.offered.key, self._resolve(choice), self.offered.inputs)[0]
 
     def _resolve(self, choice: Target) -> Target:
         if not isinstance(choice, str) or ":" in choice:

@@ -33,20 +33,13 @@ class UserFunction:
         self._key, self._timeout_s = key, timeout_s
         self._name = target if isinstance(target, str) and not isinstance(target, names.NamedObject) else None
         self._pickled: bytes | None = None
-        with user_code_errors(key):
-            self._function = function = names.load(target) if isinstance(target, str) else target
-            self._files = pinning.read_sources([self._name] if self._name else []) | names.pinned()
-            if not callable(function) or inspect.isclass(function) or _is_deferred(function):
-                raise InputError(f"{key}: {self._name or name_of(function)} should be a plain function.")
-            parameters = _parameters(function)
-        named = _named(parameters).values()
+        self.parameters, takes_all = signature_of(key, target, offered)
+        self._function = names.load(target) if isinstance(target, str) else target
+        self._files = pinning.read_sources([self._name] if self._name else []) | names.pinned()
         by_name = f"Arguments go by name: {', '.join(offered)}."
-        for unknown in (p.name for p in named if p.name not in offered and p.default is p.empty):
+        for unknown in (p.name for p in self.parameters.values() if p.name not in offered and p.default is p.empty):
             raise InputError(f'{key}: nothing supplies its argument "{unknown}".{suggest(unknown, offered)} {by_name}')
-        self.takes_all = takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        if not takes_all and len(named) < len(parameters):
-            raise InputError(f"{key}: nothing supplies its *args. {by_name}")
-        self.takes = [name for name in offered if takes_all or any(p.name == name for p in named)]
+        self.takes = [name for name in offered if takes_all or name in self.parameters]
 
     @cached_property
     def _function(self) -> Any:
@@ -58,7 +51,7 @@ class UserFunction:
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
         """Those that have a name of their own."""
-        return _named(_parameters(self._function))
+        return signature_of(self._key, self._function, self.takes)[0]
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_function", "parameters")}
@@ -93,13 +86,22 @@ def _warn_once(message: str) -> None:
     log.warning(message)
 
 
-def _parameters(function: Any) -> list[inspect.Parameter]:
-    # A torch module takes anything, and hands it to its `forward`.
-    return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
-
-
-def _named(parameters: list[inspect.Parameter]) -> dict[str, inspect.Parameter]:
-    return {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+def signature_of(
+    key: str, target: str | Callable[..., Any], offered: Collection[str]
+) -> tuple[dict[str, inspect.Parameter], bool]:
+    """Its named parameters, and whether it has `**kwargs`. Refuses what could not be called with names alone."""
+    with user_code_errors(key):
+        function = names.load(target) if isinstance(target, str) else target
+        if not callable(function) or inspect.isclass(function) or _is_deferred(function):
+            name = target if type(target) is str else name_of(function)
+            raise InputError(f"{key}: {name} should be a plain function.")
+        # A torch module takes anything, and hands it to its `forward`.
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    if not takes_all and len(named) < len(parameters):
+        raise InputError(f"{key}: nothing supplies its *args. Arguments go by name: {', '.join(offered)}.")
+    return named, takes_all
 
 
 def _guarded(work: Callable[[], Any]) -> Any:

@@ -109,7 +109,7 @@ def test_an_advantage_that_asks_for_values_trains_a_critic_as_gae_does(replay):
 
 def test_a_run_of_a_registered_loss_is_evaluated_where_nothing_has_that_name(replay, base, capsys):
     rltrain.register_loss("mine")(lambda logprobs, reference_logprobs, beta: beta * (reference_logprobs - logprobs))
-    run = replay(**{"algorithm": {"loss": "mine", "loss_args": {"beta": 0.5}}})
+    run = replay(algorithm={"loss": "mine", "loss_args": {"beta": 0.5}})
     del LOSSES.functions["mine"]
     held_out = [f"data.test={base['data.train']}", f"reward.function={base['reward.function']}"]
     assert main(["eval", str(run), *held_out, "rollout.max_new_tokens=2"]) == main(["report", str(run)]) == 0

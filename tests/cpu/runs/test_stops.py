@@ -92,7 +92,7 @@ def is_gone(pid):
 )
 def test_a_failure_saves_the_step_before_it(settings, undisturbed, tmp_path, capsys, recipe, fault, status, cause):
     assert command(settings(recipe, tmp_path, *fault)) == status
-    run, error = tmp_path / "run", capsys.readouterr().err.splitlines()[-1]
+    run, error = tmp_path / "run", capsys.readouterr().err.rpartition("error: ")[2]
     assert cause in error and f"{run / 'checkpoints/step_2'}; the same command continues" in error
     step, message = recorded_stop(run)
     assert step == 2 and cause in message
@@ -119,7 +119,8 @@ def test_updates_that_came_before_the_failure_in_its_step_are_not_saved(
 )
 @pytest.mark.cold
 def test_a_function_that_hangs_is_ended_with_its_children(settings, undisturbed, tmp_path, recipe, who, key):
-    with pytest.raises(RunStoppedError, match=rf"{key}: it took longer than 2 s \(.*failing_code.py line.*timeout_s"):
+    message = rf"(?s){key}: it took longer than 2 s \(.*failing_code.py line.*timeout_s"
+    with pytest.raises(RunStoppedError, match=message):
         rltrain.train({**settings(recipe, tmp_path, who, "backtrack"), "algorithm.timeout_s": 2})
     assert_saved_step_two(tmp_path / "run", undisturbed(recipe))
     assert is_gone(int((tmp_path / "child").read_text()))
