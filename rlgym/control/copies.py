@@ -17,7 +17,7 @@ from rlgym.control.usage import DEFAULT, Usage
 from rlgym.trees import Tree, map_leaves, named_leaves, row
 
 
-class Outcome(NamedTuple):
+class SingleStep(NamedTuple):
     """As in a `Step`, without the axis of copies: scalars for a single agent, else a value for each."""
 
     observation: Tree
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     """The episode is over once nobody is."""
 
 
-class Instance(ABC):
+class SingleEnv(ABC):
     """One environment. Its attributes are those of a `BatchedEnv`. It may reuse the arrays that it returns."""
 
     observation_space: Space[Any]
@@ -46,7 +46,7 @@ class Instance(ABC):
         """The first observation, and who is active. Without a seed, it goes on with its random stream."""
 
     @abstractmethod
-    def step(self, action: Tree) -> Outcome: ...
+    def step(self, action: Tree) -> SingleStep: ...
 
     def simulator(self) -> Any:
         """The object that a step changes."""
@@ -72,8 +72,8 @@ def check_distinct(simulators: Sequence[Any]) -> None:
 
 
 class Copies(BatchedEnv):
-    def __init__(self, make: Callable[[], Instance], num_envs: int, usage: Usage = DEFAULT) -> None:
-        self._instances: list[Instance] = []
+    def __init__(self, make: Callable[[], SingleEnv], num_envs: int, usage: Usage = DEFAULT) -> None:
+        self._instances: list[SingleEnv] = []
         self._checks = not usage.is_original
         with ExitStack() as opened:
             for _ in range(num_envs):

@@ -27,7 +27,7 @@ class Step(NamedTuple):
     reward: Any
     """float32. An agent may be rewarded at a step where it did not act."""
     terminated: Any
-    """Nothing follows. Each agent ends once in each episode, and the others may play on."""
+    """Nothing follows. Each agent ends once in each episode, and the others may go on."""
     truncated: Any
     """The episode was cut short, as by a time limit. Never true together with `terminated`."""
     final_observation: Tree

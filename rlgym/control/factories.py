@@ -13,9 +13,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from rlgym.arguments import copy_args
 from rlgym.control import normalizers
 from rlgym.control.adapters import naming_arguments, parameters_of
-from rlgym.control.adapters.gymnasium import GymnasiumInstance, require_pictures
+from rlgym.control.adapters.gymnasium import GymnasiumEnv, require_rendering
 from rlgym.control.adapters.gymnasium_vector import GymnasiumVector
-from rlgym.control.copies import Copies, Instance, check_distinct
+from rlgym.control.copies import Copies, SingleEnv, check_distinct
 from rlgym.control.env import BatchedEnv
 from rlgym.control.layers import layers
 from rlgym.control.monitor import build_monitored, monitored
@@ -50,8 +50,8 @@ def batch(
     first = build()
     with ExitStack() as opened:
         opened.callback(getattr(first, "close", lambda: None))
-        if render and not isinstance(first, BatchedEnv | Instance):
-            require_pictures(env_id, first)
+        if render and not isinstance(first, BatchedEnv | SingleEnv):
+            require_rendering(env_id, first)
         if isinstance(first, BatchedEnv | VectorEnv):
             if num_envs not in (None, first.num_envs):
                 raise ValueError(
@@ -63,7 +63,7 @@ def batch(
         ready = [_instance(env_id, first, usage)]
         opened.pop_all()
 
-    def another() -> Instance:
+    def another() -> SingleEnv:
         if ready:
             return ready.pop()
         if (env := build()) is first:
@@ -95,11 +95,11 @@ def _vector(env: VectorEnv[Any, Any, Any], usage: Usage) -> BatchedEnv:
     return GymnasiumVector(env, usage=usage, monitored=isinstance(base, SyncVectorEnv | AsyncVectorEnv))
 
 
-def _instance(env_id: str, env: Any, usage: Usage) -> Instance:
-    if isinstance(env, Instance):
+def _instance(env_id: str, env: Any, usage: Usage) -> SingleEnv:
+    if isinstance(env, SingleEnv):
         return env
     if isinstance(env, gymnasium.Env):
-        return GymnasiumInstance(env, usage=usage)
+        return GymnasiumEnv(env, usage=usage)
     packages = {base.__module__.partition(".")[0] for base in type(env).__mro__}
     if "pettingzoo" in packages:
         from rlgym.control.adapters.pettingzoo import instance
@@ -108,7 +108,7 @@ def _instance(env_id: str, env: Any, usage: Usage) -> Instance:
     if "gym" in packages:
         from rlgym.control.adapters.gym import FromGym
 
-        return GymnasiumInstance(FromGym(env), usage=usage)
+        return GymnasiumEnv(FromGym(env), usage=usage)
     raise TypeError(
         f"{env_id} gives a {type(env).__name__}, which is not a control environment: a Gymnasium Env or VectorEnv, "
         "a PettingZoo environment or an rlgym.BatchedEnv."

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlgym.offline import pictures
+from rlgym.offline import images
 from rlgym.offline.files import import_extra
 from rlgym.trees import Tree
 
@@ -78,8 +78,8 @@ def _texts(values: list[bytes]) -> Any:
 def _images(spec: dict[str, Any], values: list[bytes], name: str) -> Any:
     channels, dtype = _shape(spec)[-1], spec["dtype"]
     if dtype == "float32":  # Depth, with each float's four bytes as a pixel's channels.
-        return pictures.decode(values).view("<f4")
+        return images.decode(values).view("<f4")
     if dtype != "uint8" and channels != 1:
         raise ValueError(f"{name} has {channels} channels of {dtype}, which Pillow would cut to 8 bits")
-    frames = pictures.decode(values, {1: "L", 3: "RGB", 4: "RGBA"}.get(channels) if dtype == "uint8" else None)
+    frames = images.decode(values, {1: "L", 3: "RGB", 4: "RGBA"}.get(channels) if dtype == "uint8" else None)
     return frames.astype(dtype, copy=False).reshape(*frames.shape[:3], channels)

@@ -29,13 +29,13 @@ class Task:
     row: dict[str, Any] = field(default_factory=dict)
     """Every column of the data's row."""
     transcript: list[Message] = field(default_factory=list)
-    """Once an episode is over: all that was said in it, with the prompt, tool calls and their results."""
+    """Once an episode is over: all its messages, with the prompt, tool calls and their results."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The schemas in the row's own column of tools, in OpenAI's form. The prompt shows them."""
 
 
 class TextEnv(ABC):
-    """Poses a task and scores a response. Only `score` is required."""
+    """An environment for a language model: renders a prompt and scores a response. Only `score` is required."""
 
     @abstractmethod
     def score(self, response: str, task: Task) -> Score: ...
@@ -52,7 +52,7 @@ class TextEnv(ABC):
         return ()
 
     def reply(self, transcript: list[Message], task: Task) -> str | Message | Awaitable[str | Message | None] | None:
-        """What the user says to an answer that calls no tool. None ends the episode. It may be async."""
+        """What the user replies to a response that calls no tool. None ends the episode. It may be async."""
         return None
 
     def check(self, task: Task) -> None:  # noqa: B027

@@ -24,7 +24,7 @@ class Gsm8k(TextEnv):
 
 
 class Gsm8kWithCalculator(Gsm8k):
-    """The same score, for the last answer of an episode in which the policy may call a calculator."""
+    """The same score, for the last response of an episode in which the policy may call a calculator."""
 
     def prompt(self, task: Task) -> list[Message]:
         instruction = 'Use the calculator for the arithmetic, then end with "#### " and the number.'

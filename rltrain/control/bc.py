@@ -11,7 +11,7 @@ from rltrain.config.control import ControlConfig
 from rltrain.control.algorithm import Algorithm
 from rltrain.control.demonstrations import Demonstrations
 from rltrain.control.optimizer import Optimizer
-from rltrain.control.policy import Policy
+from rltrain.control.policy import StochasticPolicy
 from rltrain.control.stream import Stream
 from rltrain.errors import InputError
 from rltrain.types import Metrics
@@ -23,7 +23,7 @@ _IMPOSSIBLE = -1e20
 
 
 class Bc(Algorithm):
-    policy: Policy
+    policy: StochasticPolicy
 
     def __init__(self, config: ControlConfig, stream: Stream | None, device: torch.device, scratch: Path) -> None:
         if stream and stream.env.agents:
@@ -37,7 +37,9 @@ class Bc(Algorithm):
             f"Read {len(shown):,} steps in {len(shown.returns):,} episodes, of mean return {shown.mean_return:.5g}"
         )
         self.observation_space, self.action_space, self.data = shown.observation_space, shown.action_space, shown.digest
-        self.networks = self.policy = Policy(self.observation_space, self.action_space, config.model).to(device)
+        self.networks = self.policy = StochasticPolicy(self.observation_space, self.action_space, config.model).to(
+            device
+        )
         self.optimizers = {"policy": Optimizer(self.policy.parameters(), config.optim)}
         self._minibatches = math.ceil(len(shown) / config.algorithm.minibatch_size)
         self._survey()

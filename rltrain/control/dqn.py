@@ -14,14 +14,14 @@ from rltrain.config.control import ControlConfig
 from rltrain.config.control.sections import ControlModelConfig
 from rltrain.control.distributions import Categorical
 from rltrain.control.networks import Encoder, mlp
-from rltrain.control.off_policy import OffPolicy, Target
+from rltrain.control.off_policy import OffPolicy, TargetNetwork
 from rltrain.control.optimizer import Optimizer
 from rltrain.control.stream import Stream
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.types import Metrics
 
 
-class Values(nn.Module):
+class QNetwork(nn.Module):
     """From prepared observations to the value of each action."""
 
     def __init__(self, space: Space[Any], actions: int, model: ControlModelConfig) -> None:
@@ -34,11 +34,11 @@ class Values(nn.Module):
         return values
 
 
-class Greedy(nn.Module):
+class GreedyPolicy(nn.Module):
     def __init__(self, space: Space[Any], choices: Categorical, is_masked: bool, model: ControlModelConfig) -> None:
         super().__init__()
         self.choices, self.is_masked = choices, is_masked
-        self.values = Values(space, choices.size, model)
+        self.values = QNetwork(space, choices.size, model)
 
     def forward(self, observation: Tree) -> Tensor:
         return self.choices.to_env(self.best(self.values(self.values.encoder.prepare(observation)), observation))
@@ -51,14 +51,14 @@ class Greedy(nn.Module):
 
 
 class Dqn(OffPolicy):
-    policy: Greedy
+    policy: GreedyPolicy
     reported = ("loss/value", "grad_norm", "critic/value")
 
     def __init__(self, config: ControlConfig, stream: Stream, device: torch.device, scratch: Path) -> None:
         super().__init__(config, stream, device, scratch)
         choices = Categorical(_checked(self.action_space, self.mask_space))
-        self.policy = Greedy(self.observation_space, choices, self.mask_space is not None, config.model)
-        self.encoder, self.target = self.policy.values.encoder, Target(self.policy.values, self.config.tau)
+        self.policy = GreedyPolicy(self.observation_space, choices, self.mask_space is not None, config.model)
+        self.encoder, self.target = self.policy.values.encoder, TargetNetwork(self.policy.values, self.config.tau)
         self.networks = nn.ModuleDict({"policy": self.policy, "target": self.target}).to(device)
         self.optimizers = {"critic": Optimizer(self.policy.parameters(), config.optim)}
 

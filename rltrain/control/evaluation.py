@@ -1,4 +1,4 @@
-"""Plays whole episodes with the most likely actions, and sums up episodes as metrics."""
+"""Runs whole episodes with the most likely actions, and sums up episodes as metrics."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -10,14 +10,16 @@ from gymnasium import spaces
 
 from rlgym.control.env import MASK
 from rlgym.trees import Tree
-from rltrain.control.stream import Ended, Stream
+from rltrain.control.stream import EpisodeStats, Stream
 from rltrain.errors import RunStoppedError
 from rltrain.types import Metrics
 
 
-def play(policy: Callable[[Tree], Tree], stream: Stream, episodes: int, max_steps: int, seed: int) -> list[Ended]:
-    """Each copy plays a fixed number. Taking the first to finish would favour short episodes."""
-    copies, played = stream.env.num_envs, list[Ended]()
+def run_episodes(
+    policy: Callable[[Tree], Tree], stream: Stream, episodes: int, max_steps: int, seed: int
+) -> list[EpisodeStats]:
+    """Each copy runs a fixed number. Taking the first to finish would favour short episodes."""
+    copies, finished = stream.env.num_envs, list[EpisodeStats]()
     for first in range(0, episodes, copies):
         stream.reset(seed + first)
         waiting = {(c, a) for c in range(min(copies, episodes - first)) for a in range(len(stream.env.agents) or 1)}
@@ -27,13 +29,13 @@ def play(policy: Callable[[Tree], Tree], stream: Stream, episodes: int, max_step
                 stream.step(policy(stream.current.observation))
             if fault := stream.fault():
                 raise RunStoppedError(f"In an evaluation, {fault}")
-            for ended in stream.tally() + (stream.unfinished() if step == max_steps else []):
+            for ended in stream.take_episodes() + (stream.unfinished() if step == max_steps else []):
                 if (ended.copy, ended.agent) in waiting:
                     waiting.remove((ended.copy, ended.agent))
-                    played.append(ended)
+                    finished.append(ended)
             if not waiting:
                 break
-    return played
+    return finished
 
 
 def _check_masks(stream: Stream) -> None:
@@ -49,7 +51,7 @@ def _check_masks(stream: Stream) -> None:
                 raise RunStoppedError(f"In an evaluation, {MASK} allowed no action. Allow one, or end the episode.")
 
 
-def summarize(episodes: Sequence[Ended], agents: Sequence[str], prefix: str) -> Metrics:
+def summarize(episodes: Sequence[EpisodeStats], agents: Sequence[str], prefix: str) -> Metrics:
     """Each agent's episode counts as one."""
     returns = [ended.total_reward for ended in episodes]
     metrics: Metrics = {

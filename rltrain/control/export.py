@@ -112,7 +112,7 @@ def describe_space(space: Space[Any]) -> dict[str, Any]:
 
 
 def _bound(values: Any) -> Any:
-    """One number where all are equal, which keeps a picture's short. JSON has no infinity, so that is null."""
+    """One number where all are equal, which keeps an image's short. JSON has no infinity, so that is null."""
     if values.size and (values == values.flat[0]).all():
         values = np.asarray(values.flat[0])
     return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()

@@ -108,7 +108,7 @@ class ControlTrainer(Loop):
         if not (stream := self.stream):
             return {"time/step": seconds}
         before, (in_env, stream.seconds) = stream.env_steps, (stream.seconds, 0.0)
-        metrics = summarize(stream.tally(), stream.env.agents, "episode")
+        metrics = summarize(stream.take_episodes(), stream.env.agents, "episode")
         if stream.env_steps == before and self.config.rollout.steps_per_env > 1:
             raise RunStoppedError("No agent was active in a whole step, so the environment seems stuck.")
         rate = (stream.env_steps - before) / seconds

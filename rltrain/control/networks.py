@@ -15,7 +15,7 @@ from rlgym.control.checks import is_binary
 from rlgym.control.env import MASK
 from rlgym.trees import Tree
 from rltrain.config.control.sections import ControlModelConfig
-from rltrain.control.normalization import Moments, Range
+from rltrain.control.normalization import Range, RunningMeanStd
 from rltrain.errors import InputError
 
 Path = tuple[str | int, ...]
@@ -82,17 +82,17 @@ def frozen(layers: nn.Sequential) -> Function:
 
 
 class Encoder(nn.Module):
-    """From a batch of observations to [batch, width]. It leaves action masks out, and only pictures have weights."""
+    """From a batch of observations to [batch, width]. It leaves action masks out, and only images have weights."""
 
     def __init__(self, space: Space[Any], model: ControlModelConfig) -> None:
         super().__init__()
-        self.vectors, self.pictures = nn.ModuleList(), nn.ModuleList()
-        leaves: list[_Numbers | _OneHot | Picture] = []
+        self.vectors, self.pictures = nn.ModuleList(), nn.ModuleList()  # Saved weights have these names.
+        leaves: list[_Numbers | _OneHot | ImageEncoder] = []
         for path, part in parts(space):
             if MASK in path:
                 continue
-            if isinstance(part, spaces.Box) and _is_picture(part):
-                leaves.append(Picture(path, part))
+            if isinstance(part, spaces.Box) and _is_image(part):
+                leaves.append(ImageEncoder(path, part))
             elif isinstance(part, spaces.Box | spaces.MultiBinary):
                 leaves.append(_Numbers(path, part, model.normalize_observations))
             elif isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
@@ -102,23 +102,23 @@ class Encoder(nn.Module):
                     f"env.id: {dotted(('observation', *path))} is a {type(part).__name__}, which no network reads. "
                     "Wrap the environment to drop it, or to make it a Box, Discrete, MultiDiscrete or MultiBinary."
                 )
-        self._vectors = [leaf for leaf in leaves if not isinstance(leaf, Picture) and leaf.width]
-        self._pictures = [leaf for leaf in leaves if isinstance(leaf, Picture)]
+        self._vectors = [leaf for leaf in leaves if not isinstance(leaf, ImageEncoder) and leaf.width]
+        self._images = [leaf for leaf in leaves if isinstance(leaf, ImageEncoder)]
         self.vectors.extend(self._vectors)
-        self.pictures.extend(self._pictures)
+        self.pictures.extend(self._images)
         self.width = sum(leaf.width for leaf in leaves)
         if not self.width:
             raise InputError("env.id: the observation holds nothing to act on. Give it at least one number.")
 
     def observe(self, batch: Tree) -> None:
         """Updates the running statistics, if there are any."""
-        self.observe_pictures(batch)
+        self.observe_images(batch)
         for leaf in self._vectors:
             if isinstance(leaf, _Numbers) and leaf.moments is not None:
                 leaf.moments.observe(at(batch, leaf.path).reshape(-1, leaf.width))
 
-    def observe_pictures(self, batch: Tree) -> None:
-        for leaf in self._pictures:
+    def observe_images(self, batch: Tree) -> None:
+        for leaf in self._images:
             if isinstance(leaf.range, Range):
                 leaf.range.observe(at(batch, leaf.path))
 
@@ -126,14 +126,14 @@ class Encoder(nn.Module):
         return self.embed(self.prepare(observation))
 
     def prepare(self, observation: Tree) -> tuple[Tensor, ...]:
-        """The half that needs no weights, so that it is done once for many updates. Pictures stay as they are."""
-        pictures = [at(observation, leaf.path) for leaf in self._pictures]
+        """The half that needs no weights, so that it is done once for many updates. Images stay as they are."""
+        images = [at(observation, leaf.path) for leaf in self._images]
         vectors = [leaf.forward(at(observation, leaf.path)) for leaf in self._vectors]
-        return (*pictures, side_by_side(vectors)) if vectors else tuple(pictures)
+        return (*images, side_by_side(vectors)) if vectors else tuple(images)
 
     def embed(self, prepared: tuple[Tensor, ...]) -> Tensor:
-        pictures = [leaf(picture) for leaf, picture in zip(self._pictures, prepared, strict=False)]
-        return side_by_side([*pictures, *prepared[len(pictures) :]])
+        images = [leaf(image) for leaf, image in zip(self._images, prepared, strict=False)]
+        return side_by_side([*images, *prepared[len(images) :]])
 
 
 def check_mask_place(space: Space[Any]) -> None:
@@ -145,7 +145,7 @@ def check_mask_place(space: Space[Any]) -> None:
 
 def is_normalizable(space: Space[Any]) -> bool:
     boxes = (part for path, part in parts(space) if isinstance(part, spaces.Box) and MASK not in path)
-    return any(not _is_picture(box) and not is_binary(box) for box in boxes)
+    return any(not _is_image(box) and not is_binary(box) for box in boxes)
 
 
 def side_by_side(columns: list[Tensor]) -> Tensor:
@@ -156,7 +156,7 @@ class _Numbers(nn.Module):
     def __init__(self, path: Path, space: spaces.Box | spaces.MultiBinary, normalize: bool) -> None:
         super().__init__()
         self.path, self.width = path, math.prod(space.shape)
-        self.moments = Moments(self.width) if normalize and not is_binary(space) else None
+        self.moments = RunningMeanStd(self.width) if normalize and not is_binary(space) else None
 
     def forward(self, values: Tensor) -> Tensor:
         if values.dim() != 2 or values.dtype != torch.float32:
@@ -184,14 +184,14 @@ def _layout(shape: tuple[int, ...]) -> tuple[bool, int, int]:
     return False, shape[-2], shape[-1]
 
 
-def _is_picture(space: spaces.Box) -> bool:
+def _is_image(space: spaces.Box) -> bool:
     if len(space.shape) < 2:
         return False
     side = min(_layout(space.shape)[1:])
     return side >= 5 if space.dtype == np.uint8 else side >= 32 and len(space.shape) > 2
 
 
-class Picture(nn.Module):
+class ImageEncoder(nn.Module):
     """DQN's convolutions (Mnih et al., 2015), or finer ones where those do not fit. Stacked frames are channels."""
 
     def __init__(self, path: Path, space: spaces.Box) -> None:
@@ -212,8 +212,8 @@ class Picture(nn.Module):
             channels, height, width = filters, *((n + 2 * padding - kernel) // stride + 1 for n in (height, width))
         self.layers.append(nn.Flatten()).extend(hidden_layers(channels * height * width, [self.width], "relu"))
 
-    def forward(self, pictures: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor:
         if self.channels_last:
-            pictures = pictures.movedim(-1, -3)
-        features: Tensor = self.layers(self.range(pictures.reshape(-1, *self.shape).float()))
+            images = images.movedim(-1, -3)
+        features: Tensor = self.layers(self.range(images.reshape(-1, *self.shape).float()))
         return features

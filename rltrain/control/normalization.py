@@ -11,7 +11,7 @@ _RESOLUTION = 1e-6
 """Of float32, roughly: a deviation below this share of the mean is only rounding."""
 
 
-class Moments(nn.Module):
+class RunningMeanStd(nn.Module):
     """The mean and variance of all the rows that it has observed. Only `observe` changes them."""
 
     def __init__(self, *shape: int) -> None:

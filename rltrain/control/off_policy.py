@@ -121,8 +121,8 @@ def _has_finite_sum(tree: Tree) -> bool:
     return math.isfinite(sum(leaf.sum() for _, leaf in named_leaves(tree) if leaf.is_floating_point()))
 
 
-class Target(nn.Module):
-    """A copy of a network that trails it. The two scale pictures alike."""
+class TargetNetwork(nn.Module):
+    """A copy of a network that trails it. The two scale images alike."""
 
     def __init__(self, network: nn.Module, tau: float) -> None:
         super().__init__()

@@ -30,8 +30,8 @@ from rltrain.errors import InputError
 ByHead = dict[str, Tensor]
 
 
-class Scores(NamedTuple):
-    """Each is [batch, heads], in the order of `Policy.names`, and 0 where `when` switches a head off."""
+class HeadScores(NamedTuple):
+    """Each is [batch, heads], in the order of `StochasticPolicy.names`, and 0 where `when` switches a head off."""
 
     logprobs: Tensor
     entropies: Tensor | None
@@ -65,7 +65,7 @@ class _Head(NamedTuple):
         return torch.stack(conditions).all(0)
 
 
-class Policy(nn.Module):
+class StochasticPolicy(nn.Module):
     """Called on a batch of observations, it gives the most likely actions, as the environment takes them."""
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], model: ControlModelConfig) -> None:
@@ -124,7 +124,7 @@ class Policy(nn.Module):
 
         return lambda observation: self._walk(encoder.forward(observation), self.masks(observation), choose, layers)
 
-    def score(self, features: Tensor, masks: ByHead, choices: ByHead, with_entropy: bool = True) -> Scores:
+    def score(self, features: Tensor, masks: ByHead, choices: ByHead, with_entropy: bool = True) -> HeadScores:
         """`features` are those of `encoder`, which a critic may share."""
         logprobs, entropies = [], []
 
@@ -140,7 +140,7 @@ class Policy(nn.Module):
         def table(columns: list[Tensor]) -> Tensor:
             return side_by_side(columns) if on is None else side_by_side(columns).where(on, 0)
 
-        return Scores(table(logprobs), table(entropies) if with_entropy else None)
+        return HeadScores(table(logprobs), table(entropies) if with_entropy else None)
 
     def heads_on(self, choices: ByHead) -> Tensor:
         """[batch, heads]: false where `when` switches a head off."""

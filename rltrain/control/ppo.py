@@ -16,7 +16,7 @@ from rltrain.config.control import ControlConfig
 from rltrain.config.control.sections import ControlAlgorithmConfig, ControlModelConfig
 from rltrain.control.algorithm import Algorithm
 from rltrain.control.networks import Encoder, mlp
-from rltrain.control.normalization import Moments
+from rltrain.control.normalization import RunningMeanStd
 from rltrain.control.optimizer import Optimizer
 from rltrain.control.policy import ByHead, check_head_names
 from rltrain.control.stream import Stream
@@ -57,7 +57,7 @@ class Ppo(Algorithm):
         """Only samples, and reads nothing back from a GPU. Values and log-probs come later, in batches."""
         stream, teams = self._stream, self._teams
         for learner in self._learners:
-            learner.observe_pictures(stream.current)
+            learner.observe_images(stream.current)
         act, steps, choices = teams.sampler(self._steps, stream.env.num_envs), [stream.current], []
         for _ in range(self._steps):
             action, chosen = act(steps[-1].observation)
@@ -71,7 +71,7 @@ class Ppo(Algorithm):
         return steps, choices
 
 
-class Batch(NamedTuple):
+class TeamBatch(NamedTuple):
     """A team's complete actions, a row each."""
 
     seen: Tree
@@ -88,7 +88,7 @@ class Learner(nn.Module):
         self.team, self.config = team, algorithm
         self.central = Encoder(team.central_space, model) if model.central_critic else None
         self.critic = mlp((self.central or team.policy.encoder).width, 1, model, gain=1.0)
-        self.returns = Moments() if algorithm.normalize_rewards else None
+        self.returns = RunningMeanStd() if algorithm.normalize_rewards else None
         coef, names = algorithm.entropy_coef, team.policy.names
         coefs = [coef.get(name, 0.0) if isinstance(coef, dict) else coef for name in names]
         self.entropy_coefs = nn.Buffer(torch.tensor(coefs), persistent=False) if any(coefs) else None
@@ -96,15 +96,15 @@ class Learner(nn.Module):
         self._waiting: Tree = None
         """The actions whose turns outlasted the last rollout, as one more step in front of the next."""
 
-    def observe_pictures(self, step: Step) -> None:
+    def observe_images(self, step: Step) -> None:
         """Before a rollout, so that even the first has their range."""
         for encoder in filter(None, [self.team.policy.encoder, self.central]):
             if encoder.pictures:
                 rows = self.team.own(step.active[None]).flatten().nonzero().flatten()
-                encoder.observe_pictures(_rows(self._view([step.observation]), rows))
+                encoder.observe_images(_rows(self._view([step.observation]), rows))
 
     @torch.no_grad()
-    def estimate(self, steps: list[Step], chosen: list[ByHead]) -> Batch | None:
+    def estimate(self, steps: list[Step], chosen: list[ByHead]) -> TeamBatch | None:
         """`steps` starts with the one before the rollout. None if no action is complete."""
         team, config = self.team, self.config
         seen, choices = self._view([step.observation for step in steps]), _joined(chosen)
@@ -130,7 +130,7 @@ class Learner(nn.Module):
             reward = self.returns.rescale(reward)
         returns = values[:-1] + gae(reward, values[:-1], following, turns, config.gamma, config.gae_lambda)
         rows = complete.flatten().nonzero().flatten()
-        return Batch(*_rows((seen, choices, values.flatten(), returns.flatten()), rows)) if len(rows) else None
+        return TeamBatch(*_rows((seen, choices, values.flatten(), returns.flatten()), rows)) if len(rows) else None
 
     def _view(self, observations: list[Tree]) -> Tree:
         return self.team.view(_joined(observations), central=self.central is not None)
@@ -148,7 +148,7 @@ class Learner(nn.Module):
             so_far, never = turns.total(reward).flatten()[rows].where(waits, 0), torch.zeros_like(waits[None])
             self._waiting = (*_rows((seen, choices), rows), so_far[None], (waits[None], never, never))
 
-    def update(self, batch: Batch, optimizer: Optimizer) -> dict[str, float]:
+    def update(self, batch: TeamBatch, optimizer: Optimizer) -> dict[str, float]:
         policy, config, size = self.team.policy, self.config, len(batch.returns)
         pieces, device = math.ceil(size / config.minibatch_size), batch.values.device
         on, advantages = policy.heads_on(batch.choices), batch.returns - batch.values

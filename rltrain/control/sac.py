@@ -16,7 +16,7 @@ from rltrain.config.control import ControlConfig
 from rltrain.config.control.sections import ControlModelConfig
 from rltrain.control.distributions import is_bounded
 from rltrain.control.networks import Encoder, mlp
-from rltrain.control.off_policy import OffPolicy, Target
+from rltrain.control.off_policy import OffPolicy, TargetNetwork
 from rltrain.control.optimizer import Optimizer
 from rltrain.control.stream import Stream
 from rltrain.errors import InputError
@@ -81,7 +81,7 @@ class Sac(OffPolicy):
                 f"algorithm.target_entropy={wanted} cannot be reached: uniform actions have {most:.3g}. Lower it."
             )
         self.critics = Critics(self.observation_space, size, config.model)
-        self.encoder, self.target = self.critics.encoder, Target(self.critics, self.config.tau)
+        self.encoder, self.target = self.critics.encoder, TargetNetwork(self.critics, self.config.tau)
         self.policy = Actor(self.encoder, space, config.model)
         self.networks = nn.ModuleDict({"actor": self.policy.layers, "critics": self.critics, "target": self.target})
         self.networks.log_temperature = self.log_temperature = nn.Parameter(torch.zeros((), device=device))

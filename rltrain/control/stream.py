@@ -18,7 +18,7 @@ from rltrain.user_code.deadlines import Interrupt
 from rltrain.user_code.errors import locate
 
 
-class Ended(NamedTuple):
+class EpisodeStats(NamedTuple):
     """One agent's episode, as the game itself counts it."""
 
     copy: int
@@ -36,7 +36,7 @@ class Stream:
         self.env, self.device, self._unwrapped = env, device, unwrapped
         self._receiver = Receiver(env, device, checks=not usage.is_original)
         self.env_steps = 0
-        """Those in which somebody acted, up to the last `tally`."""
+        """Those in which somebody acted, up to the last `take_episodes`."""
         self.seconds = 0.0
         """Spent inside the environment."""
         self.call_began_at = math.inf
@@ -78,7 +78,7 @@ class Stream:
         finally:
             self.call_began_at = math.inf
 
-    def tally(self) -> list[Ended]:
+    def take_episodes(self) -> list[EpisodeStats]:
         """The episodes that have ended since the last call. Only this and `fault` wait for a simulator's device."""
         steps, self._steps = self._steps, self._steps[-1:]
         scores, self._scores = self._scores, []
@@ -105,17 +105,17 @@ class Stream:
         self._totals = totals[-1] - counted
         return ended
 
-    def unfinished(self) -> list[Ended]:
-        """Every episode as it stood at the last `tally`."""
+    def unfinished(self) -> list[EpisodeStats]:
+        """Every episode as it stood at the last `take_episodes`."""
         places = np.ndindex(*self._totals.shape[:2])
         return [self._ended(copy, agent, self._totals[copy, agent]) for copy, agent in places]
 
-    def _ended(self, copy: int, agent: int, totals: Any) -> Ended:
+    def _ended(self, copy: int, agent: int, totals: Any) -> EpisodeStats:
         reward, length, wrapped = totals.tolist()
-        return Ended(copy, agent, reward, int(length), wrapped if self._changes_rewards else None)
+        return EpisodeStats(copy, agent, reward, int(length), wrapped if self._changes_rewards else None)
 
     def fault(self) -> str | None:
-        """What is wrong with the values that came since the last `tally`, if anything."""
+        """What is wrong with the values that came since the last `take_episodes`, if anything."""
         if name := not_finite(self._steps):
             return f"the environment's {name} was NaN or infinite."
         try:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.trees import Tree, map_leaves, named_leaves
 from rltrain.config.control.sections import ControlModelConfig
-from rltrain.control.policy import ByHead, Policy, check_head_names, head_names
+from rltrain.control.policy import ByHead, StochasticPolicy, check_head_names, head_names
 from rltrain.errors import RunStoppedError
 
 
@@ -29,7 +29,7 @@ class Team(nn.Module):
         self.central_space = spaces.Dict({**observation, "all": env.observation_space}) if members else observation
         """Of `view(..., central=True)`."""
         heads = {name: head for name, head in model.heads.items() if name in head_names(action)}
-        self.policy = Policy(observation, action, model.model_copy(update={"heads": heads}))
+        self.policy = StochasticPolicy(observation, action, model.model_copy(update={"heads": heads}))
 
     def view(self, observation: Tree, central: bool = False) -> Tree:
         """What its policy sees of a batch of the environment's observations and, if `central`, what all agents see."""

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.control.distributions import Gaussian
-from rltrain.control.networks import Picture
-from rltrain.control.normalization import Moments
+from rltrain.control.networks import ImageEncoder
+from rltrain.control.normalization import RunningMeanStd
 
 
 class _Scale(nn.Module):
@@ -20,9 +20,9 @@ class _Scale(nn.Module):
 def use_its_scales(networks: nn.Module) -> None:
     """Before a checkpoint is loaded. They follow from the declared spaces, so it holds none of them."""
     for module in list(networks.modules()):
-        if isinstance(module, Moments):
+        if isinstance(module, RunningMeanStd):
             module.epsilon = 1e-8
-        elif isinstance(module, Picture):
+        elif isinstance(module, ImageEncoder):
             module.range = _Scale(1 / module.upper_bound if 0 < module.upper_bound < 2**16 else 1.0)
         elif isinstance(module, Gaussian):
             low, high = module.low, module.high

@@ -14,17 +14,17 @@ _SCANNED_AT_ONCE = 2**10
 
 
 class DatasetRows(RowSource):
-    """The rows of a `datasets.Dataset` as plain Python values, whatever its format. Pictures stay undecoded."""
+    """The rows of a `datasets.Dataset` as plain Python values, whatever its format. Images stay undecoded."""
 
     def __init__(self, name: str, dataset: Any, kinds: Sequence[str], folder: Path | None = None) -> None:
         super().__init__()
         if not dataset.format["output_all_columns"]:
             dataset = dataset.select_columns(dataset.format["columns"])
         self._name, self._folder, self._arrow = name, folder, dataset.with_format("arrow")
-        # datasets would decode every picture into memory, and fetch those that are addresses.
-        self._pictured = [column for column, feature in dataset.features.items() if "Image(" in repr(feature)]
-        has_others = len(self._pictured) < dataset.num_columns
-        self._others = dataset.with_format(None).remove_columns(self._pictured) if has_others else None
+        # datasets would decode every image into memory, and fetch those that are addresses.
+        self._image_columns = [column for column, feature in dataset.features.items() if "Image(" in repr(feature)]
+        has_others = len(self._image_columns) < dataset.num_columns
+        self._others = dataset.with_format(None).remove_columns(self._image_columns) if has_others else None
         for number, batch in enumerate(self._arrow.iter(_SCANNED_AT_ONCE)):
             self._note_kinds(number * _SCANNED_AT_ONCE, kinds_of_batch(batch, kinds))
 
@@ -35,10 +35,10 @@ class DatasetRows(RowSource):
         place = f"{self._name} row {index + 1}"
         try:
             others = {} if self._others is None else self._others[index]
-            pictures = self._arrow[index].select(self._pictured).to_pylist()[0] if self._pictured else {}
+            images = self._arrow[index].select(self._image_columns).to_pylist()[0] if self._image_columns else {}
         except Exception as error:  # A column of sound or video needs its decoder.
             raise InputError(f"{place}: {describe(error)}") from None
-        return DataRow(place, others | pictures, self._folder, padded=True)
+        return DataRow(place, others | images, self._folder, padded=True)
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()

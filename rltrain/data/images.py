@@ -1,4 +1,4 @@
-"""Turns what a data set holds for a picture into an upright RGB image file. Nothing is ever fetched."""
+"""Turns what a data set holds for an image into an upright RGB image file. Nothing is ever fetched."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
 def listed(cell: Any) -> list[Any]:
-    """A cell's pictures, of which a blank one has none."""
+    """A cell's images, of which a blank one has none."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):  # A CSV cell can hold a list only as JSON.
         try:
             cell = json.loads(cell)
@@ -47,11 +47,11 @@ def is_address(value: Any) -> bool:
 
 
 def is_embedded(value: Any) -> bool:
-    """Whether it is the picture itself, rather than its name."""
+    """Whether it is the image itself, rather than its name."""
     return isinstance(value, bytes | bytearray | Image.Image) or (isinstance(value, str) and value.startswith("data:"))
 
 
-def is_picture(value: Any) -> bool:
+def is_image(value: Any) -> bool:
     """By its looks: it may yet be unreadable."""
     named = isinstance(value, str) and value.strip().lower().endswith(_SUFFIXES) and not is_address(value)
     return named or is_embedded(value)

@@ -1,4 +1,4 @@
-"""Brings a prompt's messages into one form: a text with `<image>` marks, and the pictures that they stand for."""
+"""Brings a prompt's messages into one form: a text with `<image>` marks, and the images that they stand for."""
 
 import re
 from collections.abc import Sequence
@@ -44,23 +44,23 @@ def _is_content(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(isinstance(part, dict) for part in value))
 
 
-def with_pictures(chat: Sequence[Message], column: list[Any] | None) -> list[Message]:
+def with_images(chat: Sequence[Message], column: list[Any] | None) -> list[Message]:
     """Each message's `images` gets what its marks stand for, as the data has it. Raises ValueError with the cause.
 
-    `column` fills the marks that have no picture in their message. Where the data has no such column, and the prompt
-    no picture, a mark is only text.
+    `column` fills the marks that have no image in their message. Where the data has no such column, and the prompt
+    no image, a mark is only text.
     """
     texts, slots = map(list, zip(*map(_flattened, chat), strict=True))
     asked = sum(slot is None for own in slots for slot in own)
     if column and not asked:
         first = next((index for index, message in enumerate(chat) if message["role"] == "user"), 0)
         texts[first], slots[first] = MARK * len(column) + texts[first], [*column, *slots[first]]
-    elif column is None and not any(map(_shows_picture, chat)):
+    elif column is None and not any(map(_shows_image, chat)):
         slots = [[] for _ in chat]
     elif asked != len(column or ()):
         raise ValueError(
             f"the prompt has {_counted(asked, f'{MARK} mark')} to fill, but the row has "
-            f"{_counted(len(column or ()), 'picture')}. Give each picture one mark"
+            f"{_counted(len(column or ()), 'image')}. Give each image one mark"
         )
     remaining, messages = iter(column or ()), []
     for message, text, own in zip(chat, texts, slots, strict=True):
@@ -74,13 +74,13 @@ def _counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _shows_picture(message: Message) -> bool:
+def _shows_image(message: Message) -> bool:
     parts = [] if isinstance(message["content"], str) else message["content"]
     return bool(listed(message.get("images"))) or any(part.get("type") in _IMAGE_PARTS for part in parts)
 
 
 def _flattened(message: Message) -> tuple[str, list[Any]]:
-    """The text, and for each of its marks the picture that the message itself holds, or None."""
+    """The text, and for each of its marks the image that the message itself holds, or None."""
     content, text = message["content"], ""
     slots: list[Any] = []
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
@@ -96,5 +96,5 @@ def _flattened(message: Message) -> tuple[str, list[Any]]:
     if not (asked := sum(slot is None for slot in slots)):
         return MARK * len(own) + text, own + slots
     if asked != len(own):
-        raise ValueError(f"a message has {_counted(asked, f'{MARK} mark')} and {_counted(len(own), 'picture')}")
+        raise ValueError(f"a message has {_counted(asked, f'{MARK} mark')} and {_counted(len(own), 'image')}")
     return text, [own.pop(0) if slot is None else slot for slot in slots]

@@ -1,4 +1,4 @@
-"""Finds the prompt, the pictures, the tools and the reference answer in each row."""
+"""Finds the prompt, the images, the tools and the reference answer in each row."""
 
 import logging
 import math
@@ -10,9 +10,9 @@ from typing import Any
 
 from rlgym import Task
 from rlgym.text.env import Message
-from rltrain.data import images
 from rltrain.data.columns import ANSWERS, OPTIONAL_ANSWERS, PROMPTS, TOOLS, spelling
-from rltrain.data.messages import MARK, as_chat, with_pictures
+from rltrain.data.images import encode, is_address, is_embedded, is_image, listed
+from rltrain.data.messages import MARK, as_chat, with_images
 from rltrain.data.source import DataRow
 from rltrain.data.tool_use import Schema, schemas_in
 from rltrain.errors import InputError, suggest
@@ -45,8 +45,8 @@ class TaskReader:
     image_key: str | None
     needed_answer: str | None
     """A column of reference answers that some row has, and that none may go without."""
-    pictured: frozenset[str] = frozenset()
-    """The columns in which some row has a picture."""
+    image_columns: frozenset[str] = frozenset()
+    """The columns in which some row has an image."""
     alternatives: frozenset[tuple[str, str]] = frozenset()
     """Pairs of columns of which rows fill one or the other, as in a table that joins two sources."""
 
@@ -73,22 +73,22 @@ class TaskReader:
             blank = [row for row, own in zip(rows, answers, strict=True) if _is_blank(_lookup(row.values, own or key))]
             if blank:
                 log.warning(f'{blank[0].place}: column "{key}" is empty, as in {len(blank)} of {len(rows)} rows.')
-        if not (pictured := frozenset(filter(None, map(layout._image_column, rows)))):
+        if not (image_columns := frozenset(filter(None, map(layout._image_column, rows)))):
             _warn_of_addresses(rows)
-        return replace(layout, needed_answer=needed, pictured=pictured)
+        return replace(layout, needed_answer=needed, image_columns=image_columns)
 
     def task(self, row: DataRow, max_image_side: int | None, encoded: dict[object, bytes]) -> Task:
-        """`encoded` lets the rows that ask about one picture share it."""
+        """`encoded` lets the rows that ask about one image share it."""
         prompt_key, image_key = self._prompt_column(row) or self.prompt_key or PROMPTS[0], self._image_column(row)
-        column = _pictures(row, image_key) if image_key else []
-        messages, values = _messages(row, prompt_key, column if column or self.pictured else None), row.values
-        if given := [picture for message in messages for picture in message.get("images", ())]:
-            if image_key and any(map(images.is_embedded, column)):
+        column = _images_in(row, image_key) if image_key else []
+        messages, values = _messages(row, prompt_key, column if column or self.image_columns else None), row.values
+        if given := [image for message in messages for image in message.get("images", ())]:
+            if image_key and any(map(is_embedded, column)):
                 values = _replaced(values, image_key, None)
             if len(given) > len(column):
                 texts = [{name: item for name, item in message.items() if name != "images"} for message in messages]
                 values = _replaced(values, prompt_key, texts)
-            _encode_pictures(row, messages, max_image_side, encoded)
+            _encode_images(row, messages, max_image_side, encoded)
         return Task(messages, self._answer(row), values, tools=_tools(row))
 
     def _prompt_column(self, row: DataRow) -> str | None:
@@ -109,9 +109,9 @@ class TaskReader:
         if self.image_key:
             return self._column(row, "data.image_key", [self.image_key])
         for key in _image_keys(row):
-            pictures = _pictures(row, key)
-            # Beside real pictures, an address or an odd name is refused, rather than left out.
-            if pictures and (key in self.pictured or any(map(images.is_picture, pictures)) or self._has_mark(row)):
+            images = _images_in(row, key)
+            # Beside real images, an address or an odd name is refused, rather than left out.
+            if images and (key in self.image_columns or any(map(is_image, images)) or self._has_mark(row)):
                 return key
         return None
 
@@ -221,7 +221,7 @@ def _replaced(values: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     return {**values, first: _replaced(values[first], rest, value)}
 
 
-def _messages(row: DataRow, key: str, pictures: list[Any] | None) -> list[Message]:
+def _messages(row: DataRow, key: str, images: list[Any] | None) -> list[Message]:
     value = _cell(row, key, "data.prompt_key")
     try:
         if (chat := as_chat(value)) is None:
@@ -231,7 +231,7 @@ def _messages(row: DataRow, key: str, pictures: list[Any] | None) -> list[Messag
             )
         if chat[-1]["role"] == "assistant":
             raise ValueError(f'column "{key}" ends with an assistant message. Remove it: the policy writes it')
-        return with_pictures(chat, pictures)
+        return with_images(chat, images)
     except ValueError as error:
         raise InputError(f"{row.place}: {error}.") from None
 
@@ -247,8 +247,8 @@ def _tools(row: DataRow) -> list[Schema]:
     return []
 
 
-def _pictures(row: DataRow, key: str) -> list[Any]:
-    return [] if (cell := _lookup(row.values, key)) is _ABSENT else images.listed(cell)
+def _images_in(row: DataRow, key: str) -> list[Any]:
+    return [] if (cell := _lookup(row.values, key)) is _ABSENT else listed(cell)
 
 
 def _image_keys(row: DataRow) -> list[str]:
@@ -258,22 +258,22 @@ def _image_keys(row: DataRow) -> list[str]:
 def _warn_of_addresses(rows: Sequence[DataRow]) -> None:
     for row in rows:
         for key in _image_keys(row):
-            if any(map(images.is_address, _pictures(row, key))):
+            if any(map(is_address, _images_in(row, key))):
                 log.warning(
-                    f'{row.place}: column "{key}" holds addresses, which are never fetched. The model sees no picture.'
+                    f'{row.place}: column "{key}" holds addresses, which are never fetched. The model sees no image.'
                 )
                 return
 
 
-def _encode_pictures(row: DataRow, messages: list[Message], max_side: int | None, encoded: dict[object, bytes]) -> None:
+def _encode_images(row: DataRow, messages: list[Message], max_side: int | None, encoded: dict[object, bytes]) -> None:
     """In place."""
     places = [(message["images"], index) for message in messages for index in range(len(message.get("images", ())))]
-    for number, (pictures, index) in enumerate(places, 1):
-        value = pictures[index]
+    for number, (images, index) in enumerate(places, 1):
+        value = images[index]
         key = (row.folder, value) if isinstance(value, str | bytes) else object()
         if key not in encoded:
             try:
-                encoded[key] = images.encode(value, row.folder, max_side)
+                encoded[key] = encode(value, row.folder, max_side)
             except ValueError as error:
-                raise InputError(f"{row.place}: cannot read picture {number}: {str(error).rstrip('.')}.") from None
-        pictures[index] = encoded[key]
+                raise InputError(f"{row.place}: cannot read image {number}: {str(error).rstrip('.')}.") from None
+        images[index] = encoded[key]

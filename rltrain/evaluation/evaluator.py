@@ -10,7 +10,7 @@ from rltrain.evaluation.estimates import mean_interval, pass_at_k, share_interva
 from rltrain.rollout.episodes import EpisodeRunner
 from rltrain.rollout.event_loop import Tick
 from rltrain.rollout.summary import cut_offs, faults, mean, parts, shape
-from rltrain.runs.answers import Answer, of_episode
+from rltrain.runs.answers import EvalResponse, of_episode
 from rltrain.types import Metrics, Sampling, Trajectory
 
 
@@ -34,7 +34,7 @@ class Evaluator:
     sets: Mapping[str, EvalSet]
     seed: int
 
-    def evaluate(self, step: int, tick: Tick) -> tuple[Metrics, list[Answer]]:
+    def evaluate(self, step: int, tick: Tick) -> tuple[Metrics, list[EvalResponse]]:
         metrics: Metrics = {}
         answers = []
         for name, given in self.sets.items():

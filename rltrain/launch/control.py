@@ -25,7 +25,7 @@ from rltrain.config.keys import flatten, within
 from rltrain.control import version_1
 from rltrain.control.algorithm import Algorithm
 from rltrain.control.env_state import EnvState
-from rltrain.control.evaluation import play, summarize
+from rltrain.control.evaluation import run_episodes, summarize
 from rltrain.control.export import export
 from rltrain.control.loop import POLICY_VERSION, ControlTrainer, Evaluate, is_finished, planned_steps
 from rltrain.control.networks import check_mask_place, is_normalizable
@@ -244,8 +244,8 @@ def _evaluator(config: ControlConfig, algorithm: Algorithm, stream: Stream, env_
             return algorithm.policy(observation)
 
         env_state.give(stream.env)
-        played = play(act, stream, episodes, config.eval.max_steps, seed)
-        return summarize(played, stream.env.agents, "eval")
+        finished = run_episodes(act, stream, episodes, config.eval.max_steps, seed)
+        return summarize(finished, stream.env.agents, "eval")
 
     return evaluate
 

@@ -44,7 +44,7 @@ from rltrain.types import Routing, Sampling, Trajectory
 log = logging.getLogger(__name__)
 
 _REPEATED_TAG = re.compile(r"(<[^<>]+>)\1{3,}")
-"""Such as the placeholders of a picture."""
+"""Such as the placeholders of an image."""
 _EXPORT_BYTES = 4
 """For each trained parameter."""
 

@@ -22,7 +22,7 @@ from rltrain.models.loading import ModelInfo, inspect_model
 log = logging.getLogger(__name__)
 
 _OBSERVATION_TOKENS = 1024
-"""Room for what follows each answer, where `agent.max_tokens` is unset."""
+"""Room for what follows each response, where `agent.max_tokens` is unset."""
 _VLLM_ROOM = 2**14
 """For a prompt of large data, at least. vLLM does not start unless its cache holds the longest context it may get."""
 
@@ -101,7 +101,7 @@ class Prompts:
         return [*([self.training] if trains else []), *(self.evaluation[name] for name in names)]
 
     def image_settings(self) -> dict[str, Any]:
-        """For the exported processor. Empty if the model is shown no pictures."""
+        """For the exported processor. Empty if the model is shown no images."""
         prompts = (prompt for given in self._sets(None) for prompt in given.prompts)
         images = [image for prompt in prompts for message in prompt.messages for image in message.get("images", ())]
         may_come_later = self._config.rollout.load or self._inputs.has_turns(self._inputs.train)
@@ -205,7 +205,7 @@ class Prompts:
     def _check_reader(self, key: str, given: PromptSet, model: ModelInfo, path: str) -> None:
         """Of a model that reads the policy's tokens."""
         if not model.vision and any(message.get("images") for prompt in given.prompts for message in prompt.messages):
-            raise InputError(f"{key}: {path} cannot see the pictures in the prompts.")
+            raise InputError(f"{key}: {path} cannot see the images in the prompts.")
         if given.prompts:
             self._check_fits(given, model, path)
 

@@ -64,7 +64,7 @@ class Template:
         if roles not in self._left_out:
             marked = [{**m, "content": f"trial_{place}_", "images": ()} for place, m in enumerate(messages)]
             text = self.trial(marked, tools)
-            # Some drop what the model said beside a call.
+            # Some drop what the model wrote beside a call.
             skipped = (m["role"] for m in marked if m["role"] != "assistant" and m["content"] not in text)
             self._left_out[roles] = next(skipped, None) if text else None
         return self._left_out[roles]
@@ -134,8 +134,8 @@ class Template:
     @cached_property
     def turn_tokens(self) -> set[str]:
         """The added tokens that begin and end turns. Some tokenizers, such as DeepSeek's, do not call them special."""
-        said = [QUESTION, RESPONSE, _FOLLOW_UP]
-        text = self.trial([SYSTEM, *said]) + self.trial(said) + self.trial(said[:2], prompts=False)
+        turns = [QUESTION, RESPONSE, _FOLLOW_UP]
+        text = self.trial([SYSTEM, *turns]) + self.trial(turns) + self.trial(turns[:2], prompts=False)
         return {token for token in self.tokens_in(text) if not REASONING_TAG.fullmatch(token)}
 
     @cached_property

@@ -1,4 +1,4 @@
-"""`answers/step_N.jsonl`: what the policy said at each evaluation."""
+"""`answers/step_N.jsonl`: the policy's responses at each evaluation."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from rltrain.runs.turns import Decode, Turn
 from rltrain.types import Trajectory
 
 
-class Answer(NamedTuple):
+class EvalResponse(NamedTuple):
     """One response to one question. Older files end at `reward`."""
 
     dataset: str
@@ -25,18 +25,18 @@ class Answer(NamedTuple):
     """All that the policy read and wrote. Empty where the question and the response are all there was."""
 
 
-def of_episode(dataset: str, question: str, trajectory: Trajectory, messages: int, decode: Decode) -> Answer:
+def of_episode(dataset: str, question: str, trajectory: Trajectory, messages: int, decode: Decode) -> EvalResponse:
     """`messages` is how many the prompt has."""
     is_bare = messages == trajectory.turns == 1 and "tools/calls" not in trajectory.reward_parts
-    said = [] if is_bare else turns.of(trajectory, decode)
+    transcript = [] if is_bare else turns.of(trajectory, decode)
     ending = trajectory.reward, trajectory.stop_reason, trajectory.failure
-    return Answer(dataset, trajectory.row, question, redact(trajectory.response), *ending, said)
+    return EvalResponse(dataset, trajectory.row, question, redact(trajectory.response), *ending, transcript)
 
 
-def write(folder: Path, step: int, answers: Sequence[Answer]) -> None:
-    atomic.write_text(folder / f"step_{step}.jsonl", "".join(json.dumps(answer._asdict()) + "\n" for answer in answers))
+def write(folder: Path, step: int, responses: Sequence[EvalResponse]) -> None:
+    atomic.write_text(folder / f"step_{step}.jsonl", "".join(json.dumps(one._asdict()) + "\n" for one in responses))
 
 
-def read(folder: Path, step: int) -> list[Answer]:
+def read(folder: Path, step: int) -> list[EvalResponse]:
     path = folder / f"step_{step}.jsonl"
-    return [Answer(**json.loads(line)) for line in path.read_bytes().splitlines()] if path.exists() else []
+    return [EvalResponse(**json.loads(line)) for line in path.read_bytes().splitlines()] if path.exists() else []

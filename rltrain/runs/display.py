@@ -1,4 +1,4 @@
-"""What a person sees: the log, a line per step, a bar on a terminal, and answers before and after."""
+"""What a person sees: the log, a line per step, a bar on a terminal, and responses before and after."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ from rltrain.config.load import AnyConfig
 from rltrain.errors import printable
 from rltrain.redaction import redact
 from rltrain.runs import outcome, warning_file
-from rltrain.runs.answers import Answer
+from rltrain.runs.answers import EvalResponse
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.health import limits_hit
 from rltrain.types import Metrics
@@ -154,13 +154,13 @@ def _estimate(values: Metrics, key: str) -> str:
     return _number(values[key]) + ("" if low is None else f" (95%: {_number(low)} to {_number(high)})")
 
 
-def show_before_and_after(before: Sequence[Answer], after: Sequence[Answer], rows: int = 8) -> None:
-    """The first rows of the first set, whatever they show, each with its first answer."""
-    earlier = {(answer.dataset, answer.question): answer for answer in _firsts(before)}
+def show_before_and_after(before: Sequence[EvalResponse], after: Sequence[EvalResponse], rows: int = 8) -> None:
+    """The first rows of the first set, whatever they show, each with its first response."""
+    earlier = {(one.dataset, one.question): one for one in _firsts(before)}
     table = Table("Question", "Before (reward)", "After (reward)", box=None, pad_edge=False)
     for new in _firsts(after)[:rows]:
         if old := earlier.get((new.dataset, new.question)):
-            cells = (f"{excerpt(answer.response, 120)} ({_number(answer.reward, '.3g')})" for answer in (old, new))
+            cells = (f"{excerpt(one.response, 120)} ({_number(one.reward, '.3g')})" for one in (old, new))
             table.add_row(Text(excerpt(new.question, 120)), *map(Text, cells))
     if table.rows:
         console = Console(color_system=None)
@@ -176,5 +176,5 @@ def show_outcome(folder: RunFolder, config: AnyConfig) -> None:
         log.info(line)
 
 
-def _firsts(answers: Sequence[Answer]) -> list[Answer]:
-    return [next(same) for _, same in groupby(answers, lambda answer: (answer.dataset, answer.row))]
+def _firsts(responses: Sequence[EvalResponse]) -> list[EvalResponse]:
+    return [next(same) for _, same in groupby(responses, lambda one: (one.dataset, one.row))]

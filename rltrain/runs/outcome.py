@@ -29,7 +29,7 @@ _TRAINING_ONLY = "Nothing improved in the evaluation, though training did."
 _UNCONFIRMED = "Training improved, but the evaluation cannot tell its own gain from noise. Evaluate on more prompts."
 
 
-class Change(NamedTuple):
+class Trend(NamedTuple):
     text: str
     gain: float
     noise: float
@@ -56,7 +56,7 @@ def assess(folder: RunFolder, settings: Mapping[str, Any]) -> Outcome:
     if not rows or settings.get("rollout.only") or settings.get("critic.only"):
         return Outcome([], "")
     figures: list[str] = []
-    evaluations: dict[str, Change] = {}
+    evaluations: dict[str, Trend] = {}
     for name in [dataset["name"] for dataset in settings.get("eval.datasets") or () if not dataset.get("engine_group")]:
         evaluated = [row for row in rows if f"eval/{name}/unscored" in row or f"eval/{name}/reward" in row]
         if len(own := since_questions_changed(folder, evaluated, name)) > 1:
@@ -75,7 +75,7 @@ def assess(folder: RunFolder, settings: Mapping[str, Any]) -> Outcome:
     return Outcome(figures, _verdict(evaluations, training, partial(remedies.choose, folder.path, settings, rows)))
 
 
-def _verdict(evaluations: Mapping[str, Change], training: Change | None, remedy: Callable[[bool], str]) -> str:
+def _verdict(evaluations: Mapping[str, Trend], training: Trend | None, remedy: Callable[[bool], str]) -> str:
     """`remedy` is told whether the run got worse."""
     judged = [*evaluations.values()] or [*filter(None, [training])]
     worse_sets = [name for name, change in evaluations.items() if change.fell]
@@ -94,8 +94,8 @@ def since_questions_changed(folder: RunFolder, rows: Sequence[Row], name: str) -
     def questions(row: Row) -> set[tuple[int, str]]:
         """Empty where the file is gone or damaged."""
         with suppress(OSError, ValueError, TypeError):
-            said = answers.read(folder.answers, int(row["step"]))
-            return {(answer.row, str(answer.question)) for answer in said if answer.dataset == name}
+            responses = answers.read(folder.answers, int(row["step"]))
+            return {(one.row, str(one.question)) for one in responses if one.dataset == name}
         return set()
 
     if len(rows) > 1 and (last := questions(rows[-1])):
@@ -103,14 +103,14 @@ def since_questions_changed(folder: RunFolder, rows: Sequence[Row], name: str) -
     return list(rows)
 
 
-def _evaluation(name: str, rows: Sequence[Row]) -> Change:
+def _evaluation(name: str, rows: Sequence[Row]) -> Trend:
     key, first, last = f"eval/{name}/reward", rows[0], rows[-1]
     before, after = (f"after step {row['step']}" if first["step"] else "" for row in (first, last))
     text = (
         f"{name}: reward {_score(first, name)} {before or 'before training'}, {_score(last, name)} {after or 'after'}."
     )
     if key not in first or key not in last:
-        return Change(text, 0.0, 0.0)
+        return Trend(text, 0.0, 0.0)
     change, best = _difference(key, first, last), max(rows, key=lambda row: row.get(key, -math.inf))
     if change.gain and not change.rose:
         text += " That is worse." if change.fell else " By the 95% intervals, that may be chance."
@@ -124,14 +124,14 @@ def _score(row: Row, name: str) -> str:
     return ("none" if reward is None else f"{reward:.3f}") + (f" ({unscored:.0f} unscored)" if unscored else "")
 
 
-def _difference(key: str, first: Row, last: Row) -> Change:
+def _difference(key: str, first: Row, last: Row) -> Trend:
     """The noise joins the sides of the two intervals that face each other (Newcombe, 1998)."""
     low, high = sorted((first, last), key=lambda row: row[key])
     reach = low.get(f"{key}_high", low[key]) - low[key], high[key] - high.get(f"{key}_low", high[key])
-    return Change("", last[key] - first[key], math.hypot(*reach))
+    return Trend("", last[key] - first[key], math.hypot(*reach))
 
 
-def _training(rows: Sequence[Row], groups: int) -> Change | None:
+def _training(rows: Sequence[Row], groups: int) -> Trend | None:
     """The last steps, of `groups` groups each, against the first. None where no curve says how good the policy is."""
     key = next((key for key in _CURVES if any(key in row for row in rows)), None)
     has_opponents = any(name.startswith("episode/return/") for row in rows for name in row)
@@ -149,7 +149,7 @@ def _training(rows: Sequence[Row], groups: int) -> Change | None:
     if unscored := remedies.share(ends[1], "reward/unscored"):
         text += f" The last leaves out the {unscored:.0%} of responses that were unscored."
     gain = before - after if key == "distill/kl" else after - before
-    return Change(text, gain, _STANDARD_ERRORS * math.sqrt(2 * variance / window))
+    return Trend(text, gain, _STANDARD_ERRORS * math.sqrt(2 * variance / window))
 
 
 def _span(rows: Sequence[Row]) -> str:

@@ -88,8 +88,8 @@ class Recorder(RunLog):
         self._has_shown_a_step = True
         self.display.language_step(step, metrics, self._first_response)
 
-    def evaluation(self, step: int, metrics: Metrics, said: Sequence[answers.Answer]) -> None:
-        answers.write(self._folder.answers, step, said)
+    def evaluation(self, step: int, metrics: Metrics, responses: Sequence[answers.EvalResponse]) -> None:
+        answers.write(self._folder.answers, step, responses)
         display.show_evaluation(step, self._sets, metrics)
 
     def is_due(self, step: int) -> bool:

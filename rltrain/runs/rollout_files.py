@@ -38,7 +38,7 @@ _OPTIONAL = {
 _PER_TOKEN = ("token_ids", "loss_mask", "logprobs", "versions", "token_rewards")
 # A reader holds a row group's experts in one array, whose length must fit 32 bits.
 _ROWS_WITH_EXPERTS = 32
-# While a column's dictionary stays below this, the file holds a image once, however many responses saw it.
+# While a column's dictionary stays below this, the file holds an image once, however many responses saw it.
 _DICTIONARY_BYTES = 2**29
 # On the columns of tokens, a dictionary would slow writing down and save no space.
 _DICTIONARY_COLUMNS = ["images.list.element", "experts.list.element.list.element.list.element"]

@@ -44,7 +44,7 @@ class RunLock:
         except OSError:
             self._lock.release()
             raise
-        threading.Thread(target=self._beat, daemon=True, name="lease").start()
+        threading.Thread(target=self._beat, daemon=True, name="run-lock").start()
 
     def confirm(self) -> None:
         """Before a write: a host that was frozen or cut off may come back to find that it has been replaced."""

@@ -78,10 +78,10 @@ def write(
     size = 0
     for count, index in enumerate(_choose(rewards, groups)[:MAX_EPISODES]):
         trajectory, number = episodes[index], groups[index]
-        said = turns.shortened(turns.of(trajectory, decode))
+        transcript = turns.shortened(turns.of(trajectory, decode))
         heading = {"group": number, "row": trajectory.row, "rejected": number >= first_rejected}
-        group = saved.get(number) or {**heading, "prompt": said[0]["text"], "episodes": []}
-        episode = _describe(trajectory, advantage.get(index), said, group["prompt"])
+        group = saved.get(number) or {**heading, "prompt": transcript[0]["text"], "episodes": []}
+        episode = _describe(trajectory, advantage.get(index), transcript, group["prompt"])
         size += len(_text([episode] if number in saved else [episode, group]).encode())
         if size > MAX_BYTES and count > 1:
             break
@@ -96,11 +96,11 @@ def read(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     for group in content["groups"]:
         heading = {name: group[name] for name in ("group", "row", "rejected")}
         for episode in group["episodes"]:
-            said = [
+            transcript = [
                 {"role": "prompt", "text": group["prompt"]},
                 {"role": "policy", "text": episode.pop("response", "")},
             ]
-            episodes.append({**heading, "turns": said, **episode})
+            episodes.append({**heading, "turns": transcript, **episode})
     return content["whole_step"], episodes
 
 
@@ -120,15 +120,17 @@ def _choose(rewards: Sequence[float | None], groups: Sequence[int]) -> list[int]
     return [indices[place] for place in fair_order([rewards[i] for i in indices], [groups[i] for i in indices], mean)]
 
 
-def _describe(trajectory: Trajectory, advantage: float | None, said: list[turns.Turn], prompt: str) -> dict[str, Any]:
+def _describe(
+    trajectory: Trajectory, advantage: float | None, transcript: list[turns.Turn], prompt: str
+) -> dict[str, Any]:
     optional = {"advantage": advantage, "failure": trajectory.failure, "parts": trajectory.reward_parts or None}
-    is_one_response = len(said) == 2 and said[0]["text"] == prompt
+    is_one_response = len(transcript) == 2 and transcript[0]["text"] == prompt
     return {
         "reward": trajectory.reward,
         **{name: value for name, value in optional.items() if value is not None},
         "stop_reason": trajectory.stop_reason,
         "tokens": trajectory.sampled_count,
-        **({"response": said[1]["text"]} if is_one_response else {"turns": said}),
+        **({"response": transcript[1]["text"]} if is_one_response else {"turns": transcript}),
     }
 
 

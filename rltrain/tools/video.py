@@ -22,7 +22,7 @@ from rltrain.config.control import ControlConfig
 from rltrain.config.load import load_config
 from rltrain.control import export
 from rltrain.control.env_state import EnvState
-from rltrain.control.evaluation import play
+from rltrain.control.evaluation import run_episodes
 from rltrain.control.stream import Stream
 from rltrain.data.order import derive_seed
 from rltrain.errors import InputError
@@ -73,11 +73,11 @@ def record_video(run: str | Path, to: str | Path | None = None, seed: int | None
                     add(_draw(env, config.env.id))
                     return policy(observation)
 
-                played = play(act, Stream(env, cpu, usage), 1, limit, seed)
+                finished = run_episodes(act, Stream(env, cpu, usage), 1, limit, seed)
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file with --to.") from None
 
-    returns = [ended.total_reward for ended in sorted(played)]
+    returns = [ended.total_reward for ended in sorted(finished)]
     if steps < limit:
         return Video(path, steps, returns, None)
     return Video(path, steps, returns, "gif" if limit < config.eval.max_steps else "max_steps")
@@ -114,25 +114,25 @@ def _draw(env: BatchedEnv, name: str | None) -> Frame:
     except Exception as error:
         raise InputError(f"{name} cannot draw here. {locate(error)}") from None
     if frame is None:
-        raise InputError(f"{name} draws no pictures, so it cannot be filmed.")
+        raise InputError(f"{name} draws no frames, so it cannot be filmed.")
     return frame
 
 
 @contextmanager
 def _gif(path: Path, rate: float) -> Iterator[Callable[[Frame], None]]:
     # Browsers slow a GIF down that has over 50 frames a second, so a faster one leaves frames out.
-    stride, seen, pictures = math.ceil(rate / 50), 0, list[Image.Image]()
+    stride, seen, images = math.ceil(rate / 50), 0, list[Image.Image]()
 
     def add(frame: Frame) -> None:
         nonlocal seen
         if seen % stride == 0:
-            pictures.append(Image.fromarray(frame).quantize(method=Image.Quantize.MAXCOVERAGE))
+            images.append(Image.fromarray(frame).quantize(method=Image.Quantize.MAXCOVERAGE))
         seen += 1
 
     yield add
     # A GIF counts in hundredths of a second. Rounding each frame's start, not its length, keeps the speed.
-    durations = np.diff(np.round(np.arange(len(pictures) + 1) * stride * 100 / rate)) * 10
-    pictures[0].save(path, "GIF", save_all=True, append_images=pictures[1:], duration=durations.tolist(), loop=0)
+    durations = np.diff(np.round(np.arange(len(images) + 1) * stride * 100 / rate)) * 10
+    images[0].save(path, "GIF", save_all=True, append_images=images[1:], duration=durations.tolist(), loop=0)
 
 
 @contextmanager

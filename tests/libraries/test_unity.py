@@ -130,7 +130,7 @@ def test_an_executable_is_started_played_over_loopback_and_ended(tmp_path):
         (GAME, {"args": {"timescale": 2}}, "Did you mean time_scale"),
         (GAME, {"args": {"agents": 3}}, "agents is 3"),
         (GAME, {"args": {"agents": {"Rol": 2}}}, 'no behavior "Rol". Did you mean Roll'),
-        (GAME, {"render": True}, "no picture"),
+        (GAME, {"render": True}, "no image"),
     ],
 )
 def test_bad_input_is_named(scene, env_id, options, message):

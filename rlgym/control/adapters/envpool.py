@@ -19,7 +19,7 @@ _OWN = {
 }
 
 
-class Pool(GymnasiumVector):
+class EnvPool(GymnasiumVector):
     def __init__(self, build: Callable[[int], Any], usage: Usage) -> None:
         self._build = build
         super().__init__(build(0), usage=usage)
@@ -52,4 +52,4 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
         seeds = [(seed + i) % 2**31 for i in range(num_envs)]
         return envpool.make_gymnasium(name, num_envs=num_envs, seed=seeds, **args)
 
-    return Pool(build, usage)
+    return EnvPool(build, usage)

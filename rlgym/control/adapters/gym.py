@@ -9,9 +9,9 @@ import gymnasium
 from gymnasium import spaces
 
 from rlgym.control.adapters import naming_arguments, parameters_of, unknown
-from rlgym.control.adapters.gymnasium import Env, GymnasiumInstance, require_pictures
+from rlgym.control.adapters.gymnasium import Env, GymnasiumEnv, require_rendering
 from rlgym.control.adapters.gymnasium_wrappers import from_settings
-from rlgym.control.copies import Copies, Instance
+from rlgym.control.copies import Copies, SingleEnv
 from rlgym.control.env import BatchedEnv
 from rlgym.control.usage import Usage
 
@@ -76,13 +76,13 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
     args = {"disable_env_checker": True} | args | ({"render_mode": "rgb_array"} if render else {})
     wrappers = from_settings(args.pop("wrappers", []))
 
-    def build() -> Instance:
+    def build() -> SingleEnv:
         env: Env = FromGym(gym.make(name, **args))
         if render:
-            require_pictures(name, env)
+            require_rendering(name, env)
         for wrap in wrappers:
             env = wrap(env)
-        return GymnasiumInstance(env, usage=usage)
+        return GymnasiumEnv(env, usage=usage)
 
     with naming_arguments(name, args, lambda: _arguments(name)):
         return Copies(build, num_envs, usage)

@@ -15,7 +15,7 @@ from rlgym.control.adapters.atari_vector import AtariVector
 from rlgym.control.adapters.gymnasium_processes import Processes
 from rlgym.control.adapters.gymnasium_vector import GymnasiumVector
 from rlgym.control.adapters.gymnasium_wrappers import Wrap, for_atari, from_settings
-from rlgym.control.copies import Copies, Instance, Outcome
+from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import BatchedEnv
 from rlgym.control.layers import layers
 from rlgym.control.masks import InfoMask, may_be_in_info
@@ -31,7 +31,7 @@ _EXTRAS = {"ale_py": "atari", "mujoco": "mujoco"}
 """By a part of an entry point."""
 
 
-class GymnasiumInstance(Instance):
+class GymnasiumEnv(SingleEnv):
     def __init__(self, env: Env, info_mask: bool = True, usage: Usage = DEFAULT) -> None:
         env = monitored(env, usage, info_mask)
         self.env, self.action_space = env, env.action_space
@@ -50,7 +50,7 @@ class GymnasiumInstance(Instance):
         self.game_goes_on = info.get(GAME_GOES_ON, False)
         return self._mask.add(observation, info), True
 
-    def step(self, action: Tree) -> Outcome:
+    def step(self, action: Tree) -> SingleStep:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if info or self._mask.found:
             observation = self._mask.add(observation, info)
@@ -59,7 +59,7 @@ class GymnasiumInstance(Instance):
         if type(reward) is not float:
             reward = np.asarray(reward).item()  # Also an array of one, as sums over a Box's action leave.
         terminated, truncated = bool(terminated), bool(truncated)
-        return Outcome(observation, reward, terminated, truncated, not (terminated or truncated))
+        return SingleStep(observation, reward, terminated, truncated, not (terminated or truncated))
 
     def simulator(self) -> Any:
         return layers(self.env)[-1]
@@ -78,7 +78,7 @@ class GymnasiumInstance(Instance):
         self.env.close()
 
 
-def require_pictures(name: str, env: Any) -> None:
+def require_rendering(name: str, env: Any) -> None:
     modes = getattr(env, "metadata", {}).get("render_modes") or ["rgb_array"]
     if getattr(env, "render_mode", None) != "rgb_array" or "rgb_array" not in modes:
         raise ValueError(f'{name} cannot be drawn: it needs to support render_mode="rgb_array".')
@@ -130,14 +130,14 @@ def _batch(spec: EnvSpec, num_envs: int, args: dict[str, Any], usage: Usage) -> 
         processes = Processes(partial(build_monitored, build, usage, info_mask), num_envs)
         return GymnasiumVector(processes, info_mask, usage, monitored=True)
     if vectorize == "sync":
-        return Copies(lambda: GymnasiumInstance(build(), info_mask, usage), num_envs, usage)
+        return Copies(lambda: GymnasiumEnv(build(), info_mask, usage), num_envs, usage)
     raise ValueError(f'vectorize is "{vectorize}", but should be sync, async or native.')
 
 
 def _build(spec: EnvSpec, args: dict[str, Any], wrappers: list[Wrap]) -> Env:
     env = gymnasium.make(spec, **{"disable_env_checker": True} | args)
     if args.get("render_mode") == "rgb_array":
-        require_pictures(spec.id, env)
+        require_rendering(spec.id, env)
     for wrap in wrappers:
         env = wrap(env)
     return env

@@ -20,7 +20,7 @@ from rlgym.control.usage import Usage
 from rlgym.trees import Tree, map_leaves
 
 
-class Task(gymnasium.Env[Any, Any]):
+class HabitatTask(gymnasium.Env[Any, Any]):
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 10}  # type: ignore[misc]
 
     def __init__(self, path: str, overrides: list[str], render: bool) -> None:
@@ -34,7 +34,7 @@ class Task(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Tree, dict[str, Any]]:
         if seed is not None:
             self._core.seed(seed)
-            # Habitat orders its episodes once, by the config's seed, so all copies would play the same ones.
+            # Habitat orders its episodes once, by the config's seed, so all copies would run the same ones.
             order = self._config.environment.iterator_options
             self._core.episode_iterator = EpisodeIterator(list(self._episodes), **order)
         return self._observation(self._env.reset()), {}
@@ -80,5 +80,5 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
     if not (isinstance(overrides, list) and all(isinstance(one, str) for one in overrides)):
         raise ValueError(f"overrides is {overrides!r}, but should be a list such as [habitat.dataset.split=val].")
     # A GL context does not survive a fork.
-    tasks = [partial(Task, name, overrides, render)] * num_envs
+    tasks = [partial(HabitatTask, name, overrides, render)] * num_envs
     return GymnasiumVector(AsyncVectorEnv(tasks, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP))

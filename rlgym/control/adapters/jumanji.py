@@ -75,7 +75,7 @@ class Jumanji(JaxEnv):
         return observation
 
     def render(self) -> NDArray[np.uint8] | None:
-        """Several tasks drop what their viewer returns, so the picture is taken from the viewer."""
+        """Several tasks drop what their viewer returns, so the image is taken from the viewer."""
         viewer = next((part for part in vars(self._env).values() if isinstance(part, MatplotlibViewer)), None)
         if viewer is None:
             return None

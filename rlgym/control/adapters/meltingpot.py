@@ -10,14 +10,14 @@ from meltingpot.utils.substrates.substrate import build_substrate
 from numpy.typing import NDArray
 
 from rlgym.control.adapters import unknown
-from rlgym.control.copies import Copies, Instance, Outcome
+from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import BatchedEnv
 from rlgym.control.global_random import drawing_from
 from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 
-class Substrate(Instance):
+class Substrate(SingleEnv):
     frames_per_second = 8.0
 
     def __init__(self, config: Any, roles: Sequence[str], max_steps: int | None) -> None:
@@ -50,12 +50,12 @@ class Substrate(Instance):
         self._last, self._steps = self._env.reset(), 0
         return self._observation(), np.ones(len(self.agents), bool)
 
-    def step(self, action: Tree) -> Outcome:
+    def step(self, action: Tree) -> SingleStep:
         self._last = self._env.step([int(action[agent]) for agent in self.agents])
         self._steps += 1
         # The discount is 0 at every end, so only the count tells the time limit from an end that the game chose.
         ended, at_limit = np.full(len(self.agents), self._last.last()), self._steps >= self._limit
-        return Outcome(self._observation(), self._last.reward, ended & (not at_limit), ended & at_limit, ~ended)
+        return SingleStep(self._observation(), self._last.reward, ended & (not at_limit), ended & at_limit, ~ended)
 
     def _observation(self) -> Tree:
         return {

@@ -8,7 +8,7 @@ import pyspiel
 from gymnasium import spaces
 
 from rlgym.control.adapters import unknown
-from rlgym.control.copies import Copies, Instance, Outcome
+from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.usage import Usage
 from rlgym.trees import Tree
@@ -16,7 +16,7 @@ from rlgym.trees import Tree
 _VIEWS = ("information_state", "observation")
 
 
-class Game(Instance):
+class Game(SingleEnv):
     """A game for one player has no agents, so that any algorithm can train on it."""
 
     def __init__(self, name: str, parameters: dict[str, Any], view: str | None) -> None:
@@ -55,7 +55,7 @@ class Game(Instance):
                 return self._observe()
         raise ValueError(f"{self._name} ends before anybody can move.")
 
-    def step(self, action: Tree) -> Outcome:
+    def step(self, action: Tree) -> SingleStep:
         actions = [action[agent] for agent in self.agents] if self.agents else [action]
         moves = [int(move) if legal else 0 for move, legal in zip(actions, self._legal, strict=True)]
         for player, legal in enumerate(self._legal):
@@ -71,8 +71,8 @@ class Game(Instance):
         observation, active = self._observe()
         reward, over = self._returns - before, self._state.is_terminal()
         if not self.agents:
-            return Outcome(observation, reward[0], over, False, active)
-        return Outcome(observation, reward, [over] * len(active), [False] * len(active), active)
+            return SingleStep(observation, reward[0], over, False, active)
+        return SingleStep(observation, reward, [over] * len(active), [False] * len(active), active)
 
     def _play_chance(self) -> None:
         while self._state.is_chance_node():

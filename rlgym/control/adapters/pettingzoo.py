@@ -15,8 +15,8 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rlgym.control.adapters import naming_arguments, parameters_of, unknown
-from rlgym.control.adapters.gymnasium import require_pictures
-from rlgym.control.copies import Copies, Instance, Outcome
+from rlgym.control.adapters.gymnasium import require_rendering
+from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.layers import layers
 from rlgym.control.masks import InfoMask
@@ -45,7 +45,7 @@ class _Rewards:
         return totals
 
 
-class _Agents(Instance):
+class _Agents(SingleEnv):
     """Keeps a place for every possible agent, while PettingZoo lists only those that are there."""
 
     def __init__(self, env: Any, usage: Usage) -> None:
@@ -90,7 +90,7 @@ class _Agents(Instance):
         movers = set(self._movers()) - self._out
         return [agent in movers for agent in self._names]
 
-    def _outcome(self, rewards: Mapping[Any, Any], ends: dict[Any, bool]) -> Outcome:
+    def _outcome(self, rewards: Mapping[Any, Any], ends: dict[Any, bool]) -> SingleStep:
         """`ends` says of each agent that has just ended whether it terminated."""
         reward = [0.0 if agent in self._out else np.asarray(rewards.get(agent, 0)).item() for agent in self._names]
         if self._rewards:
@@ -103,7 +103,7 @@ class _Agents(Instance):
         if not any(active := self._active()):  # Those that never came, or left without a word, end with the episode.
             ends |= dict.fromkeys(self._names.keys() - self._out, True)
         terminated, truncated = ([ends.get(agent) is value for agent in self._names] for value in (True, False))
-        return Outcome(dict(self._seen), reward, terminated, truncated, active)
+        return SingleStep(dict(self._seen), reward, terminated, truncated, active)
 
     def simulator(self) -> Any:
         return layers(self.env)[-1]
@@ -121,14 +121,14 @@ class _Agents(Instance):
         self.env.close()
 
 
-class AllAtOnce(_Agents):
+class ParallelAgents(_Agents):
     def _start(self, seed: int | None) -> Any:
         return self.env.reset(seed=seed)
 
     def _movers(self) -> list[Any]:
         return [agent for agent in self.env.agents if agent not in self._out]
 
-    def step(self, action: Tree) -> Outcome:
+    def step(self, action: Tree) -> SingleStep:
         actions = {agent: action[self._names[agent]] for agent in self._movers()}
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
         self._see(observations, infos)
@@ -136,7 +136,7 @@ class AllAtOnce(_Agents):
         return self._outcome(rewards, {agent: bool(terminations.get(agent)) for agent in ended})
 
 
-class InTurn(_Agents):
+class AecAgents(_Agents):
     def _start(self, seed: int | None) -> Any:
         self.env.reset(seed=seed)
         return {agent: self.env.observe(agent) for agent in self.env.agents}, self.env.infos
@@ -144,7 +144,7 @@ class InTurn(_Agents):
     def _movers(self) -> list[Any]:
         return [self.env.agent_selection] if self.env.agents else []
 
-    def step(self, action: Tree) -> Outcome:
+    def step(self, action: Tree) -> SingleStep:
         env, ends = self.env, {}
         env.step(action[self._names[env.agent_selection]])
         rewards = dict(env.rewards)
@@ -160,18 +160,18 @@ class InTurn(_Agents):
         return self._outcome(rewards, ends)
 
 
-def instance(env: Any, usage: Usage) -> Instance:
-    return AllAtOnce(env, usage) if isinstance(env, pettingzoo.ParallelEnv) else InTurn(env, usage)
+def instance(env: Any, usage: Usage) -> SingleEnv:
+    return ParallelAgents(env, usage) if isinstance(env, pettingzoo.ParallelEnv) else AecAgents(env, usage)
 
 
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     env_id, args = _registered(name), args | ({"render_mode": "rgb_array"} if render else {})
     kind = "parallel" if env_id in pettingzoo.parallel_registry else "aec"
 
-    def build() -> Instance:
+    def build() -> SingleEnv:
         env = pettingzoo.make(kind, env_id, **args)
         if render:
-            require_pictures(name, env)
+            require_rendering(name, env)
         return instance(env, usage)
 
     with naming_arguments(name, args, lambda: parameters_of(type(pettingzoo.make(kind, env_id).unwrapped))):

@@ -14,14 +14,14 @@ from gymnasium.envs.registration import load_env_creator
 from numpy.typing import NDArray
 
 from rlgym.control.adapters import unknown
-from rlgym.control.copies import Copies, Instance, Outcome
+from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import BatchedEnv
 from rlgym.control.opengl import before_drawing
 from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
 
-class Task(Instance):
+class RoboHiveTask(SingleEnv):
     def __init__(self, name: str, render: bool, args: dict[str, Any]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")
@@ -40,9 +40,9 @@ class Task(Instance):
         first = self._env.reset()  # Some tasks, such as the hands', still return no `info`.
         return self._observation(first[0] if isinstance(first, tuple) else first), True
 
-    def step(self, action: Tree) -> Outcome:
+    def step(self, action: Tree) -> SingleStep:
         state, reward, terminated, truncated, _ = self._env.step(action)
-        return Outcome(self._observation(state), reward, terminated, truncated, not (terminated or truncated))
+        return SingleStep(self._observation(state), reward, terminated, truncated, not (terminated or truncated))
 
     def _observation(self, state: Any) -> Tree:
         state = np.asarray(state, np.float32)
@@ -85,7 +85,7 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
         known = _arguments(load_env_creator(str(gymnasium.spec(name).entry_point)))
         if others := sorted(args.keys() - known):
             raise unknown(f"robohive:{name}", others[0], known, "argument")
-        return Copies(lambda: Task(name, render, args), num_envs)
+        return Copies(lambda: RoboHiveTask(name, render, args), num_envs)
     except (ModuleNotFoundError, ValueError) as error:
         if "SimHive" in str(error) or ("simhive" in str(error) and "resource not found" in str(error)):
             raise ValueError(f"The robot models of {name} are missing. `robohive_init` downloads them.") from None

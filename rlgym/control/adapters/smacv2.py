@@ -13,7 +13,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rlgym.control.adapters import unknown
-from rlgym.control.copies import Copies, Instance, Outcome
+from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.global_random import drawing_from
 from rlgym.control.usage import Usage
@@ -35,7 +35,7 @@ _TEAMS: dict[str, tuple[dict[str, float], list[str]]] = {
 """The chance of each unit, and those that cannot make a team alone (Ellis et al., 2023)."""
 
 
-class Battle(Instance):
+class Battle(SingleEnv):
     """Fallen units stay active, with only the no-op allowed, since the team's later rewards are theirs too."""
 
     def __init__(self, settings: dict[str, Any], render: bool) -> None:
@@ -65,13 +65,13 @@ class Battle(Instance):
             self._env.reset()
             return self._observation(), np.ones(len(self.agents), bool)
 
-    def step(self, action: Tree) -> Outcome:
+    def step(self, action: Tree) -> SingleStep:
         with drawing_from(self._rng):
             reward, done, info = self._env.step([int(action[agent]) for agent in self.agents])
             observation = self._observation()
         # `info` is empty after the game has crashed.
         ended, cut = np.full(len(self.agents), done), not info or "episode_limit" in info
-        return Outcome(observation, np.full(len(ended), reward), ended & (not cut), ended & cut, ~ended)
+        return SingleStep(observation, np.full(len(ended), reward), ended & (not cut), ended & cut, ~ended)
 
     def _observation(self) -> Tree:
         return {

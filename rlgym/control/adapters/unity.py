@@ -18,7 +18,7 @@ from mlagents_envs.rpc_communicator import RpcCommunicator, UnityToExternalServi
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 
 from rlgym.control.adapters import unknown
-from rlgym.control.copies import Copies, Instance, Outcome
+from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.spaces import blank
 from rlgym.control.usage import Usage
@@ -45,7 +45,7 @@ class LocalEnvironment(UnityEnvironment):  # type: ignore[misc]
     _get_communicator = _LoopbackCommunicator
 
 
-class Scene(Instance):
+class Scene(SingleEnv):
     """An episode lasts until each agent has ended once. Unity restarts those that end early, and they get zeros."""
 
     def __init__(
@@ -99,7 +99,7 @@ class Scene(Instance):
         outcome = self._until_decision()
         return outcome.observation, outcome.active
 
-    def step(self, action: Tree) -> Outcome:
+    def step(self, action: Tree) -> SingleStep:
         own = [action[agent] for agent in self.agents] if self.agents else [action]
         for behavior, spec in self._env.behavior_specs.items():
             ids = self._env.get_steps(behavior)[0].agent_id
@@ -111,7 +111,7 @@ class Scene(Instance):
         self._env.step()
         return self._until_decision()
 
-    def _until_decision(self) -> Outcome:
+    def _until_decision(self) -> SingleStep:
         reward = np.zeros(len(self._out), np.float32)
         was_out, truncated, active = self._out.copy(), np.zeros_like(self._out), np.zeros_like(self._out)
         for _ in range(_PATIENCE):
@@ -133,8 +133,8 @@ class Scene(Instance):
             if active.any() or self._out.all():
                 arrays = reward, self._out & ~was_out & ~truncated, truncated, active
                 if self.agents:
-                    return Outcome(self._by_agent(self._seen), *arrays)
-                return Outcome(self._seen[0], *(array[0] for array in arrays))
+                    return SingleStep(self._by_agent(self._seen), *arrays)
+                return SingleStep(self._seen[0], *(array[0] for array in arrays))
             self._env.step()
         raise ValueError(f"No agent of {self._path} asked for a decision or ended in {_PATIENCE} steps.")
 
@@ -204,5 +204,5 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
     if not (isinstance(counts, dict) and all(isinstance(count, int) and count > 0 for count in counts.values())):
         raise ValueError(f"agents is {counts!r}, but should be {{behavior: number of agents}}.")
     if render:
-        raise ValueError("Unity sends no picture of its scene. Record the game's own window instead.")
+        raise ValueError("Unity sends no image of its scene. Record the game's own window instead.")
     return Copies(lambda: Scene(name, **args), num_envs)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
-from rlgym.offline import hdf5, pictures
+from rlgym.offline import hdf5, images
 from rlgym.offline.episode import DataError, Episode
 from rlgym.offline.files import find, reading
 from rlgym.trees import Tree
@@ -91,7 +91,7 @@ def _from_hdf5(node: Any, space: Space[Any]) -> Tree:
     values = hdf5.load(node)
     # The shape tells a JPEG's bytes from pixels, also in data sets from before the `jpeg_encoding` key.
     if space.dtype == np.uint8 and len(space.shape or ()) >= 2 and values.ndim <= 2:
-        values = pictures.decode(values)
+        values = images.decode(values)
     return _shaped(values, space)
 
 
@@ -121,7 +121,7 @@ def _from_arrow(column: Any, space: Space[Any]) -> Tree:
         return {key: _from_arrow(column.field(key), part) for key, part in space.items()}
     if isinstance(space, Tuple):
         return tuple(_from_arrow(column.field(str(i)), part) for i, part in enumerate(space.spaces))
-    return _shaped(pictures.decode(column.to_pylist()) if pa.types.is_binary(column.type) else _numpy(column), space)
+    return _shaped(images.decode(column.to_pylist()) if pa.types.is_binary(column.type) else _numpy(column), space)
 
 
 def _infos(column: Any, field: Any) -> Tree:

@@ -1,4 +1,4 @@
-"""V-D4RL: an npz for each episode, or shards of HDF5. Row 0 is the reset, and row t's action led to picture t."""
+"""V-D4RL: an npz for each episode, or shards of HDF5. Row 0 is the reset, and row t's action led to image t."""
 
 from collections.abc import Iterator
 from itertools import pairwise

@@ -13,7 +13,7 @@ from typing import IO
 
 from rlgym.text.sandbox import seccomp
 
-WARDEN = str(Path(__file__).with_name("supervisor.py"))
+SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 ENVIRONMENT = {
     "PYTHONUTF8": "1",
     "PYTHONHASHSEED": "0",
@@ -54,10 +54,10 @@ def user() -> int | None:
 
 
 def start(files_mb: int, stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> subprocess.Popen[bytes]:
-    """Starts the warden in a new sandbox, as a process group of its own.
+    """Starts the supervisor in a new sandbox, as a process group of its own.
 
     There is no --die-with-parent. It follows a thread, is forgotten when root changes user, and if it strikes while
-    bubblewrap is starting, leaves a child that waits for ever. The warden watches the caller instead.
+    bubblewrap is starting, leaves a child that waits for ever. The supervisor watches the caller instead.
     """
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--unshare-user", "--as-pid-1", "--cap-drop", "ALL"]
@@ -98,7 +98,7 @@ def _mounts(python: str, files_mb: int) -> list[str]:
     if sys.prefix != sys.base_prefix:  # A virtual environment's packages appear as the user's site-packages.
         packages = sysconfig.get_path("purelib", "posix_user", {"userbase": "/packages"})
         shown[packages] = sysconfig.get_path("purelib")
-    shown["/supervisor.py"] = WARDEN
+    shown["/supervisor.py"] = SUPERVISOR
     # First, in case the interpreter is under /tmp.
     mounts = ["--perms", "1777", "--size", str(files_mb * 2**20), "--tmpfs", "/tmp"]
     for inside, outside in shown.items():
@@ -126,11 +126,11 @@ def _ids(table: str) -> list[tuple[int, int]]:
 
 def _map_all_users(info: IO[bytes]) -> None:
     """bubblewrap would map root alone. Root has to reach the interpreter, and then become someone else."""
-    said = b""
-    while not (found := re.search(rb'"child-pid": *(\d+)\D', said)):
+    report = b""
+    while not (found := re.search(rb'"child-pid": *(\d+)\D', report)):
         if not (more := info.read(4096)):
             return
-        said += more
+        report += more
     for table in ("uid_map", "gid_map"):
         ranges = "".join(f"{first} {first} {count}\n" for first, count in _ids(table))
         Path(f"/proc/{int(found[1])}/{table}").write_text(ranges)

@@ -113,7 +113,7 @@ def _run(code: str, stdin: str, contained: bool, timeout_s: float, limits: dict[
         request.write(json.dumps({**asked, "user": bubblewrap.user() if contained else None}).encode())
         request.seek(0)
         if sys.platform != "win32":
-            os.lockf(request.fileno(), os.F_LOCK, 0)  # The warden ends the program as soon as this is released.
+            os.lockf(request.fileno(), os.F_LOCK, 0)  # The supervisor ends the program as soon as this is released.
         files = request, report, errors
         try:
             process = bubblewrap.start(limits["files_mb"], *files) if contained else _start_unprotected(*files)
@@ -146,7 +146,7 @@ def _scratch() -> IO[bytes]:
 def _start_unprotected(stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> subprocess.Popen[bytes]:
     needed = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT", "TMPDIR", "TEMP") if name in os.environ}
     return subprocess.Popen(
-        [sys.executable, "-I", "-S", bubblewrap.WARDEN],
+        [sys.executable, "-I", "-S", bubblewrap.SUPERVISOR],
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,

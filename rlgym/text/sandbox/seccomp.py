@@ -1,7 +1,7 @@
 """The system calls that a sandboxed program may not make, as a filter for the kernel.
 
 Namespaces do the isolating. This closes what they leave open: memory that no process is charged for, sockets that
-belong to no network namespace, new namespaces, and ways to slow or starve the warden.
+belong to no network namespace, new namespaces, and ways to slow or starve the supervisor.
 """
 
 import errno

@@ -204,8 +204,8 @@ def main() -> None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlgym-", ignore_cleanup_errors=True))
             stack.enter_context(contextlib.chdir(folder))
             os.environ.update(HOME=folder, TMPDIR=folder)
-        warden = SandboxSupervisor(request["contained"], request["timeout_s"], request["limits"])
-        json.dump(warden.run(request["code"], request["stdin"]), sys.stdout)
+        supervisor = SandboxSupervisor(request["contained"], request["timeout_s"], request["limits"])
+        json.dump(supervisor.run(request["code"], request["stdin"]), sys.stdout)
 
 
 if __name__ == "__main__":

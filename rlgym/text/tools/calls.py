@@ -20,7 +20,7 @@ class ToolCall:
 @dataclass(frozen=True)
 class CallFormat:
     parse: Callable[[str], tuple[str, list[ToolCall]]]
-    """From an answer, with its special tokens but for the end token, to the text outside calls, and the calls."""
+    """From a response, with its special tokens but for the end token, to the text outside calls, and the calls."""
     describe: Callable[[list[dict[str, Any]]], str]
     """From schemas to text for the system prompt, where the chat template knows nothing of tools."""
     write: Callable[[ToolCall], str]
@@ -78,7 +78,7 @@ def _parse_qwen(text: str) -> tuple[str, list[ToolCall]]:
 
 
 def _parse_llama(text: str) -> tuple[str, list[ToolCall]]:
-    """Calls follow the tag, or are all that is said. Without the tag, JSON that lacks a call's keys is an answer."""
+    """Calls follow the tag, or are the whole response. Without the tag, JSON that lacks a call's keys is plain text."""
     for part in _LLAMA_PART.finditer(text):
         rest = text[part.end() :]
         if part["tag"] or (rest.startswith("{") and all(key.search(rest) for key in _LLAMA_KEYS)):
@@ -145,5 +145,5 @@ def choose_format(name: str, template: str | None) -> CallFormat:
             raise TypeError(f"{name} should return a list of ToolCall, not {calls!r:.80}.")
         return text, calls
 
-    # Only the user knows how such calls look: the prompt has to say it, and they stay in the answer's text.
+    # Only the user knows how such calls look: the prompt has to say it, and they stay in the response's text.
     return replace(QWEN, parse=parse, describe=_listing, write=lambda call: "")

@@ -53,14 +53,14 @@ class Database:
             with _CORES:
                 done = subprocess.run(command, input=request, capture_output=True, timeout=timeout_s + _START_S)
         except subprocess.TimeoutExpired:
-            answer = None
+            result = None
         else:
             if done.returncode:
                 raise ToolError(f"SQLite ended with status {done.returncode}.")
-            answer = marshal.loads(done.stdout)
-        if answer is None or isinstance(answer, str):
-            raise ToolError(answer or f"The query took longer than {timeout_s:g} s.")
-        columns, rows = answer
+            result = marshal.loads(done.stdout)
+        if result is None or isinstance(result, str):
+            raise ToolError(result or f"The query took longer than {timeout_s:g} s.")
+        columns, rows = result
         return columns, rows
 
 

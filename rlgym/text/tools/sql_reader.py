@@ -1,4 +1,4 @@
-"""Opens a SQLite database for reading only. As a script, answers one query; it imports little, to start quickly."""
+"""Opens a SQLite database for reading only. As a script, runs one query; it imports little, to start quickly."""
 
 import marshal
 import sqlite3
@@ -34,7 +34,7 @@ def _authorize(action: int, first: str | None, second: str | None, *_: str | Non
     return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
 
-def _answer(uri: str, script: str | None, query: str, max_rows: int, timeout_s: float) -> object:
+def _run_query(uri: str, script: str | None, query: str, max_rows: int, timeout_s: float) -> object:
     """The columns and rows; None when the time is up; or what went wrong, as text."""
     # This limit is the whole process's, which is one reason for a process to each query. The other is that only a kill
     # stops SQLite inside one slow function.
@@ -64,4 +64,4 @@ def _answer(uri: str, script: str | None, query: str, max_rows: int, timeout_s: 
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(marshal.dumps(_answer(*marshal.loads(sys.stdin.buffer.read()))))  # type: ignore[arg-type]
+    sys.stdout.buffer.write(marshal.dumps(_run_query(*marshal.loads(sys.stdin.buffer.read()))))  # type: ignore[arg-type]

@@ -52,7 +52,7 @@ class ControlConfig(RootConfig):
 
     def observation_rules(self, is_normalizable: bool) -> Rules:
         if not is_normalizable and "model.normalize_observations" in self.changed_settings():
-            yield "model.normalize_observations has no effect: it leaves pictures, flags and choices alone."
+            yield "model.normalize_observations has no effect: it leaves images, flags and choices alone."
 
     def _defaults(self) -> dict[str, Any]:
         return super()._defaults() | algorithm_defaults()[self.algorithm.name]

@@ -74,7 +74,7 @@ class ControlModelConfig(Section):
     """The networks of a control run's policy and critic."""
 
     hidden: Annotated[list[PositiveInt], BeforeValidator(as_list)] = BY_ALGORITHM
-    """The width of each hidden layer, in the policy and in the critic. Pictures pass through convolutions first."""
+    """The width of each hidden layer, in the policy and in the critic. Images pass through convolutions first."""
     activation: Literal["tanh", "relu"] = BY_ALGORITHM
     """Between those layers."""
     normalize_observations: bool = BY_ALGORITHM

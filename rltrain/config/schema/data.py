@@ -60,9 +60,9 @@ class DataConfig(Section):
     max_prompt_tokens: PositiveInt | None = None
     """Rows whose rendered prompt, with its tools and images, is longer are left out, and counted in the log."""
     image_key: Text | None = None
-    """The column of pictures, as files, bytes or lists of them. Unset: `images` or `image`."""
+    """The column of images, as files, bytes or lists of them. Unset: `images` or `image`."""
     max_image_side: PositiveInt | None = None
-    """Pictures are scaled down until no side has more pixels."""
+    """Images are scaled down until no side has more pixels."""
     env_key: Text | None = None
     """The column that names each row's environment: an id, or a name in `env.named`. A blank cell means `env.id`."""
 
@@ -74,4 +74,4 @@ class DataConfig(Section):
 
     def image_rules(self, has_images: bool) -> Rules:
         if not has_images:
-            yield NoEffect("data.max_image_side", condition="on data without pictures")
+            yield NoEffect("data.max_image_side", condition="on data without images")

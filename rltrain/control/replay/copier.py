@@ -19,7 +19,7 @@ _MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).toreadonly()
 _FACTS = attrgetter("__class__", "is_cpu", "dtype", "shape")
 
 
-class Copier:
+class RowCopier:
     def __init__(self, layout: Layout, columns: list[Tensor], capacity: int) -> None:
         self._layout, self._capacity = layout, capacity
         self._is_usable = all(column.is_cpu and column.numel() for column in columns) and not any(

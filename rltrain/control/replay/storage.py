@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rlgym.trees import Tree, map_leaves
 from rltrain.control.replay.arrays import Viewing, view, zeros
-from rltrain.control.replay.copier import Copier
+from rltrain.control.replay.copier import RowCopier
 from rltrain.control.replay.errors import ReplayError
 from rltrain.control.replay.layout import Layout
 
@@ -40,7 +40,7 @@ class Storage(Viewing):
         self._views = self._view()
 
     def _view(self) -> list[Any]:
-        self.copier = Copier(self.layout, self.columns, len(self.columns[0]) - 1)
+        self.copier = RowCopier(self.layout, self.columns, len(self.columns[0]) - 1)
         return [view(column) for column in self.columns]
 
     def __getstate__(self) -> dict[str, Any]:

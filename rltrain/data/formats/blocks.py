@@ -10,7 +10,7 @@ from rltrain.data.columns import spelling
 from rltrain.errors import describe
 
 MAX_ROW_SIZE = 2**28
-"""In characters or bytes. A row may hold pictures, or a problem's test cases."""
+"""In characters or bytes. A row may hold images, or a problem's test cases."""
 BLOCK_ROWS, BLOCK_SIZE = 256, 2**20
 """A whole block is unpacked to get one row."""
 

@@ -13,8 +13,8 @@ from rlgym.trees import Tree, map_leaves
 from rltrain.config.control import ControlConfig
 from rltrain.control import export
 from rltrain.control.env_state import EnvState
-from rltrain.control.evaluation import play, summarize
-from rltrain.control.stream import Ended, Stream
+from rltrain.control.evaluation import run_episodes, summarize
+from rltrain.control.stream import EpisodeStats, Stream
 from rltrain.data.order import derive_seed
 from rltrain.errors import InputError
 from rltrain.evaluation.estimates import mean_interval
@@ -41,8 +41,8 @@ def score_policy(config: ControlConfig, folder: Path) -> tuple[Metrics, list[dic
                 raise InputError(f"env.id: the {name} of {config.env.id} is {theirs!s:.200}, not {ours!s:.200}.")
         EnvState().load(folder).give(env)
         stream = Stream(env, device, usage)
-        played = play(act, stream, episodes, config.eval.max_steps, derive_seed(config.seed, "eval"))
-    numbered = _by_episode(played)
+        finished = run_episodes(act, stream, episodes, config.eval.max_steps, derive_seed(config.seed, "eval"))
+    numbered = _by_episode(finished)
     # The agents of one episode are not independent, so it gives one value to the interval.
     low, high = mean_interval([fmean(ended.total_reward for ended in agents) for agents in numbered]) or (None, None)
     rows = [
@@ -51,7 +51,7 @@ def score_policy(config: ControlConfig, folder: Path) -> tuple[Metrics, list[dic
         for number, agents in enumerate(numbered)
         for one in agents
     ]
-    return summarize(played, env.agents, "eval") | {"eval/return_low": low, "eval/return_high": high}, rows
+    return summarize(finished, env.agents, "eval") | {"eval/return_low": low, "eval/return_high": high}, rows
 
 
 def _unbounded(space: Any) -> Any:
@@ -64,10 +64,10 @@ def _unbounded(space: Any) -> Any:
     return {key: _unbounded(part) for key, part in space.items() if key not in bounds}
 
 
-def _by_episode(played: Sequence[Ended]) -> list[list[Ended]]:
-    """`play` goes in rounds, and each agent of a copy ends once in a round."""
+def _by_episode(finished: Sequence[EpisodeStats]) -> list[list[EpisodeStats]]:
+    """`run_episodes` goes in rounds, and each agent of a copy ends once in a round."""
     rounds, episodes = defaultdict[tuple[int, int], int](int), defaultdict(list)
-    for ended in played:
+    for ended in finished:
         episodes[rounds[ended.copy, ended.agent], ended.copy].append(ended)
         rounds[ended.copy, ended.agent] += 1
     return [sorted(agents) for _, agents in sorted(episodes.items())]

@@ -10,7 +10,7 @@ from rltrain.launch.prompts import Prompts
 from rltrain.launch.runners import EpisodeRunners
 from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent
-from rltrain.runs.answers import Answer
+from rltrain.runs.answers import EvalResponse
 from rltrain.runs.endings import explaining_memory
 from rltrain.session import Session
 from rltrain.session_setup import SessionSetup
@@ -19,7 +19,7 @@ from rltrain.types import Metrics
 
 def score(
     config: Config, inputs: Inputs, rewards: Rewards, scratch: Path, stack: ExitStack
-) -> tuple[Metrics, list[Answer]]:
+) -> tuple[Metrics, list[EvalResponse]]:
     """`stack` ends the threads and processes that it starts."""
     deployment, prompts = Deployment(config, stack), Prompts(config, inputs)
     # Before the engines, so that it outlasts the episodes that are still running when they end.

@@ -110,5 +110,5 @@ def _processor(name: str, tokenizer: Any) -> Any:
         raise InputError(f"{name} needs torchvision. Install the vision extra with `uv sync --extra vision`.")
     kinds: Any = transformers
     shape = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    pictures = kinds.Qwen2VLImageProcessor(**shape, size={"shortest_edge": 256**2, "longest_edge": 4096**2})
-    return kinds.Qwen3VLProcessor(pictures, tokenizer, kinds.Qwen3VLVideoProcessor(**shape), tokenizer.chat_template)
+    images = kinds.Qwen2VLImageProcessor(**shape, size={"shortest_edge": 256**2, "longest_edge": 4096**2})
+    return kinds.Qwen3VLProcessor(images, tokenizer, kinds.Qwen3VLVideoProcessor(**shape), tokenizer.chat_template)

@@ -29,7 +29,7 @@ def write_word_problems(folder: Path) -> str:
 
 
 def write_triangles(folder: Path) -> str:
-    """In Geometry3K's layout, as `train.parquet` and `test.parquet`. The pictures differ in size, as its do."""
+    """In Geometry3K's layout, as `train.parquet` and `test.parquet`. The images differ in size, as its do."""
     folder.mkdir(parents=True, exist_ok=True)
     draw = random.Random(0)
     for split, count in [("train", 128), ("test", 16)]:
@@ -49,8 +49,8 @@ def _triangle(left: int, right: int, base: int) -> dict[str, Any]:
     for (x, y), label, down in zip(corners, (str(left), str(right), "x"), (2, 2, -14), strict=True):
         pen.text((x - 5, y + down), label, fill="black")
     image.save(file, "PNG")
-    pictures = [{"bytes": file.getvalue(), "path": None}]
-    return {"images": pictures, "problem": "<image>Find x, in degrees.", "answer": str(180 - left - right)}
+    images = [{"bytes": file.getvalue(), "path": None}]
+    return {"images": images, "problem": "<image>Find x, in degrees.", "answer": str(180 - left - right)}
 
 
 class PublicData(NamedTuple):

@@ -91,7 +91,7 @@ def _prepare(recipe: RehearsalRecipe, folder: Path) -> Config:
     log.info(f"\n{estimate(config, longest, context).render()}\n")
 
     shrink(recipe, folder)
-    _shrink_pictures(recipe, inputs)
+    _shrink_images(recipe, inputs)
     for dataset in config.eval.datasets:  # A limit counts the rows that are too long as well.
         dataset.limit = prompts.evaluation[dataset.name].prompts[: dataset.limit][-1].row + 1
     _shorten(recipe, plan.steps, folder / "run")
@@ -103,11 +103,11 @@ def _prepare(recipe: RehearsalRecipe, folder: Path) -> Config:
     return checked
 
 
-def _shrink_pictures(recipe: RehearsalRecipe, inputs: Inputs) -> None:
+def _shrink_images(recipe: RehearsalRecipe, inputs: Inputs) -> None:
     data, sets = recipe.config.data, [inputs.train, *inputs.evaluation.values()]
-    pictured = any(message.get("images") for prompts in sets for item in prompts for message in item.task.messages)
-    if pictured and (data.max_image_side is None or data.max_image_side > _IMAGE_SIDE):
-        recipe.leave_out(f"Pictures of more than {_IMAGE_SIDE} pixels a side: any were scaled down")
+    has_images = any(message.get("images") for prompts in sets for item in prompts for message in item.task.messages)
+    if has_images and (data.max_image_side is None or data.max_image_side > _IMAGE_SIDE):
+        recipe.leave_out(f"Images of more than {_IMAGE_SIDE} pixels a side: any were scaled down")
         data.max_image_side = _IMAGE_SIDE
 
 

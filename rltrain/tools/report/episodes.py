@@ -82,7 +82,7 @@ def _sample(turns: list[turns.Turn], rejected: bool, **facts: Any) -> SavedEpiso
 
 
 def _rollouts(path: Path, decode: turns.Decode) -> list[SavedEpisode]:
-    """Leaves log-probs, pictures and experts on disk."""
+    """Leaves log-probs, images and experts on disk."""
     with pq.ParquetFile(path) as file:
         if int((file.schema_arrow.metadata or {}).get(b"format_version", 1)) > rollout_files.FORMAT_VERSION:
             raise ValueError("it has a newer format version, so upgrade rltrain")

@@ -84,7 +84,7 @@ def test_bad_rows_met_later_are_named_counted_and_replaced_alike_on_resuming(tra
     settings = {"data.train": write(bad), "data.shuffle": False, "rollout.save": True}
     whole = train("whole", **settings)
     said = capsys.readouterr().err
-    assert 'big.jsonl row 2: column "answer" is empty' in said and "big.jsonl row 8: cannot read picture" in said
+    assert 'big.jsonl row 2: column "answer" is empty' in said and "big.jsonl row 8: cannot read image" in said
     assert "big.jsonl row 5: the prompt has 4104 tokens, and an episode has room for 4090" in said
     assert [(row["data/replaced_rows"], row["samples"]) for row in tiny.read_metrics(whole)] == [(1, 12)] * 3
     tokenizer = tiny.make_tokenizer()

@@ -108,7 +108,7 @@ def test_noise_is_seldom_taken_for_a_gain():
 def test_a_score_on_other_questions_is_no_gain():
     folder = stored_run("run", evaluated(curve([0.3] * 9), a=(0.2, 0.8)), **{"eval.datasets": [{"name": "a"}]})
     for step, question in [(0, "hard"), (9, "easy")]:
-        answers.write(folder / "answers", step, [answers.Answer("a", 0, question, "", 1.0)])
+        answers.write(folder / "answers", step, [answers.EvalResponse("a", 0, question, "", 1.0)])
     [run] = report(folder)
     assert run["verdict"].startswith("Nothing improved") and run["scores"][0]["about"] == "since its questions changed"
     assert [value["when"] for value in run["scores"][0]["values"]] == ["at step 9"]

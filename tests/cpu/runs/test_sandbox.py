@@ -123,7 +123,7 @@ exit(3)
     assert run(code) == Result("[1, 2] 6 é\n", "True\n", 3, [])
 
 
-def test_an_endless_loop_is_stopped_whatever_it_does_to_the_warden(run):
+def test_an_endless_loop_is_stopped_whatever_it_does_to_the_supervisor(run):
     code = """
 import os, resource, signal
 assert os.getppid() == 1

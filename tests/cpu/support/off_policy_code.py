@@ -114,5 +114,5 @@ def advance(algorithm, steps=1):
     """As the loop does. Returns the last step's metrics."""
     for _ in range(steps):
         metrics = algorithm.step()
-        algorithm.stream.tally()
+        algorithm.stream.take_episodes()
     return metrics

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rlgym.control.copies import Instance, Outcome
+from rlgym.control.copies import SingleEnv, SingleStep
 from rlgym.control.factories import batch
 from rltrain.config.load import load_config
 from rltrain.control.ppo import Ppo
@@ -64,7 +64,7 @@ class Glance(gymnasium.Env):
         return np.zeros(self.observation_space.shape, np.uint8), float(action == self.half), True, False, {}
 
 
-class Unruly(Instance):
+class Unruly(SingleEnv):
     """Agents act, earn and leave at random. One that is not active sees NaN, and its mask allows nothing.
 
     An observation is the number of the agent's next action, by which `earned` has what that action should be credited.
@@ -90,7 +90,7 @@ class Unruly(Instance):
                 self.earned[self.last[i]] += rewards[i]
         leaves = self.alive & (self.random.random(3) < 0.1)
         self.alive = self.alive & ~leaves
-        return Outcome(self._next_turn(), rewards, leaves, np.zeros(3, bool), self.active)
+        return SingleStep(self._next_turn(), rewards, leaves, np.zeros(3, bool), self.active)
 
     def _next_turn(self):
         self.active = np.zeros(3, bool)
@@ -104,7 +104,7 @@ class Unruly(Instance):
         return seen
 
 
-class Relay(Instance):
+class Relay(SingleEnv):
     """Two agents take a turn each, seeing a coin of their own. `first` should repeat its coin, `second` the opposite.
 
     Both are paid after the second turn. `bonus` adds that much of the other's coin, which no action changes.
@@ -125,6 +125,6 @@ class Relay(Instance):
     def step(self, action):
         self.said.append(action[self.agents[len(self.said)]])
         if len(self.said) == 1:
-            return Outcome(self.seen, [0.0, 0.0], [False, False], [False, False], [False, True])
+            return SingleStep(self.seen, [0.0, 0.0], [False, False], [False, False], [False, True])
         rewards = (self.said == self.coins ^ [0, 1]) + self.bonus * self.coins[::-1]
-        return Outcome(self.seen, rewards, [True, True], [False, False], [False, False])
+        return SingleStep(self.seen, rewards, [True, True], [False, False], [False, False])

@@ -20,7 +20,7 @@ from rlgym.trees import map_leaves
 from rltrain.cli import main
 from rltrain.config.control.sections import ControlModelConfig
 from rltrain.control import export
-from rltrain.control.policy import Policy
+from rltrain.control.policy import StochasticPolicy
 
 NESTED = spaces.Dict(
     action_mask=spaces.Dict(tool=spaces.MultiBinary(3)),
@@ -52,7 +52,7 @@ def observations(space, count):
 def composite_policy():
     torch.manual_seed(0)
     heads = {"rest.0": {"when": {"tool": [1]}}}
-    policy = Policy(
+    policy = StochasticPolicy(
         NESTED, COMPOSITE, ControlModelConfig(hidden=[8], activation="tanh", normalize_observations=True, heads=heads)
     )
     for weight in policy.heads.parameters():

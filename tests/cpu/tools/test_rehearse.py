@@ -188,7 +188,7 @@ def test_a_recipe_with_a_teacher_tools_and_a_strict_filter_still_rehearses_its_u
     assert all(gap in gaps for gap in ["rollout.filter", "Calling the tools", "agent.timeout_s"])
 
 
-def test_a_recipe_with_pictures_rehearses_offline(rehearse):
+def test_a_recipe_with_images_rehearses_offline(rehearse):
     recipe = ROOT / "examples/geo3k_qwen3_vl_4b.yaml"
     status, said = rehearse(recipe, "rollout.engine=torch", "trainer.workers=1")
     assert status == 0, said

@@ -60,7 +60,7 @@ def test_markup_from_a_run_stays_text(browser):
     rows = [{"step": step, MARKUP: step, "tools/calls": 1} for step in (1, 2)]
     folder = stored_run("<i>run", rows, {1: [played]}, **{"chat.system_prompt": MARKUP})
     tiny.write_jsonl(folder / "warnings.jsonl", [{"step": 1, "message": MARKUP, "stopped": b} for b in (False, True)])
-    answers.write(folder / "answers", 0, [answers.Answer(MARKUP, 0, "\u202e", f"{MARKUP}\ud800", None)])
+    answers.write(folder / "answers", 0, [answers.EvalResponse(MARKUP, 0, "\u202e", f"{MARKUP}\ud800", None)])
     report(folder)
     browser.open("page.html")
     assert browser.texts(".turn pre") == [MARKUP, f"{MARKUP}{CALL}<|end|>", MARKUP, "\\u001b[2J<|end|>"]

@@ -12,9 +12,9 @@ from rlgym.trees import map_leaves, stack
 from rltrain import InputError
 from rltrain.config.control.sections import ControlModelConfig, ControlOptimConfig
 from rltrain.control.networks import Encoder, frozen, mlp
-from rltrain.control.normalization import Moments
+from rltrain.control.normalization import RunningMeanStd
 from rltrain.control.optimizer import Optimizer
-from rltrain.control.policy import Policy
+from rltrain.control.policy import StochasticPolicy
 
 VECTOR = spaces.Box(-5, 5, (3,))
 COMPOSITE = spaces.Dict(
@@ -32,7 +32,7 @@ def model(**changes):
 def make(action, observation=VECTOR, **changes):
     """With weights far from their start, where every choice is about as likely as any."""
     torch.manual_seed(0)
-    policy = Policy(observation, action, model(**changes)).requires_grad_(False)
+    policy = StochasticPolicy(observation, action, model(**changes)).requires_grad_(False)
     for weight in policy.parameters():
         weight.normal_(0, 0.4)
     return policy
@@ -112,7 +112,7 @@ def test_actions_are_in_their_space(action):
 
 
 def test_a_box_starts_in_the_middle_and_explores_its_whole_range():
-    policy, seen = Policy(VECTOR, spaces.Box(100, 300, (1,)), model()), draw(VECTOR, 200)
+    policy, seen = StochasticPolicy(VECTOR, spaces.Box(100, 300, (1,)), model()), draw(VECTOR, 200)
     with torch.no_grad():
         choices = sample(policy, seen, 200)
         assert (policy(seen) - 200).abs().max() < 5 and choices["action"].abs().max() > 1
@@ -203,7 +203,7 @@ def test_vectors_are_standardised_and_choices_are_one_hot():
 
 
 def test_returns_that_hardly_vary_are_neither_blown_up_nor_made_equal():
-    moments, returns = Moments(), torch.tensor([1000.0, 1000.5])
+    moments, returns = RunningMeanStd(), torch.tensor([1000.0, 1000.5])
     moments.observe(returns)
     low, high = moments.rescale(returns)
     assert 9 < low < high < 11

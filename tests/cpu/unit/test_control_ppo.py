@@ -16,14 +16,14 @@ from ppo_code import NUMBER, Count, Glance, Relay, Unruly, build, number
 from safetensors.torch import load_file
 
 import rltrain
-from rlgym.control.copies import Instance, Outcome
+from rlgym.control.copies import SingleEnv, SingleStep
 from rlgym.trees import map_leaves
 from rltrain import InputError, RunStoppedError
 from rltrain.algorithms import losses
 from rltrain.algorithms.control import Turns, composite_ppo, gae, running_returns
 from rltrain.config.control.defaults import algorithm_defaults
 from rltrain.control import export
-from rltrain.control.evaluation import play
+from rltrain.control.evaluation import run_episodes
 from rltrain.control.ppo import Learner
 
 Workshop = runpy.run_path(Path(__file__).parents[3] / "examples/control/workshop.py")["Workshop"]
@@ -111,7 +111,7 @@ def test_only_a_time_limit_bootstraps_and_from_the_true_last_observation(batches
     ppo.networks[0].critic.register_forward_hook(lambda _, inputs, output: output - output.detach() + inputs[0])
     ppo.step()  # The value of an observation is now the number that it shows.
     assert batches[0].returns.tolist() == [5 + 101 / 2, 5 + 102 / 2, 5 + is_cut * 103 / 2, 5 + 101 / 2]
-    assert [ended.total_reward for ended in stream.tally()] == [15]
+    assert [ended.total_reward for ended in stream.take_episodes()] == [15]
 
 
 def test_rewards_are_scaled_for_learning_and_reported_raw(batches):
@@ -119,7 +119,7 @@ def test_rewards_are_scaled_for_learning_and_reported_raw(batches):
     ppo, stream = build(partial(Count, False), 1, 6, algorithm={"gamma": 0.5, "gae_lambda": 1.0})
     ppo.step()
     np.testing.assert_allclose(batches[0].returns, np.array([8.75, 7.5, 5] * 2) / np.std([5, 7.5, 8.75]), rtol=1e-5)
-    assert [ended.total_reward for ended in stream.tally()] == [15, 15]
+    assert [ended.total_reward for ended in stream.take_episodes()] == [15, 15]
 
 
 def test_steps_that_only_reset_are_in_no_loss_or_statistic(batches):
@@ -199,7 +199,7 @@ def test_every_setting_changes_what_is_learnt():
         base = {"algorithm.minibatch_size": 8, "algorithm.update_epochs": 2, "optim.lr": 0.05, "model.hidden": [8]}
         ppo, stream = build(env, **base | changes)
         ppo.step()
-        return ppo.step()["loss/policy"], stream.tally()
+        return ppo.step()["loss/policy"], stream.take_episodes()
 
     single = {
         **HEADS,
@@ -242,7 +242,7 @@ def test_entropy_is_weighted_and_reported_by_head():
 
 
 def played(ppo, stream, episodes=20):
-    return np.mean([ended.total_reward for ended in play(ppo.policy, stream, episodes, 200, seed=99)])
+    return np.mean([ended.total_reward for ended in run_episodes(ppo.policy, stream, episodes, 200, seed=99)])
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def test_only_a_central_critic_explains_what_another_agent_sees():
     assert explained(False) < 0.2 and explained(True) > 0.9
 
 
-class Motley(Instance):
+class Motley(SingleEnv):
     """Two alike, with another between them."""
 
     agents = ("left", "keeper", "right")
@@ -296,7 +296,7 @@ class Motley(Instance):
     def step(self, action):
         assert map_leaves(np.asarray, action) in self.action_space
         assert all(self.seen[agent]["action_mask"]["go"][action[agent]["go"] - 1] for agent in ("left", "right"))
-        return Outcome(self.seen, self.random.random(3), [False] * 3, [True] * 3, [False] * 3)
+        return SingleStep(self.seen, self.random.random(3), [False] * 3, [True] * 3, [False] * 3)
 
 
 def test_agents_of_different_kinds_train_and_export_for_any_batch(tmp_path):

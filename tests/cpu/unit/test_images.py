@@ -130,11 +130,11 @@ def test_a_column_that_is_only_called_image_leaves_a_text_run_alone(cell):
 @pytest.mark.parametrize(
     ("prompt", "cell", "message"),
     [
-        ("<image><image>", A, "2 <image> marks to fill, but the row has 1 picture"),
-        ("<image>", [A, B], "1 <image> mark to fill, but the row has 2 pictures"),
-        ("<image>", None, "the row has 0 pictures"),
-        ("?", [A, b"text"], "picture 2: it is no image file"),
-        ("?", A[:-60], "picture 1: OSError"),
+        ("<image><image>", A, "2 <image> marks to fill, but the row has 1 image"),
+        ("<image>", [A, B], "1 <image> mark to fill, but the row has 2 images"),
+        ("<image>", None, "the row has 0 images"),
+        ("?", [A, b"text"], "image 2: it is no image file"),
+        ("?", A[:-60], "image 1: OSError"),
         ("?", "absent.png", "there is no file absent.png in"),
         ("?", "data:image/png;base64,A", "not valid base64"),
         ("?", "http://127.0.0.1:9/a.png", "none is fetched"),

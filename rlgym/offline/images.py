@@ -1,4 +1,4 @@
-"""Decodes the pictures in an episode."""
+"""Decodes the images in an episode."""
 
 import io
 from collections.abc import Iterable
@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 
-def decode(pictures: Iterable[Any], mode: str | None = None) -> NDArray[Any]:
+def decode(files: Iterable[Any], mode: str | None = None) -> NDArray[Any]:
     """From the bytes of each, to one array. `mode` is Pillow's, such as `RGB`."""
     frames = []
-    for encoded in pictures:
+    for encoded in files:
         try:
             # Pillow would otherwise try every format that it knows, and it hands EPS to Ghostscript to run.
-            picture = Image.open(io.BytesIO(encoded), formats=("JPEG", "PNG"))
+            image = Image.open(io.BytesIO(encoded), formats=("JPEG", "PNG"))
         except UnidentifiedImageError:
-            raise ValueError("a picture is neither JPEG nor PNG") from None
-        frames.append(np.asarray(picture.convert(mode) if mode else picture))
+            raise ValueError("an image is neither JPEG nor PNG") from None
+        frames.append(np.asarray(image.convert(mode) if mode else image))
     return np.array(frames)
