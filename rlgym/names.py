@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -71,13 +70,3 @@ def _load_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
-
-
-def pinned() -> dict[str, bytes]:
-    """The user's source files, by path, that this process loads from memory. A worker is handed them for `pin`."""
-    return dict(pinning.sources)
-
-
-def pin(sources: Mapping[str, bytes]) -> None:
-    """For a worker: from now on, these files load as they are given here, whatever becomes of them on disk."""
-    pinning.hold(sources)

@@ -47,7 +47,7 @@ _FINDER = _Finder()
 
 
 def hold(files: Mapping[str, bytes]) -> None:
-    """For the whole process, until the next call."""
+    """For a worker, which is handed its run's `sources`. It replaces those of the call before."""
     _update(None, files)
 
 

@@ -38,8 +38,8 @@ def is_object(value: Any) -> bool:
 def _name_code(value: Any) -> Any:
     """An object that has a name gets a new one, since what it uses may have been defined again."""
     if isinstance(value, PythonObject):
-        return PythonObject.of_code(value.value)
-    return PythonObject.of_code(value) if is_object(value) else value
+        return PythonObject.for_workers(value.value)
+    return PythonObject.for_workers(value) if is_object(value) else value
 
 
 def _name_arguments(value: Any) -> Any:
@@ -57,11 +57,11 @@ def _name_data(value: Any, reads_texts: bool) -> Any:
     """A setting's value, with a name for each object in it. A list is one object if it holds rows, and not sources."""
     if type(value) in (list, tuple):
         if any(map(_is_row, value)) or (reads_texts and _are_prompts(value)):
-            return PythonObject.of_data(value)
+            return PythonObject.of(value, is_data=True)
         return [_name_data(item, False) for item in value]
     if isinstance(value, PythonObject):
-        return PythonObject.of_data(value.value)
-    return PythonObject.of_data(value) if is_object(value) or isinstance(value, dict) else value
+        return PythonObject.of(value.value, is_data=True)
+    return PythonObject.of(value, is_data=True) if is_object(value) or isinstance(value, dict) else value
 
 
 def _is_dataset_dict(value: Any) -> bool:

@@ -27,7 +27,7 @@ def pinned_code(config: AnyConfig, provenance: Provenance | None = None) -> Iter
     _require_objects(config)
     objects = _code_objects(config)
     references = [registry.reference(name) for name in named_in(code_places(config)) if not names.is_object_name(name)]
-    references += [f"{module}:" for one in objects.values() if one.fingerprint for module in one.fingerprint.modules]
+    references += [f"{module}:" for one in objects.values() for module in one.fingerprint.modules]
     try:
         files = pinning.read_sources(references)
     except OSError as error:
@@ -63,7 +63,7 @@ def _known_by_name_here(config: AnyConfig) -> dict[str, PythonObject]:
         with suppress(names.UnknownNameError):  # Loading it will say so.
             if registry.reference(name).startswith("__main__:"):
                 found[name.removeprefix("__main__:")] = registry.load(registry.find(name), {})
-    return {key: PythonObject.of_unsent_code(value) for key, value in found.items()}
+    return {key: PythonObject.of(value) for key, value in found.items()}
 
 
 def _require_objects(config: AnyConfig) -> None:

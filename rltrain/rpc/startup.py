@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from rlgym import names
+from rlgym import pinning
 from rltrain.errors import InputError, describe
 from rltrain.rpc.server import RpcServer
 from rltrain.user_code import pickling
@@ -15,7 +15,7 @@ from rltrain.user_code.errors import user_code_errors
 def pack_startup(key: str, factory: Callable[..., RpcServer], *args: Any) -> bytes:
     """For a `ProcessClient`, whose child will call `factory(*args)`. A failure to unpickle names `key`."""
     try:
-        return pickle.dumps(partial(_start, key, names.pinned(), pickling.dumps((factory, args))))
+        return pickle.dumps(partial(_start, key, pinning.sources, pickling.dumps((factory, args))))
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise InputError(
             "An environment, a tool or a function of your script uses something that cannot be sent to its worker "
@@ -24,7 +24,7 @@ def pack_startup(key: str, factory: Callable[..., RpcServer], *args: Any) -> byt
 
 
 def _start(key: str, sources: Mapping[str, bytes], pickled: bytes) -> RpcServer:
-    names.pin(sources)
+    pinning.hold(sources)
     with user_code_errors(key):
         factory, args = pickling.loads(pickled)
     server: RpcServer = factory(*args)

@@ -41,7 +41,7 @@ class Provenance:
 
     def add_objects(self, objects: Mapping[str, PythonObject]) -> None:
         self.code |= {key: source.encode() for key, named in objects.items() if (source := named.source())}
-        self.versions |= {key: named.digest for key, named in objects.items()}
+        self.versions |= {key: named.fingerprint.digest for key, named in objects.items()}
 
     def add_model(self, name: str) -> None:
         """A model on the Hub must have had its config read."""

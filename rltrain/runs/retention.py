@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rlgym import names
+from rlgym import pinning
 from rltrain.config.objects import object_names
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoints, DamagedError, Manifest, read_manifest
@@ -28,7 +28,7 @@ def scoring_checksum(settings: Mapping[str, Any], metric: str, prompts: str | No
         evaluation["datasets"] = {key: value for key, value in sets[0].items() if key != "path"}
     failures = [settings.get("reward", {}).get(key) for key in _FAILURE_SCORES]
     objects = object_names([settings.get(section) for section in ("env", "agent", "reward", "rollout")])
-    code = sorted(map(zlib.crc32, [*names.pinned().values(), *map(str.encode, objects)]))
+    code = sorted(map(zlib.crc32, [*pinning.sources.values(), *map(str.encode, objects)]))
     return zlib.crc32(json.dumps([metric, evaluation, prompts, failures, code], sort_keys=True).encode())
 
 

@@ -16,6 +16,7 @@ Path = tuple[str, ...]
 
 _SCALARS = (type(None), bool, int, float, complex, str)
 _FEW_ITEMS = 256
+_MAX_SECRET_CHARS = 4096
 _BATCH_ROWS = 1024
 _BOOKKEEPING = (
     *("__doc__", "__module__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__signature__"),
@@ -36,18 +37,20 @@ class Fingerprint:
         """Those that are sent with their code, since no worker could import them."""
         self.modules: set[str] = set()
         """Those that a worker imports for it."""
-        self.texts: list[tuple[str, str]] = []
+        self.texts: set[tuple[str, str]] = set()
         """Strings that could be secrets, each after the name that it goes by."""
-        self.unpicklable: list[tuple[Path, type]] = []
+        self.unpicklable: str | None = None
+        """The first part that cannot be pickled, in words."""
         self._pickler = pickling.Pickler(io.BytesIO())
         self._seen: dict[int, tuple[object, str]] = {}
-        self.digest = _hash(self._visit(value, ()))
+        self.digest = _hash(self._visit(value, ()))[:12]
+        self._seen.clear()
 
     def _visit(self, value: Any, path: Path | None) -> str:
         """`path` is None inside a large container, which holds data and no settings."""
         if type(value) in _SCALARS:
-            if path is not None and type(value) is str:
-                self.texts.append((path[-1] if path else "", value))
+            if path is not None and type(value) is str and len(value) < _MAX_SECRET_CHARS:
+                self.texts.add((path[-1] if path else "", value))
             return repr(value)
         if type(value) in (bytes, bytearray):
             return hashlib.sha256(value).hexdigest()
@@ -56,8 +59,7 @@ class Fingerprint:
             try:
                 parts = self._parts(value, path)
             except Exception:
-                self.unpicklable.append((path or (), type(value)))
-                parts = []
+                self.unpicklable, parts = self.unpicklable or _describe(value, path), []
             self._seen[id(value)] = value, _hash(type(value).__qualname__, *parts)
         return self._seen[id(value)][1]
 
@@ -70,6 +72,8 @@ class Fingerprint:
             return items if type(value) in (list, tuple) else sorted(items)
         if (content := _content(value)) is not None:
             return content
+        if isinstance(value, ModuleType | FunctionType | type):
+            path = _into(path, "")  # The strings in a function called `check_password` are not passwords.
         return [self._visit(part, path) for part in self._taken_apart(value)]
 
     def _taken_apart(self, value: Any) -> list[Any]:
@@ -94,7 +98,8 @@ class Fingerprint:
         self.functions.append(function)
         code, defaults = function.__code__, function.__defaults__ or ()
         by_name = dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False))
-        return [code, by_name, function.__kwdefaults__, captured_by(function), function.__annotations__, vars(function)]
+        types = list(function.__annotations__.items())
+        return [code, by_name, function.__kwdefaults__, captured_by(function), types, vars(function)]
 
 
 def captured_by(function: FunctionType) -> dict[str, Any]:
@@ -117,7 +122,7 @@ def _names(code: CodeType, *operations: str) -> Iterator[str]:
 
 def _class(cls: type) -> list[Any]:
     attributes = {name: value for name, value in vars(cls).items() if name not in _BOOKKEEPING}
-    return [cls.__qualname__, cls.__bases__, vars(cls).get("__annotations__") or None, attributes]
+    return [cls.__qualname__, cls.__bases__, list(vars(cls).get("__annotations__", {}).items()), attributes]
 
 
 def _content(value: Any) -> list[str] | None:
@@ -138,6 +143,12 @@ def _content(value: Any) -> list[str] | None:
 def _is_a(value: object, module: str, name: str) -> bool:
     """Without importing the library: until something has, there is no such object."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _describe(value: object, path: Path | None) -> str:
+    kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    variables = " > ".join(filter(None, path or ()))
+    return f"it uses {variables}, which is a {kind}" if variables else f"it is or holds a {kind}"
 
 
 def _into(path: Path | None, key: object) -> Path | None:

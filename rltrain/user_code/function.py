@@ -35,7 +35,7 @@ class UserFunction:
         self._pickled: bytes | None = None
         self.parameters, takes_all = signature_of(key, target, offered)
         self._function = names.load(target) if isinstance(target, str) else target
-        self._files = pinning.read_sources([self._name] if self._name else []) | names.pinned()
+        self._files = pinning.read_sources([self._name] if self._name else []) | pinning.sources
         by_name = f"Arguments go by name: {', '.join(offered)}."
         for unknown in (p.name for p in self.parameters.values() if p.name not in offered and p.default is p.empty):
             raise InputError(f'{key}: nothing supplies its argument "{unknown}".{suggest(unknown, offered)} {by_name}')
@@ -44,7 +44,7 @@ class UserFunction:
     @cached_property
     def _function(self) -> Any:
         """In the process that it was sent to."""
-        names.pin(names.pinned() | self._files)
+        pinning.hold(pinning.sources | self._files)
         with user_code_errors(self._key):
             return pickling.loads(self._pickled) if self._pickled else names.load(str(self._name))
 
@@ -58,7 +58,7 @@ class UserFunction:
         if self._name:
             return state
         try:
-            named = PythonObject.of_code(self._function)
+            named = PythonObject.for_workers(self._function)
         except ValueError as error:
             raise InputError(f"{self._key}: {error}.") from None
         if changed := changed_variables(named, is_shared=True):

@@ -27,7 +27,6 @@ def changed_variables(named: PythonObject, is_shared: bool) -> list[str]:
 
     With `is_shared`, an instance serves every call, so its attributes are among them.
     """
-    assert named.fingerprint
     functions: dict[Any, bool] = dict.fromkeys(named.fingerprint.functions, False)
     called = named.value
     while isinstance(called, functools.partial):

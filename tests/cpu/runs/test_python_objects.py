@@ -2,12 +2,11 @@
 
 import functools
 import json
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import datasets
+import fork_server
 import gymnasium
 import pandas as pd
 import pytest
@@ -98,7 +97,7 @@ def test_an_episodes_objects_reach_its_worker_and_still_share_what_they_shared(t
 
 
 SCRIPT = """
-import json, os, sys
+import os
 from pathlib import Path
 import rltrain
 
@@ -127,16 +126,14 @@ def interrupted(monkeypatch, call):
 
 
 def test_a_run_without_a_folder_is_continued_only_by_the_same_objects_from_any_process(base, monkeypatch, capsys):
-    Path("script.py").write_text(SCRIPT)
     settings, scope = {k: str(v) if isinstance(v, Path) else v for k, v in base.items()}, {"__name__": "__main__"}
     exec(compile(SCRIPT, "script.py", "exec"), scope)
     first = interrupted(monkeypatch, lambda: scope["run"](settings, 1))
     other = scope["run"](settings, 2)
     assert other != first and f"its reward.function differs from that of {first}" in capsys.readouterr().out
 
-    Path("script.py").write_text(f"{SCRIPT}\nprint(run(json.loads(sys.argv[1]), 1))")
-    command, environment = [sys.executable, "script.py", json.dumps(settings)], os.environ | {"PYTHONHASHSEED": "7"}
-    done = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
+    command = fork_server.python(f"{SCRIPT}\nprint(run({settings}, 1))")
+    done = subprocess.run(command, check=True, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == str(first) and "Resuming" in done.stdout + done.stderr
     assert [row["step"] for row in tiny.read_metrics(first)] == [1, 2, 3]
     assert json.loads((first / "run.json").read_text())["changes"] == []

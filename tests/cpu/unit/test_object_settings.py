@@ -28,6 +28,7 @@ from rlgym.text.tools.tool import tools_of
 from rltrain import InputError
 from rltrain.config.load import dump_config, load_config
 from rltrain.launch.user_code import pinned_code, watch_objects
+from rltrain.redaction import redact
 from rltrain.user_code.env_instances import EnvInstances, EnvSpec
 from rltrain.user_code.errors import locate
 from rltrain.user_code.function import UserFunction
@@ -41,7 +42,7 @@ def load(**settings):
 
 
 def name(value):
-    return str(PythonObject.of_code(value))
+    return str(PythonObject.for_workers(value))
 
 
 def in_process(code, *arguments, **environment):
@@ -118,7 +119,7 @@ def cached(text):
     return re.compile("a+").match(text) or cached
 
 grader = Grader()
-print(PythonObject.of_code(grader), PythonObject.of_code(grader))
+print(PythonObject.for_workers(grader), PythonObject.for_workers(grader))
 """
 
 
@@ -176,6 +177,16 @@ def test_what_cannot_be_pickled_is_refused_by_the_name_of_its_variable():
 
     with pytest.raises(InputError, match=r"reward.function: reward cannot .* uses client > guard, which is a _thread"):
         load(**{"reward.function": reward})
+
+
+def test_only_a_key_that_an_object_holds_is_redacted():
+    api_key, password = "".join(reversed("7-tsuj-eno-siht")), "swordfish"
+
+    def check_password(password: "list[bytes]"):
+        return "wrong-guess-1"
+
+    load(**{"reward.function": lambda response: (api_key, check_password(password))})
+    assert redact(f"{api_key} swordfish wrong-guess-1 list[bytes]") == "REDACTED swordfish wrong-guess-1 list[bytes]"
 
 
 def test_data_is_named_by_its_rows_alone():
@@ -265,11 +276,11 @@ def test_each_episode_gets_a_copy_of_an_instance_with_random_numbers_of_its_own(
             return 0
 
     game = Game()
-    instances = EnvInstances(EnvSpec(PythonObject.of_code(game), {}))
+    instances = EnvInstances(EnvSpec(PythonObject.for_workers(game), {}))
     first, second = (instances.make(rlgym.Task([]), seed).env.moves for seed in (0, 100))
     assert len(first) == len(second) == 1 and first != second and not game.moves
     with pytest.raises(TypeError, match="args have no effect on a Game that is already built"):
-        EnvInstances(EnvSpec(PythonObject.of_code(game), {"size": 1}))
+        EnvInstances(EnvSpec(PythonObject.for_workers(game), {"size": 1}))
 
 
 def test_a_callable_instance_is_a_tool_of_which_each_episode_has_a_copy():
@@ -282,7 +293,7 @@ def test_a_callable_instance_is_a_tool_of_which_each_episode_has_a_copy():
             self.total += amount
             return self.total
 
-    maker = tools.find(PythonObject.of_code(Add()), {})
+    maker = tools.find(PythonObject.for_workers(Add()), {})
     first, second = (tools_of([maker()])["Add"] for _ in range(2))
     assert [first.function(2), first.function(2), second.function(1)] == [2, 4, 1]
     assert first.schema["function"]["description"] == "Adds to the total."
