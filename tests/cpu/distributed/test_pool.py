@@ -225,7 +225,7 @@ def test_syncing_older_or_the_same_weights_without_sampling_is_no_fault(rig, tmp
     made.backend.save(tmp_path)
 
     def train():
-        made.backend.step(tiny.make_trajectories(0), Weighted(), 0.01)
+        tiny.step(made.backend, tiny.make_trajectories(0), Weighted(), 0.01)
 
     for change in [train, partial(made.backend.load, tmp_path), partial(made.backend.load, tmp_path), train, train]:
         assert made.weight_sync.check(made.backend)["probe_gap"] < 1e-4
@@ -234,17 +234,34 @@ def test_syncing_older_or_the_same_weights_without_sampling_is_no_fault(rig, tmp
     made.assert_sampled_by_the_backend(made.sample(requests(Sampling(4))))
 
 
+def test_a_sync_leaves_accumulated_gradients_alone(rig, models):
+    made, other = rig(count=1, shares=True), tiny.make_backend(models())
+    forward_backward = made.backend.forward_backward
+
+    def and_sync(*arguments):
+        result = forward_backward(*arguments)
+        made.weight_sync.sync(1)
+        assert made.weight_sync.check(made.backend)["probe_gap"] < 1e-4
+        return result
+
+    made.backend.forward_backward = and_sync
+    for backend in (made.backend, other):
+        tiny.step(backend, tiny.make_trajectories(0), Weighted(), 0.01)
+    assert made.log.count("commit") == 2
+    torch.testing.assert_close(made.backend.send_weights(dict), other.send_weights(dict), atol=0, rtol=0)
+
+
 def test_a_probe_that_repeats_is_no_fault_while_the_synced_weights_repeat_too(rig):
     made = rig(count=1)
     made.weight_sync.check(made.backend)
     made.weight_sync.sync(1)
-    made.backend.step(tiny.make_trajectories(0), Weighted(), 0.01)
+    tiny.step(made.backend, tiny.make_trajectories(0), Weighted(), 0.01)
     assert made.weight_sync.check(made.backend)["probe_gap"] > 1e-3
 
 
 def test_a_sync_that_was_interrupted_can_be_made_again(rig, monkeypatch):
     made = rig(count=1)
-    made.backend.step(tiny.make_trajectories(0), Weighted(), 0.01)
+    tiny.step(made.backend, tiny.make_trajectories(0), Weighted(), 0.01)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(made.pool, "targets", Mock(side_effect=KeyboardInterrupt))
         made.weight_sync.sync(1)
