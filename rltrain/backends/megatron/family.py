@@ -1,7 +1,5 @@
 """What a file in `families/` declares, and the parts that most families share."""
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,10 +44,3 @@ class Family:
     unsupported: Callable[[Any], dict[str, bool]] = lambda hf: {}
     """Variants that Megatron would compute differently, and whether the config is one of them."""
     mtp: Mtp | None = None
-
-
-def families() -> dict[str, Family]:
-    """By transformers' `model_type`, which is the name of the file."""
-    package = importlib.import_module(f"{__package__}.families")
-    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
-    return {name: importlib.import_module(f"{package.__name__}.{name}").FAMILY for name in names}

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from rltrain.backends.megatron.arguments import check_arguments
-from rltrain.backends.megatron.family import Family, families
+from rltrain.backends.megatron.families import families
+from rltrain.backends.megatron.family import Family
 from rltrain.backends.megatron.kernels import choose_kernels
 from rltrain.config.adapter import merge_advice, model_at
 from rltrain.config.schema import Config

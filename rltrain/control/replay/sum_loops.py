@@ -9,7 +9,7 @@ import numpy as np
 from numba import njit  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from rltrain.control.replay.sum_tree import FAN, LARGEST, SMALLEST
+from rltrain.control.replay.sum_constants import FAN, LARGEST, SMALLEST
 
 Array = NDArray[Any]
 _BITS = FAN.bit_length() - 1

@@ -5,7 +5,6 @@ afresh from its children, never adjusted, so no rounding error builds up and an 
 """
 
 import math
-from importlib import import_module
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,10 +14,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rltrain.control.replay.arrays import Viewing, zeros
+from rltrain.control.replay.sum_constants import FAN, LARGEST, SMALLEST
 
-FAN, _TOP = 16, 4096
-SMALLEST, LARGEST = 1e-150, 1e150
-"""Of a mass that is not 0. Between them, no sum overflows and no share of one underflows."""
+_TOP = 4096
 
 
 class SumTree(Viewing):
@@ -40,7 +38,7 @@ class SumTree(Viewing):
         if not self.sums.is_cpu:
             return None
         try:
-            loops = import_module("rltrain.control.replay.sum_loops")
+            import rltrain.control.replay.sum_loops as loops
         except ImportError:  # Without Numba, the tensor operations serve on the CPU too.
             return None
         return loops, (self.sums.numpy(), self._least.numpy(), self.largest.numpy(), np.array(self._starts))

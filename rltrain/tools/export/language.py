@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rltrain.backends.megatron.family import families
+from rltrain.backends.megatron.families import families
 from rltrain.backends.megatron.files import ModelFiles
 from rltrain.backends.tensor_files import Piece, PieceReader, frozen_checksum, open_shards
 from rltrain.config.adapter import read_options

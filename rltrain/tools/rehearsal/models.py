@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
 
-from rltrain.backends.megatron.family import families
+from rltrain.backends.megatron.families import families
 from rltrain.config.adapter import base_of, local_adapter
 from rltrain.errors import InputError, describe
 from rltrain.models.architecture import model_class

@@ -8,7 +8,7 @@ import yaml
 
 import rltrain
 from rltrain.backends.megatron.arguments import OF_BUFFERS, OF_MODEL
-from rltrain.backends.megatron.family import families
+from rltrain.backends.megatron.families import families
 from rltrain.config.control import ControlConfig
 from rltrain.config.identity import MAY_CHANGE
 from rltrain.config.load import fields, load_config
