@@ -38,6 +38,16 @@ def test_a_page_names_only_files_and_settings_that_exist(page):
     assert [name for name in unknown if not name.endswith((".py", ".json"))] == []
 
 
+def test_every_link_to_a_heading_finds_it():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([^)#:]*)#([^)]+)", page.read_text("utf-8"))]
+    lost = [(page.name, to, at) for page, to, at in links if at not in anchors(page.parent / (to or page.name))]
+    assert len(links) > 100 and lost == []
+
+
 def test_the_index_links_every_page():
     index, docs = (ROOT / "docs/README.md").read_text(encoding="utf-8"), ROOT / "docs"
     pages = [page.relative_to(docs).as_posix() for page in docs.rglob("*.md")]
