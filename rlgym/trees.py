@@ -1,9 +1,7 @@
 """Nested dicts and tuples of arrays, as composite observations and actions are."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 Tree = Any
 """An array, or a dict or tuple of trees."""
@@ -25,11 +23,6 @@ def named_leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
         return
     for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
         yield from named_leaves(value, f"{prefix}.{key}" if prefix else str(key))
-
-
-def stack(trees: Sequence[Tree]) -> Tree:
-    """Of NumPy arrays, along a new first axis."""
-    return map_leaves(lambda *leaves: np.array(leaves), *trees)
 
 
 def row(tree: Tree, i: int) -> Tree:

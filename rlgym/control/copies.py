@@ -7,11 +7,10 @@ from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
 from numpy.typing import NDArray
 
 from rlgym.control.checks import check_choices, check_declared, check_parts
-from rlgym.control.env import BatchedEnv, ContractError, Score, Step
+from rlgym.control.env import BatchedEnv, ContractError, EnvBase, Score, Step
 from rlgym.control.spaces import leaf_spaces, stacker
 from rlgym.control.usage import DEFAULT, Usage
 from rlgym.trees import Tree, map_leaves, named_leaves, row
@@ -28,14 +27,9 @@ class SingleStep(NamedTuple):
     """The episode is over once nobody is."""
 
 
-class SingleEnv(ABC):
-    """One environment. Its attributes are those of a `BatchedEnv`. It may reuse the arrays that it returns."""
+class SingleEnv(EnvBase, ABC):
+    """One environment, for `Copies` to batch. It may reuse the arrays that it returns."""
 
-    observation_space: Space[Any]
-    action_space: Space[Any]
-    agents: tuple[str, ...] = ()
-    frames_per_second: float = 30.0
-    needs_normalization: bool = False
     unwrapped_reward: Any = None
     """Of the last step, if it has wrappers."""
     game_goes_on: bool = False
@@ -51,19 +45,6 @@ class SingleEnv(ABC):
     def simulator(self) -> Any:
         """The object that a step changes."""
         return self
-
-    def state_dict(self) -> dict[str, Any]:
-        """As a `BatchedEnv`'s."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Takes what `state_dict` gave."""
-
-    def render(self) -> NDArray[np.uint8] | None:
-        return None
-
-    def close(self) -> None:  # noqa: B027
-        """Ends its processes and threads."""
 
 
 def check_distinct(simulators: Sequence[Any]) -> None:

@@ -50,7 +50,34 @@ class Score(NamedTuple):
     """True once for each game. An episode that ends with a lost life is only a part of one."""
 
 
-class BatchedEnv(ABC):
+class EnvBase:
+    """What a single environment and a batch of them have in common."""
+
+    observation_space: "Space[Any]"
+    """Of one copy, as is `action_space`."""
+    action_space: "Space[Any]"
+    agents: tuple[str, ...] = ()
+    """Empty for a single agent, whose arrays have no axis of agents."""
+    frames_per_second: float = 30.0
+    needs_normalization: bool = False
+    """It leaves the work of a `NormalizeObservation` wrapper to the policy, which can save and export its state."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What outlasts episodes, in JSON's types and NumPy's. It is saved with each checkpoint and with the policy."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Is called before the first reset of a resumed run, and of each evaluation."""
+
+    def render(self) -> "NDArray[np.uint8] | None":
+        """The first copy as [height, width, 3], if it can be drawn."""
+        return None
+
+    def close(self) -> None:
+        """Ends its processes and threads."""
+
+
+class BatchedEnv(EnvBase, ABC):
     """Copies of an environment that step together, and start their next episodes by themselves.
 
     Observations and actions are trees in the shape of their spaces, with a first axis of copies. With several agents,
@@ -63,19 +90,11 @@ class BatchedEnv(ABC):
     """
 
     num_envs: int
-    observation_space: "Space[Any]"
-    """Of one copy, as is `action_space`."""
-    action_space: "Space[Any]"
-    agents: tuple[str, ...] = ()
-    """Empty for a single agent, whose arrays have no axis of agents."""
     device: str | None = None
     """None where arrays are NumPy's. A batched simulator names its device, such as `cuda:0`, returns its own kind of
     arrays, and takes any that are there and support DLPack."""
-    frames_per_second: float = 30.0
     score: Score | None = None
     """Of the last step. None where that step's own rewards and flags are the game's."""
-    needs_normalization: bool = False
-    """It leaves the work of a `NormalizeObservation` wrapper to the policy, which can save and export its state."""
 
     @abstractmethod
     def reset(self, seed: int | None = None) -> Step:
@@ -88,17 +107,3 @@ class BatchedEnv(ABC):
     def simulators(self) -> list[Any]:
         """The objects that a step changes. Two environments that share one disturb each other."""
         return [self]
-
-    def state_dict(self) -> dict[str, Any]:
-        """What outlasts episodes, in JSON's types and NumPy's. It is saved with each checkpoint and with the policy."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Is called before the first reset of a resumed run, and of each evaluation."""
-
-    def render(self) -> "NDArray[np.uint8] | None":
-        """The first copy as [height, width, 3], if it can be drawn."""
-        return None
-
-    def close(self) -> None:  # noqa: B027
-        """Ends its processes and threads."""

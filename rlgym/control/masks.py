@@ -82,11 +82,8 @@ class InfoMask:
 
 
 def may_be_in_info(observation_space: Space[Any], action_space: Space[Any]) -> bool:
-    return not _has_mask(observation_space) and not isinstance(action_space, spaces.Box | spaces.MultiBinary)
-
-
-def _has_mask(space: Space[Any]) -> bool:
-    return isinstance(space, spaces.Dict) and MASK in space.spaces
+    has_mask = isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces
+    return not has_mask and not isinstance(action_space, spaces.Box | spaces.MultiBinary)
 
 
 def _space(action: Space[Any], mask: Any) -> Space[Any]:

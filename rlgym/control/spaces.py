@@ -49,6 +49,13 @@ def _casts(space: Space[Any], checks: bool) -> Tree:
     )
 
 
+def box_like(example: Any) -> spaces.Box:
+    """Of its shape: an image's if it holds bytes, and else one of unbounded floats."""
+    if example.dtype == np.uint8:
+        return spaces.Box(0, 255, example.shape, np.uint8)
+    return spaces.Box(-np.inf, np.inf, example.shape, np.float32)
+
+
 def blank(space: Space[Any]) -> Tree:
     """The value nearest to zero, which stands in for the observation of an agent that is not there."""
 

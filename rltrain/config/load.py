@@ -16,7 +16,7 @@ from rltrain.config.adapter import adopt_adapter
 from rltrain.config.control import ControlConfig
 from rltrain.config.control.defaults import fill_algorithm_defaults
 from rltrain.config.identity import objects_of, settings_of
-from rltrain.config.keys import flatten
+from rltrain.config.keys import flatten, leaves
 from rltrain.config.objects import DATA_IS_NAMED, is_object, object_names, with_named_data
 from rltrain.config.paths import absolute_code, make_paths_absolute
 from rltrain.config.schema import Config
@@ -146,7 +146,7 @@ def _read(source: Source) -> Mapping[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{source} should hold settings, such as `model: {{path: ...}}`.")
     seen: dict[str, Any] = {}
-    for key, value in _leaves(values):
+    for key, value in leaves(values):
         if seen.setdefault(key, value) is not value and seen[key] != value:
             both = "" if secrets.is_secret(key, str(value)) else f", as {seen[key]!r:.60} and as {value!r:.60}"
             raise InputError(f"{source} gives {key} twice{both}. Keep one.")
@@ -171,12 +171,6 @@ def _chosen_values(value: Any) -> Any:
         or is_object(item)
         or item != field.default
     }
-
-
-def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """`a: {b: 1}` and `a.b: 1` give the same."""
-    for key, value in values.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
 
 
 def _read_preset(name: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from gymnasium import Space, spaces
 from safetensors.torch import save_file
 from torch import nn
 
+from rlgym.control.spaces import leaf_spaces
 from rlgym.control.usage import VERSION, Usage
 from rlgym.trees import Tree, map_leaves
 from rltrain.errors import InputError, check_version, describe
@@ -59,7 +60,9 @@ def export(
     } | ({_REPLACES: ["NormalizeObservation"]} if replaces_normalizer else {})
     (folder / DESCRIPTION).write_text(json.dumps(description, allow_nan=False) + "\n", encoding="utf-8")
 
-    example, batch = _example(observation_space), torch.export.Dim("batch")
+    # A batch of 2, since torch.export takes a size of 1 for a constant.
+    leaves, batch = leaf_spaces(observation_space), torch.export.Dim("batch")
+    example = map_leaves(lambda leaf: torch.from_numpy(np.ones((2, *leaf.shape), leaf.dtype)), leaves)
     shapes = map_leaves(lambda _: {0: batch}, example)
     with _without_collection():
         program = torch.export.export(_Program(policy), (example,), dynamic_shapes=(shapes,))
@@ -116,15 +119,6 @@ def _bound(values: Any) -> Any:
     if values.size and (values == values.flat[0]).all():
         values = np.asarray(values.flat[0])
     return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()
-
-
-def _example(space: Space[Any]) -> Tree:
-    """A batch of 2, since torch.export takes a size of 1 for a constant."""
-    if isinstance(space, spaces.Dict):
-        return {key: _example(part) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_example(part) for part in space.spaces)
-    return torch.from_numpy(np.ones((2, *(space.shape or ())), space.dtype))
 
 
 @contextmanager

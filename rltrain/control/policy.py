@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from rlgym.control.env import MASK
+from rlgym.control.spaces import leaf_spaces
 from rlgym.trees import Tree, map_leaves
 from rltrain.config.control.sections import ControlModelConfig, HeadConfig
 from rltrain.control.distributions import Categorical, Distribution, Gaussian, distribution_of
@@ -71,11 +72,13 @@ class StochasticPolicy(nn.Module):
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], model: ControlModelConfig) -> None:
         super().__init__()
         self._paths = {_name(path): path for path, _ in parts(action_space)}
-        self._layout = _layout(action_space)
         leaves = {_name(path): part for path, part in parts(action_space)}
         if not leaves:
             raise InputError("env.id: the action space is empty, so there is nothing to learn.")
         self._distributions = {name: _distribution(name, space) for name, space in leaves.items()}
+        names = (_name(path) for path, _ in parts(action_space))
+        self._layout = map_leaves(lambda _: next(names), leaf_spaces(action_space))
+        """The action's tree, with heads' names for leaves."""
         self._masks = _find_masks(observation_space, self._distributions)
         self.names = _in_order(model.heads, leaves)
         """Each comes after those that it depends on."""
@@ -203,15 +206,6 @@ class StochasticPolicy(nn.Module):
         """A choice that is in no log-prob must not steer another head."""
         features = self._distributions[name].features(choices[name])
         return features.where(switches[name][:, None], 0) if name in switches else features
-
-
-def _layout(space: Space[Any], path: Path = ()) -> Tree:
-    """The action's tree, with heads' names for leaves."""
-    if isinstance(space, spaces.Dict):
-        return {key: _layout(part, (*path, key)) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_layout(part, (*path, i)) for i, part in enumerate(space.spaces))
-    return _name(path)
 
 
 def _distribution(name: str, space: Space[Any]) -> Distribution:

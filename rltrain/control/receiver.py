@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,10 @@ class Receiver:
         return step
 
     def next(self, step: Step) -> Step:
-        observation = final = map_leaves(_apply, self._observation, step.observation)
+        observation = final = map_leaves(call, self._observation, step.observation)
         if step.final_observation is not step.observation:
-            final = map_leaves(_apply, self._observation, step.final_observation)
-        terminated, truncated, active = map(_apply, self._flags, (step.terminated, step.truncated, step.active))
+            final = map_leaves(call, self._observation, step.final_observation)
+        terminated, truncated, active = map(call, self._flags, (step.terminated, step.truncated, step.active))
         return Step(observation, self._reward(step.reward), terminated, truncated, final, active)
 
     def _copier(self, name: str, leaf: Space[Any], batch: tuple[int, ...]) -> Callable[[Any], Tensor]:
@@ -89,10 +90,6 @@ class Receiver:
         for column, agent in enumerate(agents):
             own = (name for name, _ in named_leaves(leaves[agent], f"observation.{agent}"))
             yield from ((name, flags[:, column]) for name in own if name in self._choices)
-
-
-def _apply(function: Callable[[Any], Tensor], value: Any) -> Tensor:
-    return function(value)
 
 
 def not_finite(steps: Sequence[Step]) -> str | None:

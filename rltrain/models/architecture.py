@@ -20,11 +20,8 @@ from rltrain.models.vision import is_vision_language
 
 def model_class(config: Any, multimodal: bool = False) -> Any:
     """The Auto class for this transformers config. `multimodal` asks for the towers where they would be left out."""
-    return (
-        AutoModelForImageTextToText
-        if is_vision_language(config) or (multimodal and drops_towers(config))
-        else AutoModelForCausalLM
-    )
+    with_towers = is_vision_language(config) or (multimodal and drops_towers(config))
+    return AutoModelForImageTextToText if with_towers else AutoModelForCausalLM
 
 
 def drops_towers(config: Any) -> bool:

@@ -53,10 +53,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if rltrain_layout is None:
         raise UnsupportedAttentionError("it does not pass keyword arguments on to its attention")
-    unsupported = {
-        "a mask": attention_mask,
-        **{name: extra.get(name) for name in ("softcap", "s_aux", "position_bias")},
-    }
+    unsupported = {"a mask": attention_mask} | {name: extra.get(name) for name in ("softcap", "s_aux", "position_bias")}
     for name, given in unsupported.items():
         if given is not None:
             raise UnsupportedAttentionError(f"its attention uses {name}")

@@ -46,13 +46,10 @@ def choose_decoder(network: Network) -> Callable[[Network], Decoder]:
         return TreeDecoder
     with quiet_transformers():
         probe = ProbeBatch(network)
-        expected = probe.decode(UncachedDecoder(network))
-        try:
-            if agree(probe.decode(CachedDecoder(network)), expected, network):
-                return CachedDecoder
-            obstacle = "it gives other logits in a padded batch"
-        except Exception as error:
-            obstacle = describe(error)
+        expected, wrong = probe.decode(UncachedDecoder(network)), "it gives other logits in a padded batch"
+        obstacle = _attempt(lambda: None if agree(probe.decode(CachedDecoder(network)), expected, network) else wrong)
+    if not obstacle:
+        return CachedDecoder
     log.warning(f"Sampling without the model's cache, which is slow: {obstacle}.")
     return UncachedDecoder
 
@@ -61,15 +58,19 @@ def choose_decoder(network: Network) -> Callable[[Network], Decoder]:
 def watch_routers(network: Network) -> None:
     """Lets the network record and replay its experts, or refuses a model on which that does not work."""
     network.routers = routers = Routers(network.model)
+    with quiet_transformers():
+        if obstacle := _attempt(lambda: _replay_obstacle(network, routers)):
+            raise unsupported(network.model, obstacle)
+
+
+def _attempt(check: Callable[[], str | None], failure: str = "") -> str | None:
+    """The obstacle that `check` finds or, after the words `failure`, the error that it raises."""
     try:
-        with quiet_transformers():
-            obstacle = _replay_obstacle(network, routers)
-    except UnsupportedRouterError as error:
-        obstacle = str(error)
+        return check()
+    except (UnsupportedAttentionError, UnsupportedRouterError) as error:
+        return str(error)
     except Exception as error:
-        obstacle = describe(error)
-    if obstacle:
-        raise unsupported(network.model, obstacle)
+        return failure + describe(error)
 
 
 def _replay_obstacle(network: Network, routers: Routers) -> str | None:
@@ -110,12 +111,8 @@ def _try_packed(network: Network) -> str | None:
     if not model.is_backend_compatible():
         return "its attention cannot be replaced"
     original = network.language.config._attn_implementation
-    try:
-        obstacle = _head_obstacle(network) or _attention_obstacle(network)
-    except UnsupportedAttentionError as error:
-        obstacle = str(error)
-    except Exception as error:
-        obstacle = f"it fails on packed input with {describe(error)}"
+    failure = "it fails on packed input with "
+    obstacle = _attempt(lambda: _head_obstacle(network) or _attention_obstacle(network), failure)
     if obstacle:
         network.packed = False
         network.language.set_attn_implementation(original)
@@ -126,11 +123,8 @@ def _try_flash(network: Network) -> str | None:
     if obstacle := flash_obstacle(network.device, network.dtype):
         return obstacle
     segments = ProbeBatch(network).segments
-    expected, network.flash = network.hidden(segments), True
-    try:
-        obstacle = None if agree(network.hidden(segments), expected, network) else "it gives other results"
-    except Exception as error:
-        obstacle = describe(error)
+    expected, network.flash, wrong = network.hidden(segments), True, "it gives other results"
+    obstacle = _attempt(lambda: None if agree(network.hidden(segments), expected, network) else wrong)
     network.flash = not obstacle
     return obstacle
 

@@ -24,7 +24,6 @@ from rltrain.user_code.errors import user_code_errors
 if TYPE_CHECKING:
     from rltrain.models.vision import VisionProcessor
 
-__all__ = ["Chat", "Rendered", "Schemas"]
 
 log = logging.getLogger(__name__)
 

@@ -13,14 +13,10 @@ _MACRO = (
 )
 
 
-def reads_clock(template: str) -> bool:
-    return "strftime_now" in template
-
-
 @lru_cache(maxsize=16)
 def at_time(template: str, now: datetime) -> str:
     """The template, with a `strftime_now` that always formats `now`."""
-    if not reads_clock(template):
+    if "strftime_now" not in template:
         return template
     codes = []
     for code in sorted(set(re.findall(r"%[-_0^#:]?[A-Za-z]", template))):

@@ -56,7 +56,7 @@ class TreeDecoder:
         self._padding = network.tensor([self._length - len(prompt) for prompt in prompts])
         prefill = _Prefill(network, tree, self._cache, max_rows, self._length + max_new_tokens)
         hidden = network.packed_hidden(network.tensor(tree.tokens), prefill.positions, prefill, image_positions)
-        return self._logits(hidden[network.tensor([path[-1] for path in tree.paths])])
+        return network.logits(hidden[network.tensor([path[-1] for path in tree.paths])])
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         network = self._network
@@ -70,14 +70,10 @@ class TreeDecoder:
         self._masks.clear()
         self._length, self._paths = self._length + 1, None
         positions = self._length - 1 - self._padding + self._lags
-        return self._logits(network.packed_hidden(network.tensor(tokens), positions, self))
+        return network.logits(network.packed_hidden(network.tensor(tokens), positions, self))
 
     def places(self) -> Sequence[Ints]:
         return self._paths or list(np.arange(len(self._padding))[:, None])
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._network.model.get_output_embeddings()(hidden)
-        return logits
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
@@ -158,10 +154,8 @@ class CachedDecoder:
         # The cache's name differs between models and between releases of transformers.
         name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output.keys())  # noqa: SIM118
         self._cache = {name: output[name]}
-        logits: Tensor = (
-            model.get_output_embeddings()(output.last_hidden_state[:, -1]) if image_positions else output.logits[:, -1]
-        )
-        return logits
+        last: Tensor = output.last_hidden_state[:, -1] if image_positions else output.logits[:, -1]
+        return self._network.logits(last) if image_positions else last
 
 
 class UncachedDecoder:
@@ -193,7 +187,7 @@ class UncachedDecoder:
         if images:
             image_positions = network.image_positions([row], [images], [np.arange(len(row))], len(row))
             hidden = network.read(tokens, None, image_positions, use_cache=False).last_hidden_state
-            logits: Tensor = network.model.get_output_embeddings()(hidden[:, -1:])
+            logits = network.logits(hidden[:, -1:])
         else:
             logits = network.model(input_ids=tokens, use_cache=False).logits
         return logits[0, -1].clone()

@@ -2,13 +2,11 @@
 
 import json
 import zlib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
@@ -40,11 +38,9 @@ def open_weights(path: str) -> dict[str, Any]:
 
 def weights_checksum(path: str) -> str | None:
     """Of a sample of each tensor. It does not depend on their names, their dtype, the shards or a tied head's copy."""
-    files = open_weights(path)
-    return _checksum(file.get_tensor(name) for name, file in files.items()) if files else None
-
-
-def _checksum(tensors: Iterable[Tensor]) -> str:
+    if not (files := open_weights(path)):
+        return None
+    tensors = (file.get_tensor(name) for name, file in files.items())
     # A few runs of neighbouring values, so that little of a large file is read.
     samples = (torch.cat([part[:64] for part in tensor.flatten().chunk(8)]) for tensor in tensors)
     return f"{sum({zlib.crc32(sample.bfloat16().float().numpy().tobytes()) for sample in samples}) % 2**32:08x}"

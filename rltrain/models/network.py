@@ -124,6 +124,10 @@ class Network:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.model.get_output_embeddings()(hidden)
+        return logits
+
     def padded(self, sequences: Sequence[TokenIds]) -> Tensor:
         # Padding on the right needs no mask: a causal model cannot see it.
         return pad_sequence([self.tensor(sequence) for sequence in sequences], batch_first=True)
@@ -139,7 +143,7 @@ class Network:
             )
             return part.join(logprobs), None if entropy is None else part.join(entropy)
         if self.vision_encoder:
-            logits = self.model.get_output_embeddings()(self.hidden(segments))
+            logits = self.logits(self.hidden(segments))
         else:
             batch, _ = self._batch(segments)
             logits = self._before_sampled(self.model(input_ids=batch, use_cache=False).logits, segments)

@@ -104,10 +104,8 @@ class VisionProcessor:
             else:
                 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-                side, limits = (
-                    self._image_processor.patch_size * self._image_processor.merge_size,
-                    self.processor_args["size"],
-                )
+                side = self._image_processor.patch_size * self._image_processor.merge_size
+                limits = self.processor_args["size"]
                 resized = smart_resize(*size[::-1], side, limits["shortest_edge"], limits["longest_edge"])
                 rows, columns = (length // side for length in resized)
             self._grids[size] = rows, columns

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlgym.text.env import Message
-from rltrain.models.chat import Chat, Rendered, Schemas
+from rltrain.models.chat import Chat, Rendered
+from rltrain.models.chat_template import Schemas
 from rltrain.models.chat_text import unescape
 from rltrain.types import Completion, Segment
 

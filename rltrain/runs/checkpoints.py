@@ -47,7 +47,7 @@ def read_manifest(path: Path) -> Manifest:
     try:
         values = json.loads((path / MANIFEST).read_bytes())
         check_version(path, values["format_version"], FORMAT_VERSION)
-        if values.pop("crc32") != _checksum(values):
+        if values.pop("crc32") != manifest_crc(values):
             raise DamagedError(f"its {MANIFEST} has changed")
         return Manifest(**values)
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
@@ -61,7 +61,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     manifest = read_manifest(path)
     for name, expected in manifest.files.items():
         try:
-            if _measure(path / name) != expected:
+            if size_and_crc(path / name) != expected:
                 raise DamagedError(f"{name} is cut short or has changed")
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise DamagedError(f"{name} is missing") from None
@@ -73,15 +73,15 @@ def open_checkpoint(path: Path) -> Checkpoint:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """It records the files that are in `folder` now."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    values = {**asdict(manifest), "files": {path.relative_to(folder).as_posix(): _measure(path) for path in files}}
-    (folder / MANIFEST).write_text(json.dumps({**values, "crc32": _checksum(values)}, indent=1))
+    values = {**asdict(manifest), "files": {path.relative_to(folder).as_posix(): size_and_crc(path) for path in files}}
+    (folder / MANIFEST).write_text(json.dumps({**values, "crc32": manifest_crc(values)}, indent=1))
 
 
-def _checksum(values: dict[str, Any]) -> int:
+def manifest_crc(values: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(values, sort_keys=True, separators=(",", ":")).encode())
 
 
-def _measure(path: Path) -> list[int]:
+def size_and_crc(path: Path) -> list[int]:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(2**22):
@@ -126,16 +126,3 @@ class Checkpoints:
                 aside = path.rename(Path(tempfile.mkdtemp(dir=self.folder / "damaged")) / path.name)
                 log.warning(f"Checkpoint {path.name} is incomplete: {error}. It is skipped, and now at {aside}.")
         return None
-
-    def prune(self, keep: int, metric: str) -> None:
-        """Leaves the last `keep`, and the one with the highest `metric`: the latest, among equals."""
-        scores = {}
-        for step in self.steps():
-            try:
-                scores[step] = read_manifest(self.path_for(step)).scores.get(metric, float("-inf"))
-            except DamagedError:
-                continue
-        best = max(scores, key=lambda step: (scores[step], step), default=None)
-        for step in list(scores)[:-keep]:
-            if step != best:
-                atomic.remove(self.path_for(step))

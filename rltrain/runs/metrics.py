@@ -44,6 +44,5 @@ def _is_row(row: Any) -> bool:
 
 
 def _line(row: dict[str, Any]) -> str:
-    return (
-        json.dumps({key: value if value is None or math.isfinite(value) else None for key, value in row.items()}) + "\n"
-    )
+    finite = {key: value if value is None or math.isfinite(value) else None for key, value in row.items()}
+    return json.dumps(finite) + "\n"

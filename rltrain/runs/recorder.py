@@ -97,7 +97,8 @@ class Recorder(RunLog):
 
     def _prune(self) -> None:
         if self._config.rollout.only:  # Its checkpoints only mark how far it has got.
-            self._folder.checkpoints.prune(1, metric="")
+            for step in self._folder.checkpoints.steps()[:-1]:
+                atomic.remove(self._folder.checkpoints.path_for(step))
         else:
             super()._prune()
 

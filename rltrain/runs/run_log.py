@@ -83,10 +83,9 @@ class RunLog:
                 self._prune()
 
     def check_room(self, checkpoint_bytes: int, other_bytes: int, growth: int = 0) -> None:
-        """Says if the run's checkpoints will not fit the disk. The arguments are those of `disk.Sizes`."""
-        checkpoints, sizes = self._folder.checkpoints, disk.Sizes(checkpoint_bytes, other_bytes, growth)
+        """See `disk.check_room`."""
         left = range(self.step + 1, self._steps + 1)
-        disk.check_room(checkpoints.folder, self._config.run, left, len(checkpoints.steps()), sizes)
+        disk.check_room(self._folder.checkpoints, self._config.run, left, checkpoint_bytes, other_bytes, growth)
 
     def is_due(self, step: int) -> bool:
         """Whether `run.save_every` saves that step."""

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import pytest
+from env_contract import stack
 
 from rlgym.offline.episode import DataError
 from rlgym.offline.registry import read_episodes
-from rlgym.trees import map_leaves, named_leaves, stack
+from rlgym.trees import map_leaves, named_leaves
 
 
 class Played(NamedTuple):

@@ -7,9 +7,10 @@ import numpy as np
 import pettingzoo
 import pytest
 import torch
+from env_contract import stack
 
 import rltrain
-from rlgym.trees import map_leaves, stack
+from rlgym.trees import map_leaves
 from rltrain.config.load import load_config
 from rltrain.control import export
 

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,11 @@ def unknown(library: str, name: str, known: Iterable[str], what: str = "environm
     else:
         hint = f"It has {', '.join(list(by_lower.values())[:12]) or 'none'}{' and more' * (len(by_lower) > 12)}."
     return UnknownNameError(f'{library} has no {what} "{name}". {hint}')
+
+
+def check_known(library: str, names: Iterable[str], known: Collection[str], what: str = "environment") -> None:
+    if others := sorted(name for name in names if name not in known):
+        raise unknown(library, others[0], known, what)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[str]:

@@ -16,7 +16,7 @@ from brax import envs
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known
 from rlgym.control.env import BatchedEnv
 from rlgym.control.usage import Usage
 from rlgym.trees import Tree
@@ -45,8 +45,7 @@ class Brax(JaxEnv):
 
 
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
-    if name not in envs._envs:
-        raise unknown("Brax", name, envs._envs)
+    check_known("Brax", [name], envs._envs)
     if fixed := sorted(args.keys() & {"auto_reset", "batch_size"}):
         raise ValueError(f"Remove the argument {fixed[0]}: the adapter batches and resets Brax's tasks itself.")
     return make_on(device, lambda found: Brax(name, num_envs, found, args))

@@ -7,7 +7,7 @@ import envpool
 import numpy as np
 from numpy.typing import NDArray
 
-from rlgym.control.adapters import naming_arguments, unknown
+from rlgym.control.adapters import check_known, naming_arguments
 from rlgym.control.adapters.gymnasium_vector import GymnasiumVector
 from rlgym.control.env import BatchedEnv, Step
 from rlgym.control.usage import Usage
@@ -39,8 +39,7 @@ class EnvPool(GymnasiumVector):
 
 
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
-    if name not in (known := envpool.list_all_envs()):
-        raise unknown("envpool", name, known)
+    check_known("envpool", [name], envpool.list_all_envs())
     for key in _OWN.keys() & args:
         raise ValueError(f"envpool:{name} cannot be given {key}. {_OWN[key]}")
     args = args | ({"render_mode": "rgb_array"} if render else {})

@@ -8,7 +8,7 @@ import gym
 import gymnasium
 from gymnasium import spaces
 
-from rlgym.control.adapters import naming_arguments, parameters_of, unknown
+from rlgym.control.adapters import check_known, naming_arguments, parameters_of
 from rlgym.control.adapters.gymnasium import Env, GymnasiumEnv, require_rendering
 from rlgym.control.adapters.gymnasium_wrappers import from_settings
 from rlgym.control.copies import Copies, SingleEnv
@@ -70,8 +70,7 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
     module, _, name = name.rpartition(":")
     if module:
         import_module(module)
-    if name not in gym.envs.registry:
-        raise unknown("gym", name, gym.envs.registry)
+    check_known("gym", [name], gym.envs.registry)
     # Gym 0.26.2's checker uses np.bool8, which NumPy 2 removed.
     args = {"disable_env_checker": True} | args | ({"render_mode": "rgb_array"} if render else {})
     wrappers = from_settings(args.pop("wrappers", []))

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 
 from rlgym import names
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known
 
 Wrap = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
 
@@ -20,8 +20,7 @@ def from_settings(listed: Any) -> list[Wrap]:
         if not (isinstance(name, str) or callable(name)) or not isinstance(args, dict):
             raise ValueError(f"wrappers: {entry!r} should be a name, or {{name: {{argument: value}}}}.")
         if isinstance(name, str) and ":" not in name:
-            if name not in gymnasium.wrappers.__all__:
-                raise unknown("gymnasium", name, gymnasium.wrappers.__all__, "wrapper")
+            check_known("gymnasium", [name], gymnasium.wrappers.__all__, "wrapper")
             name = f"gymnasium.wrappers:{name}"
         # YAML has no tuples, and the wrappers that take a shape insist on one.
         args = {key: tuple(value) if key == "shape" and type(value) is list else value for key, value in args.items()}

@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from habitat.core.dataset import EpisodeIterator
 from habitat.gym import make_gym_from_config
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known
 from rlgym.control.adapters.gymnasium_vector import GymnasiumVector
 from rlgym.control.checks import cast
 from rlgym.control.env import BatchedEnv
@@ -74,8 +74,7 @@ def _space(space: Any) -> Space[Any]:
 
 
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
-    if others := sorted(args.keys() - {"overrides"}):
-        raise unknown("habitat", others[0], ["overrides"], "argument")
+    check_known("habitat", args, ["overrides"], "argument")
     overrides = args.get("overrides", [])
     if not (isinstance(overrides, list) and all(isinstance(one, str) for one in overrides)):
         raise ValueError(f"overrides is {overrides!r}, but should be a list such as [habitat.dataset.split=val].")

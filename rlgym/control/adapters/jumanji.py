@@ -19,7 +19,7 @@ from jumanji import specs
 from jumanji.viewer import MatplotlibViewer
 from numpy.typing import NDArray
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.usage import Usage
 from rlgym.trees import Tree
@@ -99,8 +99,7 @@ def _as_dicts(record: Any) -> Tree:
 
 
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
-    if name not in (known := jumanji.registered_environments()):
-        raise unknown("Jumanji", name, known)
+    check_known("Jumanji", [name], jumanji.registered_environments())
     if render:
         matplotlib.use("agg")  # Otherwise a viewer opens a window.
     return make_on(device, lambda found: Jumanji(jumanji.make(name, **args), num_envs, found))

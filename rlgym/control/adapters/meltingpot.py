@@ -9,10 +9,11 @@ from meltingpot import scenario, substrate
 from meltingpot.utils.substrates.substrate import build_substrate
 from numpy.typing import NDArray
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known
 from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import BatchedEnv
 from rlgym.control.global_random import drawing_from
+from rlgym.control.spaces import box_like
 from rlgym.control.usage import Usage
 from rlgym.trees import Tree
 
@@ -26,7 +27,8 @@ class Substrate(SingleEnv):
         self.agents = tuple(f"player_{i}" for i in range(len(roles)))
         specs = self._env.observation_spec()[0]
         # The benchmark forbids the others, such as the whole map.
-        self._seen = spaces.Dict({key: _box(specs[key]) for key in sorted(scenario.PERMITTED_OBSERVATIONS & {*specs})})
+        permitted = sorted(scenario.PERMITTED_OBSERVATIONS & {*specs})
+        self._seen = spaces.Dict({key: box_like(specs[key]) for key in permitted})
         self.observation_space = spaces.Dict(dict.fromkeys(self.agents, self._seen))
         self.action_space = spaces.Dict(dict.fromkeys(self.agents, spaces.Discrete(len(config.action_set))))
 
@@ -70,19 +72,11 @@ class Substrate(SingleEnv):
         self._env.close()
 
 
-def _box(spec: Any) -> spaces.Box:
-    if spec.dtype == np.uint8:
-        return spaces.Box(0, 255, spec.shape, np.uint8)
-    return spaces.Box(-np.inf, np.inf, spec.shape, np.float32)
-
-
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if name in scenario.SCENARIOS:
         raise ValueError(f"{name} is a scenario. Train on its substrate, {scenario.get_config(name).substrate}.")
-    if name not in substrate.SUBSTRATES:
-        raise unknown("meltingpot", name, substrate.SUBSTRATES, "substrate")
-    if others := sorted(args.keys() - {"roles", "max_episode_steps"}):
-        raise unknown("meltingpot", others[0], ["roles", "max_episode_steps"], "argument")
+    check_known("meltingpot", [name], substrate.SUBSTRATES, "substrate")
+    check_known("meltingpot", args, ["roles", "max_episode_steps"], "argument")
     config = substrate.get_config(name)
     roles, max_steps = args.get("roles", config.default_player_roles), args.get("max_episode_steps")
     if not (roles and isinstance(roles, list | tuple) and set(roles) <= config.valid_roles):

@@ -7,7 +7,7 @@ import numpy as np
 import pyspiel
 from gymnasium import spaces
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known
 from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.usage import Usage
@@ -100,8 +100,6 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
     parameters = pyspiel.game_parameters_from_string(name) | args
     name, view = parameters.pop("name", name), parameters.pop("view", None)
     kinds = {kind.short_name: kind for kind in pyspiel.registered_games()}
-    if name not in kinds:
-        raise unknown("openspiel", name, kinds, "game")
-    for key in parameters.keys() - kinds[name].parameter_specification:
-        raise unknown(name, key, [*kinds[name].parameter_specification, "view"], "argument")
+    check_known("openspiel", [name], kinds, "game")
+    check_known(name, parameters, [*kinds[name].parameter_specification, "view"], "argument")
     return Copies(lambda: Game(name, parameters, view), num_envs)

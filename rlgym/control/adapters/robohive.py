@@ -13,12 +13,13 @@ from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 from numpy.typing import NDArray
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known
 from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import BatchedEnv
 from rlgym.control.opengl import before_drawing
+from rlgym.control.spaces import box_like
 from rlgym.control.usage import Usage
-from rlgym.trees import Tree
+from rlgym.trees import Tree, map_leaves
 
 
 class RoboHiveTask(SingleEnv):
@@ -30,8 +31,8 @@ class RoboHiveTask(SingleEnv):
         self._draws, self._cameras = render, self._task.visual_keys
         self.action_space, self.frames_per_second = self._env.action_space, 1 / self._task.dt
         # RoboHive's own space has bounds that nothing keeps to, and leaves the cameras out.
-        first = self.reset(None)[0]
-        self.observation_space = spaces.Dict({k: _box(v) for k, v in first.items()}) if self._cameras else _box(first)
+        boxes = map_leaves(box_like, self.reset(None)[0])
+        self.observation_space = spaces.Dict(boxes) if self._cameras else boxes
 
     def reset(self, seed: int | None) -> tuple[Tree, bool]:
         if seed is not None:
@@ -60,12 +61,6 @@ class RoboHiveTask(SingleEnv):
         self._env.close()
 
 
-def _box(example: NDArray[Any]) -> spaces.Box:
-    if example.dtype == np.uint8:
-        return spaces.Box(0, 255, example.shape, np.uint8)
-    return spaces.Box(-np.inf, np.inf, example.shape, np.float32)
-
-
 def _arguments(task: Any) -> set[str]:
     """RoboHive hands what it does not know down to its Robot, which only prints a warning."""
     robot = import_module("robohive.robot.robot").Robot
@@ -80,11 +75,9 @@ def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, An
     try:
         with redirect_stdout(io.StringIO()):  # It prints a line for each suite.
             suite = import_module("robohive").robohive_env_suite
-        if name not in suite:
-            raise unknown("robohive", name, suite)
+        check_known("robohive", [name], suite)
         known = _arguments(load_env_creator(str(gymnasium.spec(name).entry_point)))
-        if others := sorted(args.keys() - known):
-            raise unknown(f"robohive:{name}", others[0], known, "argument")
+        check_known(f"robohive:{name}", args, known, "argument")
         return Copies(lambda: RoboHiveTask(name, render, args), num_envs)
     except (ModuleNotFoundError, ValueError) as error:
         if "SimHive" in str(error) or ("simhive" in str(error) and "resource not found" in str(error)):

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from sklearn import datasets
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known
 from rlgym.control.env import BatchedEnv, Step
 from rlgym.control.usage import Usage
 from rlgym.trees import Tree
@@ -59,10 +59,8 @@ def _held_out(features: Any, targets: Any) -> Any:
 
 
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
-    if name not in _CLASSES + _NUMBERS:
-        raise unknown("sklearn", name, _CLASSES + _NUMBERS, "bundled data set")
-    for key in args.keys() - {"standardize", "split"}:
-        raise unknown(f"sklearn:{name}", key, ["standardize", "split"], "argument")
+    check_known("sklearn", [name], _CLASSES + _NUMBERS, "bundled data set")
+    check_known(f"sklearn:{name}", args, ["standardize", "split"], "argument")
     if not isinstance(standardize := args.get("standardize", True), bool):
         raise ValueError(f"standardize is {standardize!r}, but should be true or false.")
     split = args.get("split", "all" if usage.is_original else "test" if usage.evaluation else "train")

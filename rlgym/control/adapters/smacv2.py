@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known, unknown
 from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.global_random import drawing_from
@@ -134,8 +134,7 @@ def _check_game(settings: dict[str, Any]) -> None:
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     settings = scenario(name)
     known = signature(StarCraft2Env).parameters.keys() - {"seed", "continuing_episode"}
-    if others := sorted(args.keys() - known):
-        raise unknown("smacv2", others[0], known, "argument")
+    check_known("smacv2", args, known, "argument")
     settings |= args | {"capability_config": settings["capability_config"] | args.get("capability_config", {})}
     _check_game(settings)
     if render:

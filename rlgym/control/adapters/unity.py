@@ -17,7 +17,7 @@ from mlagents_envs.environment import UnityEnvironment
 from mlagents_envs.rpc_communicator import RpcCommunicator, UnityToExternalServicerImplementation
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known, unknown
 from rlgym.control.copies import Copies, SingleEnv, SingleStep
 from rlgym.control.env import MASK, BatchedEnv
 from rlgym.control.spaces import blank
@@ -198,8 +198,7 @@ def _fill(batch: ActionTuple, row: int, action: Tree) -> None:
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
     if not validate_environment_path(name):
         raise ValueError(f'There is no Unity executable at "{name}". Give the path of a build, as unity:path/to/Game.')
-    if others := sorted(args.keys() - set(_ARGUMENTS)):
-        raise unknown("unity", others[0], _ARGUMENTS, "argument")
+    check_known("unity", args, _ARGUMENTS, "argument")
     counts = args.get("agents", {})
     if not (isinstance(counts, dict) and all(isinstance(count, int) and count > 0 for count in counts.values())):
         raise ValueError(f"agents is {counts!r}, but should be {{behavior: number of agents}}.")

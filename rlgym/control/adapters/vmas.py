@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
 from vmas.simulator.environment import Environment
 
-from rlgym.control.adapters import unknown
+from rlgym.control.adapters import check_known
 from rlgym.control.env import BatchedEnv, Step
 from rlgym.control.usage import Usage
 from rlgym.trees import Tree, map_leaves
@@ -112,8 +112,7 @@ def _space(old: Any) -> Space[Any]:
 
 
 def make(name: str, num_envs: int, device: str, render: bool, args: dict[str, Any], usage: Usage) -> BatchedEnv:
-    if name not in (known := vmas.scenarios + vmas.mpe_scenarios + vmas.debug_scenarios):
-        raise unknown("VMAS", name, known, "scenario")
+    check_known("VMAS", [name], vmas.scenarios + vmas.mpe_scenarios + vmas.debug_scenarios, "scenario")
     if fixed := sorted(args.keys() & {*FIXED, "seed", "device", "num_envs", "wrapper_kwargs"}):
         raise ValueError(f"Remove the argument {fixed[0]}: the adapter sets it.")
     with warnings.catch_warnings():

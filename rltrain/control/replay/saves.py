@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rltrain.control.replay.errors import ReplayError
 from rltrain.runs import atomic
+from rltrain.runs.checkpoints import manifest_crc, size_and_crc
 
 FORMAT_VERSION = 1
 _MANIFEST = "replay.json"
@@ -29,7 +30,7 @@ def write(folder: Path, facts: dict[str, Any], columns: dict[str, Tensor]) -> No
         partial.mkdir()
         files = {f"{name}.bin": _write_column(partial / f"{name}.bin", column) for name, column in columns.items()}
         manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
-        (partial / _MANIFEST).write_text(json.dumps({**manifest, "crc32": _checksum(manifest)}), encoding="utf-8")
+        (partial / _MANIFEST).write_text(json.dumps({**manifest, "crc32": manifest_crc(manifest)}), encoding="utf-8")
 
 
 def _write_column(path: Path, column: Tensor) -> dict[str, int]:
@@ -47,10 +48,6 @@ def _blocks(column: Tensor) -> Iterator[Tensor]:
         yield from column.view(-1).view(torch.uint8).split(_BLOCK)
 
 
-def _checksum(manifest: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
-
-
 class Save:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -64,7 +61,7 @@ class Save:
             raise self.damaged(f"{_MANIFEST} is unreadable") from None
         if is_newer:
             raise ReplayError(f"{folder} has format version {version}. Upgrade rltrain to open it.")
-        if self.facts.pop("crc32", None) != _checksum(self.facts):
+        if self.facts.pop("crc32", None) != manifest_crc(self.facts):
             raise self.damaged(f"{_MANIFEST} has changed")
 
     def damaged(self, how: str) -> ReplayError:
@@ -74,12 +71,9 @@ class Save:
         for name, expected in self.facts["files"].items():
             if not (_OURS.fullmatch(name) and (self.folder / name).is_file()):
                 raise self.damaged(f"{name} is missing")
-            crc = 0
-            with (self.folder / name).open("rb") as file:
-                while block := file.read(_BLOCK):
-                    crc = zlib.crc32(block, crc)
-                if expected != {"bytes": file.tell(), "crc32": crc}:
-                    raise self.damaged(f"{name} is cut short or has changed")
+            size, crc = size_and_crc(self.folder / name)
+            if expected != {"bytes": size, "crc32": crc}:
+                raise self.damaged(f"{name} is cut short or has changed")
 
     def read(self, columns: dict[str, Tensor]) -> None:
         """Fills the columns. Call `check` first."""

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from rlgym.control.env import MASK, BatchedEnv, Step
 from rlgym.control.spaces import leaf_spaces
-from rlgym.trees import map_leaves, named_leaves, row, stack
+from rlgym.trees import map_leaves, named_leaves, row
 
 
 def check_contract(make, *, steps=200, seeded=True, ends=True):
@@ -230,3 +230,8 @@ def _check_episodes(env, played, ends):
                     assert_same(*own, f"the final observation differs though nothing ended {where}")
             was_idle = not active.any()
     assert episodes or not ends, "no episode ended"
+
+
+def stack(trees):
+    """Of NumPy arrays, along a new first axis."""
+    return map_leaves(lambda *leaves: np.array(leaves), *trees)

@@ -5,10 +5,11 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+from env_contract import stack
 from gymnasium import spaces
 from torch import distributions
 
-from rlgym.trees import map_leaves, stack
+from rlgym.trees import map_leaves
 from rltrain import InputError
 from rltrain.config.control.sections import ControlModelConfig, ControlOptimConfig
 from rltrain.control.networks import Encoder, frozen, mlp
