@@ -17,7 +17,7 @@ from rlgym.trees import Tree, map_leaves, named_leaves, row
 
 
 class SingleStep(NamedTuple):
-    """As in a `Step`, without the axis of copies: scalars for a single agent, else a value for each."""
+    """What a `SingleEnv` returns: as in a `Step`, but scalars for a single agent, else a value for each."""
 
     observation: Tree
     reward: Any
@@ -53,6 +53,8 @@ def check_distinct(simulators: Sequence[Any]) -> None:
 
 
 class Copies(BatchedEnv):
+    """A batch of `SingleEnv`s, which step one after another in this process."""
+
     def __init__(self, make: Callable[[], SingleEnv], num_envs: int, usage: Usage = DEFAULT) -> None:
         self._instances: list[SingleEnv] = []
         self._checks = not usage.is_original

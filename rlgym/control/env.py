@@ -20,7 +20,7 @@ class ContractError(ValueError):
 
 
 class Step(NamedTuple):
-    """`reward` and the flags are [envs], or [envs, agents]. The receiver may keep every array."""
+    """What a batch returns. `reward` and the flags are [envs], or [envs, agents]. Every array may be kept."""
 
     observation: Tree
     """What to act on next. After an episode's end, that is the next episode's first."""

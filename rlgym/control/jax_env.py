@@ -18,6 +18,8 @@ from rlgym.trees import Tree
 
 
 class Transition(NamedTuple):
+    """What one copy's `advance` returns."""
+
     state: Any
     observation: Tree
     reward: Any
@@ -27,7 +29,7 @@ class Transition(NamedTuple):
 
 
 class JaxEnv(BatchedEnv):
-    """A subclass says how one copy starts and advances. A step of all copies, with its resets, is one compiled call."""
+    """A JAX simulator. A subclass says how one copy starts and advances, and a step of all is one compiled call."""
 
     def __init__(self, num_envs: int, device: Any) -> None:
         self.num_envs, self._device = num_envs, device

@@ -43,7 +43,7 @@ def find_mask(stack: Sequence[Any]) -> Callable[[], Any] | None:
 
 
 class InfoMask:
-    """An observation that is not a Dict becomes one, with the keys `observation` and `action_mask`."""
+    """Moves a mask from `info` into the observation, which becomes `{observation, action_mask}` if no Dict."""
 
     def __init__(
         self,

@@ -50,6 +50,8 @@ def build_monitored(build: Callable[[], Env], usage: Usage, masks: bool = True) 
 
 
 class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """The wrapper that reports the game's own rewards, its lost lives and its action mask."""
+
     def __init__(
         self, env: Env, usage: Usage, mask: Callable[[], Any] | None, is_wrapped: bool, in_vector: bool
     ) -> None:

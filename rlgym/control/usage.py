@@ -7,6 +7,8 @@ VERSION = 2
 
 @dataclass(frozen=True)
 class Usage:
+    """The purpose for which an environment is built: training or evaluation, and under which version."""
+
     version: int = VERSION
     """Of how environments are adapted. A network stays with the version that it began to train under.
 

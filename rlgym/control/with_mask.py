@@ -11,6 +11,8 @@ from rlgym.trees import Tree
 
 
 class WithMask(BatchedEnv):
+    """A `BatchedEnv` with the result of its `action_masks` added to each observation."""
+
     def __init__(self, env: Any) -> None:
         if env.agents or env.device:
             raise ContractError(

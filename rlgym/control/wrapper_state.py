@@ -15,8 +15,8 @@ _LIBRARIES = "gym", "gymnasium", "pettingzoo", "supersuit"
 
 
 class WrapperState:
-    """A wrapper's state is what its `state_dict` gives. Without that method, it is its running statistics and, for a
-    user's own observation or reward wrapper, the numbers and arrays among its attributes.
+    """The state of a stack of wrappers. Each one's is what its `state_dict` gives or else its running statistics and,
+    for a user's own observation or reward wrapper, the numbers and arrays among its attributes.
 
     Those that are still as they were built are left out, so that changed arguments take effect.
     """

@@ -15,7 +15,7 @@ class DataError(ValueError):
 
 @dataclass(frozen=True)
 class Episode:
-    """T steps: action t was taken at observation t, earned reward t, and led to observation t + 1."""
+    """A recorded episode of T steps: action t, at observation t, earned reward t and led to observation t + 1."""
 
     observations: Tree
     """NumPy arrays of [T + 1, ...]. Some formats lack the last where `terminated`; it then repeats the one before."""

@@ -42,6 +42,8 @@ _LONGEST_ENDING = 2000
 
 
 class Span(NamedTuple):
+    """A candidate for the final answer, and where it stands in the response."""
+
     start: int
     end: int
     content: str

@@ -22,6 +22,8 @@ _FEWEST_ROUNDED_DIGITS, _UNROUNDED_DIGITS, _FLOAT_DIGITS = 5, 7, 12
 
 @dataclass(frozen=True)
 class Quantity:
+    """An exact number with its unit."""
+
     value: Fraction
     unit: Unit
     digits: int | None

@@ -55,7 +55,7 @@ _NOT_A_UNIT = re.compile(
 
 @dataclass(frozen=True)
 class Unit:
-    """False where a number has none."""
+    """A number's unit. False where it has none."""
 
     measures: frozenset[tuple[str, int]] = frozenset()
     """Symbols and their powers."""

@@ -17,6 +17,8 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Assert(NamedTuple):
+    """One test, as Python source that asserts something."""
+
     source: str
     uncalled: list[str]
     """Its test functions and classes, which it leaves to a runner such as pytest."""
@@ -24,6 +26,8 @@ class Assert(NamedTuple):
 
 @dataclass(frozen=True)
 class Tests:
+    """A row's tests: either asserts, or cases of input and output."""
+
     asserts: list[Assert] = field(default_factory=list)
     cases: list[tuple[str, str]] = field(default_factory=list)
     """Each has stdin, and the stdout that is expected."""

@@ -18,7 +18,7 @@ _TENSORS, _REPLAY = "state.safetensors", "replay"
 
 
 class Algorithm(ABC):
-    """Its constructor raises `InputError` for spaces that it cannot train."""
+    """The base of the control algorithms. A constructor raises `InputError` for spaces that it cannot train."""
 
     policy: nn.Module
     """From a batch of observations to the most likely actions, as the environment takes them. It changes no state."""

@@ -23,6 +23,8 @@ _IMPOSSIBLE = -1e20
 
 
 class Bc(Algorithm):
+    """Behaviour cloning. A step of the run is one pass over the demonstrations."""
+
     policy: StochasticPolicy
 
     def __init__(self, config: ControlConfig, stream: Stream | None, device: torch.device, scratch: Path) -> None:

@@ -30,7 +30,7 @@ Spaces = tuple[Space[Any], Space[Any]]
 
 
 class Demonstrations:
-    """The spaces are those given, else the first that a source records, else what the data suggests."""
+    """A table of recorded steps. Its spaces are those given, else a source's, else what the data suggests."""
 
     def __init__(
         self, config: ControlDataConfig, given: Spaces | None, device: torch.device, folder: Path | None

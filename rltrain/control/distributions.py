@@ -26,6 +26,8 @@ def is_bounded(space: spaces.Box) -> Any:
 
 
 class Distribution(nn.Module, ABC):
+    """The distribution of one head's choices, given a network's outputs."""
+
     size: int
     """How many outputs of a network it takes, and how many numbers `features` gives."""
 
@@ -62,7 +64,7 @@ class Distribution(nn.Module, ABC):
 
 
 class Categorical(Distribution):
-    """The parts of a MultiDiscrete are padded to one length, so that they take one call."""
+    """For a Discrete or a MultiDiscrete, whose parts are padded to one length so that they take one call."""
 
     def __init__(self, space: "spaces.Discrete[Any] | spaces.MultiDiscrete") -> None:
         super().__init__(space)
@@ -115,6 +117,8 @@ class Categorical(Distribution):
 
 
 class Bernoulli(Distribution):
+    """For a MultiBinary: an independent flag for each entry."""
+
     def __init__(self, space: Space[Any]) -> None:
         super().__init__(space)
         self.size = self.numbers
@@ -133,7 +137,7 @@ class Bernoulli(Distribution):
 
 
 class Gaussian(Distribution):
-    """In units where the bounds are -1 and 1. Only the environment gets a clipped action, so log-probs stay exact."""
+    """For a Box, with its bounds as -1 and 1. Only the environment's action is clipped, so log-probs stay exact."""
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__(space)

@@ -22,7 +22,7 @@ from rltrain.types import Metrics
 
 
 class QNetwork(nn.Module):
-    """From prepared observations to the value of each action."""
+    """The network from prepared observations to the value of each action."""
 
     def __init__(self, space: Space[Any], actions: int, model: ControlModelConfig) -> None:
         super().__init__()
@@ -35,6 +35,8 @@ class QNetwork(nn.Module):
 
 
 class GreedyPolicy(nn.Module):
+    """The policy that takes the allowed action with the highest value."""
+
     def __init__(self, space: Space[Any], choices: Categorical, is_masked: bool, model: ControlModelConfig) -> None:
         super().__init__()
         self.choices, self.is_masked = choices, is_masked
@@ -51,6 +53,8 @@ class GreedyPolicy(nn.Module):
 
 
 class Dqn(OffPolicy):
+    """Double DQN, with epsilon-greedy exploration."""
+
     policy: GreedyPolicy
     reported = ("loss/value", "grad_norm", "critic/value")
 

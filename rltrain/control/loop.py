@@ -44,6 +44,8 @@ def is_finished(config: ControlConfig, step: int, env_steps: float) -> bool:
 
 @dataclass
 class ControlTrainer(Loop):
+    """The training loop of a control run."""
+
     config: ControlConfig
     algorithm: Algorithm
     stream: Stream | None

@@ -82,7 +82,7 @@ def frozen(layers: nn.Sequential) -> Function:
 
 
 class Encoder(nn.Module):
-    """From a batch of observations to [batch, width]. It leaves action masks out, and only images have weights."""
+    """Maps a batch of observations to [batch, width]. It leaves action masks out, and only images have weights."""
 
     def __init__(self, space: Space[Any], model: ControlModelConfig) -> None:
         super().__init__()

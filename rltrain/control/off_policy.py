@@ -25,6 +25,8 @@ _LEAST_PRIORITY = 1e-6
 
 
 class OffPolicy(Algorithm):
+    """The base of the algorithms that learn from a replay buffer."""
+
     replay: ReplayBuffer
     encoder: Encoder
     """Its `prepare` serves the target network too, so that both see the same statistics."""

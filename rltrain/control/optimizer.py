@@ -9,7 +9,7 @@ from rltrain.config.control.sections import ControlOptimConfig
 
 
 class Optimizer:
-    """Turns the parameters into views of one tensor, so move them to their device first, and give each to only one."""
+    """AdamW. Parameters become views of one tensor: move them to their device first, and give each to only one."""
 
     def __init__(self, parameters: Iterable[nn.Parameter], config: ControlOptimConfig) -> None:
         self._parameters, self._config = list(parameters), config

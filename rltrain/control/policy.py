@@ -32,7 +32,7 @@ ByHead = dict[str, Tensor]
 
 
 class HeadScores(NamedTuple):
-    """Each is [batch, heads], in the order of `StochasticPolicy.names`, and 0 where `when` switches a head off."""
+    """Log-probs and entropies as [batch, heads], in the order of `names`, and 0 where `when` switches a head off."""
 
     logprobs: Tensor
     entropies: Tensor | None
@@ -67,7 +67,7 @@ class _Head(NamedTuple):
 
 
 class StochasticPolicy(nn.Module):
-    """Called on a batch of observations, it gives the most likely actions, as the environment takes them."""
+    """A policy network. Called on observations, it gives the most likely actions as the environment takes them."""
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], model: ControlModelConfig) -> None:
         super().__init__()

@@ -28,6 +28,8 @@ _METRICS = ("loss/policy", "loss/value", "grad_norm", "entropy", "clip_fraction"
 
 
 class Ppo(Algorithm):
+    """PPO, with a policy and a critic for each team of agents."""
+
     def __init__(self, config: ControlConfig, stream: Stream, device: torch.device, scratch: Path) -> None:
         self._stream, self._steps = stream, config.rollout.steps_per_env
         self.observation_space, self.action_space = stream.env.observation_space, stream.env.action_space

@@ -21,7 +21,7 @@ _FLAG = spaces.Box(0, 1, (), np.bool_)  # type: ignore[arg-type]
 
 
 class Receiver:
-    """It copies every array, since an environment may write its next step into the same one."""
+    """Copies an environment's steps into tensors, since it may write its next step into the same arrays."""
 
     def __init__(self, env: BatchedEnv, device: torch.device, checks: bool) -> None:
         self._env, self._device, self._checks = env, device, checks

@@ -51,7 +51,7 @@ class Actor(nn.Module):
 
 
 class Critics(nn.Module):
-    """They own the encoder: the actor's loss does not train its convolutions (arXiv:1910.01741)."""
+    """Twin Q-networks. They own the encoder: the actor's loss does not train its convolutions (arXiv:1910.01741)."""
 
     def __init__(self, space: Space[Any], actions: int, model: ControlModelConfig) -> None:
         super().__init__()
@@ -68,6 +68,8 @@ class Critics(nn.Module):
 
 
 class Sac(OffPolicy):
+    """Soft actor-critic, for an action that is one bounded Box."""
+
     policy: Actor
     reported = ("loss/policy", "loss/value", "grad_norm", "critic/value", "entropy", "temperature")
 

@@ -31,6 +31,8 @@ class EpisodeStats(NamedTuple):
 
 
 class Stream:
+    """A `BatchedEnv` in tensors, which keeps each episode's return and length."""
+
     def __init__(self, env: BatchedEnv, device: torch.device, usage: Usage = DEFAULT, unwrapped: bool = True) -> None:
         """Without `unwrapped`, episodes are counted as the wrappers give them."""
         self.env, self.device, self._unwrapped = env, device, unwrapped

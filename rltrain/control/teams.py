@@ -15,7 +15,7 @@ from rltrain.errors import RunStoppedError
 
 
 class Team(nn.Module):
-    """Its batches have a row for each member in each copy, copy by copy. A single agent is a team without names."""
+    """Agents that share a policy, with a row for each member in each copy. A single agent is a team without names."""
 
     def __init__(self, env: BatchedEnv, members: list[str], model: ControlModelConfig) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class Team(nn.Module):
 
 
 class Teams(nn.Module):
-    """Called on a batch of the environment's observations, it gives every agent's most likely action."""
+    """The policy of all teams. Called on the environment's observations, it gives every agent's likeliest action."""
 
     def __init__(self, env: BatchedEnv, model: ControlModelConfig) -> None:
         super().__init__()

@@ -29,6 +29,8 @@ _VLLM_ROOM = 2**14
 
 @dataclass(frozen=True)
 class PromptSet:
+    """The tokenised prompts of the training data or of one evaluation set, with their lengths."""
+
     prompts: list[TokenizedPrompt]
     """Of large data, those that were checked."""
     chat: Chat
@@ -43,7 +45,7 @@ class PromptSet:
 
 
 class Prompts:
-    """Loads no weights."""
+    """A run's training and evaluation prompts, tokenised and checked. It loads no weights."""
 
     def __init__(self, config: Config, inputs: Inputs) -> None:
         assert config.model.path

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class StepPlan:
-    """Making one fills in the settings that follow from the data: the run's length and its learning rate."""
+    """A run's steps and the order of its rows. It fills in the settings that follow: the length and the rate."""
 
     def __init__(self, config: Config, prompts: Sequence[TokenizedPrompt], saved_steps: range | None) -> None:
         data, steps, self._saved_steps = config.data, config.trainer.steps, saved_steps

@@ -20,11 +20,13 @@ MANIFEST = "manifest.json"
 
 
 class DamagedError(Exception):
-    pass
+    """A checkpoint is incomplete or has changed. The message says how."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's `manifest.json`."""
+
     step: int
     data: str | None = None
     """The fingerprint of the training prompts."""
@@ -39,6 +41,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder, with its manifest."""
+
     path: Path
     manifest: Manifest
 
@@ -90,6 +94,8 @@ def size_and_crc(path: Path) -> list[int]:
 
 
 class Checkpoints:
+    """The checkpoints of one run, by step."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -73,6 +73,8 @@ def _number(value: float | None, form: str = ".3f") -> str:
 
 
 class Display:
+    """The line for each step, and the progress bar."""
+
     def __init__(self, steps: int, done: int) -> None:
         self._steps, self._times = steps, deque[float](maxlen=20)
         self._shown_at = -math.inf

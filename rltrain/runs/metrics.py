@@ -11,6 +11,8 @@ from rltrain.runs import atomic
 
 
 class MetricsFile:
+    """A run's `metrics.jsonl`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 

@@ -30,6 +30,8 @@ _UNCONFIRMED = "Training improved, but the evaluation cannot tell its own gain f
 
 
 class Trend(NamedTuple):
+    """How a score moved over a run, in words and beside its noise."""
+
     text: str
     gain: float
     noise: float
@@ -45,6 +47,8 @@ class Trend(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """The lines with which a run ends."""
+
     figures: list[str]
     verdict: str
     """What the figures alone would let a reader miss, and what to try. Empty for a run that clearly improved."""

@@ -24,6 +24,8 @@ _WAIT = "Wait for it to end, or choose another folder."
 
 
 class RunLock:
+    """The lock on a run's folder, with the heartbeat that other hosts watch."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._file = folder, folder / ".owner"
         self._lock = filelock.FileLock(folder / ".lock", timeout=0)

@@ -23,6 +23,8 @@ Savers = Mapping[str, Callable[[Path], None]]
 
 
 class Saveable(Protocol):
+    """A part of a checkpoint. `snapshot` copies it now, and returns what writes that copy later."""
+
     def save(self, folder: Path) -> None: ...
 
     def snapshot(self) -> Callable[[Path], None]: ...

@@ -35,6 +35,8 @@ class ForcedInterrupt(KeyboardInterrupt):
 
 
 class StopRequest:
+    """Whether the run should save and stop, for a signal or for its time limit. Call it to ask."""
+
     def __init__(self, started: float, limit_s: float | None, longest_save_s: Callable[[], float]) -> None:
         self.signal_number: int | None = None
         self._limit_s, self._longest_save_s = limit_s, longest_save_s

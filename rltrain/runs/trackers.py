@@ -18,7 +18,7 @@ _UPLOAD_S = 60.0
 
 
 class Trackers:
-    """One that fails is reported once, and left out from then on."""
+    """A run's trackers. One that fails is reported once, and left out from then on."""
 
     def __init__(self, config: LogConfig, folder: Path, run_id: str, first_step: int, settings: dict[str, Any]) -> None:
         self._open: dict[str, TensorBoard | WandB] = {}
@@ -51,7 +51,7 @@ class Trackers:
 
 
 class TensorBoard:
-    """Not through a SummaryWriter: in tensorboard 2.22, a write that fails kills its thread with a traceback."""
+    """Writes an event file. In tensorboard 2.22, a `SummaryWriter` whose write fails dies with a traceback."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -75,6 +75,8 @@ class TensorBoard:
 
 
 class WandB:
+    """A Weights & Biases run, which records offline if the server cannot be reached."""
+
     def __init__(self, project: str, folder: Path, run_id: str, settings: dict[str, Any]) -> None:
         import wandb
 

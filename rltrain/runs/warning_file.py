@@ -15,6 +15,8 @@ _NAME = "warnings.jsonl"
 
 
 class Entry(NamedTuple):
+    """One warning, or the cause of a stop."""
+
     step: int
     """The step under way. For a stop, or a warning while the run started, the last step that had ended."""
     message: str

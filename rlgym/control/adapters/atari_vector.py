@@ -13,7 +13,7 @@ from rlgym.trees import Tree
 
 
 class AtariVector(GymnasiumVector):
-    """Clips rewards and ends episodes at lost lives itself: ALE 0.12 hides the score, and restarts the whole game."""
+    """ALE's vector environment. Clipping and lost lives are done here: ALE 0.12 hides the score, and restarts."""
 
     def __init__(self, spec: EnvSpec, num_envs: int, args: dict[str, Any], usage: Usage) -> None:
         self._clips, self._counts_lives = args.get("reward_clipping", False), args.get("episodic_life", False)

@@ -23,6 +23,8 @@ from rlgym.trees import Tree
 
 
 class Brax(JaxEnv):
+    """One of Brax's tasks, batched."""
+
     def __init__(self, name: str, num_envs: int, device: Any, args: dict[str, Any]) -> None:
         # Brax 0.14's own autoreset loses the last observation, and returns each copy to one start for ever.
         self._env = envs.create(name, auto_reset=False, **args)

@@ -20,6 +20,8 @@ _OWN = {
 
 
 class EnvPool(GymnasiumVector):
+    """One of EnvPool's pools, through its Gymnasium interface."""
+
     def __init__(self, build: Callable[[int], Any], usage: Usage) -> None:
         self._build = build
         super().__init__(build(0), usage=usage)

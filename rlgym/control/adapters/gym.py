@@ -17,7 +17,7 @@ from rlgym.control.usage import Usage
 
 
 class FromGym(gymnasium.Env[Any, Any]):
-    """Also takes a class from before Gym 0.26, whose `reset` has no seed and whose `step` has a single `done`."""
+    """A Gym environment as Gymnasium's. Before Gym 0.26, `reset` has no seed and `step` a single `done`."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.metadata, self.render_mode = env, env.metadata, env.render_mode

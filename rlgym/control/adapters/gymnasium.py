@@ -32,6 +32,8 @@ _EXTRAS = {"ale_py": "atari", "mujoco": "mujoco"}
 
 
 class GymnasiumEnv(SingleEnv):
+    """One Gymnasium environment, with any action mask moved into its observation."""
+
     def __init__(self, env: Env, info_mask: bool = True, usage: Usage = DEFAULT) -> None:
         env = monitored(env, usage, info_mask)
         self.env, self.action_space = env, env.action_space

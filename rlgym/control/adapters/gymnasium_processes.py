@@ -18,6 +18,8 @@ _CLOSING_S = 5.0
 
 
 class Processes(AsyncVectorEnv):
+    """An `AsyncVectorEnv` whose processes ignore signals, and are killed if they do not close in time."""
+
     def __init__(self, build: Build, num_envs: int) -> None:
         self.parent_pipes, self.processes = [], []
         builds = [partial(_build_deaf, build, os.getpid())] * num_envs

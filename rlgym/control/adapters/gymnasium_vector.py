@@ -25,6 +25,8 @@ _DECLARE = (
 
 
 class GymnasiumVector(BatchedEnv):
+    """A Gymnasium `VectorEnv` as a `BatchedEnv`."""
+
     def __init__(
         self, env: VectorEnv[Any, Any, Any], info_mask: bool = True, usage: Usage = DEFAULT, monitored: bool = False
     ) -> None:

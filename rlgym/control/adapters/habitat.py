@@ -21,6 +21,8 @@ from rlgym.trees import Tree, map_leaves
 
 
 class HabitatTask(gymnasium.Env[Any, Any]):
+    """One of Habitat-Lab's tasks as a Gymnasium environment."""
+
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 10}  # type: ignore[misc]
 
     def __init__(self, path: str, overrides: list[str], render: bool) -> None:

@@ -26,6 +26,8 @@ from rlgym.trees import Tree
 
 
 class Jumanji(JaxEnv):
+    """One of Jumanji's environments, batched."""
+
     frames_per_second = 5.0
 
     def __init__(self, env: Any, num_envs: int, device: Any) -> None:

@@ -19,6 +19,8 @@ from rlgym.trees import Tree
 
 
 class Substrate(SingleEnv):
+    """One of Melting Pot's games, with an agent for each role."""
+
     frames_per_second = 8.0
 
     def __init__(self, config: Any, roles: Sequence[str], max_steps: int | None) -> None:

@@ -17,7 +17,7 @@ _VIEWS = ("information_state", "observation")
 
 
 class Game(SingleEnv):
-    """A game for one player has no agents, so that any algorithm can train on it."""
+    """One OpenSpiel game. One for a single player has no agents, so that any algorithm can train on it."""
 
     def __init__(self, name: str, parameters: dict[str, Any], view: str | None) -> None:
         self._name, self._parameters, self._rng = name, parameters, np.random.default_rng()

@@ -122,6 +122,8 @@ class _Agents(SingleEnv):
 
 
 class ParallelAgents(_Agents):
+    """A `ParallelEnv`, in which all agents act at once."""
+
     def _start(self, seed: int | None) -> Any:
         return self.env.reset(seed=seed)
 
@@ -137,6 +139,8 @@ class ParallelAgents(_Agents):
 
 
 class AecAgents(_Agents):
+    """An `AECEnv`, in which agents act in turn."""
+
     def _start(self, seed: int | None) -> Any:
         self.env.reset(seed=seed)
         return {agent: self.env.observe(agent) for agent in self.env.agents}, self.env.infos

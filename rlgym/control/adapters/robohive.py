@@ -23,6 +23,8 @@ from rlgym.trees import Tree, map_leaves
 
 
 class RoboHiveTask(SingleEnv):
+    """One of RoboHive's tasks, with its cameras in the observation."""
+
     def __init__(self, name: str, render: bool, args: dict[str, Any]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")

@@ -16,7 +16,7 @@ _NUMBERS = ("diabetes", "linnerud")
 
 
 class Bandit(BatchedEnv):
-    """An episode is one row, drawn at random. The right class earns 1, and a number minus its mean squared error."""
+    """A data set as a bandit. An episode is one row: the right class earns 1, a number minus its MSE."""
 
     def __init__(self, name: str, num_envs: int, standardize: bool, split: str) -> None:
         features, targets = getattr(datasets, f"load_{name}")(return_X_y=True)

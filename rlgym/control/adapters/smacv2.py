@@ -36,7 +36,7 @@ _TEAMS: dict[str, tuple[dict[str, float], list[str]]] = {
 
 
 class Battle(SingleEnv):
-    """Fallen units stay active, with only the no-op allowed, since the team's later rewards are theirs too."""
+    """One SMACv2 battle. Fallen units stay active with only the no-op, since later rewards are theirs too."""
 
     def __init__(self, settings: dict[str, Any], render: bool) -> None:
         self._settings, self._draws, self._rng = settings, render, np.random.default_rng()

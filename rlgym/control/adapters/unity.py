@@ -42,11 +42,13 @@ class _LoopbackCommunicator(RpcCommunicator):  # type: ignore[misc]
 
 
 class LocalEnvironment(UnityEnvironment):  # type: ignore[misc]
+    """A `UnityEnvironment` that listens on loopback alone."""
+
     _get_communicator = _LoopbackCommunicator
 
 
 class Scene(SingleEnv):
-    """An episode lasts until each agent has ended once. Unity restarts those that end early, and they get zeros."""
+    """One Unity game. An episode lasts until each agent has ended once. Those that restart earlier get zeros."""
 
     def __init__(
         self, path: str, agents: dict[str, int] | None = None, time_scale: float = 20.0, **launch: Any

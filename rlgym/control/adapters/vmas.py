@@ -24,6 +24,8 @@ FIXED = {"dict_spaces": True, "terminated_truncated": True, "grad_enabled": Fals
 
 
 class Vmas(BatchedEnv):
+    """One of VMAS's scenarios, batched on a torch device."""
+
     def __init__(self, name: str, num_envs: int, device: str, args: dict[str, Any]) -> None:
         self.num_envs, self.device = num_envs, str(torch.empty(0, device=device).device)
         self._gpus = [] if self.device == "cpu" else [self.device]

@@ -67,6 +67,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 class Proxy:
+    """An object of the other process. Each operation on it is a request to that process."""
+
     __slots__ = ("_ask", "_base", "_is_trusted")
     _ask: Callable[..., Any]
     _base: type | None

@@ -34,6 +34,8 @@ class SandboxError(RuntimeError):
 
 @dataclass(frozen=True)
 class Result:
+    """What a program printed, and how it ended."""
+
     stdout: str
     stderr: str
     exit_code: int | None
@@ -44,7 +46,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Sandbox:
-    """Raises SandboxError when it is made, if programs cannot be contained here. Threads may share one."""
+    """The limits that programs run under, for any thread. Raises SandboxError if they cannot be contained here."""
 
     timeout_s: float = 5.0
     memory_mb: int = 512

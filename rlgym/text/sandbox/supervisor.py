@@ -49,6 +49,8 @@ class Output(threading.Thread):
 
 
 class SandboxSupervisor:
+    """Runs one program, and stops it at the first limit that it exceeds."""
+
     def __init__(self, contained: bool, timeout_s: float, limits: dict[str, int]) -> None:
         self.contained, self.timeout_s = contained, timeout_s
         self.memory, self.files = limits["memory_mb"] * MB, limits["files_mb"] * MB

@@ -41,7 +41,7 @@ def data_class(name: str) -> Any:
 
 
 class Codec:
-    """For one call's arguments and its result. A container that occurs twice in those stays one container.
+    """Encodes one call's arguments and result. A container that occurs twice in those stays one container.
 
     What is not data goes to `write_other`, and comes back through `read_other`.
     """

@@ -11,6 +11,8 @@ from rlgym import names
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One call of a tool, as the policy wrote it."""
+
     name: str
     arguments: dict[str, Any]
     problem: str | None = None
@@ -19,6 +21,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class CallFormat:
+    """A syntax for tool calls: how to read them, describe them and write them."""
+
     parse: Callable[[str], tuple[str, list[ToolCall]]]
     """From a response, with its special tokens but for the end token, to the text outside calls, and the calls."""
     describe: Callable[[list[dict[str, Any]]], str]

@@ -10,7 +10,7 @@ _SLOTS = threading.Semaphore(max(4, len(os.sched_getaffinity(0)) if hasattr(os, 
 
 
 class Python:
-    """Each call has a new sandbox. The arguments are those of `Sandbox`."""
+    """The `python` tool. Each call has a new sandbox, and the arguments are those of `Sandbox`."""
 
     def __init__(
         self,

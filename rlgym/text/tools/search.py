@@ -23,7 +23,7 @@ _BUILDING = threading.Lock()
 
 
 class Search:
-    """The first of these in a process builds the corpus's index, and the others share it."""
+    """The `search` tool. The first in a process builds the corpus's index, and the others share it."""
 
     def __init__(self, corpus: str, results: int = 3) -> None:
         check_settings(corpus, results)
@@ -46,6 +46,8 @@ def check_settings(corpus: str, results: int) -> None:
 
 
 class Index:
+    """A BM25 index of passages."""
+
     def __init__(self, passages: list[str]) -> None:
         self._passages = passages
         # For each term, pairs of a passage and the term's count in it: 8 bytes each.

@@ -84,6 +84,8 @@ def check_limits(max_rows: int, timeout_s: float) -> None:
 
 
 class Sql:
+    """The `sql` tool, for one database."""
+
     def __init__(self, database: str | Path, max_rows: int = 20, timeout_s: float = 5.0) -> None:
         check_limits(max_rows, timeout_s)
         self._database, self._max_rows, self._timeout_s = open_database(database), max_rows, timeout_s

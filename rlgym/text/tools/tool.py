@@ -21,6 +21,8 @@ _ENTRY = re.compile(r"^(\w+)(?: \(.*?\))?:(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the policy may call, with its schema."""
+
     name: str
     schema: dict[str, Any]
     """In OpenAI's form. Episodes share it, so it must not be changed."""

@@ -20,6 +20,8 @@ _FACTS = attrgetter("__class__", "is_cpu", "dtype", "shape")
 
 
 class RowCopier:
+    """Writes a batch into a buffer's columns as bytes, if it has the shape that `expect` announced."""
+
     def __init__(self, layout: Layout, columns: list[Tensor], capacity: int) -> None:
         self._layout, self._capacity = layout, capacity
         self._is_usable = all(column.is_cpu and column.numel() for column in columns) and not any(

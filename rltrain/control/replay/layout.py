@@ -14,6 +14,8 @@ Description = Any
 
 
 class Field(NamedTuple):
+    """The type and shape of one of a row's tensors."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     """Of one row."""
@@ -46,6 +48,8 @@ def count_rows(batch: Tree) -> int:
 
 
 class Layout:
+    """The structure of a buffer's rows."""
+
     def __init__(self, description: Description) -> None:
         self.description = description
         self.fields: list[Field] = []

@@ -17,6 +17,8 @@ _ALL_ZERO = "Every priority is 0, so no row can be drawn. Add a small number to 
 
 
 class PrioritizedSample(NamedTuple):
+    """Rows that were drawn by priority, with their importance weights."""
+
     batch: Tree
     indices: Tensor
     """For `update_priorities`."""

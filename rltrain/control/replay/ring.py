@@ -19,6 +19,8 @@ _NEVER = 2**62
 
 
 class Ring(Viewing):
+    """The slots of a ring buffer that several environments write to."""
+
     def __init__(self, capacity: int, num_envs: int, device: torch.device) -> None:
         self.capacity, self.num_envs = capacity, num_envs
         self.gaps = zeros((capacity + 1,), torch.int64, device)

@@ -49,6 +49,8 @@ def _blocks(column: Tensor) -> Iterator[Tensor]:
 
 
 class Save:
+    """A saved replay buffer, open for reading."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:

@@ -23,6 +23,8 @@ _PLAIN = {torch.bool, torch.int8, *_INTEGERS.values(), torch.half, torch.float, 
 
 
 class Storage(Viewing):
+    """A buffer's columns."""
+
     def __init__(self, layout: Layout, slots: int, device: torch.device, folder: Path | None) -> None:
         """Rows are read to `device`, and kept there unless there is a folder."""
         self.layout, self.device = layout, device

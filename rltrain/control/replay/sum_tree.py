@@ -20,6 +20,8 @@ _TOP = 4096
 
 
 class SumTree(Viewing):
+    """The sums and the minima of the slots' masses, in a tree."""
+
     def __init__(self, capacity: int, device: torch.device) -> None:
         sizes = [capacity + 1]  # With the ring's spare slot, whose mass stays 0.
         while len(sizes) < 2 or sizes[-1] > _TOP:
