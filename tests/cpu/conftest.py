@@ -60,6 +60,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
 
 
@@ -170,8 +171,8 @@ def train(base, tmp_path):
     """`train(name, **{"a.b": value})` runs in the test's folder `name`, and returns that folder."""
     import rltrain
 
-    def run(name="run", **changes):
-        return rltrain.train({**base, "run.dir": tmp_path / name, **changes})
+    def run(name="run", callbacks=(), **changes):
+        return rltrain.train({**base, "run.dir": tmp_path / name, **changes}, callbacks=callbacks)
 
     return run
 

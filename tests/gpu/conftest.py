@@ -2,6 +2,7 @@ import os
 import secrets
 import shutil
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,10 @@ def pytest_configure(config):
     os.environ.update(RAY_AUTH_TOKEN=secrets.token_hex(), RAY_ADDRESS="")
     if option.rehearse:
         os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+        import fork_server
+
+        config.add_cleanup((stack := ExitStack()).close)
+        stack.enter_context(fork_server.running())
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -133,13 +133,14 @@ class Stage:
     def kill_during(self, name, step):
         """SIGKILL, to the driver alone, once `step` has ended and some checkpoint is complete."""
         run = Run(self.folder / name)
-        status = self._execute(name, None, until=lambda: run.has_ended(step) and run.checkpoint_steps)
+        status = self._execute(name, None, until=lambda: run.has_ended(step) and run.checkpoint_steps, options=["-P"])
         assert status == -signal.SIGKILL, f"it ended by itself, with status {status}:\n{self._tail(name)}"
 
-    def _execute(self, name, env, until):
+    def _execute(self, name, env, until, options=()):
+        """Python's `options` keep the driver from a rehearsal's fork server, which would clear up after it."""
         label = "-".join(filter(None, [self._option.run_name, self.scenario.name, name]))
         variables = {**os.environ, "PYTHONUNBUFFERED": "1", "WANDB_NAME": label, **(env or {})}
-        command = [sys.executable, "-m", "rltrain.main_ppo", str(self.folder / f"{name}.yaml")]
+        command = [sys.executable, *options, "-m", "rltrain.main_ppo", str(self.folder / f"{name}.yaml")]
         with (self.folder / f"{name}.log").open("ab") as log:
             process = subprocess.Popen(command, cwd=ROOT, env=variables, stdout=log, stderr=subprocess.STDOUT)
         family = []

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from parity import stored
 
 import rltrain
 from rltrain.config.load import load_config
@@ -22,9 +23,10 @@ VAULT = {
     "env.id": f"{CODE}:Vault",
     "agent": {"call_format": f"{CODE}:LETTERS", "max_turns": 2},
     "rollout": {"prompts_per_step": 4, "group_size": 32, "max_new_tokens": 1},
-    "eval.datasets": [{"name": "all"}],
+    "eval": {"datasets": [{"name": "all"}], "every": 1},
+    "run.save_every": 1,
     "optim.lr": 2e-3,
-    "trainer.steps": 40,
+    "trainer.steps": 60,
 }
 ONE_STEP = {"trainer.steps": 1, "rollout.save": True, "rollout.max_new_tokens": 4}
 
@@ -40,21 +42,40 @@ def saved(folder):
     return rollout_files.read(folder / "rollouts/step_1.parquet")
 
 
-@pytest.mark.parametrize(
-    "how",
-    [
-        pytest.param({}, id="torch"),
-        pytest.param({"rollout.engine": "vllm"}, id="vllm", marks=pytest.mark.vllm),
-        pytest.param({"rollout.function": f"{CODE}:vault_agent"}, id="openai"),
-    ],
-)
-def test_a_tiny_model_learns_a_task_that_only_a_tool_call_solves(train, brief, how):
-    before, *steps = tiny.read_metrics(train(**VAULT, **brief, **how))
+def has_learnt(metrics):
+    """Calling the tool and ignoring what it says would earn a quarter."""
+    return metrics["eval/all/reward"] == 1 and metrics["episode/turns"] > 1.9
+
+
+@pytest.fixture(scope="module")
+def vault(base, brief, tmp_path_factory):
+    """A run on the torch engine, with a checkpoint of each step."""
+    return rltrain.train({**base, **VAULT, **brief, "run.dir": tmp_path_factory.mktemp("vault")}, callbacks=has_learnt)
+
+
+def test_a_tiny_model_learns_a_task_that_only_a_tool_call_solves(vault):
+    before, *steps = tiny.read_metrics(vault)
     assert before["eval/all/reward"] <= 0.25 and steps[0]["reward/mean"] < 0.1
-    # Calling the tool and ignoring what it says would earn a quarter.
-    assert steps[-1]["eval/all/reward"] == 1
-    assert steps[-1]["episode/turns"] > 1.9
-    assert max(row["logprob_gap"] for row in steps) < 1e-4
+    assert has_learnt(steps[-1]) and max(row["logprob_gap"] for row in steps) < 1e-4
+
+
+@pytest.mark.vllm
+def test_it_learns_to_read_the_tools_result_with_vllm_too(train, brief, vault):
+    unread = max(row["step"] for row in tiny.read_metrics(vault) if row["eval/all/reward"] <= 0.25)
+    fork = {"run.resume": vault / f"checkpoints/step_{unread}", "rollout.engine": "vllm"}
+    steps = tiny.read_metrics(train(callbacks=has_learnt, **VAULT, **brief, **fork))
+    assert steps[0]["reward/mean"] < 0.3
+    assert has_learnt(steps[-1]) and max(row["logprob_gap"] for row in steps) < 1e-4
+
+
+def test_an_agent_on_the_openai_client_makes_the_updates_of_the_built_in_one(train, brief, vault):
+    folder = train(**VAULT | {"trainer.steps": 4}, **brief, **{"rollout.function": f"{CODE}:vault_agent"})
+    steps, expected = tiny.read_metrics(folder)[1:], tiny.read_metrics(vault)[1:5]
+    for name in ("reward/mean", "episode/turns", "eval/all/reward"):
+        assert [row[name] for row in steps] == [row[name] for row in expected]
+    assert any(row["grad_norm"] for row in steps) and max(row["logprob_gap"] for row in steps) < 1e-4
+    moments = (stored(run / "checkpoints/step_4/policy", "optimizer") for run in (folder, vault))
+    tiny.assert_same_tensors(*moments, 1e-3)
 
 
 def journal(tmp_path, wait_s=0.0, **agent):

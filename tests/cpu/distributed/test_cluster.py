@@ -1,6 +1,7 @@
 """The whole stack in new processes, as a user starts it: Ray, sharded workers and engines."""
 
 import ipaddress
+import itertools
 import json
 import os
 import signal
@@ -15,7 +16,9 @@ import fork_server
 import psutil
 import pytest
 import tiny
+from parity import EXACT, assert_same_training, save_rollouts
 
+import rltrain
 from rltrain import InputError
 from rltrain.config.keys import flatten
 from rltrain.config.schema.rollout import EngineGroupConfig
@@ -35,17 +38,23 @@ class Command:
         (folder / "config.yaml").write_text(json.dumps({**settings, "run.dir": str(self.folder)}))
         with self.log.open("w") as log:
             # With an option, the driver itself is never forked: the tests kill it, and see what it leaves.
-            arguments = [sys.executable, "-u", "-m", "rltrain.main_ppo", folder / "config.yaml"]
+            arguments = [sys.executable, "-P", "-m", "rltrain.main_ppo", folder / "config.yaml"]
             self.process = psutil.Popen(arguments, stdout=log, stderr=subprocess.STDOUT, start_new_session=True)
 
     def until(self, condition):
-        deadline = time.monotonic() + 500
+        deadline, polls = time.monotonic() + 500, itertools.count()
         while not condition():
             assert self.process.poll() is None or condition(), self.log.read_text()
             assert time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.5)
-            with suppress(psutil.Error):
-                self.family |= set(self.process.children(recursive=True)) | fork_server.forked(self.folder.parent)
+            time.sleep(0.1)
+            if next(polls) % 10 == 0:
+                self._note_family()
+        self._note_family()
+
+    def _note_family(self):
+        with suppress(psutil.Error):
+            self.family |= set(self.process.children(recursive=True))
+        self.family |= fork_server.forked(self.folder.parent)
 
     def finish(self):
         self.until(lambda: self.process.poll() is not None)
@@ -118,6 +127,15 @@ def test_lora_learns_with_vllm_and_two_workers_on_a_private_ray_that_keeps_to_lo
     addresses = [ipaddress.ip_address(host) for host in run.hosts]
     assert addresses and all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
     run.assert_nothing_is_left(within_s=1)
+
+
+@pytest.mark.cold
+@pytest.mark.megatron
+def test_a_worker_that_imports_megatron_itself_trains_as_fsdp_does_and_the_driver_loads_none_of_it(models, tmp_path):
+    settings = {**EXACT, "model.path": models(), "rollout.load": save_rollouts(tmp_path), "run.save_every": 1}
+    runs = [rltrain.train({**settings, "trainer.backend": name, "run.dir": name}) for name in ("megatron", "fsdp")]
+    assert_same_training(*runs)
+    assert "megatron.core" not in sys.modules
 
 
 @pytest.fixture

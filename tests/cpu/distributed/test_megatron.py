@@ -517,10 +517,8 @@ def test_training_the_multi_token_layers_leaves_the_policy_as_it_would_have_been
 )
 def test_a_tiny_model_learns_with_vllm_under_the_sampler_check(train, models, tmp_path, family, layout, setting):
     settings = {"trainer": {"backend": "megatron", "steps": 25, **LAYOUTS[layout]}, "rollout.engine": "vllm"}
-    task = tiny.digits_task(tmp_path)
-    before, *steps = tiny.read_metrics(
-        train(**task, **settings, **setting, **{"model.path": models(family), "optim.lr": 4e-3})
-    )
+    settings = {**tiny.digits_task(tmp_path), **settings, **setting, "model.path": models(family), "optim.lr": 4e-3}
+    before, *steps = tiny.read_metrics(train(callbacks=tiny.once_learnt(), **settings))
     assert before["eval/all/reward"] <= 0.25 and steps[0]["reward/mean"] < 0.15
     assert steps[-1]["eval/all/reward"] == 1 and sum(row["reward/mean"] for row in steps[-3:]) / 3 > 0.8
     assert max(row[gap] for row in steps for gap in ("logprob_gap", "probe_gap")) < 1e-4

@@ -249,7 +249,7 @@ def test_a_tiny_model_learns_a_task_that_only_the_picture_answers(train, path, t
         "rollout": {"prompts_per_step": 2, "group_size": 48, "max_new_tokens": 2, "temperature": 0.7},
         "trainer.steps": 24,
     }
-    folder = train(**settings)
+    folder = train(callbacks=tiny.once_learnt(), **settings)
     _, *steps = tiny.read_metrics(folder)
     # Without the picture, the best answer is right half of the time.
     assert steps[0]["reward/mean"] < 0.15 and steps[-1]["reward/mean"] > 0.7 and steps[-1]["eval/all/reward"] == 1

@@ -19,7 +19,9 @@ RECIPES = {
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_tiny_model_learns_a_task_that_no_constant_answer_solves(train, tmp_path, recipe):
-    before, *steps = tiny.read_metrics(train(**tiny.digits_task(tmp_path), **{"trainer.steps": 50}, **RECIPES[recipe]))
+    settings = {**tiny.digits_task(tmp_path), "trainer.steps": 50, **RECIPES[recipe]}
+    enough = tiny.once_learnt(**{"critic/value": 0.7} if "critic" in recipe else {})
+    before, *steps = tiny.read_metrics(train(callbacks=enough, **settings))
     assert before["eval/all/reward"] <= 0.25 and steps[0]["reward/mean"] < 0.15
     assert steps[-1]["eval/all/reward"] == 1
     assert sum(row["reward/mean"] for row in steps[-5:]) / 5 > 0.8

@@ -1,18 +1,17 @@
 import itertools
 import json
-import multiprocessing
 import os
 import shutil
 import signal
-import sys
+import subprocess
 import time
 
 import filelock
+import fork_server
 import pytest
 import tiny
 import torch
 
-import rltrain
 from rltrain import InputError, RunInterruptedError, cli
 from rltrain.engines.decode_batch import DecodeBatch
 from rltrain.trainer import Trainer
@@ -38,41 +37,20 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def train_until_killed(settings, moment):
-    """SIGKILLs itself just before the run's nth change to its folder."""
-    events = itertools.count()
-
-    def watch(event, details):
-        changes = event in ("os.rename", "os.remove", "os.rmdir") or (
-            event == "open" and details[1] in ("w", "a", None)
-        )
-        inside = str(details[0] if details else "").startswith(settings["run.dir"]) or event == "os.remove"
-        if changes and inside and next(events) == moment:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(watch)
-    rltrain.train(settings)
-
-
 @pytest.mark.posix
 @pytest.mark.parametrize(("recipe", "stride"), [("grpo", 13), ("ppo_lora", 19)])
 def test_a_run_killed_at_any_moment_ends_as_if_it_was_left_alone(base, train, tmp_path, recipe, stride):
     evaluation = {"eval.datasets": [{"name": "e", "path": base["data.train"], "limit": 3}], "eval.every": 2}
     settings = {**NOISY, **RECIPES[recipe], **evaluation, "rollout.save": True}
     alone = train("alone", **settings)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rltrain.launch.language", "peft", "transformers.models.llama.modeling_llama"])
     left_mid_save = 0
     for moment in itertools.count(0, stride):
         folder = tmp_path / str(moment)
-        process = context.Process(
-            target=train_until_killed, args=({**base, **settings, "run.dir": str(folder)}, moment)
-        )
-        process.start()
-        process.join()
-        if process.exitcode == 0:
+        given = {**base, **settings, "run.dir": str(folder)}
+        code = f"import killed_run; killed_run.train_until_killed({given}, {moment})"
+        if not (status := subprocess.run(fork_server.python(code)).returncode):
             break
-        assert process.exitcode == -signal.SIGKILL
+        assert status == -signal.SIGKILL
         left_mid_save += any(folder.glob("checkpoints/.*.partial"))
         train(str(moment), **settings)
         tiny.assert_same_run(folder, alone)

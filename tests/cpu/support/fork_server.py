@@ -29,6 +29,9 @@ MODULES = {
         "rltrain.launch.language",
         "rltrain.distributed.worker",
         "rltrain.engines.torch_server",
+        "rltrain.launch.train",
+        "chardet",
+        "pandas",
         "peft",
         "transformers.models.llama.modeling_llama",
     ],
@@ -53,12 +56,12 @@ _VLLM_VARIABLES = {
 
 @contextmanager
 def running():
-    """Within this, the commands that this process and its descendants start are forked."""
-    if sys.platform != "linux":
-        yield
-        return
+    """Within this, the commands that this process and its descendants start are forked, and can import `support`."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
     with tempfile.TemporaryDirectory(prefix="forks") as folder, patch.dict(os.environ, PYTHONPATH=path):
+        if sys.platform != "linux":
+            yield
+            return
         command = [sys.executable, "-P", "-c", "import fork_server; fork_server.main()", folder]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(command, cwd=folder, start_new_session=True, **pipes) as server:

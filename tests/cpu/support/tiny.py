@@ -190,6 +190,18 @@ def digits_task(folder):
     }
 
 
+def once_learnt(**least):
+    """A callback that ends a run once its reward has settled near 1, and other metrics have passed their `least`."""
+    rewards = []
+
+    def callback(metrics):
+        rewards.append(metrics["reward/mean"])
+        settled = len(rewards) >= 5 and sum(rewards[-5:]) / 5 > 0.8 and rewards[-1] > 0.9
+        return settled and all(metrics[name] > value for name, value in least.items())
+
+    return callback
+
+
 def read_metrics(folder, times=False):
     rows = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
     return [{key: value for key, value in row.items() if times or not key.startswith("time/")} for row in rows]
