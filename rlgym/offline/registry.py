@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -40,7 +41,7 @@ def _parse(source: str) -> tuple[ModuleType, Path, dict[str, str]]:
         if key not in known:
             raise DataError(f'{source}: {name} has no option "{key}". It has: {", ".join(known) or "none"}.')
         options[key] = value
-    path = Path(location).expanduser()
+    path = Path(os.path.expanduser(location))
     if not path.exists():
         raise DataError(f"{path} does not exist. Give the path of {name} data on this machine; nothing is downloaded.")
     return reader, path, options

@@ -1,6 +1,7 @@
 """Text to SQL, scored by what the query returns."""
 
 import functools
+import os
 import re
 import sqlite3
 from collections import Counter
@@ -26,7 +27,7 @@ class TextToSql(TextEnv):
         self, database: str | None = None, database_key: str | None = None, max_rows: int = 20, timeout_s: float = 5.0
     ) -> None:
         check_limits(max_rows, timeout_s)
-        self.root = Path(database or ".").expanduser()
+        self.root = Path(os.path.expanduser(database or "."))
         if not self.root.exists():
             raise ValueError(f"the database {database} does not exist")
         if database_key and self.root.is_file():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ _SOME_VALUES = {
 
 
 def is_adapter(path: str | Path) -> bool:
-    return (Path(path).expanduser() / ADAPTER_CONFIG).is_file()
+    return (Path(os.path.expanduser(path)) / ADAPTER_CONFIG).is_file()
 
 
 def adopt_adapter(model: ModelConfig) -> None:
@@ -64,7 +65,7 @@ def model_at(model: ModelConfig, path: str) -> ModelConfig:
 
 def read_options(folder: str) -> dict[str, Any]:
     """Of an adapter for a causal language model, of any kind."""
-    path = Path(folder).expanduser()
+    path = Path(os.path.expanduser(folder))
     for names in ([ADAPTER_CONFIG], [ADAPTER_WEIGHTS, PICKLED_WEIGHTS]):
         if not any((path / name).is_file() for name in names):
             raise InputError(f"{folder} is not a LoRA adapter's folder: it has no {names[0]}.")
@@ -106,7 +107,7 @@ def base_of(path: str) -> str:
 
 def local_adapter(name: str) -> str:
     """For an adapter on the Hub, the folder that it is downloaded to. Any other name stays as it is."""
-    if Path(name).expanduser().exists() or name.count("/") != 1 or name.startswith((".", "/", "~")):
+    if Path(os.path.expanduser(name)).exists() or name.count("/") != 1 or name.startswith((".", "/", "~")):
         return name
     import huggingface_hub as hub
 

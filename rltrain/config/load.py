@@ -189,7 +189,7 @@ def _stored_settings(given: Mapping[str, Any]) -> Mapping[str, Any]:
     is_fork = run.get("resume") not in (None, "auto", "never")
     if _schema_for(given) is ControlConfig and {"env.id", "data.train"} & set(named) and not is_fork:
         return {}
-    stored = (Path(str(run[key])).expanduser() / "config.yaml" for key in ("dir", "resume") if run.get(key))
+    stored = (Path(os.path.expanduser(str(run[key]))) / "config.yaml" for key in ("dir", "resume") if run.get(key))
     settings = read_stored(path) if (path := next(filter(Path.is_file, stored), None)) else {}
     if "data.epochs" in named and isinstance(settings.get("trainer"), dict):
         settings["trainer"].pop("steps", None)  # That would decide the length instead.

@@ -1,6 +1,7 @@
 """A model's tokenizer, processor and generation config. Those saved with an adapter replace its base's."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json")
 
 def tokenizer_folder(lora: LoraConfig | None) -> Path | None:
     """That of the adapter whose files go before the base's."""
-    return Path(lora.init).expanduser() if lora and lora.init and lora.use_tokenizer else None
+    return Path(os.path.expanduser(lora.init)) if lora and lora.init and lora.use_tokenizer else None
 
 
 def load_vision(path: str, config: Any, trust_remote_code: bool, adapter: Path | None) -> VisionProcessor | None:

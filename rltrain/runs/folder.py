@@ -62,7 +62,7 @@ class RunFolder:
     def choose(cls, config: AnyConfig) -> "RunFolder":
         """`run.dir`; else the unfinished run under `runs/` that this command began; else a new folder there."""
         if config.run.dir:
-            return cls(Path(config.run.dir).expanduser().absolute())
+            return cls(Path(os.path.expanduser(config.run.dir)).absolute())
         subject, runs = _subject(config), Path("runs").absolute()
         edited: list[tuple[Path, str]] = []
         for path in sorted(runs.glob(f"{glob.escape(subject)}-{'[0-9a-f]' * 6}*")):

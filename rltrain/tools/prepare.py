@@ -1,5 +1,6 @@
 """Writes a data set as parquet files in verl's layout, which both rltrain and verl train from. Loads no torch."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -44,7 +45,7 @@ def prepare(name: str, to: str | Path | None = None, source: str | Path | None =
     """Writes a train and a test file to the folder `to`. `source` is a Hub name, or a folder that has both splits."""
     if name not in DATASETS:
         raise InputError(f'"{name}" cannot be prepared. Choose {" or ".join(DATASETS)}.')
-    dataset, folder = DATASETS[name], Path(to or f"data/{name}").expanduser()
+    dataset, folder = DATASETS[name], Path(os.path.expanduser(to or f"data/{name}"))
     source = str(source or dataset.hub_name)
     tables = {folder / f"{split}.parquet": _table(dataset, source, split) for split in ("train", "test")}
     try:
@@ -58,7 +59,7 @@ def prepare(name: str, to: str | Path | None = None, source: str | Path | None =
 
 
 def _read(source: str, split: str, subset: str | None) -> Sequence[DataRow]:
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if path.is_file():
         raise InputError(f"--from {source} is one file. Name a folder that has a train file and a test file.")
     if path.is_dir():

@@ -48,8 +48,8 @@ class Video(NamedTuple):
 
 def record_video(run: str | Path, to: str | Path | None = None, seed: int | None = None) -> Video:
     """Films one episode of a finished run's policy, as a GIF or an MP4."""
-    run = Path(run).expanduser()
-    path = run / "video.gif" if to is None else Path(to).expanduser()
+    run = Path(os.path.expanduser(run))
+    path = run / "video.gif" if to is None else Path(os.path.expanduser(to))
     config, film = _settings(run), _format(path)
     policy, description = export.load(run / "model")
     seed = derive_seed(config.seed, "eval") if seed is None else seed

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 import re
 import threading
 import unicodedata
@@ -27,7 +28,7 @@ class Search:
 
     def __init__(self, corpus: str, results: int = 3) -> None:
         check_settings(corpus, results)
-        path = Path(corpus).expanduser().absolute()
+        path = Path(os.path.expanduser(corpus)).absolute()
         with _BUILDING:
             self._index = _index(path, path.stat().st_mtime_ns)
         self._results = results
@@ -39,7 +40,7 @@ class Search:
 
 
 def check_settings(corpus: str, results: int) -> None:
-    if not Path(corpus).expanduser().exists():
+    if not Path(os.path.expanduser(corpus)).exists():
         raise ValueError(f"the corpus {corpus} does not exist")
     if type(results) is not int or results < 1:
         raise ValueError(f"results should be a whole number above 0, not {results!r}")

@@ -65,7 +65,7 @@ class Database:
 
 
 def open_database(name: str | Path) -> Database:
-    path = Path(name).expanduser().absolute()
+    path = Path(os.path.expanduser(name)).absolute()
     if not path.is_file():
         raise ValueError(f"the database {name} is not a file")
     return _database(path, path.stat().st_mtime_ns)

@@ -1,5 +1,6 @@
 """`rltrain report`: one HTML page about one run or several. Python gathers its data, and `assets` show it."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from rltrain.tools.report.run import ReportedRun
 
 def write_report(folders: Sequence[str | Path], step: int | None = None, to: str | Path | None = None) -> Path:
     """Writes the page about the runs in `folders`, and returns its path. It shows all the responses of `step`."""
-    paths = list(dict.fromkeys(Path(folder).expanduser().resolve() for folder in folders))
+    paths = list(dict.fromkeys(Path(os.path.expanduser(folder)).resolve() for folder in folders))
     default = (paths[0] if len(paths) == 1 else Path.cwd()) / "report.html"
-    path = default if to is None else Path(to).expanduser().absolute()
+    path = default if to is None else Path(os.path.expanduser(to)).absolute()
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--to: {path} should be the name of a file that ends in .html.")
     runs = [ReportedRun.open(folder) for folder in paths]

@@ -134,3 +134,10 @@ def test_a_caller_with_its_own_prompts_needs_no_data_and_keeps_the_other_rules()
     assert load_config({"preset": "quickstart"}, needs_data=False) == load_config({"preset": "quickstart"})
     with pytest.raises(InputError, match=r"model\.lora\.alpha has no effect without model\.lora\.rank"):
         load_config(settings | {"model.lora.alpha": 4}, needs_data=False)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name():
+    config = load_config({"preset": "quickstart", "model.path": "~no_such_user/model"})
+    assert config.model.path == "~no_such_user/model"
+    with pytest.raises(InputError, match=r"model\.path is not set"):
+        load_config(None, ["run.dir=~no_such_user/run"])
