@@ -47,6 +47,8 @@ _READ_ALL_THE_SAME = ("agent.max_tokens", "data.max_image_side")
 
 @dataclass(frozen=True)
 class SessionSetup:
+    """What a `Session` is built from: its settings, its processes, and its model's tokenizer and limits."""
+
     config: Config
     deployment: Deployment
     model: ModelInfo

@@ -32,6 +32,8 @@ from rltrain.types import Metrics
 
 @dataclass
 class Trainer(Loop):
+    """The training loop of a language run, written on a `Session`."""
+
     session: Session
     source: RolloutSource
     """Gives each step its scored trajectories: the policy's, which it may sample ahead, or an earlier run's."""

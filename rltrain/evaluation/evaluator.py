@@ -36,7 +36,7 @@ class Evaluator:
 
     def evaluate(self, step: int, tick: Tick) -> tuple[Metrics, list[EvalResponse]]:
         metrics: Metrics = {}
-        answers = []
+        responses = []
         for name, given in self.sets.items():
             seed = derive_seed(self.seed, "eval", name)
             trajectories = given.runner.run(given.prompts, given.samples, given.sampling, seed, tick, step)
@@ -44,8 +44,8 @@ class Evaluator:
             for trajectory in trajectories:
                 prompt, decode = given.prompts[trajectory.group], given.runner.chat.decode
                 question = prompt.task.messages[-1]["content"]
-                answers.append(of_episode(name, question, trajectory, len(prompt.messages), decode))
-        return metrics, answers
+                responses.append(of_episode(name, question, trajectory, len(prompt.messages), decode))
+        return metrics, responses
 
 
 def _measure(given: EvalSet, trajectories: Sequence[Trajectory]) -> Metrics:

@@ -12,7 +12,7 @@ from rltrain.types import Metrics
 
 @dataclass
 class Accumulation:
-    """Each call's loss is a mean over its own tokens or trajectories, and the mini-batch's is their weighted mean.
+    """Gradient accumulation: each call's loss is a mean, and the mini-batch's is the weighted mean of those.
 
     The total is not known until the last call. So gradients are weighted relative to the first call, and `grad_scale`
     corrects for that at the end. A mini-batch of one call is then computed with no scaling at all.

@@ -151,10 +151,10 @@ class Agent:
                     return
                 messages += [await episode.call_tool(c) | {"tool_call_id": name} for name, c in reply.calls.items()]
             elif self.spec.replies(prompt.env):
-                said = await episode.call("reply", (messages,), self.config.idle_limit_s)
-                if said is None:
+                follow_up = await episode.call("reply", (messages,), self.config.idle_limit_s)
+                if follow_up is None:
                     return
-                messages.append(said)
+                messages.append(follow_up)
             else:
                 return
 

@@ -35,9 +35,9 @@ class _Text:
 
     def is_extended_in(self, messages: list[Message]) -> bool:
         """Whether the agent has added to the response, which would then go on past its end token."""
-        said = (messages[self.place].get("content") or "").strip() if self.place < len(messages) else ""
+        content = (messages[self.place].get("content") or "").strip() if self.place < len(messages) else ""
         response = unescape(self.response).strip()
-        return said.startswith(response) and said != response
+        return content.startswith(response) and content != response
 
     def rest_of(self, text: str) -> str | None:
         """None if `text` says otherwise. Templates trim or pad a response, which does not count."""

@@ -114,10 +114,10 @@ class EpisodeState:
 
     async def reply(self, run: RunUserCode, messages: list[Message]) -> Message | None:
         assert self.task
-        said = await run(partial(self._env.reply, messages, self.task), inspect.iscoroutinefunction(self._env.reply))
-        if said is None:
+        reply = await run(partial(self._env.reply, messages, self.task), inspect.iscoroutinefunction(self._env.reply))
+        if reply is None:
             return None
-        return {"role": "user", **(said if isinstance(said, dict) else {"content": str(said)})}
+        return {"role": "user", **(reply if isinstance(reply, dict) else {"content": str(reply)})}
 
     async def score(self, run: RunUserCode, response: str, transcript: list[Message], seed: int) -> RewardOutcome:
         def score() -> Any:

@@ -26,7 +26,7 @@ _current: ContextVar["InterruptibleCall | None"] = ContextVar("call", default=No
 
 
 class Interrupted(BaseException):
-    """Raised inside a plain call, where no `except Exception` catches it."""
+    """Ends a plain call of an episode's code. No `except Exception` catches it."""
 
 
 class MainThread:

@@ -14,6 +14,8 @@ def _as_list(name: str) -> Any:
 
 
 class ListSegment(Segment):
+    """A `Segment` with lists in place of its arrays."""
+
     sampled_positions = _as_list("sampled_positions")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -27,6 +29,8 @@ class ListSegment(Segment):
 
 
 class ListTrajectory(Trajectory):
+    """A `Trajectory` of `ListSegment`s, whose properties are lists too."""
+
     sampled_ids = _as_list("sampled_ids")
     sampled_logprobs = _as_list("sampled_logprobs")
     sampled_versions = _as_list("sampled_versions")

@@ -18,6 +18,8 @@ STARTUP = 0
 
 
 class MessageKind(IntEnum):
+    """What a message between two processes is for."""
+
     CALL = auto()
     STREAM = auto()
     """A call whose method gets a function, as its first argument, with which to send events."""

@@ -29,7 +29,7 @@ class OverdueError(Exception):
 
 
 class Interrupt(BaseException):
-    """Raised inside the call, where no `except Exception` catches it."""
+    """Ends a call of the user's code that takes too long. No `except Exception` catches it."""
 
 
 @contextmanager

@@ -37,10 +37,10 @@ class Transcriber:
             return " ".join(map(str, ids))
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
-    def for_page(self, said: Sequence[turns.Turn], shorten: bool) -> list[Json]:
+    def for_page(self, transcript: Sequence[turns.Turn], shorten: bool) -> list[Json]:
         """A turn of the policy lists its `calls`, and what answers them has the role `tool`."""
         shown: list[Json] = []
-        for turn in said:
+        for turn in transcript:
             role, text = turn["role"], redact(turn["text"])
             is_result = role == "environment" and shown and "calls" in shown[-1]
             shown.append({"role": "tool" if is_result else role, "text": text})
