@@ -10,7 +10,7 @@ from rltrain.errors import InputError, LostError
 from rltrain.rewards.call import RewardCall
 from rltrain.rewards.outcome import RewardOutcome
 from rltrain.rewards.worker import Traits, failed
-from rltrain.rpc.client import ProcessClient, pending
+from rltrain.rpc.client import ProcessClient, complete
 from rltrain.types import Failure
 
 
@@ -59,14 +59,13 @@ class RewardProcess:
 
 
 class SharedRewardProcess:
-    """A started worker in which the calls of an async reward overlap. The worker keeps their deadlines.
+    """A worker in which the calls of an async reward overlap. The worker keeps their deadlines.
 
     After a call overruns, it takes no more, and is killed once the rest have ended, with what the call left behind.
     """
 
-    def __init__(self, started: RewardProcess, timeout_s: float) -> None:
-        assert started.client
-        self.client, self._timeout_s, self._lock = started.client, timeout_s, threading.Lock()
+    def __init__(self, client: ProcessClient, timeout_s: float) -> None:
+        self.client, self._timeout_s, self._lock = client, timeout_s, threading.Lock()
         self._running, self._is_retired = 0, False
         self._watching = self.client.call("watch_loop", timeout_s)
         self._watching.add_done_callback(lambda _: self.client.kill())
@@ -78,7 +77,7 @@ class SharedRewardProcess:
                 return None
             reply = self.client.call("score_async", calls, self._timeout_s)
             self._running += 1
-        reply.add_done_callback(partial(self._finish, result := pending()))
+        reply.add_done_callback(partial(self._finish, result := Future[Any]()))
         return result
 
     def _finish(self, result: Future[list[RewardOutcome] | None], reply: Future[list[RewardOutcome] | None]) -> None:
@@ -89,4 +88,4 @@ class SharedRewardProcess:
             is_spent = self._is_retired and not self._running
         if is_spent:
             self.client.kill()
-        result.set_result(outcomes)
+        complete(result, lambda: outcomes)

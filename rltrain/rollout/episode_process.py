@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import psutil
 
 from rltrain.errors import InputError, LostError
-from rltrain.rollout.episode_worker import HEARTBEAT_S, CallEvent
+from rltrain.rollout.episode_worker import HEARTBEAT_S, CallEvent, Emit
 from rltrain.rollout.interruptible import INTERRUPT_SIGNAL
 from rltrain.rpc.client import ProcessClient
 from rltrain.rpc.messages import DiedError
@@ -22,32 +24,18 @@ _GRACE_S = 2.0
 """How long a worker has to stop a call."""
 
 
+@dataclass(eq=False)
 class RemoteCall:
-    """A call of an episode's method. It belongs to the event loop on which it is made."""
+    """What the driver has heard about a call of an episode's method."""
 
-    reply: Future[Any]
-
-    def __init__(self, number: int) -> None:
-        self.number, self._loop = number, asyncio.get_running_loop()
-        self._events: asyncio.Queue[tuple[CallEvent, Any]] = asyncio.Queue()
-        self.began_at: float | None = None
-        self.on_main = self.returned = False
+    number: int
+    began_at: float | None = None
+    on_main: bool = False
+    returned: bool = False
 
     @property
     def is_running(self) -> bool:
         return self.began_at is not None and not self.returned
-
-    def tell(self, event: CallEvent, value: Any) -> None:
-        """From any thread."""
-        with suppress(RuntimeError):  # Its loop has closed.
-            self._loop.call_soon_threadsafe(self._events.put_nowait, (event, value))
-
-    async def next_event(self, deadline: float | None) -> tuple[CallEvent, Any] | None:
-        """None if `deadline`, by `time.monotonic`, passes first."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(None if deadline is None else deadline - monotonic()):
-                return await self._events.get()
-        return None if self._events.empty() else self._events.get_nowait()  # This loop may itself have been held up.
 
 
 class EpisodeProcess:
@@ -74,19 +62,30 @@ class EpisodeProcess:
         heartbeat = self.client.call("heartbeat", silence_s, on_event=self._on_heartbeat)
         heartbeat.add_done_callback(lambda done: self._on_end(done.exception()))
 
-    def call(self, episode: int, method: str, arguments: tuple[Any, ...]) -> RemoteCall:
-        call = RemoteCall(next(self._numbers))
-        on_event = partial(self._on_event, call)
-        with self._lock:
-            call.reply = self.client.call("run", call.number, episode, method, arguments, on_event=on_event)
-            self._calls.add(call)
-        call.reply.add_done_callback(partial(self._on_reply, call))
-        return call
+    @contextmanager
+    def calling(
+        self, episode: int, method: str, arguments: tuple[Any, ...], on_event: Emit
+    ) -> Iterator[tuple[RemoteCall, asyncio.Future[Any]]]:
+        """A call and its result. Within the block, `on_event` gets the call's events on this thread's event loop."""
+        call, loop = RemoteCall(next(self._numbers)), asyncio.get_running_loop()
 
-    def forget(self, call: RemoteCall) -> None:
+        def hear(event: CallEvent, value: Any) -> None:
+            self.heard_at = monotonic()
+            if event is CallEvent.BEGAN:
+                call.began_at, call.on_main = self.heard_at, value
+            else:
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(lambda: on_event(event, value) if call in self._calls else None)
+
         with self._lock:
-            self._calls.remove(call)
-        del call.reply  # Its callback leads back to the call, and a cycle would wait for the garbage collector.
+            reply = self.client.call("run", call.number, episode, method, arguments, on_event=hear)
+            self._calls.add(call)
+        reply.add_done_callback(partial(self._on_reply, call))
+        try:
+            yield call, _on_this_loop(reply)
+        finally:
+            with self._lock:
+                self._calls.remove(call)
 
     def is_held_up(self, call: RemoteCall) -> bool:
         """Whether the process has fallen silent with another call on its main thread, which may hold the GIL."""
@@ -99,13 +98,10 @@ class EpisodeProcess:
     async def stop(self, call: RemoteCall) -> bool:
         """Ends a call and its children. Returns false if the whole process had to go."""
         stopping = self.client.call("stop", call.number)
-        stopping.add_done_callback(lambda _: call.tell(CallEvent.STOPPED, None))
         if call.on_main and call.is_running and INTERRUPT_SIGNAL and self._pid and not self.end:
             with suppress(psutil.Error):
                 psutil.Process(self._pid).send_signal(INTERRUPT_SIGNAL)
-        deadline = monotonic() + _GRACE_S
-        while not stopping.done() and await call.next_event(deadline):
-            pass
+        await asyncio.wait([_on_this_loop(stopping)], timeout=_GRACE_S)
         if stopping.done() and not stopping.exception():
             ended, had_children = stopping.result()
             if ended or not call.on_main:
@@ -125,22 +121,21 @@ class EpisodeProcess:
     def _on_heartbeat(self, pid: int) -> None:
         self._pid, self.heard_at = pid, monotonic()
 
-    def _on_event(self, call: RemoteCall, event: CallEvent, value: Any) -> None:
-        self.heard_at = monotonic()
-        if event is CallEvent.BEGAN:
-            call.began_at, call.on_main = self.heard_at, value
-        call.tell(event, value)
-
     def _on_reply(self, call: RemoteCall, reply: Future[Any]) -> None:
         error = reply.exception()
         if isinstance(error, DiedError | InputError):
             self._on_end(error)
         elif not isinstance(error, LostError):  # The code of a call that was cancelled may still be running.
             self.heard_at, call.returned = monotonic(), True
-        call.tell(CallEvent.FINISHED, error)
 
     def _on_end(self, error: BaseException | None) -> None:
         if self.heard_at is None and not self.end:
             is_explained = isinstance(error, InputError)
             self.refusal = str(error) if is_explained else f"The code of the episodes did not load: {error}."
         self.kill(str(error))
+
+
+def _on_this_loop(reply: Future[Any]) -> asyncio.Future[Any]:
+    future = asyncio.wrap_future(reply)
+    future.add_done_callback(lambda done: done.exception())  # Else asyncio would print one that comes too late.
+    return future

@@ -26,7 +26,6 @@ from rltrain.user_code.errors import locate
 from rltrain.user_code.failures import is_excused
 
 HEARTBEAT_S = 0.25
-_START_TIMEOUT_S = 3600.0
 _THREADS = 256
 
 
@@ -41,10 +40,6 @@ class CallEvent(Enum):
     """The function has got the response to a request."""
     WITHDRAWN = auto()
     """The function gave up on a request."""
-    FINISHED = auto()
-    """The call's future is done."""
-    STOPPED = auto()
-    """The worker has replied to `stop`."""
 
 
 Emit = Callable[[CallEvent, Any], None]
@@ -63,7 +58,6 @@ class EpisodeWorker(RpcServer):
     """The server of many episodes at once or, if `alone`, of one at a time."""
 
     def __init__(self, plan: EpisodePlan, alone: bool) -> None:
-        exit_unless_renewed(_START_TIMEOUT_S)
         track_children()
         self._main, self._code, self._alone = MainThread(), UserCode(plan), alone
         self._episodes: dict[int, EpisodeState] = {}

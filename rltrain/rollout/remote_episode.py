@@ -15,7 +15,7 @@ from rltrain.config.schema.episodes import AgentConfig
 from rltrain.errors import AbandonedError, InputError, LostError
 from rltrain.rollout.episode_process import EpisodeProcess, RemoteCall
 from rltrain.rollout.episode_state import EpisodeSetup
-from rltrain.rollout.episode_worker import HEARTBEAT_S, CallEvent, EpisodeCodeError
+from rltrain.rollout.episode_worker import HEARTBEAT_S, Emit, EpisodeCodeError
 from rltrain.rollout.slots import Slots
 from rltrain.rollout.toolbox import observation, show_error
 from rltrain.user_code.deadlines import OverdueError
@@ -123,7 +123,7 @@ class RemoteEpisode:
         arguments: tuple[Any, ...],
         timeout_s: float,
         label: str = "",
-        on_event: Callable[[CallEvent, Any], None] = lambda event, value: None,
+        on_event: Emit = lambda event, value: None,
         waited_until: Callable[[], float] = lambda: 0.0,
     ) -> Any:
         """The deadline counts from when the user's code begins, or from `waited_until` if that is later."""
@@ -132,42 +132,35 @@ class RemoteEpisode:
             raise self._history.fatal[signature]
         if self.lost:
             raise self.lost
-        call = self.worker.call(self._number, method, arguments)
 
-        def working_since() -> float | None:
-            return None if call.began_at is None else max(call.began_at, waited_until())
+        def working_since() -> float:
+            return monotonic() if call.began_at is None else max(call.began_at, waited_until())
 
-        try:
-            while True:
-                if told := await call.next_event(None if (since := working_since()) is None else since + timeout_s):
-                    event, value = told
-                    if event is CallEvent.FINISHED and isinstance(value, LostError | AbandonedError):
-                        raise self._lose(call, signature, CrashError(str(value)), working_since())
-                    if event is CallEvent.FINISHED:
-                        return call.reply.result()
-                    on_event(event, value)
-                elif monotonic() >= (working_since() or 0) + timeout_s:  # It may have waited for the policy meanwhile.
+        with self.worker.calling(self._number, method, arguments, on_event) as (call, reply):
+            try:
+                while not reply.done() and (left_s := working_since() + timeout_s - monotonic()) > 0:
+                    await asyncio.wait([reply], timeout=left_s)
+                if not reply.done():
                     overdue = OverdueError(f"it took longer than {timeout_s:g} s")
                     had_its_time = self._is_alone or not self.worker.is_held_up(call)
                     stopped = await self.worker.stop(call)
                     raise overdue if stopped and had_its_time else self._lose(call, signature, overdue, working_since())
-        except asyncio.CancelledError:
-            if not await self.worker.stop(call) and not self._is_alone:
-                self._lose(call, signature, CrashError(self.worker.end), working_since())
-            raise
-        finally:
-            self.worker.forget(call)
+            except asyncio.CancelledError:
+                if not await self.worker.stop(call) and not self._is_alone:
+                    self._lose(call, signature, CrashError(self.worker.end), working_since())
+                raise
+            if isinstance(error := reply.exception(), LostError | AbandonedError):
+                raise self._lose(call, signature, CrashError(str(error)), working_since())
+            return reply.result()
 
-    def _lose(
-        self, call: RemoteCall, signature: CallSignature, error: Exception, working_since: float | None
-    ) -> Exception:
+    def _lose(self, call: RemoteCall, signature: CallSignature, error: Exception, working_since: float) -> Exception:
         """Works out whether the call may be to blame for the worker's end, or is."""
         worker = self.worker
         if worker.refusal:
             return InputError(worker.refusal)
         is_overdue = isinstance(error, OverdueError)
         # A rollout function that was still waiting for the policy when the worker fell silent did not silence it.
-        was_working = (working_since or 0) <= (worker.heard_at or 0) + 2 * HEARTBEAT_S
+        was_working = working_since <= (worker.heard_at or 0) + 2 * HEARTBEAT_S
         if worker.end and call.is_running and (was_working or is_overdue or self._is_alone):
             self._history.alone, is_only_call = True, worker.running_at_end == 1
             if self._is_alone or (is_overdue and is_only_call):

@@ -7,7 +7,7 @@ import subprocess
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,23 +38,15 @@ class RpcClient(ABC):
         """Ends the process, and those that it started."""
 
 
-def pending() -> Future[Any]:
-    """A future that a caller who gives up on it cannot cancel, so that it is always safe to complete."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future
-
-
 def in_background(work: Callable[[], Any]) -> Future[Any]:
     """For a call that has no deadline of its own. If it never returns, the process can still end."""
-    future = pending()
-    threading.Thread(target=complete, args=(future, work), daemon=True).start()
+    threading.Thread(target=complete, args=(future := Future[Any](), work), daemon=True).start()
     return future
 
 
 def complete(future: Future[Any], work: Callable[[], Any]) -> None:
     """Gives the future what `work` returns or raises, unless it has been cancelled."""
-    if future.running() or future.set_running_or_notify_cancel():
+    with suppress(InvalidStateError):
         try:
             future.set_result(work())
         except Exception as error:
@@ -121,12 +113,9 @@ class ProcessClient(RpcClient):
                 return call.future
             self._calls[number := next(self._numbers)] = call
             self._outbox.put((number, int(MessageKind.STREAM if call.on_event else MessageKind.CALL), request))
-        call.future.add_done_callback(partial(self._pass_on_cancel, number))
+        cancel = number, int(MessageKind.CANCEL), b""
+        call.future.add_done_callback(lambda done: self._outbox.put(cancel) if done.cancelled() else None)
         return call.future
-
-    def _pass_on_cancel(self, number: int, future: Future[Any]) -> None:
-        if future.cancelled():
-            self._outbox.put((number, int(MessageKind.CANCEL), b""))
 
     def _write(self) -> None:
         """In a thread, since a frozen process reads nothing and its caller's deadline must still run."""

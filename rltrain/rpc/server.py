@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, NoReturn
 
 from rltrain.errors import LostError
 from rltrain.rpc import processes
@@ -41,32 +41,23 @@ class RpcServer:
             return error_reply(self.pack_error(error), error)
 
 
-class _Pipes:
-    """A child's connection to its parent. Any thread may send."""
-
-    def __init__(self, requests: BinaryIO, replies: BinaryIO) -> None:
-        self.receive: Callable[[], Any] = partial(pickle.load, requests)
-        self._replies, self._lock, self._pid = replies, threading.Lock(), os.getpid()
-
-    def send(self, number: int, kind: MessageKind, body: bytes) -> None:
-        if os.getpid() != self._pid:  # A method forked, and its child has returned from it too.
-            os._exit(0)
-        with suppress(OSError, ValueError):
-            sys.stdout.flush()  # What a method printed would be lost when the process is killed.
-        with self._lock:
-            pickle.dump((number, int(kind), body), self._replies)
-            self._replies.flush()
-
-
 class _Dispatcher:
-    """Runs the calls that arrive on the pipes."""
+    """A child's end of the pipes. It makes the server, and runs the calls that arrive."""
 
-    def __init__(self, server: RpcServer, pipes: _Pipes) -> None:
-        self._server, self._pipes, self._loop = server, pipes, asyncio.new_event_loop()
+    def __init__(self) -> None:
+        self._requests, self._replies = processes.take_pipes()
+        self._loop, self._sending, self._pid = asyncio.new_event_loop(), threading.Lock(), os.getpid()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._plain_calls: deque[tuple[int, Callable[[], Any]]] = deque()
 
-    def run(self) -> NoReturn:
+    def start(self) -> None:
+        try:
+            self._server: RpcServer = pickle.loads(pickle.load(self._requests))()
+        except Exception as error:
+            return self._send(STARTUP, error_reply(pack_error(error), error))
+        self._server.serve(self._run)
+
+    def _run(self) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True, name="rpc").start()
         try:
             while True:
@@ -79,7 +70,7 @@ class _Dispatcher:
     def _listen(self) -> None:
         try:
             while True:
-                self._loop.call_soon_threadsafe(self._begin, *self._pipes.receive())
+                self._loop.call_soon_threadsafe(self._begin, *pickle.load(self._requests))
         finally:
             processes.end_self()
 
@@ -103,13 +94,13 @@ class _Dispatcher:
 
     def _call_plain(self, number: int, call: Callable[[], Any]) -> None:
         try:
-            self._pipes.send(number, MessageKind.REPLY, result_reply(call()))
+            self._send(number, result_reply(call()))
         except BaseException as error:
             self._fail(number, error)
 
     async def _call_async(self, number: int, call: Callable[[], Awaitable[Any]]) -> None:
         try:
-            self._pipes.send(number, MessageKind.REPLY, result_reply(await call()))
+            self._send(number, result_reply(await call()))
         except asyncio.CancelledError:
             raise
         except BaseException as error:
@@ -118,19 +109,24 @@ class _Dispatcher:
     def _forget(self, number: int, task: asyncio.Task[None]) -> None:
         del self._tasks[number]
         if task.cancelled():
-            self._pipes.send(number, MessageKind.REPLY, error_reply(LostError("the call was cancelled")))
+            self._send(number, error_reply(LostError("the call was cancelled")))
 
     def _emit(self, number: int, *event: Any) -> None:
-        self._pipes.send(number, MessageKind.EVENT, pickle.dumps(event))
+        self._send(number, pickle.dumps(event), MessageKind.EVENT)
 
     def _fail(self, number: int, error: BaseException) -> None:
-        self._pipes.send(number, MessageKind.REPLY, error_reply(self._server.pack_error(error), error))
+        self._send(number, error_reply(self._server.pack_error(error), error))
+
+    def _send(self, number: int, body: bytes, kind: MessageKind = MessageKind.REPLY) -> None:
+        """From any thread."""
+        if os.getpid() != self._pid:  # A method forked, and its child has returned from it too.
+            os._exit(0)
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()  # What a method printed would be lost when the process is killed.
+        with self._sending:
+            pickle.dump((number, int(kind), body), self._replies)
+            self._replies.flush()
 
 
 def main() -> None:
-    pipes = _Pipes(*processes.take_pipes())
-    try:
-        server: RpcServer = pickle.loads(pipes.receive())()
-    except Exception as error:
-        return pipes.send(STARTUP, MessageKind.REPLY, error_reply(pack_error(error), error))
-    server.serve(_Dispatcher(server, pipes).run)
+    _Dispatcher().start()

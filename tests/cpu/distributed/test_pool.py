@@ -5,7 +5,7 @@ import itertools
 import pickle
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from rltrain.engines.pool import EnginePool
 from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import LostError, RltrainError
-from rltrain.rpc.client import RpcClient, pending
+from rltrain.rpc.client import RpcClient
 from rltrain.types import Request, Sampling, Trajectory
 from rltrain.weight_sync.buckets import BUCKET_BYTES
 from rltrain.weight_sync.sync import WeightSync
@@ -48,7 +48,8 @@ class ThreadLink(RpcClient):
             runner.run(self.ended.wait())
 
     def exchange(self, message):
-        self.open_calls.append(future := pending())
+        self.open_calls.append(future := Future())
+        future.set_running_or_notify_cancel()
         if self.frozen == "dead":
             future.set_exception(LostError("its process was killed"))
         elif not self.frozen:
