@@ -108,6 +108,7 @@ class ShardedAdamW:
         for name, master in self._masters.items():
             weights.read(name, self._piece(name, master, shard))
         self._round_down()
+        self._adam.state.clear()  # A checkpoint from before the first update has no moments.
         for key, shape in moments.shapes.items():
             name, _, kind = key.rpartition("/")
             master = self._masters[name]

@@ -167,14 +167,14 @@ class MegatronBackend(MegatronScorer):
         weights, state = open_shards(folder, self._trained_shapes, self._frozen)
         self.zero_grad()
         self._read(self._trained, weights)
-        if state.shapes:
-            steps = Piece(torch.zeros(()))
+        steps = Piece(torch.zeros(()))
+        if state.shapes:  # A checkpoint from before the first update has none.
             state.read(f"{min(self._trained_shapes)}/step", steps)
-            self._optimizer.steps = int(steps.tensor)
-            for weight in self._trained:
-                for kind in MOMENTS:
-                    for tensor, value in weight.read(state, f"/{kind}"):
-                        self._optimizer.set(kind, tensor, value)
+        self._optimizer.reset(int(steps.tensor))
+        for weight in self._trained if state.shapes else ():
+            for kind in MOMENTS:
+                for tensor, value in weight.read(state, f"/{kind}"):
+                    self._optimizer.set(kind, tensor, value)
 
     def export(self, folder: Path) -> None:
         if self._adapters and self._role == "policy":

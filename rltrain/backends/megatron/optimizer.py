@@ -147,8 +147,13 @@ class DistributedAdamW:
         spare_groups.all_reduce(whole.view(torch.int32), part.group)  # As integers, so that every bit survives.
         return whole
 
+    def reset(self, steps: int) -> None:
+        """Drops the moments, for `set` to give those after so many steps."""
+        self.steps = steps
+        self._adam.state.clear()
+
     def set(self, kind: str, parameter: Tensor, value: Tensor) -> None:
-        """The reverse of `gathered`. Set `steps` first."""
+        """The reverse of `gathered`."""
         part = self._slices[parameter]
         own = value.reshape(-1)[part.span]
         if kind == "master":

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tiny
 from own_loop import ADVANTAGES, PROMPTS, assert_grpo_example_updates_as_a_run_does, flat, oracle_gradients
+from safetensors.torch import load_file
 
 import rltrain
 
@@ -47,3 +48,4 @@ def test_workers_add_up_a_closures_gradient_over_calls_and_go_back_to_a_checkpoi
         session.load(start)
         again = flat(session.sample(PROMPTS, n=4, seed=1))
         assert [t.response for t in again] == [t.response for t in trajectories]
+        assert not load_file(session.save(tmp_path / "again") / "policy/optimizer.safetensors")
