@@ -85,7 +85,7 @@ class Fingerprint:
             arguments = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_varnames
             return [value.co_name, value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, arguments]
         if isinstance(value, FunctionType | type):
-            if self._pickler.reducer_override(value) is NotImplemented:
+            if value.__module__ == "builtins" or self._pickler.reducer_override(value) is NotImplemented:
                 self.modules.add(value.__module__)
                 return [value.__module__, value.__qualname__]
             return self._function(value) if isinstance(value, FunctionType) else _class(value)
@@ -135,6 +135,8 @@ def _content(value: Any) -> list[str] | None:
         batches = value.with_format("arrow").iter(_BATCH_ROWS)
         view = Fingerprint([value.format["format_kwargs"], sorted(value.format["columns"] or ())]).digest
         return [view, *(_hash(repr(batch.to_pydict())) for batch in batches)]
+    if _is_a(value, "transformers.generation.configuration_utils", "GenerationConfig"):
+        return [value.to_json_string()]  # It also holds a `hash` of that text.
     if _is_a(value, "pandas", "DataFrame"):
         return [Fingerprint(value.to_dict("split")).digest]
     return None

@@ -1,5 +1,6 @@
 """Python objects in settings: their names, what is refused, their state, and the frames of their errors."""
 
+import dataclasses
 import functools
 import linecache
 import os
@@ -18,6 +19,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from transformers import GenerationConfig
 
 import rlgym
 import rltrain
@@ -128,6 +130,13 @@ def test_a_name_is_the_same_in_another_process_and_on_another_line():
     assert len({*found[0], *found[1]}) == 1 and found[0][0].startswith("python:Grader#")
 
 
+def test_a_models_generation_config_counts_by_its_values():
+    here, elsewhere = GenerationConfig(top_k=3), GenerationConfig(top_k=3)
+    elsewhere._original_object_hash = 1  # transformers takes it from `hash`, which each process salts.
+    named = [PythonObject.of(config) for config in (here, elsewhere, GenerationConfig(top_k=4))]
+    assert named[0] == named[1] != named[2]
+
+
 def test_a_config_object_takes_up_a_cell_that_was_run_again(cell):
     main = cell("def helper(): return 1\ndef reward(response): return helper()\n")
     config = rltrain.Config(model={"path": "org/model"}, data={"train": ROWS}, reward={"function": main.reward})
@@ -166,9 +175,9 @@ def test_a_list_of_rewards_is_a_sum_of_terms_that_are_named_after_them():
 
 
 def test_what_cannot_be_pickled_is_refused_by_the_name_of_its_variable():
+    @dataclasses.dataclass
     class Client:
-        def __init__(self):
-            self.guard = threading.Lock()
+        guard: object = dataclasses.field(default_factory=lambda: threading.Lock())
 
     client = Client()
 
