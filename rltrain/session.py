@@ -1,6 +1,8 @@
 """`Session`: a model that samples, computes gradients, steps and saves, wherever its processes are."""
 
 import os
+import threading
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,7 +24,7 @@ from rltrain.config.load import Source, dump_config
 from rltrain.data.order import derive_seed
 from rltrain.errors import InputError
 from rltrain.learning.accumulation import Accumulation
-from rltrain.learning.comparison import logprob_gaps, score_some
+from rltrain.learning.comparison import logprob_gaps, sampled_by, score_some
 from rltrain.learning.given import batch_of, check_trajectories, per_token
 from rltrain.learning.objectives import PolicyLoss, skips_zero_advantages
 from rltrain.learning.rates import scheduled_rate
@@ -49,6 +51,8 @@ class Session:
         with logging_to_console(), ExitStack() as stack:
             setup = settings if isinstance(settings, SessionSetup) else SessionSetup.alone(settings, overrides, stack)
             self.config, self._setup = setup.config, setup
+            if ":" in self.config.algorithm.loss:  # Now, so that a later edit of its file changes nothing.
+                self._loss = find_loss(self.config.algorithm)
             with explaining_memory(setup.memory_advice):
                 self.parts = setup.start()
             self.weight_sync, self.sampler_check = setup.weight_sync(self.parts), setup.sampler_check(self.parts)
@@ -59,6 +63,7 @@ class Session:
         self._version = 0
         """Rises whenever the weights change. A sampled token records it."""
         self._synced_version: int | None = None
+        self._id, self._lock = uuid.uuid4().hex, threading.RLock()
         self._sample_calls = 0
         self._accumulation, self._has_leftover_gradients = Accumulation(), False
 
@@ -87,7 +92,7 @@ class Session:
                 self._sample_calls += 1
                 seed = derive_seed(self.config.seed, "sample", self._sample_calls)
             assert self.parts.engine
-            return sample_groups(self.parts.engine, chat, requests, n, seed, self.weight_sync.mend)
+            return sample_groups(self.parts.engine, chat, requests, n, int(seed), self._id, self.weight_sync.mend)
 
     def logprobs(
         self, trajectories: Sequence[Trajectory], model: Literal["policy", "reference", "teacher"] = "policy"
@@ -109,7 +114,7 @@ class Session:
     ) -> PassResult:
         """Adds the gradient of the loss on these trajectories to the next `optim_step`.
 
-        `advantages` has, for each trajectory, one number or one per sampled token. `loss` is a name or a function, by
+        `advantages` has, for each trajectory, one number or one per token. `loss` is a name or a function, by
         default `algorithm.loss`. The ratio is against `old_logprobs`, by default those of the weights that sampled.
         """
         with self._working():
@@ -124,10 +129,15 @@ class Session:
             if not checked:
                 self._accumulation.calls += 1
                 return PassResult({}, batch.targets.advantages)
-            self._complete(batch, function, old_logprobs)
+            current, targets = sampled_by(batch, self._version, self._id), batch.targets
+            if old_logprobs is None:
+                targets.old_logprobs = targets.sampler_logprobs.masked_fill(current, torch.nan)
+            else:
+                targets.old_logprobs = per_token("old_logprobs", old_logprobs, checked)
+            self._score_with_others(batch, function)
             result = self._accumulate(batch, function)
             score_some(self.policy, batch, result.scores)
-            self._accumulation.gaps.append(logprob_gaps(batch, result.scores, self._version))
+            self._accumulation.gaps.append(logprob_gaps(batch, result.scores, current))
             return result
 
     def optim_step(self, lr: float | None = None) -> Metrics:
@@ -160,7 +170,8 @@ class Session:
         with self._working():
             policy, checkpoint = self.policy, session_files.open_saved(folder)
             self.weight_sync.check(policy)  # Its probe is of the weights that are about to go.
-            self._version, self._accumulation = max(self._version + 1, checkpoint.manifest.step), Accumulation()
+            self._version = max(self._version + 1, checkpoint.manifest.step)
+            self._accumulation, self._has_leftover_gradients = Accumulation(), True  # Even if the policy refuses it.
             policy.load(checkpoint.path / "policy")
             self.step, state = checkpoint.manifest.step, checkpoint.manifest.health
             self._sample_calls = int(state.get("sample_calls", 0))
@@ -218,24 +229,16 @@ class Session:
 
     def write(self, role: str, folder: Path) -> None:
         """Exports the policy or the critic into a new folder."""
-        self.parts.trained[role].export(folder)
+        (self.policy if role == "policy" else self.parts.trained[role]).export(folder)
         save_tokenizer(self._setup.model, self._setup.chat, folder, self._setup.image_settings())
 
     @cached_property
     def _loss(self) -> TensorFunction:
         return find_loss(self.config.algorithm)
 
-    def _complete(self, batch: Batch, function: TensorFunction, old_logprobs: Sequence[ArrayLike] | None) -> None:
-        """Adds the log-probs that the loss compares the policy's with."""
+    def _score_with_others(self, batch: Batch, function: TensorFunction) -> None:
+        """Adds the reference's and the teacher's log-probs, if the loss needs them."""
         trajectories, targets, kl = batch.trajectories, batch.targets, self.config.algorithm.kl
-        current = [bool((t.sampled_versions == self._version).all()) for t in trajectories]
-        if old_logprobs is not None:
-            targets.old_logprobs = per_token("old_logprobs", old_logprobs, trajectories)
-        elif not all(current):  # Otherwise the loss's own forward pass gives them.
-            targets.old_logprobs = targets.sampler_logprobs.clone()
-            if rows := np.flatnonzero(current).tolist():
-                scores = self.policy.score([trajectories[row] for row in rows])
-                targets.old_logprobs[rows, : scores.shape[1]] = scores
         if (kl.coef and kl.where == "loss") or "reference_logprobs" in function.takes:
             targets.reference_logprobs = self.scorer("reference").score(trajectories)
         if "teacher_logprobs" in (function.takes if self.parts.teacher else function.required):
@@ -249,7 +252,7 @@ class Session:
         )
         rows = self.contributing_rows(batch, function)
         metrics, scores = {"loss/policy": 0.0, "clip_fraction": 0.0}, torch.full(mask.shape, torch.nan)
-        with self._dropping_gradients_on_failure():
+        with self._dropping_gradients_on_failure(), torch.enable_grad():
             if self._has_leftover_gradients:  # Only now: right after a failure, the workers may not answer.
                 self.policy.zero_grad()
                 self._has_leftover_gradients = False
@@ -280,7 +283,8 @@ class Session:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        if not self._close.alive:
-            raise InputError("This session is closed.")
-        with logging_to_console(), explaining_memory(self._setup.memory_advice):
+        """Threads take turns: neither a model nor an engine in this process can serve two at once."""
+        with self._lock, logging_to_console(), explaining_memory(self._setup.memory_advice):
+            if not self._close.alive:
+                raise InputError("This session is closed.")
             yield

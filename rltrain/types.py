@@ -1,8 +1,9 @@
 """The vocabulary of a run: what flows from the sampler, through the algorithm, to the backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,6 +21,14 @@ Images = tuple[bytes, ...]
 
 The ids hold every placeholder that the model's processor writes for an image.
 """
+_DTYPES = {"token_ids": "int32", "loss_mask": "bool", "logprobs": "float32", "versions": "int32", "rewards": "float64"}
+"""Of a segment's arrays."""
+
+
+def is_list_like(given: Any) -> bool:
+    """Iterating a dict or a DataFrame would give its keys, and a set has no order."""
+    is_keyed = isinstance(given, Mapping | Set) or hasattr(given, "columns")
+    return isinstance(given, Iterable) and not is_keyed and getattr(given, "ndim", None) != 0
 
 
 class StopReason(StrEnum):
@@ -82,18 +91,22 @@ class Segment:
         experts: Experts | None = None,
         images: Images = (),
     ) -> None:
-        self.token_ids = np.asarray(token_ids, np.int32)
-        self.loss_mask = np.asarray(loss_mask, np.bool_)
-        self.logprobs = np.asarray(logprobs, np.float32)
-        self.versions = np.asarray(versions, np.int32)
-        self.rewards = None if rewards is None else np.asarray(rewards, np.float64)
         self.experts, self.images = experts, images
-        for name in ("token_ids", "loss_mask", "logprobs", "versions", "rewards"):
+        for name, given in zip(_DTYPES, (token_ids, loss_mask, logprobs, versions, rewards), strict=True):
+            setattr(self, name, given)
             if (values := getattr(self, name)) is not None and values.shape != (self.token_ids.size,):
                 raise ValueError(
                     f"A segment's {name} should have one entry for each of its {self.token_ids.size} tokens, "
                     f"not the shape {list(values.shape)}."
                 )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is assigned later is converted too: a mask of integers would index the tokens, not select them."""
+        if name in _DTYPES and value is not None:
+            given, value = value, np.asarray(value, _DTYPES[name])
+            if name == "loss_mask" and value is not given and not np.array_equal(value, given):
+                raise ValueError("A segment's loss_mask holds only 0 and 1. Put weights into the advantages.")
+        super().__setattr__(name, value)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Segment):
@@ -155,6 +168,8 @@ class Trajectory:
     """The text of the last response, or what a rollout function returned in its place. Rollout files do not hold it."""
     temperature: float | None = None
     """What `Session.sample` drew it at."""
+    session_id: str | None = field(default=None, compare=False)
+    """Of the session that sampled it. Its versions say nothing about another session's weights."""
 
     @property
     def turns(self) -> int:

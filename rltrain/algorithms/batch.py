@@ -27,9 +27,10 @@ class Targets:
 
     mask: Tensor
     sampler_logprobs: Tensor
+    """NaN at a token that no engine sampled: the old log-prob stands in."""
     advantages: Tensor
     old_logprobs: Tensor | None = None
-    """The policy's before the step's first update. None: it has not changed, so the loss's own forward pass serves."""
+    """The policy's before the step's first update. Where None or NaN, the loss's own forward pass gives them."""
     reference_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
     old_values: Tensor | None = None

@@ -21,16 +21,21 @@ def score_some(policy: Scorer, batch: Batch, logprobs: Tensor) -> None:
         logprobs[: len(scores), : scores.shape[1]] = scores
 
 
-def logprob_gaps(batch: Batch, logprobs: Tensor, version: int) -> Tensor:
-    """|log p_policy - log p_sampler|, at each token that this version of the weights sampled."""
-    trajectories, targets = batch.trajectories, batch.targets
-    current = padded([trajectory.sampled_versions for trajectory in trajectories]) == version
-    current &= torch.tensor([_replays_exactly(trajectory) for trajectory in trajectories])[:, None]
-    return (logprobs - targets.sampler_logprobs)[current & targets.mask & ~logprobs.isnan()].abs()
+def sampled_by(batch: Batch, version: int, session_id: str | None = None) -> Tensor:
+    """True at each token that this version of that session's weights sampled."""
+    is_own = torch.tensor([trajectory.session_id in (None, session_id) for trajectory in batch.trajectories])
+    versions = padded([trajectory.sampled_versions for trajectory in batch.trajectories])
+    return (versions == version) & is_own[:, None] & batch.targets.mask
+
+
+def logprob_gaps(batch: Batch, logprobs: Tensor, current: Tensor) -> Tensor:
+    """|log p_policy - log p_sampler|, at the `current` tokens, which the present weights sampled."""
+    exact = torch.tensor([_replays_exactly(trajectory) for trajectory in batch.trajectories])
+    return (logprobs - batch.targets.sampler_logprobs)[current & exact[:, None] & ~logprobs.isnan()].abs()
 
 
 def compare(batch: Batch, logprobs: Tensor, version: int, kl_estimator: str) -> Metrics:
-    targets, gaps = batch.targets, logprob_gaps(batch, logprobs, version)
+    targets, gaps = batch.targets, logprob_gaps(batch, logprobs, sampled_by(batch, version))
     known = targets.mask & ~logprobs.isnan()
     metrics: Metrics = {"logprob_gap": float(gaps.mean()) if len(gaps) else None}
     if targets.reference_logprobs is not None:

@@ -1,6 +1,6 @@
 """Checks the trajectories and numbers that a user's own loop gives a session, and makes a batch of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +10,20 @@ from torch import Tensor
 
 from rltrain.algorithms.batch import Batch, Targets, padded
 from rltrain.errors import InputError
-from rltrain.types import Segment, Trajectory
+from rltrain.types import Segment, Trajectory, is_list_like
 
 
 @dataclass(frozen=True)
 class ModelLimits:
+    """The tokens that a model can read: which ids, and how many."""
+
     vocabulary: int
     context_length: int | None
 
 
 def check_trajectories(given: Any, limits: ModelLimits, temperature: float | None = None) -> list[Trajectory]:
     """To train on them, also give the `temperature` that the policy is scored at."""
-    if not isinstance(given, Iterable):
+    if not is_list_like(given):
         raise InputError(f"trajectories should be a list, not a {type(given).__name__}.")
     trajectories = list(given)
     for index, trajectory in enumerate(trajectories):
@@ -40,7 +42,7 @@ def check_trajectories(given: Any, limits: ModelLimits, temperature: float | Non
 
 
 def _fault(segment: Segment, limits: ModelLimits) -> str | None:
-    ids, mask = np.asarray(segment.token_ids), np.asarray(segment.loss_mask)
+    ids, mask = segment.token_ids, segment.loss_mask
     if not len(ids) == len(mask) == len(segment.logprobs) == len(segment.versions):
         return "has a segment whose token_ids, loss_mask, logprobs and versions differ in length"
     if not mask.any() or mask[0]:
@@ -53,28 +55,30 @@ def _fault(segment: Segment, limits: ModelLimits) -> str | None:
 
 
 def batch_of(trajectories: list[Trajectory], advantages: Any) -> Batch:
-    """Without `advantages`, they are 0."""
+    """Without `advantages`, they are 0. A token that was written by hand, or given, has no sampler's log-prob."""
     given = per_token("advantages", [0.0] * len(trajectories) if advantages is None else advantages, trajectories)
     counts = torch.tensor([trajectory.sampled_count for trajectory in trajectories])
     mask = torch.arange(given.shape[1]) < counts[:, None]
-    sampled = padded([trajectory.sampled_logprobs for trajectory in trajectories]) if trajectories else given
+    sampled = padded([trajectory.sampled_logprobs for trajectory in trajectories])
+    sampled[(sampled == 0) & (padded([trajectory.sampled_versions for trajectory in trajectories]) < 0)] = torch.nan
     return Batch(trajectories, Targets(mask, sampled, given))
 
 
 def per_token(name: str, values: Any, trajectories: Sequence[Trajectory]) -> Tensor:
-    """[trajectories, sampled tokens], from one number for each trajectory, or one for each of its sampled tokens."""
-    try:
-        rows = list(values)
-    except TypeError:
-        raise InputError(f"{name} should be a list with an entry for each trajectory, not {values!r:.40}.") from None
+    """[trajectories, sampled tokens], from a number for each trajectory, each sampled token, or each token."""
+    if not is_list_like(values):
+        raise InputError(f"{name} should be a list with an entry for each trajectory, not {values!r:.40}.")
+    rows = [np.asarray(row.detach().cpu().double() if isinstance(row, Tensor) else row) for row in values]
     if len(rows) != len(trajectories):
         raise InputError(f"{name} has {len(rows)} entries for {len(trajectories)} trajectories.")
     counts = [trajectory.sampled_count for trajectory in trajectories]
+    masks = [np.concatenate([segment.loss_mask for segment in trajectory.segments]) for trajectory in trajectories]
+    if all(row.shape in ((), mask.shape) for row, mask in zip(rows, masks, strict=True)):
+        rows = [row[mask] if row.ndim else row for row, mask in zip(rows, masks, strict=True)]
     result = np.zeros((len(rows), max(counts, default=0)), np.float32)
-    for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
-        numbers = np.asarray(row.detach().cpu().double() if isinstance(row, Tensor) else row)
+    for index, (numbers, count) in enumerate(zip(rows, counts, strict=True)):
         if numbers.dtype.kind not in "biuf" or numbers.shape not in ((), (count,)):
-            found = f"{numbers.size} numbers" if numbers.ndim and numbers.dtype.kind in "biuf" else f"{row!r:.40}"
+            found = f"{numbers.size} numbers" if numbers.dtype.kind in "biuf" else f"{numbers.tolist()!r:.40}"
             raise InputError(f"{name}[{index}] should be a number, or one for each of {count} sampled tokens: {found}.")
         if not (np.abs(numbers.astype(float)) <= np.finfo(np.float32).max).all():
             raise InputError(f"{name}[{index}] is not finite. Does it divide by a deviation of 0?")

@@ -49,7 +49,8 @@ class PolicyLoss:
     def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
         config, mask, logprobs = self.config, outputs.mask, outputs.scores
         targets = self.targets.pad(mask)
-        old = logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs
+        old = _or_else(targets.old_logprobs, logprobs.detach())
+        sampled = _or_else(targets.sampler_logprobs, old)
         result = self.function(
             logprobs=logprobs,
             old_logprobs=old,
@@ -57,7 +58,7 @@ class PolicyLoss:
             mask=mask,
             entropy=outputs.entropy,
             reference_logprobs=targets.reference_logprobs,
-            sampler_logprobs=targets.sampler_logprobs,
+            sampler_logprobs=sampled,
             teacher_logprobs=targets.teacher_logprobs,
             token_ids=outputs.token_ids,
             step=self.step,
@@ -67,7 +68,7 @@ class PolicyLoss:
             metrics = {_log_name(name): _token_sum(name, value, mask) for name, value in reported.items()}
         metrics = {name: total / self.aggregate.tokens for name, total in metrics.items()}
         if config.tis_cap is not None:
-            per_token = per_token * losses.truncated_importance(old, targets.sampler_logprobs, mask, config.tis_cap)
+            per_token = per_token * losses.truncated_importance(old, sampled, mask, config.tis_cap)
         loss = metrics["loss/policy"] = self.aggregate(per_token, mask)
         if _kl_in_loss(config):
             assert targets.reference_logprobs is not None
@@ -99,6 +100,10 @@ class ValueLoss:
         errors = losses.value_loss(outputs.scores, targets.old_values, targets.returns, outputs.mask, self.clip)
         loss = self.aggregate(errors, outputs.mask)
         return loss, {"loss/value": loss}
+
+
+def _or_else(given: Tensor | None, fallback: Tensor) -> Tensor:
+    return fallback if given is None else torch.where(given.isnan(), fallback, given)
 
 
 def _unpack(result: Any, mask: Tensor) -> tuple[Tensor, Mapping[Any, Any]]:

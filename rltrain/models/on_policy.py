@@ -11,17 +11,21 @@ from torch import Tensor, nn
 from rltrain.errors import InputError
 from rltrain.models.network import Network
 
+_earlier_settings: list[tuple[bool, str]] = []
+"""Sessions close in any order, and only the last to do so restores the first entry."""
+
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
     # cuBLAS reads this when it first runs.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    enabled, precision = torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision()
+    _earlier_settings.append((torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision()))
     torch.use_deterministic_algorithms(True)
     torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
+        enabled, precision = _earlier_settings.pop()
         torch.use_deterministic_algorithms(enabled)
         torch.set_float32_matmul_precision(precision)
 

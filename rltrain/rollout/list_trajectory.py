@@ -22,7 +22,7 @@ class ListSegment(Segment):
         super().__init__(*args, **kwargs)
         for name in ("token_ids", "loss_mask", "logprobs", "versions", "rewards"):
             if (values := getattr(self, name)) is not None:
-                setattr(self, name, values.tolist())
+                vars(self)[name] = values.tolist()
 
     def _with_arrays(self) -> Segment:
         return Segment(**vars(self))

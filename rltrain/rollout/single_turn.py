@@ -1,7 +1,7 @@
 """One response to each prompt, with no environment and no reward: what `Session.sample` does."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
@@ -16,7 +16,7 @@ from rltrain.engines.protocol import Engine
 from rltrain.errors import InputError, describe
 from rltrain.models.chat import Chat
 from rltrain.rollout.event_loop import run_all
-from rltrain.types import Request, Sampling, Trajectory
+from rltrain.types import Request, Sampling, Trajectory, is_list_like
 
 
 def sampling_of(
@@ -39,8 +39,8 @@ def sampling_of(
 
 def requests_of(prompts: Any, chat: Chat, sampling: Sampling, max_image_side: int | None) -> list[Request]:
     """One for each prompt, with that prompt's index as its group."""
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-        raise InputError("sample: prompts should be a list. For a single prompt, write [prompt].")
+    if isinstance(prompts, str) or not is_list_like(prompts):
+        raise InputError("sample: prompts should be a list, or one column of a table. For one prompt, write [prompt].")
     requests = []
     for index, prompt in enumerate(prompts):
         messages = _messages(f"prompts[{index}]", prompt, max_image_side)
@@ -64,7 +64,7 @@ def _messages(place: str, prompt: Any, max_image_side: int | None) -> list[Messa
 
 
 def sample_groups(
-    engine: Engine, chat: Chat, requests: Sequence[Request], n: int, seed: int, tick: Callable[[], None]
+    engine: Engine, chat: Chat, requests: Sequence[Request], n: int, seed: int, session: str, tick: Callable[[], None]
 ) -> list[list[Trajectory]]:
     """`n` trajectories for each request. `tick` is called again and again during the wait."""
 
@@ -75,9 +75,8 @@ def sample_groups(
         assert done.stop_reason
         segment = done.segment(request.token_ids, request.images)
         text = chat.response_text(done.token_ids, sampling.stop_strings, request.token_ids)
-        return Trajectory(
-            [segment], None, done.stop_reason, group, group, response=text, temperature=sampling.temperature
-        )
+        trajectory = Trajectory([segment], None, done.stop_reason, group, group, response=text)
+        return replace(trajectory, temperature=sampling.temperature, session_id=session)
 
     n = _count("n", n)
     sampled = run_all([sample(request, number) for request in requests for number in range(n)], tick)

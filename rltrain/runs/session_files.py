@@ -11,6 +11,7 @@ from rltrain.runs import atomic
 from rltrain.runs.checkpoints import MANIFEST, Checkpoint, DamagedError, Manifest, open_checkpoint, write_manifest
 from rltrain.runs.endings import naming_the_cause
 from rltrain.runs.folder import RunFolder
+from rltrain.runs.signals import deferring_signals
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json")
 """An earlier export's would be loaded in place of the new ones."""
@@ -51,13 +52,19 @@ def export(folder: str | os.PathLike[str], sources: Collection[str], write: Call
         raise InputError(f"{path} holds the model that this session started from. Export to another folder.")
     with _adding_to(path, outdated=_WEIGHTS) as staged:
         write(staged)
+        if (path / "README.md").exists():
+            atomic.erase(staged / "README.md")  # PEFT's empty model card.
+        held = {entry.name for entry in path.iterdir()}
+        replaced = sorted(name for name in held if (staged / name).exists() or _WEIGHTS.fullmatch(name))
+        if replaced and not any(name.endswith(".safetensors") for name in replaced):
+            raise InputError(f"{path} holds a {replaced[0]} that is no export's. Export to another folder.")
     return path
 
 
 def _absolute(folder: str | os.PathLike[str]) -> Path:
     if not isinstance(folder, str | os.PathLike) or folder == "":
         raise InputError(f"A folder should be a path, not {folder!r:.40}.")
-    path = Path(folder).expanduser().absolute()
+    path = Path(os.path.expanduser(folder)).absolute()
     if path.is_file():
         raise InputError(f"{path} is a file. Name a folder.")
     return path
@@ -72,9 +79,10 @@ def _adding_to(folder: Path, outdated: re.Pattern[str] | None = None) -> Iterato
             yield staged
         new = sorted(whole.iterdir(), key=lambda entry: entry.name == MANIFEST)
         old = {entry for entry in folder.iterdir() if outdated and outdated.fullmatch(entry.name)}
-        for entry in new:
-            if (target := folder / entry.name).is_dir():
-                atomic.remove(target)
-            old.discard(entry.replace(target))
+        with deferring_signals():  # In between, the folder is neither the old one nor the new.
+            for entry in new:
+                if (target := folder / entry.name).is_dir():
+                    atomic.remove(target)
+                old.discard(entry.replace(target))
         for entry in [*old, whole]:
             atomic.erase(entry)

@@ -1,9 +1,11 @@
 """A loop of one's own on `rltrain.Session`, in one process."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -52,7 +54,7 @@ def test_samples_have_their_text_and_the_log_probs_of_transformers(open_session,
 
 def test_each_call_draws_anew_unless_it_has_a_seed(open_session):
     session = open_session()
-    first, second, seeded, again = (session.sample(PROMPTS, n=4, seed=seed) for seed in (None, None, 5, 5))
+    first, second, seeded, again = (session.sample(PROMPTS, n=4, seed=seed) for seed in (None, None, 5, np.int64(5)))
     assert first != second and seeded == again
     assert open_session().sample(PROMPTS, n=4) == first
 
@@ -76,7 +78,7 @@ def test_the_gradient_is_that_of_the_mean_over_sampled_tokens(open_session, mode
 def test_splitting_a_minibatch_over_calls_changes_no_gradient_and_no_metric(open_session, tmp_path, aggregation):
     settings = {"algorithm": {"aggregation": aggregation, "entropy_coef": 0.1 * (aggregation == "sequence_mean")}}
     whole, split = open_session(**settings), open_session(**settings)
-    trajectories, expected = take_step(whole)
+    (_, expected), trajectories = take_step(whole), flat(split.sample(PROMPTS, n=4))
     for part in (slice(0, 1), slice(1, 1), slice(1, 9), slice(9, None)):
         split.forward_backward(trajectories[part], ADVANTAGES[part])
         split.sample(PROMPTS), split.logprobs(trajectories)
@@ -129,6 +131,65 @@ def test_a_loaded_session_goes_on_as_the_saved_one_and_its_export_is_the_model(o
     assert main(["export", str(folder), "--to", "again"]) == 0
     [name] = [path.name for path in folder.glob("*model.safetensors")]
     torch.testing.assert_close(load_file(tmp_path / "again" / name), load_file(folder / name))
+
+
+def test_loading_the_start_forgets_the_moments_and_a_refused_load_leaves_no_gradient(open_session, tmp_path):
+    session = open_session()
+    session.save("start")
+    trajectories, expected = take_step(session)[0], gradients(session, tmp_path / "first")
+    session.load("start")
+    session.forward_backward(trajectories, [5.0] * len(trajectories))
+    with pytest.raises(InputError, match="another model"):
+        session.load(open_session(**{"model.lora.rank": 2}).save("other"))
+    take_step(session)
+    tiny.assert_same_tensors(gradients(session, tmp_path / "second"), expected)
+
+
+def test_an_export_spares_the_users_files(open_session, tmp_path):
+    session = open_session(**{"model.lora.rank": 2})
+    for name in ("README.md", "config.json"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=r"config\.json that is no export's"):
+        session.export(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["README.md", "config.json"]
+    (tmp_path / "config.json").unlink()
+    assert (session.export(tmp_path) / "README.md").read_text() == "mine"
+
+
+def test_a_mask_edited_by_hand_trains_given_tokens_on_policy(open_session, models, tmp_path):
+    session = open_session()
+    trajectories = flat(session.sample(PROMPTS, n=4))
+    segments = [trajectory.segments[0] for trajectory in trajectories]
+    for segment in segments:
+        segment.loss_mask = [0, 0, 1, 1, *map(int, segment.loss_mask[4:])]
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        segments[0].loss_mask = segments[0].loss_mask / 2
+    whole = [np.linspace(-1, 2, len(segment.token_ids)) for segment in segments]
+    with torch.no_grad():
+        session.forward_backward(trajectories, whole)
+    assert session.optim_step()["logprob_gap"] < 1e-5
+    expected = oracle_gradients(models(), trajectories, [a[s.loss_mask] for a, s in zip(whole, segments, strict=True)])
+    tiny.assert_same_tensors(gradients(session, tmp_path), expected)
+
+
+def test_another_sessions_trajectories_are_off_policy_and_sessions_close_in_any_order(open_session, models):
+    session, other = (open_session(**{"model.path": models(f), "rollout.on_policy": True}) for f in ("llama", "qwen2"))
+    trajectories = flat(other.sample(PROMPTS, n=4))
+    drift = np.concatenate(session.logprobs(trajectories)) - np.concatenate([t.sampled_logprobs for t in trajectories])
+    session.forward_backward(trajectories, loss=lambda logprobs, old_logprobs: logprobs - old_logprobs)
+    metrics = session.optim_step()
+    assert metrics["loss/policy"] == pytest.approx(drift.mean(), rel=1e-4) and metrics["logprob_gap"] is None
+    session.close()
+    assert torch.are_deterministic_algorithms_enabled()
+    other.close()
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_threads_may_sample_at_once(open_session):
+    session = open_session()
+    with ThreadPoolExecutor(3) as threads:
+        sampled = list(threads.map(lambda seed: session.sample(PROMPTS, n=4, seed=seed), range(3)))
+    assert sampled == [session.sample(PROMPTS, n=4, seed=seed) for seed in range(3)]
 
 
 def test_a_session_opens_a_runs_settings_and_its_checkpoint(train, caplog):
@@ -184,6 +245,8 @@ def test_bad_input_is_named_and_changes_nothing(open_session):
     for call, message in [
         (lambda: session.sample("abc"), r"write \[prompt\]"),
         (lambda: session.sample([{"role": "user", "content": "a"}]), r"prompts\[0\].*write \[messages\]"),
+        (lambda: session.sample(pd.DataFrame({"prompt": ["a"]})), "one column of a table"),
+        (lambda: session.forward_backward(some, dict(enumerate([1, 2, 3, 4]))), "should be a list"),
         (lambda: session.sample(["a", 3]), r"prompts\[1\]"),
         (lambda: session.sample(["a"], n=0), "n should be"),
         (lambda: session.sample(["a"], temperature=-1), "temperature should be"),
