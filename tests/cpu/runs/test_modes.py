@@ -21,8 +21,8 @@ from rltrain.runs.recorder import Recorder
 def test_a_sample_only_run_resumes_and_a_train_only_run_reads_it(train, monkeypatch):
     real = Recorder.save
 
-    def save_and_stop(self):
-        real(self)
+    def save_and_stop(self, **options):
+        real(self, **options)
         raise RunInterruptedError("", 15)
 
     with monkeypatch.context() as patch, pytest.raises(RunInterruptedError):

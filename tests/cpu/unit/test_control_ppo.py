@@ -83,7 +83,8 @@ def test_the_loss_and_its_gradient_are_those_of_language_runs():
     ours, clipped = composite_ppo(log_ratios, advantages, 0.2)
     theirs, expected = losses.ppo(log_ratios, torch.zeros(50, 3), advantages, torch.ones(50, 3).bool(), 0.2, 0.2, None)
     theirs = theirs.sum(1).mean()
-    assert clipped.any() and torch.equal(clipped, expected) and ours.item() == pytest.approx(theirs.item())
+    assert clipped.any() and torch.equal(clipped, expected["clip_fraction"])
+    assert ours.item() == pytest.approx(theirs.item())
     torch.testing.assert_close(torch.autograd.grad(ours, log_ratios), torch.autograd.grad(theirs, log_ratios))
     with pytest.raises(ValueError, match="actions, ratios"):
         composite_ppo(log_ratios, advantages[:, :1], 0.2)
