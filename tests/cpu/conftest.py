@@ -109,6 +109,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Not in a fixture, which would come after those of a module."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("cold"):
+            patch.delenv(fork_server.VARIABLE, raising=False)
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item, nextitem):
     try:
         return (yield)
@@ -186,8 +195,6 @@ def closed_port():
 
 
 @pytest.fixture(autouse=True)
-def _own_folder(request, tmp_path, monkeypatch, caplog):
-    if request.node.get_closest_marker("cold"):
-        monkeypatch.delenv(fork_server.VARIABLE, raising=False)
+def _own_folder(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "rltrain")
