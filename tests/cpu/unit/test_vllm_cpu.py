@@ -9,7 +9,7 @@ import torch
 
 from rltrain.engines.vllm.cpu import ops
 from rltrain.engines.vllm.cpu.paged_attention import attend, plan_groups
-from rltrain.engines.vllm.cpu.sampling import apply_logit_bias, gumbel_sample
+from rltrain.engines.vllm.cpu.sampling import gumbel_sample
 
 
 def ints(values):
@@ -158,17 +158,6 @@ def test_only_rows_at_temperature_zero_are_greedy():
     drawn = sample(logits, range(40), [0] * 40, [0.0] * 20 + [0.6] * 20).tolist()
     assert set(drawn[:20]) == {300}
     assert len(set(drawn[20:])) > 15
-
-
-def test_allowed_tokens_biases_and_minimum_length_apply_to_their_own_requests():
-    logits, no = torch.ones(5, 3), -math.inf
-    allowed = ints([2, 0, 0, 1, 0]), ints([[0, 2]] * 5)
-    biases = ints([1, 2, 0, 0, 0]), ints([[2, 1]] * 5), torch.tensor([[0.5, -2.0]] * 5)
-    stops = ints([0, 0, 6, 6, 6]), ints([0, 0, 1, 1, 1]), ints([0, 0, 0, 1, 0]), ints([[0, 1]] * 5)
-    apply_logit_bias(
-        logits, torch.tensor([1, 0, 2, 3, 4]), torch.tensor([4, 4, 4, 4, 5]), *allowed, *biases, *stops, True
-    )
-    assert logits.tolist() == [[1, -1, 1.5], [1, no, 1.5], [no, 1, 1], [1, no, no], [1, 1, 1]]
 
 
 @pytest.mark.parametrize(("biased", "already_weighted"), [(False, False), (True, False), (False, True)])

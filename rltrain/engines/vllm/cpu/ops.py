@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
-from rltrain.engines.vllm.cpu.sampling import apply_logit_bias, gumbel_sample
+from rltrain.engines.vllm.cpu.sampling import gumbel_sample
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": silu,
@@ -137,9 +137,8 @@ def fused_moe(
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, ranks = torch.where(chosen == expert)
-        gate, up = linear(x[tokens], gate_up[expert], None if gate_up_bias is None else gate_up_bias[expert]).chunk(
-            2, 1
-        )
+        both = linear(x[tokens], gate_up[expert], None if gate_up_bias is None else gate_up_bias[expert])
+        gate, up = both.chunk(2, 1)
         y = linear(_ACTIVATIONS[activation](gate) * up, down[expert], None if down_bias is None else down_bias[expert])
         total.index_add_(0, tokens, y.float() if already_weighted else y.float() * weights[tokens, ranks, None])
     output.copy_(total)
@@ -155,7 +154,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "combine_sampled_and_draft_tokens_cpu": combine_sampled_and_draft_tokens,
     "post_update_cpu": post_update,
     "gumbel_sample_cpu": gumbel_sample,
-    "apply_logit_bias_cpu": apply_logit_bias,
     "cpu_fused_moe": fused_moe,
     # GPT-2's activation looks this up even when it is told to use plain torch.
     "gelu_new": lambda output, x: output.copy_(gelu(x, approximate="tanh")),

@@ -1,4 +1,4 @@
-"""The sampler's two kernels. `requests[i]` is the index of row i's request in the per-request tables."""
+"""The sampler's kernel. `requests[i]` is the index of row i's request in the per-request tables."""
 
 import math
 
@@ -52,31 +52,3 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
-
-
-def apply_logit_bias(
-    logits: Tensor,
-    requests: Tensor,
-    positions: Tensor,
-    allowed_counts: Tensor,
-    allowed_ids: Tensor,
-    bias_counts: Tensor,
-    bias_ids: Tensor,
-    biases: Tensor,
-    min_lengths: Tensor,
-    stop_counts: Tensor,
-    restore_stops: Tensor,
-    stop_ids: Tensor,
-    any_restore_stops: bool,
-) -> None:
-    """Applies `allowed_token_ids`, `logit_bias` and `min_tokens` in place."""
-    for row, request, position in zip(logits, requests.tolist(), positions.tolist(), strict=True):
-        if count := int(allowed_counts[request]):
-            row[~torch.isin(torch.arange(len(row)), allowed_ids[request, :count])] = -math.inf
-        if count := int(bias_counts[request]):
-            row[bias_ids[request, :count]] += biases[request, :count]
-        if position + 1 < min_lengths[request]:
-            stops = stop_ids[request, : int(stop_counts[request])]
-            before, row[stops] = row[stops], -math.inf
-            if restore_stops[request] and row.isneginf().all():  # A grammar has left nothing to do but stop.
-                row[stops] = before
