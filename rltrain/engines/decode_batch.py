@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rltrain.engines.prompt_scores import score_prompts
 from rltrain.errors import RunStoppedError
 from rltrain.models.decoding import Decoder
-from rltrain.models.head import log_distribution
+from rltrain.models.head import chunked_logprobs, log_distribution
 from rltrain.models.network import Network
-from rltrain.types import Experts, Images, Request, StopReason
+from rltrain.types import Experts, Images, Request, Segment, StopReason
 
 
 @dataclass(eq=False)
@@ -88,7 +87,7 @@ class DecodeBatch:
 
     def _score(self) -> Tensor | None:
         """Returns the next token's logits, if they spare the decoder from reading the prompts again."""
-        scores, logits = score_prompts(self._network, [row[0].request for row in self.rows])
+        scores, logits = _score_prompts(self._network, [row[0].request for row in self.rows])
         for row, own in zip(self.rows, scores, strict=True):
             for sequence in row:
                 sequence.prompt_logprobs = [0.0, *own.tolist()]
@@ -134,3 +133,27 @@ def _keep_in_place(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
     staying = {branch[0]: branch for branch in branches}
     moving = (branch for branch in branches if branch[0] >= len(branches) or staying[branch[0]] != branch)
     return [staying[row] if row in staying else next(moving) for row in range(len(branches))]
+
+
+def _score_prompts(network: Network, requests: Sequence[Request]) -> tuple[list[Tensor], Tensor | None]:
+    """What a teacher is asked for: the log-probs of each prompt's own tokens, from its second on.
+
+    Where the head can be applied apart, also the next token's logits.
+    """
+    segments = [_as_response(request, network.reserved_ids) for request in requests]
+    if not (network.packed or network.vision_encoder):  # All logits are made at once, so one prompt at a time.
+        return [network.logprobs([segment], 1.0)[0][:-1] for segment in segments], None
+    hidden, head = network.hidden(segments), network.model.get_output_embeddings()
+    targets = network.tensor([token for request in requests for token in [*request.token_ids[1:], 0]])
+    rows = torch.arange(len(targets), device=network.device)
+    scores, _ = chunked_logprobs(head, hidden, rows, targets, 1.0, False, network.fp32_head)
+    lengths = [len(request.token_ids) for request in requests]
+    return [own[:-1] for own in scores.split(lengths)], head(hidden[network.tensor(lengths).cumsum(0) - 1])
+
+
+def _as_response(request: Request, reserved: frozenset[int]) -> Segment:
+    """With one more token, so that the model reads the whole prompt."""
+    ids = request.token_ids
+    if ids[-1] in reserved:  # A response ends where the policy samples a placeholder. It is scored, but cannot be read.
+        ids = [*ids[:-1], 0]
+    return Segment.from_turn(ids[:1], [*ids[1:], 0], [0.0] * len(ids), [0] * len(ids), images=request.images)

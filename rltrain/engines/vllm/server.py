@@ -201,9 +201,8 @@ class VllmServer(EngineServer):
             while not output.finished:
                 output = await outputs.get()
             experts = self._experts(output, len(request.token_ids) - request.recorded + len(logprobs) - 1)
-        return Completion(
-            response[request.begun :], logprobs, [version] * len(logprobs), reason, cached, experts, scores
-        )
+        versions = [version] * len(logprobs)
+        return Completion(response[request.begun :], logprobs, versions, reason, cached, experts, scores)
 
     def _experts(self, last: Any, count: int) -> Experts:
         """vLLM may have sampled on past a stop string."""

@@ -39,7 +39,6 @@ MODULES = {
         "rltrain.engines.vllm.server",
         "rltrain.engines.vllm.worker",
         "rltrain.engines.vllm.cpu.worker",
-        "rltrain.engines.vllm.cpu.runner",
         "vllm.v1.engine.core",
     ],
     "megatron": ["rltrain.backends.megatron.backend", "rltrain.backends.megatron.parallel_dims"],

@@ -118,7 +118,7 @@ class TorchCpuPlatform(CpuPlatform):
 
 @cache
 def _allow_routed_experts() -> None:
-    """vLLM 0.35 refuses them for its CPU runner, and has no hook for one that returns them, as `runner` does."""
+    """vLLM 0.35 refuses them for its CPU runner, and has no hook for one that returns them, as `worker`'s does."""
     config: Any = import_module("vllm.config").VllmConfig  # It cannot be imported before the platform is.
     unsupported = config._get_standalone_cpu_model_runner_unsupported_features
     config._get_standalone_cpu_model_runner_unsupported_features = lambda self: [

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.model_executor.layers import utils as layers
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.utils.torch_utils import set_random_seed
@@ -15,7 +16,6 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from rltrain.engines.vllm.cpu.runner import RecordingRunner
 from rltrain.models.cpu_tuning import keep_freed_memory, tiled_linear
 
 
@@ -52,6 +52,31 @@ class TorchCpuWorker(Worker):
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """Sleep took nothing away."""
+
+
+class RecordingRunner(StandaloneCPUModelRunner):
+    """vLLM's CPU runner, with the calls by which its GPU runner returns the experts that tokens went to."""
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        self._connector = get_aux_output_connector(self.model, self.vllm_config)
+        self._connector.initialize_output_storage(self.kv_cache_config)
+
+    def update_requests(self, scheduler_output: Any) -> None:
+        super().update_requests(scheduler_output)
+        self._connector.begin_step(scheduler_output.aux_output_connector_metadata)
+
+    def sample(self, hidden_states: Any, input_batch: Any, grammar_output: Any) -> Any:
+        _, sampled, rejected = result = super().sample(hidden_states, input_batch, grammar_output)
+        if pending := self._connector.prepare_output(input_batch):
+            pending.enqueue_cpu_copy(sampled.numpy(), rejected.numpy())
+        self._experts = pending.process_output() if pending else None
+        return result
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        if output := super().sample_tokens(grammar_output):
+            output.aux_output_connector_output = self._experts
+        return output
 
 
 def _keep_weights_plain() -> None:
