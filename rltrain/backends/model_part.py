@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from rltrain.backends.protocol import Outputs
+from rltrain.backends.protocol import Outputs, T
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult, run_pass
 from rltrain.errors import RunStoppedError
 from rltrain.types import Trajectory
@@ -88,6 +89,14 @@ def _outputs(batch: MicroBatch, scores: Tensor, entropy: Tensor | None) -> Outpu
 
     token_ids = padded(torch.from_numpy(sampled_ids).to(scores.device, torch.long))
     return Outputs(mask, padded(scores), None if entropy is None else padded(entropy), token_ids)
+
+
+def gather(value: T) -> list[T]:
+    """Each worker's `value`, by rank."""
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def check_finite(role: str, loss: float, grad_norm: float) -> None:

@@ -41,20 +41,18 @@ class ModelSpecs:
 
     def build(self, shard_group: ShardGroup) -> dict[str, Any]:
         """By role: a `Backend` as the policy and the critic, and a `Scorer` as the reference and the teacher."""
-        return self._build(
-            partial(FsdpBackend, shard_group=shard_group), partial(FsdpScorer.frozen, shard_group=shard_group)
-        )
+        frozen = partial(FsdpScorer.frozen, shard_group=shard_group)
+        return self._build(partial(FsdpBackend, shard_group=shard_group), frozen)
 
     def build_on_megatron(self, trainer: TrainerConfig, timeout_s: float) -> dict[str, Any]:
         """The same, on all workers of the default process group."""
         megatron.prepare(self.compute.device, self.compute.dtype)
-        from rltrain.backends.megatron import scorer
         from rltrain.backends.megatron.backend import MegatronBackend
         from rltrain.backends.megatron.parallel_dims import ParallelDims
+        from rltrain.backends.megatron.scorer import MegatronScorer
 
         dims = ParallelDims(trainer, timeout_s)
-        frozen = partial(scorer.MegatronScorer.frozen, dims=dims)
-        return self._build(partial(MegatronBackend, dims=dims), frozen)
+        return self._build(partial(MegatronBackend, dims=dims), partial(MegatronScorer.frozen, dims=dims))
 
     def _build(self, trained: Maker, frozen: Maker) -> dict[str, Any]:
         model, compute = self.model, self.compute

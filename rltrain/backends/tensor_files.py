@@ -32,15 +32,6 @@ class Piece:
         return replace(self, tensor=self.tensor.to("cpu", copy=True))
 
 
-def write_pieces(folder: Path, stem: str, shard: int, pieces: dict[str, Piece]) -> None:
-    starts = {name: piece.start for name, piece in pieces.items() if piece.start}
-    save_file(
-        {name: piece.tensor.contiguous() for name, piece in pieces.items()},
-        folder / (f"{stem}-{shard}.safetensors" if shard else f"{stem}.safetensors"),
-        {"starts": json.dumps(starts)} if starts else None,
-    )
-
-
 class PieceReader:
     """Reads any rows of the tensors in all shards of one stem."""
 
@@ -78,7 +69,10 @@ def write_shard(shard: int, frozen: int, files: Mapping[str, dict[str, Piece]], 
     """`files` are a worker's pieces of a model's checkpoint, by stem."""
     folder.mkdir(parents=True, exist_ok=True)
     for stem, pieces in files.items():
-        write_pieces(folder, stem, shard, pieces)
+        tensors = {name: piece.tensor.contiguous() for name, piece in pieces.items()}
+        starts = {name: piece.start for name, piece in pieces.items() if piece.start}
+        path = folder / (f"{stem}-{shard}.safetensors" if shard else f"{stem}.safetensors")
+        save_file(tensors, path, {"starts": json.dumps(starts)} if starts else None)
     if shard == 0:
         (folder / _FROZEN).write_text(f"{frozen % 2**32:08x}")
 

@@ -16,10 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rltrain.backends.model_part import gather
 from rltrain.weight_sync.broadcast import BroadcastTransport
 from rltrain.weight_sync.buckets import BUCKET_BYTES, SyncTarget, split, views
 from rltrain.weight_sync.checksums import Checksums, checksum
-from rltrain.weight_sync.shared_memory import SharedMemoryTransport, device_uid, gather
+from rltrain.weight_sync.shared_memory import SharedMemoryTransport, device_uid
 
 
 class SyncManifest(NamedTuple):

@@ -8,16 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
+from rltrain.backends.model_part import gather
 from rltrain.weight_sync.buckets import SyncTarget, TensorSlot, await_servers, views
 
-T = TypeVar("T")
 _DEVICE_ARGUMENT = 6
 """The position of `storage_device` in `rebuild_cuda_tensor`."""
 
@@ -29,14 +28,6 @@ def device_uid(device: torch.device) -> str:
     if sys.platform != "linux":
         return f"{socket.gethostname()} {os.getpid()}"
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
-
-
-def gather(value: T) -> list[T]:
-    """Each worker's `value`, by rank."""
-    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
 
 
 @dataclass

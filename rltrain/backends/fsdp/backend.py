@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from rltrain.backends.fsdp.optimizer import ShardedAdamW, local, whole
 from rltrain.backends.fsdp.scorer import FsdpScorer, load_for
-from rltrain.backends.fsdp.shard_group import FsdpShardGroup, ShardGroup
-from rltrain.backends.model_part import ShareRecorder, check_finite
+from rltrain.backends.fsdp.shard_group import ShardGroup
+from rltrain.backends.model_part import ShareRecorder, check_finite, gather
 from rltrain.backends.protocol import Compute, Loss, NamedTensors, PassResult, T
 from rltrain.backends.shares import Share, ShareResult, run_pass
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
@@ -48,9 +48,7 @@ class FsdpBackend(FsdpScorer):
         self._initial = InitialAdapter(config.lora.init if shard_group.writes and shard_group.shard == 0 else None)
         self._frozen = frozen_checksum(p for p in network.model.parameters() if not p.requires_grad)
         # FSDP makes its own bf16 copies as it gathers.
-        reduces = (
-            compute.dtype != torch.float32 and not config.lora.rank and not isinstance(shard_group, FsdpShardGroup)
-        )
+        reduces = compute.dtype != torch.float32 and not config.lora.rank and not self._is_sharded
         masters = _reduce(network.model, compute.dtype) if reduces else {}
         self._prepare(config, role)
         if config.gradient_checkpointing:
@@ -86,11 +84,10 @@ class FsdpBackend(FsdpScorer):
     def optim_step(self, lr: float, grad_scale: float = 1.0) -> dict[str, float]:
         try:
             with self._working():
-                losses, squares = zip(
-                    *self._shard_group.gather((self._loss, self._optimizer.grad_norm() ** 2)), strict=True
-                )
-                grad_norm = abs(grad_scale) * math.sqrt(sum(squares) / self._shard_group.copies)
-                check_finite(self._role, grad_scale * sum(losses), grad_norm)
+                own = self._loss, self._optimizer.grad_norm() ** 2
+                loss, squares = map(sum, zip(*gather(own), strict=True)) if self._is_sharded else own
+                grad_norm = abs(grad_scale) * math.sqrt(squares / self._shard_group.copies)
+                check_finite(self._role, grad_scale * loss, grad_norm)
                 self._optimizer.step(lr, grad_scale, grad_norm)
         finally:
             self.zero_grad()
@@ -113,11 +110,7 @@ class FsdpBackend(FsdpScorer):
     def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         compute, in_fp32 = self._compute, kept_in_fp32(self.network.model)
         for name, parameter in self._optimizer.parameters.items():
-            dtype = (
-                compute.dtype
-                if isinstance(self._shard_group, FsdpShardGroup) and name not in in_fp32
-                else parameter.dtype
-            )
+            dtype = compute.dtype if self._is_sharded and name not in in_fp32 else parameter.dtype
             yield name, whole(parameter.detach().to(compute.device, dtype))
 
     def save(self, folder: Path) -> None:

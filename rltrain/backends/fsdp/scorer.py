@@ -31,6 +31,7 @@ class FsdpScorer(ModelPart):
     ) -> None:
         self.network, self._compute, self._shard_group, self._value_head = network, compute, shard_group, value_head
         self._root, self._offload = RootModule(network.model, value_head), CpuOffload()
+        self._is_sharded = isinstance(shard_group, FsdpShardGroup)
 
     @staticmethod
     def frozen(
@@ -60,7 +61,7 @@ class FsdpScorer(ModelPart):
             raise InputError(f"trainer.parallel.cp needs packed attention, which is off for the {role}.")
         network.sequence_group = shard_group.sequence_group
         if network.vision_encoder:
-            network.vision_encoder.always_runs = isinstance(shard_group, FsdpShardGroup)
+            network.vision_encoder.always_runs = self._is_sharded
         self._shards = [local(parameter) for parameter in self._root.parameters()]
         if self._compute.on_policy and self._compute.dtype != torch.float32 and self._value_head is None:
             use_fp32_head(network)

@@ -49,9 +49,6 @@ class ShardGroup:
     def release(self, root: RootModule) -> None:
         """Leaves only the shards."""
 
-    def gather(self, value: T) -> list[T]:
-        return [value]
-
 
 class FsdpShardGroup(ShardGroup):
     """All workers of the default process group. Neighbours share a sequence, and a copy of the model."""
@@ -113,11 +110,6 @@ class FsdpShardGroup(ShardGroup):
         for module in root.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
-
-    def gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        dist.all_gather_object(values, value)
-        return values
 
 
 def _fp32_modules(model: nn.Module) -> list[nn.Module]:

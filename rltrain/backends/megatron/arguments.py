@@ -100,9 +100,8 @@ def check_arguments(config: Config, model: Mapping[str, Any], on_gpus: bool) -> 
         if name in _OURS:
             raise InputError(f"{key}: set {_OURS[name]} instead.")
         if name not in known:
-            raise InputError(
-                f"{key} is not a setting that can be passed.{suggest(name, known)} Use {', '.join(known)}."
-            )
+            hint = suggest(name, known)
+            raise InputError(f"{key} is not a setting that can be passed.{hint} Use {', '.join(known)}.")
         if unmet := [need for need in known[name] if not met.get(need)]:
             raise InputError(f"{key} has no effect without {unmet[0]}.")
     modules = args.get("recompute_modules", ["core_attn"])

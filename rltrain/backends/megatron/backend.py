@@ -15,8 +15,8 @@ from rltrain.backends.megatron.optimizer import MOMENTS, DistributedAdamW
 from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.scorer import MegatronScorer
 from rltrain.backends.megatron.stage import TokenScores
-from rltrain.backends.megatron.whole_tensors import whole_tensors
-from rltrain.backends.model_part import ShareRecorder, check_finite
+from rltrain.backends.megatron.weights import whole_tensors
+from rltrain.backends.model_part import ShareRecorder, check_finite, gather
 from rltrain.backends.protocol import Compute, NamedTensors, T
 from rltrain.backends.shares import MicroBatch, Share, ShareResult
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
@@ -53,7 +53,7 @@ class MegatronBackend(MegatronScorer):
         self._trained_shapes = self._shapes(self._trained)
         frozen = [name for name in self._base if name not in self._trained_shapes][dims.rank :: dims.size]
         sampled = (self._files.rows(name, 0, 1 if len(self._files.shapes[name]) == 3 else None) for name in frozen)
-        self._frozen = sum(dims.gather(frozen_checksum(sampled)))
+        self._frozen = sum(gather(frozen_checksum(sampled)))
         self._loss = 0.0
         """This worker's share of the losses whose gradient has accumulated."""
         self._token_counts: list[int] = []
@@ -94,7 +94,7 @@ class MegatronBackend(MegatronScorer):
             self._restore()
             self._optimizer.fill_buffers()
             own = self._loss, self._squares(of_mtp=False), self._squares(of_mtp=True)
-            loss, squares, mtp_squares = map(sum, zip(*self._dims.gather(own), strict=True))
+            loss, squares, mtp_squares = map(sum, zip(*gather(own), strict=True))
             scale, norm = self._clip(grad_scale, squares)
             mtp_scale, mtp_norm = self._clip(counts[0] / sum(counts), mtp_squares)
             check_finite(self._role, grad_scale * loss, norm + mtp_norm)

@@ -13,6 +13,7 @@ from rltrain.backends.megatron.files import HEAD, ModelFiles
 from rltrain.backends.megatron.lora import peft_layers
 from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.plan import Plan
+from rltrain.backends.model_part import gather
 from rltrain.backends.tensor_files import Piece
 from rltrain.models.experts import apart
 from rltrain.models.export import copy_code, save_adapter, save_value_head
@@ -25,7 +26,7 @@ _ONE_FILE_BYTES = 2**31
 
 def export_adapter(own: dict[str, Piece], skeleton: Network, base: str, dims: ParallelDims, folder: Path) -> None:
     """`own` is this worker's share of the trained tensors."""
-    _take_adapters(own, skeleton, dims)
+    _take_adapters(own, skeleton)
     if dims.rank == 0:
         save_adapter(skeleton, base, None, folder)
 
@@ -35,19 +36,14 @@ def export_whole(
 ) -> None:
     """In fp32, with any adapter merged. What was not trained stays as it is in the model's files."""
     folder.mkdir(parents=True, exist_ok=True)
-    value_head = _from_all({name: own.pop(name).tensor for name in list(own) if name.startswith("value_head.")}, dims)
-    _take_adapters(own, skeleton, dims)
-    mtp, adapted = plan.family.mtp, peft_layers(skeleton)
-    for index in range(getattr(plan.hf, "num_nextn_predict_layers", 0) if mtp else 0):
-        assert mtp
-        for copy, original in mtp.copies.items():
-            if (name := f"{mtp.prefix(plan.hf, index)}.{copy}") in files.stored and original in own:
-                own[name] = own[original].on_host()
+    value_head = _take(own, "value_head.")
+    _take_adapters(own, skeleton)
+    adapted = peft_layers(skeleton)
+    for name, original in plan.family.mtp_copies(plan.hf).items():
+        if name in files.stored and original in own:
+            own[name] = own[original].on_host()
     # A stale copy of a tied head would make transformers untie it.
-    done = {
-        *(name for names in dims.gather(list(own)) for name in names),
-        *[HEAD] * plan.hf.tie_word_embeddings,
-    }
+    done = set([HEAD] * plan.hf.tie_word_embeddings).union(*gather(list(own)))
     for name in sorted(files.stored - done)[dims.rank :: dims.size]:
         tensor = files.rows(name)
         change = adapted[name][1].get_delta_weight("default").detach() if name in adapted else None
@@ -64,17 +60,19 @@ def export_whole(
             save_value_head(value_head, folder)
 
 
-def _from_all(tensors: dict[str, Tensor], dims: ParallelDims) -> dict[str, Tensor]:
-    return {name: tensor for share in dims.gather(tensors) for name, tensor in share.items()}
+def _take(own: dict[str, Piece], part: str) -> dict[str, Tensor]:
+    """Takes the tensors with `part` in their name out of each worker's share, and gives them all to every worker."""
+    taken = {name: own.pop(name).tensor for name in list(own) if part in name}
+    return {name: tensor for share in gather(taken) for name, tensor in share.items()}
 
 
-def _take_adapters(own: dict[str, Piece], skeleton: Network, dims: ParallelDims) -> None:
-    for name, tensor in _from_all({name: own.pop(name).tensor for name in list(own) if ".lora_" in name}, dims).items():
+def _take_adapters(own: dict[str, Piece], skeleton: Network) -> None:
+    for name, tensor in _take(own, ".lora_").items():
         skeleton.model.get_parameter(name).data = tensor
 
 
 def _write(own: dict[str, Tensor], dims: ParallelDims, folder: Path) -> None:
-    sizes = dims.gather({key: tensor.nbytes for key, tensor in own.items()})
+    sizes = gather({key: tensor.nbytes for key, tensor in own.items()})
     total, metadata = sum(sum(share.values()) for share in sizes), {"format": "pt"}
     if total <= _ONE_FILE_BYTES:
         shares: Any = [None] * dims.size if dims.rank == 0 else None

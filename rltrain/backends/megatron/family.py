@@ -44,3 +44,13 @@ class Family:
     unsupported: Callable[[Any], dict[str, bool]] = lambda hf: {}
     """Variants that Megatron would compute differently, and whether the config is one of them."""
     mtp: Mtp | None = None
+
+    def mtp_prefixes(self, hf: Any) -> list[str]:
+        """The names of a model's multi-token prediction layers, each with its final dot."""
+        count = getattr(hf, "num_nextn_predict_layers", 0)
+        return [f"{self.mtp.prefix(hf, index)}." for index in range(count)] if self.mtp else []
+
+    def mtp_copies(self, hf: Any) -> dict[str, str]:
+        """The tensors that those layers repeat from the model, and their originals."""
+        copies = self.mtp.copies if self.mtp else {}
+        return {prefix + copy: original for prefix in self.mtp_prefixes(hf) for copy, original in copies.items()}

@@ -43,12 +43,11 @@ def choose_kernels(
     no_flash = _flash_obstacle(device, dtype, capability) if flash_attn else "model.flash_attn=false"
     recipes = [name for name, (first, last) in FP8_RECIPES.items() if first <= capability < last]
     recipe = own.args.get("fp8_recipe", recipes[0] if recipes else None) if own.fp8 else None
+    lacks_recipe = recipe and recipe not in recipes
     obstacles = {
         "model.flash_attn=true": flash_attn is True and no_flash,
         "trainer.megatron.fp8": own.fp8 and (_older(capability, (8, 9)) or no_engine),
-        f"trainer.megatron.args.fp8_recipe={recipe}": recipe
-        and recipe not in recipes
-        and f"use {' or '.join(recipes)}",
+        f"trainer.megatron.args.fp8_recipe={recipe}": lacks_recipe and f"use {' or '.join(recipes)}",
         "trainer.megatron.deepep": own.deepep and (_older(capability, (9, 0)) or no_bf16 or _deepep_obstacle()),
         **{f"trainer.megatron.args.{name}": no_engine for name in own.args if ENGINE in OF_MODEL.get(name, ())},
     }

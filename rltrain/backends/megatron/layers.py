@@ -87,10 +87,8 @@ class PackedAttention(nn.Module):
     def _by_sequence(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Iterator[Tensor]:
         rank, size = self._group.rank(), self._group.size()
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        attend, queries = (
-            partial(scaled_dot_product_attention, scale=self._scale),
-            q.split([n // size for n in lengths], 2),
-        )
+        attend = partial(scaled_dot_product_attention, scale=self._scale)
+        queries = q.split([n // size for n in lengths], 2)
         for query, keys, values in zip(queries, k.split(lengths, 2), v.split(lengths, 2), strict=True):
             if size == 1:
                 yield attend(query, keys, values, is_causal=True)

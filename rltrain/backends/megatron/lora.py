@@ -102,18 +102,12 @@ def _dense(weight: Weight, pairs: list[_Pair | None], divides_tokens: bool, x: T
         used += block.shape[1]
     if group is None:
         return linear(linear(x, a), blocks[0])
+    if divides_tokens:
+        spread, add = parallel.gather_from_sequence_parallel_region, parallel.reduce_scatter_to_sequence_parallel_region
+    else:
+        spread, add = parallel.copy_to_tensor_model_parallel_region, parallel.reduce_from_tensor_model_parallel_region
     if weight.dim == 0:
-        spread = (
-            parallel.gather_from_sequence_parallel_region
-            if divides_tokens
-            else parallel.copy_to_tensor_model_parallel_region
-        )
         return linear(spread(linear(x, a), group=group), weight.shard(blocks))
-    add = (
-        parallel.reduce_scatter_to_sequence_parallel_region
-        if divides_tokens
-        else parallel.reduce_from_tensor_model_parallel_region
-    )
     return linear(add(linear(x, weight.shard([a])), group=group), blocks[0])
 
 

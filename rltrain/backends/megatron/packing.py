@@ -47,12 +47,8 @@ class PackedRow:
         """Of the sampled tokens that this worker predicts from `ahead` tokens before: the rows, the ids, and which."""
         sampled = [np.array(segment.sampled_positions) for segment in self.segments]
         ids = np.concatenate([np.array(s.token_ids)[at] for s, at in zip(self.segments, sampled, strict=True)])
-        rows = np.concatenate(
-            [
-                np.where(at >= ahead, place[np.maximum(at - ahead, 0)], -1)
-                for place, at in zip(self.places, sampled, strict=True)
-            ]
-        )
+        pairs = zip(self.places, sampled, strict=True)
+        rows = np.concatenate([np.where(at >= ahead, place[np.maximum(at - ahead, 0)], -1) for place, at in pairs])
         held = rows >= 0
         found = [torch.from_numpy(values).to(self.tokens.device) for values in (rows[held], ids[held], held)]
         return found[0], found[1], found[2]

@@ -1,7 +1,7 @@
 """This worker's place among the others, which all of a run's models share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -9,8 +9,6 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from rltrain.config.schema.trainer import TrainerConfig
-
-T = TypeVar("T")
 
 
 class ParallelDims:
@@ -35,11 +33,6 @@ class ParallelDims:
         self.reports = groups.pp.rank() == parallel.pp - 1 and groups.tp.rank() == groups.cp.rank() == 0
         """Whether this is the worker that counts the results of its micro-batches."""
         self._resident: Callable[[], None] | None = None
-
-    def gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        dist.all_gather_object(values, value)
-        return values
 
     def take_device(self, leave: Callable[[], None]) -> None:
         """With `offload`, the model that was used last leaves it."""

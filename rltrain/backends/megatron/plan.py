@@ -70,14 +70,8 @@ class Plan:
             # That division is of the policy's layers.
             trainer = trainer.model_copy(update={"megatron": trainer.megatron.model_copy(update={"stage_layers": []})})
         _check_layout(settings, trainer, role)
-        return cls(
-            path,
-            hf,
-            family,
-            settings | _layout(settings, trainer),
-            rotary.inv_freq.clone(),
-            model.embed_tokens.padding_idx,
-        )
+        settings |= _layout(settings, trainer)
+        return cls(path, hf, family, settings, rotary.inv_freq.clone(), model.embed_tokens.padding_idx)
 
     @property
     def has_experts(self) -> bool:
@@ -172,9 +166,8 @@ def check_run(config: Config, on_gpus: bool) -> None:
     policy, *_ = [Plan.of(str(model.path), config.trainer, role) for role, model in models.items()]
     for model in models.values():
         if (adapter := model.lora.init) and saved_embeddings(adapter):
-            raise InputError(
-                f"{adapter} holds embeddings, which only trainer.backend=fsdp loads. {merge_advice(adapter)}"
-            )
+            advice = merge_advice(adapter)
+            raise InputError(f"{adapter} holds embeddings, which only trainer.backend=fsdp loads. {advice}")
     check_arguments(config, policy.settings, on_gpus)
     if not on_gpus:
         choose_kernels(config.model.flash_attn, config.trainer.megatron, torch.device("cpu"), torch.bfloat16)

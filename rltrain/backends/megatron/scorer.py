@@ -21,7 +21,7 @@ from rltrain.backends.megatron.parallel_dims import ParallelDims
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.megatron.stage import Stage, TokenScores
 from rltrain.backends.megatron.weights import Reader, Weight, find_weights
-from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder
+from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder, gather
 from rltrain.backends.protocol import Compute
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
 from rltrain.config.schema.model import ModelConfig
@@ -99,7 +99,7 @@ class MegatronScorer(ModelPart):
     def _shapes(self, weights: Sequence[Weight]) -> dict[str, tuple[int, ...]]:
         """Over all stages."""
         own = {name: shape for weight in weights for name, shape in weight.shapes.items()}
-        return {name: shape for shapes in self._dims.gather(own) for name, shape in shapes.items()}
+        return {name: shape for shapes in gather(own) for name, shape in shapes.items()}
 
     def _read(self, weights: Sequence[Weight], reader: Reader) -> None:
         for weight in weights:

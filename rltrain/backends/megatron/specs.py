@@ -60,11 +60,8 @@ def stage_specs(config: Any, family: Family, stage: int | None) -> tuple[Any, An
 
 
 def _layer(config: Any, family: Family, provider: Any, routed: bool) -> Any:
-    norm, column, row = (
-        provider.layer_norm(rms_norm=True),
-        provider.column_parallel_linear(),
-        provider.row_parallel_linear(),
-    )
+    norm = provider.layer_norm(rms_norm=True)
+    column, row = provider.column_parallel_linear(), provider.row_parallel_linear()
     core = PackedAttention if config.attention_backend == AttnBackend.local else provider.core_attention()
     if config.multi_latent_attention:
         projections = {f"linear_{name}_proj": column for name in ("q", "q_down", "q_up", "kv_down", "kv_up")}

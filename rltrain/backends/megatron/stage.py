@@ -88,11 +88,8 @@ class Stage(GPTModel):  # type: ignore[misc]
             rows, _, held = row.predicting(1)
             values = self.value_head(self._whole(hidden, partial_gradient=False).index_select(0, rows).float())
             return TokenScores(self._join(values[:, 0], held))
-        weight = (
-            self.shared_embedding_or_output_weight()
-            if self.share_embeddings_and_output_weights
-            else self.output_layer.weight
-        )
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         scores, entropy = self._logprobs(weight, hidden, row, 1, with_entropy)
         if not (self.mtp_process and torch.is_grad_enabled()):
             return TokenScores(scores, entropy)

@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -15,6 +17,7 @@ from rltrain.backends import spare_groups
 from rltrain.backends.megatron.family import Names
 from rltrain.backends.megatron.plan import Plan
 from rltrain.backends.tensor_files import Piece
+from rltrain.models.experts import apart
 
 _OUTSIDE_LAYERS: Names = {
     "embedding.word_embeddings": "model.embed_tokens",
@@ -23,18 +26,13 @@ _OUTSIDE_LAYERS: Names = {
     "value_head": "value_head",
 }
 _VOCABULARY = ("word_embeddings", "output_layer")
-_BY_OUTPUT = (
-    *_VOCABULARY,
-    "linear_qkv",
-    "linear_fc1",
-    "linear_q_proj",
-    "linear_q_up_proj",
-    "linear_kv_up_proj",
-    "eh_proj",
-)
+_LATENT = ("linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj")
+_BY_OUTPUT = (*_VOCABULARY, *_LATENT, "linear_qkv", "linear_fc1", "eh_proj")
 _BY_INPUT = ("linear_proj", "linear_fc2")
 # Local experts are modules, and TransformerEngine's are numbered tensors of one module.
 _EXPERT = re.compile(r"(?<=\.experts\.)local_experts\.\d+\.|(?<=\.weight)\d+$")
+_FUSED_BYTES = 2**30
+"""Larger layers of experts go an expert at a time. DeepSeek-V3's would take 22 GB on every device."""
 
 
 class Reader(Protocol):
@@ -99,7 +97,7 @@ class Weight:
 
     def join(self, shard: Tensor) -> list[Tensor]:
         """The reverse of `shard`. All of `group` must call it."""
-        return self._split(gather(shard, self.group, self.dim))
+        return self._split(_all_gather(shard, self.group, self.dim))
 
     def _split(self, fused: Tensor) -> list[Tensor]:
         fused = fused[: self.rows]
@@ -124,7 +122,7 @@ class Weight:
         return {name: Piece(tensor, self.first_expert) for name, tensor in zip(self.names, whole, strict=True)}
 
 
-def gather(tensor: Tensor, group: Any, dim: int) -> Tensor:
+def _all_gather(tensor: Tensor, group: Any, dim: int) -> Tensor:
     if not group or group.size() == 1:
         return tensor
     whole = tensor.new_empty((group.size() * len(tensor), *tensor.shape[1:]))
@@ -179,3 +177,36 @@ def _transformers_names(name: str, stage: Any, plan: Plan) -> tuple[str, ...]:
         raise KeyError(f"families/{plan.hf.model_type}.py does not say what transformers calls {name}")
     found, suffix = (table[name], "") if name in table else (table[module], f".{leaf}")
     return tuple(prefix + part + suffix for part in ([found] if isinstance(found, str) else found))
+
+
+def whole_tensors(weights: Sequence[Weight], pipeline: Any, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """Gives every worker each whole tensor in turn. `weights` are this worker's. All must go through all of it."""
+    shapes = [(name, t.shape, t.dtype) for weight in weights for name, t in _gathered(weight, dry=True)]
+    lists = [shapes] * pipeline.size()
+    dist.all_gather_object(lists, shapes, pipeline)
+    own = (tensor.contiguous() for weight in weights for _, tensor in _gathered(weight, dry=False))
+    for owner, listed in enumerate(lists):
+        for name, shape, dtype in listed:
+            tensor = next(own) if owner == pipeline.rank() else torch.empty(shape, dtype=dtype, device=device)
+            if len(lists) > 1:
+                dist.broadcast(tensor, group=pipeline, group_src=owner)
+            yield name, tensor
+
+
+def _gathered(weight: Weight, dry: bool) -> Iterator[tuple[str, Tensor]]:
+    """Over the workers of this stage. A `dry` run gives only names and shapes, and sends nothing."""
+    blanks = {n: torch.empty(shape, dtype=weight.tensors[0].dtype, device="meta") for n, shape in weight.shapes.items()}
+    (name, shape), held = next(iter(weight.shapes.items())), len(weight.tensors)
+    if weight.expert_group and prod(shape) * weight.tensors[0].itemsize > _FUSED_BYTES:
+        for index, tensor in enumerate(weight.tensors):
+            if dry:
+                each = blanks[name][index::held]
+            else:
+                each = _all_gather(weight.join(tensor.detach())[0][None], weight.expert_group, 0)
+            for worker, expert in enumerate(each):
+                yield from apart(name, expert[None], worker * held + index).items()
+    elif dry:
+        yield from blanks.items()
+    else:
+        for name, piece in weight.pieces(Tensor.detach).items():
+            yield name, _all_gather(piece.tensor, weight.expert_group, 0)

@@ -63,7 +63,7 @@ def _write_checkpoint(saved: SavedModel, model: ModelConfig, folder: Path, whole
     network = load_untrained(model.path, model, whole)
     parameters = dict(network.model.named_parameters())
     on_megatron = saved.setting("trainer.backend") == "megatron"
-    drafts = _mtp_layers(model.path, network.model.config) if on_megatron and whole else {}
+    drafts, copies = _mtp_layers(model.path, network.model.config) if on_megatron and whole else ({}, {})
 
     shapes = {name: tuple(tensor.shape) for name, tensor in (parameters | drafts).items() if name in stored}
     frozen = frozen_checksum(tensor for name, tensor in parameters.items() if name not in stored)
@@ -73,7 +73,6 @@ def _write_checkpoint(saved: SavedModel, model: ModelConfig, folder: Path, whole
         weights.read(name, whole := Piece(torch.empty(shapes[name])))
         return whole.tensor
 
-    copies = _mtp_copies(network.model.config)
     for name in drafts:
         if (source := copies.get(name, name)) in stored:
             drafts[name] = read(source)
@@ -82,25 +81,14 @@ def _write_checkpoint(saved: SavedModel, model: ModelConfig, folder: Path, whole
     write_trained(network, model.path, model, trained, folder, whole, extra)
 
 
-def _mtp_prefixes(config: Any) -> list[str]:
+def _mtp_layers(path: str, config: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A Megatron run keeps the multi-token prediction layers, which transformers does not load, and may train them.
+
+    Returns their tensors, and the originals of those that they repeat from the model.
+    """
     family = families().get(config.model_type)
-    if not (family and family.mtp):
-        return []
-    return [f"{family.mtp.prefix(config, index)}." for index in range(getattr(config, "num_nextn_predict_layers", 0))]
-
-
-def _mtp_layers(path: str, config: Any) -> dict[str, Tensor]:
-    """A Megatron run keeps the multi-token prediction layers, which transformers does not load, and may train them."""
-    if not (prefixes := tuple(_mtp_prefixes(config))):
-        return {}
+    if not (family and (prefixes := tuple(family.mtp_prefixes(config)))):
+        return {}, {}
     files = ModelFiles(path)
-    return {name: files.rows(name) for name in sorted(files.stored) if name.startswith(prefixes)}
-
-
-def _mtp_copies(config: Any) -> dict[str, str]:
-    """The tensors that those layers repeat from the model, and their originals."""
-    return {
-        prefix + copy: original
-        for prefix in _mtp_prefixes(config)
-        for copy, original in getattr(families()[config.model_type].mtp, "copies", {}).items()
-    }
+    tensors = {name: files.rows(name) for name in sorted(files.stored) if name.startswith(prefixes)}
+    return tensors, family.mtp_copies(config)

@@ -528,7 +528,7 @@ def test_a_tiny_model_learns_with_vllm_under_the_sampler_check(train, models, tm
 def test_large_layers_of_experts_reach_an_engine_an_expert_at_a_time(train, workers, checkpoints, engine):
     path, layout = checkpoints("moonlight"), "tensor, pipeline and expert" if engine == "torch" else "expert"
     models, in_workers = workers(path, layout)
-    with lowered(in_workers, "whole_tensors", "_FUSED_BYTES"):
+    with lowered(in_workers, "weights", "_FUSED_BYTES"):
         sent = models["policy"].send_weights(lambda weights: {name: t.clone() for name, t in weights})
         stored = {name: t for name, t in load_file(f"{path}/model.safetensors").items() if "correction" not in name}
         torch.testing.assert_close(sent, stored, rtol=0, atol=0)
