@@ -1,7 +1,8 @@
-"""Builds the parts of a control run and hands them to its loop."""
+"""Builds the parts of a control run, and hands them to its loop or exports its checkpoint."""
 
 import logging
 import math
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -54,7 +55,7 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float, callba
     """`started` is when the command began, by `time.monotonic`."""
     device, scratch = choose_device(config.trainer.device), folder.path / ".replay"
     likely = folder.likely_starting_point(config.run.resume)
-    usage = usage_for(config, likely.path if likely else None)
+    usage = _usage_for(config, likely.path if likely else None)
     with ExitStack() as stack:
         stream = _open_stream(config.env, config.env.num_envs or 1, device, usage, stack) if config.env.id else None
         stack.enter_context(folder.claim(config))
@@ -67,7 +68,7 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float, callba
         stack.callback(atomic.erase, scratch)
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         torch.manual_seed(derive_seed(config.seed, "weights"))
-        name, algorithm = config.algorithm.name, build_algorithm(config, stream, device, scratch, usage)
+        name, algorithm = config.algorithm.name, _build_algorithm(config, stream, device, scratch, usage)
         _check_observations(config, algorithm, by_agent=bool(stream and stream.env.agents))
         stack.enter_context(_threads(config.trainer.threads, algorithm.networks))
         log.info(f"Training {name} on {config.env.id or ', '.join(config.data.train)}, on {device}, in {folder.path}")
@@ -98,12 +99,22 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float, callba
                 _first_reset(loop.stream, derive_seed(config.seed, "env", done))
                 loop.stream.env_steps = env_steps
             loop.run()
-            folder.finish(run_log.step, ["model"], lambda _, into: write_policy(algorithm, stream, env_state, into))
+            folder.finish(run_log.step, ["model"], lambda _, into: _write_policy(algorithm, stream, env_state, into))
         show_outcome(folder, config)
         log.info(f"The trained policy is in {folder.path / 'model'}")
 
 
-def usage_for(config: ControlConfig, checkpoint: Path | None) -> Usage:
+def export_checkpoint(config: ControlConfig, checkpoint: Path, folder: Path) -> None:
+    """A checkpoint does not describe its networks, so the environment or the data shapes them, as in its run."""
+    cpu, usage = torch.device("cpu"), _usage_for(config, checkpoint)
+    with tempfile.TemporaryDirectory(prefix="rltrain-") as scratch, ExitStack() as stack:
+        stream = _open_stream(config.env, 1, cpu, usage, stack) if config.env.id else None
+        algorithm = _build_algorithm(config, stream, cpu, Path(scratch), usage)
+        _load_checkpoint(algorithm, checkpoint, with_replay=False)
+        _write_policy(algorithm, stream, EnvState().load(checkpoint / "env"), folder)
+
+
+def _usage_for(config: ControlConfig, checkpoint: Path | None) -> Usage:
     """For a run that starts at `checkpoint`. Cloning only evaluates in its environment."""
     version = int(read_manifest(checkpoint).health.get(POLICY_VERSION, 1)) if checkpoint else VERSION
     check_version(checkpoint, version, VERSION)
@@ -135,7 +146,7 @@ def _first_reset(stream: Stream, seed: int) -> None:
         raise
 
 
-def build_algorithm(
+def _build_algorithm(
     config: ControlConfig, stream: Stream | None, device: torch.device, scratch: Path, usage: Usage
 ) -> Algorithm:
     if stream and stream.env.needs_normalization:
@@ -149,7 +160,7 @@ def build_algorithm(
     return algorithm
 
 
-def write_policy(algorithm: Algorithm, stream: Stream | None, env_state: EnvState, folder: Path) -> None:
+def _write_policy(algorithm: Algorithm, stream: Stream | None, env_state: EnvState, folder: Path) -> None:
     normalizes = bool(stream and stream.env.needs_normalization)
     export(algorithm.policy, algorithm.observation_space, algorithm.action_space, folder, algorithm.version, normalizes)
     env_state.save(folder)
@@ -210,11 +221,11 @@ def _resume(config: ControlConfig, algorithm: Algorithm, start: Checkpoint, fold
     outdates_replay = [key for key in changed if within(key, "env", *_SHAPES_REPLAY)]
     if outdates_replay and algorithm.replay is not None:
         log.info(f"The replay buffer starts empty, because {outdates_replay[0]} has changed.")
-    load_checkpoint(algorithm, start.path, with_replay=not outdates_replay)
+    _load_checkpoint(algorithm, start.path, with_replay=not outdates_replay)
     log.info(f"Resuming from step {start.manifest.step}: {start.path}")
 
 
-def load_checkpoint(algorithm: Algorithm, path: Path, with_replay: bool) -> None:
+def _load_checkpoint(algorithm: Algorithm, path: Path, with_replay: bool) -> None:
     try:
         algorithm.load(path / "policy", with_replay)
     except (ValueError, FileNotFoundError, SafetensorError) as error:

@@ -176,9 +176,8 @@ class _PromptReader:
         try:
             return deadlines.call(partial(self._render, row, task, None), self.config.agent.idle_limit_s)
         except deadlines.OverdueError as error:
-            raise InputError(
-                f"{row.place}: the environment could not render it: {error}{user_frames(error)}."
-            ) from None
+            cause = f"{error}{user_frames(error)}"
+            raise InputError(f"{row.place}: the environment could not render it: {cause}.") from None
 
     def _render(self, row: DataRow, task: Task, own: str | None) -> Prompt:
         key = own or self.envs.key_of(row)

@@ -1,4 +1,4 @@
-"""Builds the parts of a language run and hands them to the loop."""
+"""Builds the parts of a language run, and hands them to the loop or to one evaluation."""
 
 import json
 import logging
@@ -29,6 +29,7 @@ from rltrain.rollout.filter_process import FilterProcess
 from rltrain.rollout.filters import Filter, varied
 from rltrain.rollout.sources import AheadSource, LiveSource, RolloutSource, SavedSource
 from rltrain.runs import atomic, rollout_files
+from rltrain.runs.answers import EvalResponse
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.display import excerpt
 from rltrain.runs.endings import explaining_memory
@@ -39,7 +40,7 @@ from rltrain.runs.signals import StopRequest, stopping_on_signals
 from rltrain.session import Session
 from rltrain.session_setup import SessionSetup
 from rltrain.trainer import Trainer
-from rltrain.types import Routing, Sampling, Trajectory
+from rltrain.types import Metrics, Routing, Sampling, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class LanguageRun:
 
     def run(self, folder: RunFolder, started: float, kept: bool, callbacks: Callbacks) -> None:
         """`started` is when the command began, by `time.monotonic`. `kept` is false for a temporary folder."""
-        config, steps, chat = self._config, self._steps, self._prompts.chat
+        config, steps, prompts, chat = self._config, self._steps, self._prompts, self._prompts.chat
         start = folder.starting_point(config.run.resume)
         if folder.finished_at == steps:
             log.info(f"{folder.path} has finished its {steps} steps. Raise trainer.steps to go on.")
@@ -75,17 +76,8 @@ class LanguageRun:
 
         # Before the engines, so that it outlasts the episodes that are still running when they end.
         agent = self._stack.enter_context(closing(Agent(self._inputs.episodes, config.agent)))
-        prompts = self._prompts
-        setup = SessionSetup(
-            config,
-            self._deployment,
-            prompts.model,
-            chat,
-            self._max_length,
-            prompts.image_settings,
-            folder.record,
-            steps,
-        )
+        model, images = prompts.model, prompts.image_settings
+        setup = SessionSetup(config, self._deployment, model, chat, self._max_length, images, folder.record, steps)
         runners = EpisodeRunners(config, prompts, agent, self._rewards, self._plan.progress)
         trainer = self._trainer(Session(setup), runners, folder, start, started, callbacks)
         session, recorder = trainer.session, trainer.run_log
@@ -102,8 +94,8 @@ class LanguageRun:
             recorder.keep_tokenizer(chat.tokenizer)
             if config.chat.template:
                 atomic.write_text(folder.chat_template, chat.tokenizer.chat_template)
-            if prompts.model.vision:
-                atomic.write_text(folder.path / IMAGE_SETTINGS, json.dumps(prompts.image_settings()))
+            if model.vision:
+                atomic.write_text(folder.path / IMAGE_SETTINGS, json.dumps(images()))
             trainer.run()
             names = ["model" if role == "policy" else role for role in session.parts.trained]
             folder.finish(recorder.step, names, export)
@@ -116,12 +108,11 @@ class LanguageRun:
     def _check_room(self, trainer: Trainer) -> None:
         count = trainer.rollback.trained_parameters
         updates = trainer.planned_updates(self._config.rollout.prompts_per_step, self._steps)
-        trainer.run_log.check_room(
-            CHECKPOINT_BYTES * count, max(_EXPORT_BYTES * count, trainer.rollback.disk_bytes(updates))
-        )
+        besides = max(_EXPORT_BYTES * count, trainer.rollback.disk_bytes(updates))
+        trainer.run_log.check_room(CHECKPOINT_BYTES * count, besides)
 
     def _announce(self, folder: RunFolder, start: Checkpoint | None) -> None:
-        config, prompts = self._config, self._prompts.train
+        config, prompts, chat = self._config, self._prompts.train, self._prompts.chat
         verb = "Sampling from" if config.rollout.only else "Training"
         log.info(f"{verb} {config.model.path} for {self._steps} steps, in {folder.path}")
         if start:
@@ -130,9 +121,7 @@ class LanguageRun:
             log.warning("Only the critic trains in this run. model/ will be the policy as it started.")
         if prompts:
             first = prompts[0].token_ids.tolist()
-            text = _REPEATED_TAG.sub(
-                lambda run: f"{run[1]} x {run[0].count(run[1])} ", self._prompts.chat.decode(first)
-            )
+            text = _REPEATED_TAG.sub(lambda run: f"{run[1]} x {run[0].count(run[1])} ", chat.decode(first))
             lines = "\n".join(f"  | {excerpt(line, 2000)}" for line in text.split("\n"))
             log.info(f"{len(prompts)} prompts. The first, as the model sees it ({len(first)} tokens):\n{lines}")
 
@@ -188,9 +177,8 @@ class LanguageRun:
             return SavedSource(Path(rollout.load), self._prompts.model.vocabulary, self._routing)
         assert parts.engine
         runner = runners.runner(parts.engine, self._prompts.training)
-        sampling = Sampling(
-            rollout.max_new_tokens, rollout.temperature, chat.stop_ids, tuple(rollout.stop), rollout.routing_replay
-        )
+        stop, replay = tuple(rollout.stop), rollout.routing_replay
+        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, chat.stop_ids, stop, replay)
         source = LiveSource(
             runner=runner,
             prompts=self._prompts.train,
@@ -210,6 +198,21 @@ class LanguageRun:
         if name is None or self._inputs.filter is varied or not self._deployment.samples_ahead:
             return self._inputs.filter
         return self._stack.enter_context(closing(FilterProcess(name, self._config.algorithm.timeout_s)))
+
+
+def evaluate_once(
+    config: Config, inputs: Inputs, rewards: Rewards, scratch: Path, stack: ExitStack
+) -> tuple[Metrics, list[EvalResponse]]:
+    """Starts the engines of a run that only samples, and evaluates. `stack` ends the threads and processes."""
+    deployment, prompts = Deployment(config, stack), Prompts(config, inputs)
+    # Before the engines, so that it outlasts the episodes that are still running when they end.
+    agent = stack.enter_context(closing(Agent(inputs.episodes, config.agent)))
+    setup = SessionSetup(config, deployment, prompts.model, prompts.chat, prompts.max_length, dict, scratch)
+    session = Session(setup)
+    evaluator = EpisodeRunners(config, prompts, agent, rewards).evaluator(session.parts)
+    assert evaluator
+    with explaining_memory(setup.memory_advice):
+        return evaluator.evaluate(0, session.weight_sync.mend)
 
 
 def _check_routing(config: Config, inputs: Inputs) -> Routing:

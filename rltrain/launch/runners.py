@@ -1,5 +1,7 @@
 """Builds what samples from the policy, the same way for a run and for `rltrain eval`."""
 
+from dataclasses import dataclass
+
 from rltrain.config.schema import Config
 from rltrain.distributed.deployment import Parts
 from rltrain.engines.protocol import Engine
@@ -13,32 +15,28 @@ from rltrain.rollout.policy import Limits
 from rltrain.types import Sampling
 
 
+@dataclass(frozen=True)
 class EpisodeRunners:
     """Makes the episode runner of the training prompts, and of each evaluation set."""
 
-    def __init__(
-        self,
-        config: Config,
-        prompts: Prompts,
-        agent: Agent,
-        rewards: Rewards | None,
-        progress: RunProgress = RunProgress(),
-    ) -> None:
-        self._progress = progress
-        self._config, self._prompts, self._agent, self._rewards = config, prompts, agent, rewards
+    config: Config
+    prompts: Prompts
+    agent: Agent
+    rewards: Rewards | None
+    progress: RunProgress = RunProgress()
 
     def runner(
         self, engine: Engine, given: PromptSet, evaluating: bool = False, env_alone: bool = False
     ) -> EpisodeRunner:
-        assert self._rewards
-        limits = Limits(self._config.agent.max_turns, given.max_length)
-        scoring = self._rewards, self._config.reward, evaluating, env_alone
-        return EpisodeRunner(engine, given.chat, self._agent, limits, *scoring, self._progress)
+        assert self.rewards
+        limits = Limits(self.config.agent.max_turns, given.max_length)
+        scoring = self.rewards, self.config.reward, evaluating, env_alone
+        return EpisodeRunner(engine, given.chat, self.agent, limits, *scoring, self.progress)
 
     def evaluator(self, parts: Parts) -> Evaluator | None:
-        config, rollout, sets = self._config, self._config.rollout, {}
+        config, rollout, sets = self.config, self.config.rollout, {}
         for dataset in config.eval.datasets:
-            given = self._prompts.evaluation[dataset.name]
+            given = self.prompts.evaluation[dataset.name]
             engine = parts.frozen[dataset.engine_group] if dataset.engine_group else parts.engine
             assert engine
             temperature = config.eval.temperature if dataset.temperature is None else dataset.temperature

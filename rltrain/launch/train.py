@@ -72,9 +72,8 @@ def run(config: AnyConfig, kept: bool = True, callbacks: Iterable[Callback] | No
 
 
 def _note_sources(provenance: Provenance, config: Config, inputs: Inputs) -> None:
-    provenance.add_code(
-        {path: Path(path).read_bytes() for path in named_in(text_places(config)) if os.path.isfile(path)}
-    )
+    texts = filter(os.path.isfile, named_in(text_places(config)))
+    provenance.add_code({path: Path(path).read_bytes() for path in texts})
     for name in named_in(model_places(config)):
         provenance.add_model(name)
     provenance.versions |= hub.revisions([*config.data.train, *(p for one in config.eval.datasets for p in one.path)])

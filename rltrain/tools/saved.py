@@ -136,10 +136,6 @@ def select(settings: Mapping[str, Any], keep: Callable[[str], bool], prefix: str
     return kept
 
 
-def only(settings: Mapping[str, Any], *sections: str) -> Settings:
-    return select(settings, lambda key: within(key, *sections))
-
-
 def without(settings: Mapping[str, Any], *sections: str) -> Settings:
     return select(settings, lambda key: not within(key, *sections))
 

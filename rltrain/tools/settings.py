@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -44,21 +43,14 @@ def render_control() -> str:
 
 
 def _render(schema: type[Section], introduction: str, default: Callable[[str, FieldInfo], str]) -> str:
-    settings = list(fields(schema, nested=True))
-    sections = list(dict.fromkeys(_section(key) for key, _ in settings))
-    settings.sort(key=lambda setting: sections.index(_section(setting[0])))
+    rows: dict[str, list[str]] = {}
+    for key, field in fields(schema, nested=True):
+        section, meaning = key.partition(".")[0] if "." in key else "General", " ".join(str(field.description).split())
+        rows.setdefault(section, []).append(f"| `{key}` | {default(key, field)} | {meaning} |")
     lines = [introduction.rstrip()]
-    for section, members in groupby(settings, lambda setting: _section(setting[0])):
-        lines += ["", f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [
-            f"| `{key}` | {default(key, field)} | {' '.join(str(field.description).split())} |"
-            for key, field in members
-        ]
+    for section, members in rows.items():
+        lines += ["", f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|", *members]
     return "\n".join(lines)
-
-
-def _section(key: str) -> str:
-    return key.partition(".")[0] if "." in key else "General"
 
 
 def _default(key: str, field: FieldInfo) -> str:

@@ -22,9 +22,8 @@ from rltrain.tools.rehearsal.full_size import check_layout
 from rltrain.tools.rehearsal.models import make_model
 from rltrain.tools.rehearsal.problems import DATA
 from rltrain.tools.rehearsal.recipe import RehearsalRecipe
-from rltrain.tools.rehearsal.reward_stand_ins import stand_in_for_rewards
 from rltrain.tools.rehearsal.shrink import shrink
-from rltrain.tools.rehearsal.stand_ins import reading, stand_in_for_data, stand_in_for_models
+from rltrain.tools.rehearsal.stand_ins import reading, stand_in_for_data, stand_in_for_models, stand_in_for_rewards
 
 REWARDS = HERE / "rewards.py"
 BRIEF = {"trainer.steps": 4, "rollout.save": True, "reward.noise": 0.1, "optim.warmup_steps": 0}

@@ -97,11 +97,8 @@ class Command:
         return key in self._not_needed
 
     def unsettled(self, *patterns: str) -> list[str]:
-        left = (key for key in self._given if not any(key in fate for fate in self._fates()))
-        return [key for key in left if any(fnmatchcase(key, pattern) for pattern in patterns)]
-
-    def _fates(self) -> tuple[dict[str, str], ...]:
-        return self._translated, self._not_needed, self._refused
+        settled = self._translated | self._not_needed | self._refused
+        return [key for key in self._given if key not in settled and any(fnmatchcase(key, p) for p in patterns)]
 
     def skip(self, reason: str, *patterns: str) -> None:
         self._not_needed |= dict.fromkeys(self.unsettled(*patterns), reason)

@@ -22,29 +22,22 @@ _AGGREGATIONS = {
     "seq-mean-token-sum-norm": "fixed_length",
 }
 _ESTIMATORS = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
+_ACTOR_DEFAULTS = {"ppo_mini_batch_size": 256, "ppo_epochs": 1, "loss_agg_mode": "token-mean", "grad_clip": 1.0}
+_LORA_DEFAULTS = {"lora_rank": 0, "lora_alpha": 16, "target_modules": "all-linear"}
+_OPTIM_DEFAULTS = {
+    "weight_decay": 0.01,
+    "betas": [0.9, 0.999],
+    "clip_grad": 1.0,
+    "lr_warmup_steps": -1,
+    "lr_warmup_steps_ratio": 0.0,
+    "lr_scheduler_type": "constant",
+    "lr_decay_style": "constant",
+    "min_lr_ratio": 0.0,
+}
 _SHARED_WITH_CRITIC = {
-    **{
-        f"critic.{key}": (f"{ACTOR}.{key}", default)
-        for key, default in [("ppo_mini_batch_size", 256), ("ppo_epochs", 1)]
-    },
-    "critic.loss_agg_mode": (f"{ACTOR}.loss_agg_mode", "token-mean"),
-    "critic.grad_clip": (f"{ACTOR}.grad_clip", 1.0),
-    "critic.model.lora_rank": (f"{MODEL}.lora_rank", 0),
-    "critic.model.lora_alpha": (f"{MODEL}.lora_alpha", 16),
-    "critic.model.target_modules": (f"{MODEL}.target_modules", "all-linear"),
-    **{
-        f"critic.optim.{key}": (f"{ACTOR}.optim.{key}", default)
-        for key, default in {
-            "weight_decay": 0.01,
-            "betas": [0.9, 0.999],
-            "clip_grad": 1.0,
-            "lr_warmup_steps": -1,
-            "lr_warmup_steps_ratio": 0.0,
-            "lr_scheduler_type": "constant",
-            "lr_decay_style": "constant",
-            "min_lr_ratio": 0.0,
-        }.items()
-    },
+    **{f"critic.{key}": (f"{ACTOR}.{key}", default) for key, default in _ACTOR_DEFAULTS.items()},
+    **{f"critic.model.{key}": (f"{MODEL}.{key}", default) for key, default in _LORA_DEFAULTS.items()},
+    **{f"critic.optim.{key}": (f"{ACTOR}.optim.{key}", default) for key, default in _OPTIM_DEFAULTS.items()},
 }
 """Each with the actor's key that it must equal, and that key's default."""
 
@@ -80,9 +73,8 @@ def _lora(command: Command) -> None:
     names = command.take(f"{MODEL}.target_modules", ["all-linear"], "model.lora.target_modules")
     if names != ["all-linear"]:
         command.settings["model.lora.target_modules"] = names
-    command.choose(
-        f"{MODEL}.lora.lora_A_init_method", {"kaiming": None}, "kaiming", "PEFT's initialisation, which it is"
-    )
+    into = "PEFT's initialisation, which it is"
+    command.choose(f"{MODEL}.lora.lora_A_init_method", {"kaiming": None}, "kaiming", into)
 
 
 def _data(command: Command) -> None:
@@ -128,9 +120,8 @@ def _loss(command: Command) -> None:
     for side, setting in [("low", "algorithm.clip"), ("high", "algorithm.clip_high")]:
         key = f"{ACTOR}.clip_ratio_{side}"
         command.copy(key, command.take(f"{ACTOR}.clip_ratio", 0.2, setting) if command.is_null(key) else 0.2, setting)
-    command.skip(
-        "verl too reads clip_ratio_low and clip_ratio_high instead, which default to 0.2", f"{ACTOR}.clip_ratio"
-    )
+    reason = "verl too reads clip_ratio_low and clip_ratio_high instead, which default to 0.2"
+    command.skip(reason, f"{ACTOR}.clip_ratio")
     if loss == "ppo":
         command.copy(f"{ACTOR}.clip_ratio_c", 3.0, "algorithm.dual_clip")
     if loss == "gspo":

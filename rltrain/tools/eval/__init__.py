@@ -95,7 +95,7 @@ def _score_language(saved: SavedModel, config: Config, scratch: Path, stack: Exi
         model.path, model.lora = str(folder), LoraConfig()
         adopt_adapter(model)
 
-    from rltrain.tools.eval.language import score  # Loads torch.
+    from rltrain.launch.language import evaluate_once  # Loads torch.
 
-    metrics, responses = score(config, inputs, rewards, scratch, stack)
+    metrics, responses = evaluate_once(config, inputs, rewards, scratch, stack)
     return metrics, [response._asdict() for response in responses]

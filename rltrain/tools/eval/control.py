@@ -18,10 +18,7 @@ from rltrain.control.stream import EpisodeStats, Stream
 from rltrain.data.order import derive_seed
 from rltrain.errors import InputError
 from rltrain.evaluation.estimates import mean_interval
-from rltrain.launch.control import (
-    choose_device,
-    open_env,
-)
+from rltrain.launch.control import choose_device, open_env
 from rltrain.types import Metrics
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rltrain.config.adapter import base_of
-from rltrain.config.keys import flatten
+from rltrain.config.keys import flatten, within
 from rltrain.config.load import given_settings, load_config, merge_settings
 from rltrain.errors import InputError
 from rltrain.tools.destination import Destination
-from rltrain.tools.saved import SavedModel, Settings, find, load_without_data, only, without
+from rltrain.tools.saved import SavedModel, Settings, find, load_without_data, select, without
 
 _LANGUAGE = ("model.path", "model.trust_remote_code", "chat.template")
 _CONTROL = ("env.id", "env.args", "data.train")
@@ -56,20 +56,19 @@ def write(saved: SavedModel, typed: Settings, folder: Path, merge: bool = False)
     if saved.is_control:
         config = load_config(merge_settings(without(saved.settings, "run", "log", "eval"), typed))
         assert config.kind == "control"
-        from rltrain.tools.export.control import export_checkpoint  # Loads torch.
+        from rltrain.launch.control import export_checkpoint  # Loads torch.
 
         export_checkpoint(config, Path(saved.name), folder)
         return "policy"
     # An adapter is left out of the settings, whose rules admit only those that can be trained further.
     base = flatten(typed).get("model.path")
     model = {"path": base or base_of(saved.name)} if saved.form == "adapter" else saved.model_settings(base)
-    stored = only(saved.settings, *_LANGUAGE, "chat.template_args")  # The end of a turn may depend on those.
+    # The end of a turn may depend on the template's arguments.
+    stored = select(saved.settings, lambda key: within(key, *_LANGUAGE, "chat.template_args"))
     config = load_without_data(merge_settings(merge_settings(stored, typed), {"model": model}))
     assert config.kind == "language"
-    if config.model.lora.init:
-        raise InputError(
-            f"model.path should name the base of {saved.name}, and {config.model.lora.init} is an adapter."
-        )
+    if adapter := config.model.lora.init:
+        raise InputError(f"model.path should name the base of {saved.name}, and {adapter} is an adapter.")
     from rltrain.tools.export.language import export_language  # Loads torch.
 
     export_language(saved, config.model, config.chat, folder, merge)

@@ -98,9 +98,8 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
         if with_vllm:
             engines[name] = Phase(f"vLLM x {group.replicas}, tp {group.tp}", engine.on_vllm())
         elif worker and alone and not apart:
-            resident = MemoryTerm(
-                "trainer", total(worker.states), "whose weights it samples from, with their optimizer"
-            )
+            how = "whose weights it samples from, with their optimizer"
+            resident = MemoryTerm("trainer", total(worker.states), how)
             engines[name] = Phase("The torch engine, between updates", engine.on_torch(resident))
             continue
         else:
@@ -114,9 +113,8 @@ def estimate(config: Config, longest_prompt: int, longest_context: int | None = 
     if not any(term.name in ("offload", "cpu_offload") for term in host):
         host.append(MemoryTerm("the resting worker", total(worker.states), "weights and optimizer"))
     host.append(MemoryTerm("the sleeping engine", max(shared), "weights"))
-    return MemoryEstimate(
-        training, engines, MemoryTerm("Weight sync", max(shared) + sent + BUCKET_BYTES["cuda"], how), host
-    )
+    weight_sync = MemoryTerm("Weight sync", max(shared) + sent + BUCKET_BYTES["cuda"], how)
+    return MemoryEstimate(training, engines, weight_sync, host)
 
 
 @dataclass(frozen=True)
@@ -152,11 +150,8 @@ class _EngineEstimator:
         if not group.frozen:
             batch = self._prompts() * (self.prompt + rollout.group_size * rollout.max_new_tokens)
             how += f". Its share of a step at once would take {batch * per_token / 2**30:.1f} GiB"
-        terms = [
-            self.weights(),
-            MemoryTerm("cache", least * per_token, how),
-            self._work(tokens, rows, _VLLM_BYTES_PER_LOGIT),
-        ]
+        cache = MemoryTerm("cache", least * per_token, how)
+        terms = [self.weights(), cache, self._work(tokens, rows, _VLLM_BYTES_PER_LOGIT)]
         if rollout.cache_tokens:  # It then measures nothing, and ignores its share.
             return terms
         share = given["gpu_memory_utilization"] or 1

@@ -69,10 +69,8 @@ class ModelShape:
             head.requires_grad_(False)
         if settings.freeze_embeddings:
             embedding.requires_grad = head.requires_grad = False
-        params = {
-            p: ParameterShape(name, (*p.shape,), _kind(name, p), p.requires_grad)
-            for name, p in model.named_parameters()
-        }
+        named = model.named_parameters()
+        params = {p: ParameterShape(name, (*p.shape,), _kind(name, p), p.requires_grad) for name, p in named}
         ends = [replace(params[parameter], kind="vocabulary") for parameter in (embedding, head)]
         language = model.get_decoder() if is_vision_language(config) else model  # A vision tower counts among the rest.
         stacks = [module for module in language.modules() if isinstance(module, nn.ModuleList)]

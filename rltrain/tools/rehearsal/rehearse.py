@@ -20,9 +20,8 @@ from rltrain.runs.display import logging_to_console
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.signals import unwinding_on_sigterm
 from rltrain.tools.rehearsal.recipe import RehearsalRecipe
-from rltrain.tools.rehearsal.reward_stand_ins import stand_in_for_rewards
 from rltrain.tools.rehearsal.reward_trial import try_reward, unhandled_failures
-from rltrain.tools.rehearsal.stand_ins import stand_in_for_data, stand_in_for_models
+from rltrain.tools.rehearsal.stand_ins import stand_in_for_data, stand_in_for_models, stand_in_for_rewards
 from rltrain.types import Failure
 
 log = logging.getLogger(__name__)
@@ -85,9 +84,8 @@ def _prepare(recipe: RehearsalRecipe, folder: Path) -> Config:
         plan.check_start(real_folder, start)
     if start:
         recipe.leave_out(f"Loading {start.path}, which the run would start from")
-    context = (
-        max(prompts.training.likely_length, longest + 1) if inputs.train and inputs.has_turns(inputs.train) else None
-    )
+    has_turns = inputs.train and inputs.has_turns(inputs.train)
+    context = max(prompts.training.likely_length, longest + 1) if has_turns else None
     log.info(f"\n{estimate(config, longest, context).render()}\n")
 
     shrink(recipe, folder)

@@ -23,6 +23,7 @@ _LR = 1e-3
 """High enough that an engine which missed an update fails the sampler check."""
 _NOISE = 0.5
 _TIMEOUT_S = 600.0
+_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
 def shrink(recipe: RehearsalRecipe, folder: Path) -> None:
@@ -174,9 +175,7 @@ def _models(recipe: RehearsalRecipe, folder: Path) -> None:
         if config.trainer.megatron.offload and not needs_critic(config.algorithm):
             recipe.leave_out("trainer.megatron.offload: a new adapter needs no second model as its reference")
             config.trainer.megatron.offload = False
-    lora.target_modules = [
-        re.sub(r"(?<![^.])\d+(?=\.)", "1", name) for name in lora.target_modules
-    ]  # Any layer's number.
+    lora.target_modules = [_LAYER_NUMBER.sub("1", name) for name in lora.target_modules]
     if lora.alpha and lora.rank > _LORA_RANK:
         lora.rank, lora.alpha = _LORA_RANK, lora.alpha * _LORA_RANK / lora.rank
     config.model.dtype = "float32"

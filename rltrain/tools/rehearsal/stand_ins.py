@@ -1,4 +1,7 @@
-"""Replaces the catalogue's Hub names in a config. A user's own model or data is never replaced."""
+"""Stand-ins in a config: for the catalogue's Hub names, and for a reward's models and judges.
+
+A user's own policy or data is never replaced. This loads torch only for a reward model.
+"""
 
 import os
 from pathlib import Path
@@ -71,3 +74,25 @@ def _downloads(name: str) -> bool:
         return bool(hf_hub_download(name, "config.json"))
     except Exception:
         return False
+
+
+def stand_in_for_rewards(recipe: RehearsalRecipe, folder: Path, offline: bool) -> None:
+    for term in recipe.config.reward.terms:
+        if term.judge:
+            recipe.leave_out(f"{term.key}.judge: {term.judge.base_url} was not contacted, and every mark was 0")
+            term.judge, term.function = None, f"{__name__}:no_mark"
+        elif term.model:
+            from rltrain.tools.rehearsal.models import make_reward_model
+
+            outline, tiny = outline_for(recipe, term.model, folder, offline), folder / f"reward-{term.name}"
+            try:
+                make_reward_model(outline or term.model, tiny, recipe.config.seed)
+            except InputError as error:
+                raise InputError(f"{term.key}.model: {error}") from None
+            recipe.leave_out(f"The scores of {term.model}: a tiny random copy gave them, on the CPU")
+            recipe.names[str(tiny)] = f"the tiny copy of {term.model}"
+            term.model, term.device = str(tiny), "cpu"
+
+
+def no_mark(response: str) -> float:
+    return 0.0

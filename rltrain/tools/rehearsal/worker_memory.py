@@ -117,9 +117,8 @@ class WorkerEstimator:
         updating = max(phases, key=total)
         if fsdp.cpu_offload:
             held = total(states) + max(gradients[role].bytes for role in self._learners)
-            return WorkerMemory(
-                title, [], updating, [MemoryTerm("cpu_offload", held, "weights, optimizer and gradients")], 0
-            )
+            host = MemoryTerm("cpu_offload", held, "weights, optimizer and gradients")
+            return WorkerMemory(title, [], updating, [host], 0)
         sent = _trained(self.models["policy"].params) * (4 if self._sharded or lora else width) / shards
         return WorkerMemory(title, states, updating, [], sent)
 
@@ -271,9 +270,8 @@ class WorkerEstimator:
         each = (4 + width * (width < 4)) * model.head.trained + 4 * (self._config.rollout.on_policy and width < 4)
         if each:
             size = rows * model.head.shape[1]
-            terms.append(
-                MemoryTerm("output head", size * each, f"{amount(size)} x {each} bytes, while it is differentiated")
-            )
+            how = f"{amount(size)} x {each} bytes, while it is differentiated"
+            terms.append(MemoryTerm("output head", size * each, how))
         return terms
 
 

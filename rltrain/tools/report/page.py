@@ -18,8 +18,7 @@ from rltrain.tools.report import advice
 from rltrain.tools.report.curves import curves, time_spent
 from rltrain.tools.report.run import Json, ReportedRun
 from rltrain.tools.report.samples import SamplePicker
-from rltrain.tools.report.scores import scores
-from rltrain.tools.report.state import changes, state
+from rltrain.tools.report.state import changes, scores, state
 
 SAMPLE_BYTES = 4_000_000
 """Shared among the page's runs."""
