@@ -7,7 +7,7 @@ from typing import Any
 from rlgym.arguments import copy_args
 from rltrain.config.schema.algorithm import AlgorithmConfig
 from rltrain.errors import InputError, suggest
-from rltrain.user_code.function import RaisedError, UserFunction, signature_of
+from rltrain.user_code.function import RaisedError, UserFunction, parameters_of
 
 Target = str | Callable[..., Any]
 """A function, or its place as `file.py:name`."""
@@ -47,17 +47,17 @@ class TensorFunction:
     ) -> None:
         """`args` are the function's own arguments, such as `algorithm.loss_args`."""
         self.key, self.built_in = offered.key, built_in
-        named, takes_all = signature_of(self.key, target, offered.inputs)
-        self.parameters = list(named)
-        self.required = [name for name, parameter in named.items() if parameter.default is parameter.empty]
-        self.takes = [name for name in offered.inputs if name in named or (takes_all and name in offered.basic)]
+        signature = parameters_of(self.key, target, offered.inputs)
+        self.parameters, self.required = list(signature.named), signature.required
+        self.takes = list(filter(signature.accepts, offered.basic))
+        self.takes += [name for name in offered.on_request if name in signature.named]
         self.settings = [name for name in offered.settings if name in self.required and name not in args]
         self._constants = {name: getattr(config, name) for name in self.settings} | dict(args)
         self._function: Any = target
         if not built_in:  # A user's code has a deadline, and its errors point into the user's file.
             arguments = dict.fromkeys([*self.takes, *self.required, *args])
             self._function = UserFunction(self.key, target, arguments, config.timeout_s)
-        self._check_arguments(offered, args, takes_all)
+        self._check_arguments(offered, args, signature.takes_all)
 
     def _check_arguments(self, offered: OfferedArguments, args: Mapping[str, Any], takes_all: bool) -> None:
         own = [name for name in self.parameters if name not in offered.inputs]
@@ -86,7 +86,7 @@ class TensorFunction:
             elif name in self.required:
                 raise InputError(f'{self.key}: it asks for "{name}", and no model is loaded that gives them.')
             elif not self.built_in:
-                given[name] = self._function.parameters[name].default
+                given[name] = self._function.parameters.named[name].default
         if self.built_in:
             return self._function(**given)
         try:

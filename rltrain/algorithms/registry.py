@@ -9,7 +9,7 @@ from rltrain.config.schema import Config
 from rltrain.config.schema.algorithm import ADVANTAGE_SETTINGS, LOSS_SETTINGS, AlgorithmConfig
 from rltrain.errors import InputError, suggest
 from rltrain.redaction import excerpt
-from rltrain.user_code.function import signature_of
+from rltrain.user_code.function import parameters_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,7 +44,7 @@ class FunctionRegistry:
         return TensorFunction(self._resolve(choice), self.offered, config, args, built_in)
 
     def asks_for(self, choice: Target, argument: str) -> bool:
-        return argument in signature_of(self.offered.key, self._resolve(choice), self.offered.inputs)[0]
+        return argument in parameters_of(self.offered.key, self._resolve(choice), self.offered.inputs).named
 
     def _resolve(self, choice: Target) -> Target:
         if not isinstance(choice, str) or ":" in choice:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from rltrain.compat.rewards import TrlLog, completion_messages, extra_info, slime_sample
-from rltrain.errors import InputError, suggest
+from rltrain.errors import InputError
 from rltrain.redaction import excerpt
 from rltrain.rewards.call import RewardCall
-from rltrain.user_code.function import is_async
+from rltrain.user_code.function import Parameters, is_async
 
 Getters = dict[str, Callable[[RewardCall], Any]]
 """By the name of a reward's argument, how to get its value."""
@@ -67,9 +67,8 @@ class RewardFunction:
         if _is_factory(function):
             function, args = function(**args), {}
         self._function, self._args = function, args
-        parameters = inspect.signature(function).parameters.values()
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._parameters = Parameters(function)
+        self._named = self._parameters.named
         self._lists = _list_arguments(self._named)
         self._is_trl = "completions" in self._lists
         self.per_group = bool(self._lists)
@@ -77,19 +76,11 @@ class RewardFunction:
 
     def check(self, key: str, columns: Collection[str], has_answers: bool) -> None:
         """`key` is the section that has `function` and `args`."""
-        for name in self._args:
-            if name not in self._named and not self._takes_all:
-                raise InputError(f"{key}.args.{name}: the function has no such argument.{suggest(name, self._named)}")
+        self._parameters.check_args(f"{key}.args", self._args)
         offered = [*(self._lists or _OF_RESPONSE), *(_TRL_EXTRAS if self._is_trl else _OF_TASK)]
         other_columns = self._as_named(dict.fromkeys(columns)).keys() - set(offered)
-        known = [*offered, *sorted(other_columns), *self._args]
-        required = [name for name, parameter in self._named.items() if parameter.default is parameter.empty]
-        for name in required:
-            if name not in known:
-                raise InputError(
-                    f'{key}.function: nothing supplies its argument "{name}".{suggest(name, known)} '
-                    f"Arguments go by name: {', '.join(known)}."
-                )
+        self._parameters.check_supplied(f"{key}.function", [*offered, *sorted(other_columns), *self._args])
+        for name in self._parameters.required:
             needs_answers = name in ("answer", "ground_truth") and name in offered and "solution_str" not in self._named
             if needs_answers and not has_answers:
                 raise InputError(f'{key}.function takes "{name}", but the data has no answers. Set data.answer_key.')
@@ -115,9 +106,7 @@ class RewardFunction:
         return {name.lower(): value for name, value in row.items() if str(name).lower() in self._named} | row
 
     def _call(self, offered: dict[str, Any]) -> Any:
-        given = {**offered, **self._args}
-        leading = [given.pop(name, p.default) for name, p in self._named.items() if p.kind is p.POSITIONAL_ONLY]
-        return self._function(*leading, **{k: v for k, v in given.items() if self._takes_all or k in self._named})
+        return self._parameters.bind(self._function, {**offered, **self._args})()
 
 
 class SlimeFunction:

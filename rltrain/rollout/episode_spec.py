@@ -3,16 +3,15 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rlgym import Task, TextEnv
 from rlgym.arguments import copy_args
 from rlgym.text.tools.tool import tools_of
-from rltrain.errors import InputError, suggest
+from rltrain.errors import InputError
 from rltrain.rollout.toolbox import with_row_tools
 from rltrain.user_code.env_instances import EnvSpec
-from rltrain.user_code.function import is_async
+from rltrain.user_code.function import Parameters, is_async
 
 if TYPE_CHECKING:  # Building the schema would be a third of an episode worker's start.
     from rltrain.config.schema.episodes import AgentConfig
@@ -26,31 +25,23 @@ class RolloutFunction:
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
         self._function, self.args, self.is_async = function, dict(args), is_async(function)
-        parameters = inspect.signature(function).parameters.values()
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._parameters = Parameters(function)
 
     def takes(self, name: str) -> bool:
-        return name in self._named
+        return name in self._parameters.named
 
     def check(self, columns: Collection[str]) -> None:
-        for name in self.args:
-            if not self.takes(name) and not self._takes_all:
-                raise InputError(f"rollout.args.{name}: the function has no such argument.{suggest(name, self._named)}")
         known = [*_OFFERED, *sorted(set(columns) - set(_OFFERED)), *self.args]
-        for name, parameter in self._named.items():
-            if parameter.default is parameter.empty and name not in known:
-                raise InputError(
-                    f'rollout.function: nothing supplies its argument "{name}".{suggest(name, known)} '
-                    f"Arguments go by name: {', '.join(known)}."
-                )
+        self._parameters.check_args("rollout.args", self.args)
+        self._parameters.check_supplied("rollout.function", known)
         if not (self.takes("policy") or self.takes("base_url")):
             raise InputError('rollout.function should take "policy" or "base_url", or it cannot ask the policy.')
         if (self.takes("policy") or self.takes("tools")) and not self.is_async:
             raise InputError('rollout.function should be async to use "policy" or "tools". A plain one takes base_url.')
 
     def bind(self, offered: Mapping[str, Any]) -> Callable[[], Any]:
-        return partial(self._function, **{k: v for k, v in offered.items() if self.takes(k)} | copy_args(self.args))
+        asked = {name: value for name, value in offered.items() if self.takes(name)}
+        return self._parameters.bind(self._function, asked | copy_args(self.args))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, cached_property, partial
+from itertools import filterfalse
 from typing import Any
 
 from rlgym import names, pinning
@@ -20,6 +21,35 @@ class RaisedError(Exception):
     """The function raised. The message says what, and where in the user's code."""
 
 
+class Parameters:
+    """A function's parameters, for calling it with arguments by name."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self.required = [name for name, p in self.named.items() if p.default is p.empty]
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.has_star_args = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+
+    def accepts(self, name: str) -> bool:
+        return self.takes_all or name in self.named
+
+    def check_args(self, key: str, args: Collection[str]) -> None:
+        """Refuses an entry of the setting `key` that would not reach the function."""
+        for name in filterfalse(self.accepts, args):
+            raise InputError(f"{key}.{name}: the function has no such argument.{suggest(name, self.named)}")
+
+    def check_supplied(self, key: str, offered: Collection[str]) -> None:
+        for name in (name for name in self.required if name not in offered):
+            by_name = f"Arguments go by name: {', '.join(offered)}."
+            raise InputError(f'{key}: nothing supplies its argument "{name}".{suggest(name, offered)} {by_name}')
+
+    def bind(self, function: Callable[..., Any], offered: Mapping[str, Any]) -> Callable[[], Any]:
+        given = {name: value for name, value in offered.items() if self.accepts(name)}
+        leading = [given.pop(name, p.default) for name, p in self.named.items() if p.kind is p.POSITIONAL_ONLY]
+        return partial(function, *leading, **given)
+
+
 class UserFunction:
     """A function of the user's, by name or as the object. Making one refuses a function that could not be called.
 
@@ -33,13 +63,11 @@ class UserFunction:
         self._key, self._timeout_s = key, timeout_s
         self._name = target if isinstance(target, str) and not isinstance(target, names.NamedObject) else None
         self._pickled: bytes | None = None
-        self.parameters, takes_all = signature_of(key, target, offered)
+        self.parameters = parameters_of(key, target, offered)
         self._function = names.load(target) if isinstance(target, str) else target
         self._files = pinning.read_sources([self._name] if self._name else []) | pinning.sources
-        by_name = f"Arguments go by name: {', '.join(offered)}."
-        for unknown in (p.name for p in self.parameters.values() if p.name not in offered and p.default is p.empty):
-            raise InputError(f'{key}: nothing supplies its argument "{unknown}".{suggest(unknown, offered)} {by_name}')
-        self.takes = [name for name in offered if takes_all or name in self.parameters]
+        self.parameters.check_supplied(key, offered)
+        self.takes = list(filter(self.parameters.accepts, offered))
 
     @cached_property
     def _function(self) -> Any:
@@ -49,9 +77,8 @@ class UserFunction:
             return pickling.loads(self._pickled) if self._pickled else names.load(str(self._name))
 
     @cached_property
-    def parameters(self) -> dict[str, inspect.Parameter]:
-        """Those that have a name of their own."""
-        return signature_of(self._key, self._function, self.takes)[0]
+    def parameters(self) -> Parameters:
+        return parameters_of(self._key, self._function, self.takes)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_function", "parameters")}
@@ -70,9 +97,7 @@ class UserFunction:
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         """`values` has at least those that it `takes`."""
-        given = {name: values[name] for name in self.takes}
-        leading = [given.pop(name, p.default) for name, p in self.parameters.items() if p.kind is p.POSITIONAL_ONLY]
-        work = partial(_guarded, partial(self._function, *leading, **given))
+        work = partial(_guarded, self.parameters.bind(self._function, {name: values[name] for name in self.takes}))
         try:
             return work() if self._timeout_s is None else deadlines.call(work, self._timeout_s)
         except deadlines.OverdueError as error:
@@ -86,22 +111,18 @@ def _warn_once(message: str) -> None:
     log.warning(message)
 
 
-def signature_of(
-    key: str, target: str | Callable[..., Any], offered: Collection[str]
-) -> tuple[dict[str, inspect.Parameter], bool]:
-    """Its named parameters, and whether it has `**kwargs`. Refuses what could not be called with names alone."""
+def parameters_of(key: str, target: str | Callable[..., Any], offered: Collection[str]) -> Parameters:
+    """Refuses what could not be called with names alone."""
     with user_code_errors(key):
         function = names.load(target) if isinstance(target, str) else target
         if not callable(function) or inspect.isclass(function) or _is_deferred(function):
             name = target if type(target) is str else name_of(function)
             raise InputError(f"{key}: {name} should be a plain function.")
         # A torch module takes anything, and hands it to its `forward`.
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    if not takes_all and len(named) < len(parameters):
+        parameters = Parameters(getattr(function, "forward", function))
+    if parameters.has_star_args and not parameters.takes_all:
         raise InputError(f"{key}: nothing supplies its *args. Arguments go by name: {', '.join(offered)}.")
-    return named, takes_all
+    return parameters
 
 
 def _guarded(work: Callable[[], Any]) -> Any:
