@@ -50,9 +50,8 @@ class Cluster:
         if on_megatron:
             check_run(config, on_gpus)
         # Those two need a process group, and Megatron a process of its own.
-        alone = (
-            layout.devices == 1 and len(layout.engines) <= 1 and not (config.trainer.fsdp.cpu_offload or on_megatron)
-        )
+        needs_group = config.trainer.fsdp.cpu_offload or on_megatron
+        alone = layout.devices == 1 and len(layout.engines) <= 1 and not needs_group
         self.uses_ray = bool(self._address) or not alone
         if self._address:
             free = free_devices(self._unit, layout.devices)

@@ -131,9 +131,8 @@ class Deployment:
         dtype = cluster.dtype(config.model.dtype_setting(config.rollout.on_policy, self.uses_vllm))
         device, tokens = torch.device(cluster.device), config.trainer.micro_batch_tokens
         compute = Compute(device, dtype, rollout.temperature, tokens, rollout.on_policy, rollout.routing_replay)
-        log.info(
-            f"Running on {device} in {str(dtype).removeprefix('torch.')}, {cluster.describe()}: {self._describe()}."
-        )
+        precision = str(dtype).removeprefix("torch.")
+        log.info(f"Running on {device} in {precision}, {cluster.describe()}: {self._describe()}.")
         if rollout.on_policy and not cluster.uses_ray:
             self._stack.enter_context(deterministic_kernels())
         if not self._shares_tensors:

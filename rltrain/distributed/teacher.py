@@ -40,9 +40,8 @@ class ServedTeacher:
     async def _score(self, segment: Segment, number: int) -> list[float]:
         """Each request is a group of its own: the prefix cache holds no log-probs, so nothing ties it to a server."""
         sampled = segment.sampled_positions.tolist()
-        request = Request(
-            segment.token_ids[: sampled[-1] + 1].tolist(), _SCORING, number, seed=0, images=segment.images
-        )
+        prompt = segment.token_ids[: sampled[-1] + 1].tolist()
+        request = Request(prompt, _SCORING, number, seed=0, images=segment.images)
         logprobs = (await self.engine.generate(request)).prompt_logprobs
         assert logprobs is not None
         return [logprobs[position] for position in sampled]

@@ -25,8 +25,7 @@ from rltrain.models.image_processor import IMAGE_SETTINGS
 from rltrain.models.routing import inspect_routing
 from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent
-from rltrain.rollout.filter_process import FilterProcess
-from rltrain.rollout.filters import Filter, varied
+from rltrain.rollout.filters import Filter, FilterProcess, varied
 from rltrain.rollout.sources import AheadSource, LiveSource, RolloutSource, SavedSource
 from rltrain.runs import atomic, rollout_files
 from rltrain.runs.answers import EvalResponse

@@ -24,8 +24,6 @@ _THREADS = 256
 class Traits(NamedTuple):
     """How a reward is to be called, which is known only once it has loaded."""
 
-    """How a loaded reward has to be called."""
-
     per_group: bool
     is_async: bool
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, aclosing, nullcontext
 from dataclasses import dataclass, field
 
 from rltrain.config.schema.episodes import AgentConfig
@@ -80,9 +80,8 @@ class Agent:
                 if self._agent_slots:
                     await stack.enter_async_context(self._agent_slots)
                 width = max(self._width, RECOVERY_WORKERS) if history.losses else self._width
-                worker = await stack.enter_async_context(
-                    self._pool.alone() if history.alone else self._pool.shared(width)
-                )
+                lease = self._pool.alone() if history.alone else self._pool.shared(width)
+                worker = await stack.enter_async_context(lease)
                 episode = RemoteEpisode(worker, history, self.config, self._tool_slots)
                 stack.push_async_callback(episode.close)
                 try:
@@ -161,20 +160,13 @@ class Agent:
     async def _call_function(
         self, episode: RemoteEpisode, policy: EpisodePolicy, prompt: TokenizedPrompt, seed: int
     ) -> str | RewardOutcome | None:
-        requests = FunctionRequests(episode, policy)
-        try:
-            with ExitStack() as stack:
-                base_url = stack.enter_context(self._endpoint.serving(policy)) if self._endpoint else None
+        async with aclosing(FunctionRequests(episode, policy)) as requests:
+            with self._endpoint.serving(policy) if self._endpoint else nullcontext() as base_url:
+                arguments, limit_s = (prompt.messages, seed, base_url), self.config.idle_limit_s
                 returned: str | RewardOutcome | None = await episode.call(
-                    "call_function",
-                    (prompt.messages, seed, base_url),
-                    self.config.idle_limit_s,
-                    on_event=requests.handle,
-                    waited_until=requests.waited_until,
+                    "call_function", arguments, limit_s, on_event=requests.handle, waited_until=requests.waited_until
                 )
                 return returned
-        finally:
-            await requests.close()
 
     async def _score(self, episode: RemoteEpisode, result: EpisodeResult, to_score: ToScore) -> None:
         """Before the tools are closed, since the score may look at what they hold."""

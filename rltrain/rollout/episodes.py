@@ -134,12 +134,10 @@ class EpisodeRunner:
         request = Request(given, replace(sampling, max_new_tokens=1), group, call.seed, images=images)
         segment = (await self.engine.generate(request)).segment(given, images)
         late = RewardOutcome(failure=Failure.TIMEOUT, detail="agent.timeout_s passed before any response")
-        cause = end.failure or (
-            late if end.timed_out else RewardOutcome(failure=Failure.ERROR, detail="nothing was sampled")
-        )
-        failure, detail = cause.failure, cause.detail
-        trajectory = Trajectory([segment], None, StopReason.STOP, group, prompt.row, failure)
-        return _Finished(trajectory, call, RewardOutcome(detail=_DURING_EPISODE + detail), False)
+        idle = RewardOutcome(failure=Failure.ERROR, detail="nothing was sampled")
+        cause = end.failure or (late if end.timed_out else idle)
+        trajectory = Trajectory([segment], None, StopReason.STOP, group, prompt.row, cause.failure)
+        return _Finished(trajectory, call, RewardOutcome(detail=_DURING_EPISODE + cause.detail), False)
 
     def _set_reward(self, finished: _Finished, worst: float) -> None:
         """An evaluation leaves a failure without a reward, and makes up for it over its whole set."""

@@ -1,6 +1,7 @@
 """Decides which groups are worth training on."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -10,10 +11,15 @@ import numpy as np
 
 from rlgym import Task
 from rltrain.algorithms.ties import is_tie
-from rltrain.errors import InputError, RunStoppedError, suggest
+from rltrain.errors import AbandonedError, InputError, LostError, RunStoppedError, suggest
 from rltrain.redaction import excerpt
+from rltrain.rollout.event_loop import TICK_S
 from rltrain.rollout.list_trajectory import with_lists
+from rltrain.rpc.client import ProcessClient
+from rltrain.rpc.server import RpcServer
+from rltrain.rpc.startup import pack_startup
 from rltrain.types import Trajectory
+from rltrain.user_code import deadlines
 from rltrain.user_code.function import RaisedError, UserFunction
 
 
@@ -63,3 +69,33 @@ def _ask(function: UserFunction, group: ScoredGroup) -> bool:
             f"rollout.filter returned {excerpt(verdict)} for the group of row {row}. It should return True or False."
         )
     return bool(verdict)
+
+
+class FilterProcess:
+    """A `Filter` that runs in a child process, which takes one call at a time and keeps their deadline itself.
+
+    A run that samples ahead filters in threads, where nothing could end a call that holds the interpreter, as a
+    regular expression does.
+    """
+
+    def __init__(self, name: str, timeout_s: float) -> None:
+        self._client = ProcessClient(pack_startup("rollout.filter", _FilterWorker, name, timeout_s), name="filter")
+
+    def __call__(self, group: ScoredGroup) -> bool:
+        verdict = self._client.call("keeps", group)
+        while not wait([verdict], TICK_S).done:
+            if deadlines.is_stopping():
+                raise AbandonedError
+        try:
+            return bool(verdict.result())
+        except LostError as error:
+            row = group.trajectories[0].row
+            raise RunStoppedError(f"rollout.filter failed on the group of row {row}: {error}.") from None
+
+    def close(self) -> None:
+        self._client.close()
+
+
+class _FilterWorker(RpcServer):
+    def __init__(self, name: str, timeout_s: float) -> None:
+        self.keeps = load_filter(name, timeout_s)

@@ -37,7 +37,7 @@ class FunctionRequests:
         elif event is CallEvent.WITHDRAWN and value in self._serving:
             self._serving[value].cancel()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if tasks := [*self._serving.values()]:
             for task in tasks:
                 task.cancel()

@@ -116,9 +116,8 @@ class EpisodePolicy:
         self._asking.add(task)
         try:
             seed = derive_seed(self._seed, number)
-            completion = await self._generate(
-                Request(turn.token_ids, sampling, self._group, seed, images=turn.rendered.images)
-            )
+            request = Request(turn.token_ids, sampling, self._group, seed, images=turn.rendered.images)
+            completion = await self._generate(request)
             reply = await self._read(completion, turn, number, stops, bool(tools))
             return DraftReply(reply, messages, turn, completion)
         except BaseException:

@@ -15,7 +15,6 @@ from typing import Any
 _LARGE_BYTES = 2**20
 _FEW_ITEMS = 64
 _WATCHED_BYTES = 2**26
-_IMMUTABLE = (type, ModuleType, CodeType, str, bytes)
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -113,7 +112,7 @@ class Copier:
         if isinstance(value, int | float | None) or id(value) in self._entered:
             return None
         if id(value) not in self._places:
-            if not (_is_constant(value) or _is_generator(value)):
+            if not (isinstance(value, str | bytes) or _is_code(value) or _is_generator(value)):
                 if self._is_entered(value):
                     self._entered[id(value)] = value
                     return None
@@ -136,9 +135,7 @@ class Copier:
 
     def _fits(self, value: Any) -> bool:
         def place(part: Any) -> int | None:
-            return (
-                0 if id(part) in self._entered or (_is_constant(part) and not isinstance(part, bytes | str)) else None
-            )
+            return 0 if id(part) in self._entered or _is_code(part) else None
 
         try:
             _Pickler(_Digest(_LARGE_BYTES), place).dump(value)
@@ -151,8 +148,7 @@ def state_of(env: object) -> dict[str, object]:
     """For each attribute, what differs once it has been changed. Drawing from a random generator changes nothing."""
 
     def place(part: Any) -> int | None:
-        is_code = _is_constant(part) and not isinstance(part, bytes | str)
-        return 0 if part is env or is_code or _is_generator(part) else None
+        return 0 if part is env or _is_code(part) or _is_generator(part) else None
 
     def digest(value: Any) -> object:
         try:
@@ -168,8 +164,9 @@ def _is_closure(value: Any) -> bool:
     return isinstance(value, FunctionType) and bool(value.__closure__)
 
 
-def _is_constant(value: Any) -> bool:
-    return isinstance(value, (*_IMMUTABLE, _Original)) or (isinstance(value, FunctionType) and not _is_closure(value))
+def _is_code(value: Any) -> bool:
+    is_plain_function = isinstance(value, FunctionType) and not _is_closure(value)
+    return is_plain_function or isinstance(value, (type, ModuleType, CodeType, _Original))
 
 
 def _is_generator(value: Any) -> bool:

@@ -9,8 +9,7 @@ import pytest
 import tiny
 
 import rlgym
-from rltrain.rollout.filter_process import FilterProcess
-from rltrain.rollout.filters import ScoredGroup
+from rltrain.rollout.filters import FilterProcess, ScoredGroup
 from rltrain.types import StopReason, Trajectory
 from rltrain.user_code.env_instances import EnvInstances, EnvSpec
 
