@@ -5,7 +5,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -34,6 +34,7 @@ from rltrain.runs import session_files
 from rltrain.runs.checkpoints import Manifest
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.endings import explaining_memory
+from rltrain.runs.signals import deferring_first_interrupt
 from rltrain.session_setup import SessionSetup
 from rltrain.types import Metrics, Trajectory
 
@@ -81,13 +82,14 @@ class Session:
 
         What is left unset comes from the `rollout` settings. Without a `seed`, each call draws anew.
         """
-        with self._working():
+        with self._working(interruptible=True):
             chat, side = self._setup.chat, self.config.data.max_image_side
             sampling = sampling_of(self.config.rollout, chat, max_new_tokens, temperature, stop)
             requests = requests_of(prompts, chat, sampling, side)
             self._setup.check_requests(requests)
             if self._synced_version != self._version:
-                self.sync_weights(self._version)
+                with self._working():
+                    self.sync_weights(self._version)
             if seed is None:
                 self._sample_calls += 1
                 seed = derive_seed(self.config.seed, "sample", self._sample_calls)
@@ -273,18 +275,22 @@ class Session:
         return metrics
 
     @contextmanager
-    def _dropping_gradients_on_failure(self) -> Iterator[None]:
+    def _dropping_gradients_on_failure(self, kind: type[BaseException] = BaseException) -> Iterator[None]:
         """So that a loop that catches the error does not go on with part of a mini-batch."""
         try:
             yield
-        except BaseException:
+        except kind:
             self._accumulation, self._has_leftover_gradients = Accumulation(), True
             raise
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """Threads take turns: neither a model nor an engine in this process can serve two at once."""
+    def _working(self, interruptible: bool = False) -> Iterator[None]:
+        """Threads take turns, and Ctrl-C waits: workers cannot go on from a call that was left halfway."""
         with self._lock, logging_to_console(), explaining_memory(self._setup.memory_advice):
             if not self._close.alive:
                 raise InputError("This session is closed.")
-            yield
+            with (
+                self._dropping_gradients_on_failure(KeyboardInterrupt),
+                nullcontext() if interruptible else deferring_first_interrupt(),
+            ):
+                yield

@@ -135,6 +135,25 @@ def deferring_signals() -> Iterator[None]:
 
 
 @contextmanager
+def deferring_first_interrupt() -> Iterator[None]:
+    """For a call that Ctrl-C would leave half done. A second one does not wait, and a program's own handler stays."""
+    first_at = math.inf
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal first_at
+        if monotonic() - first_at > _ECHO_S:
+            raise KeyboardInterrupt
+        first_at = monotonic()
+        with suppress(OSError):
+            os.write(2, b"\nFinishing this call. Press Ctrl-C to stop at once.\n")
+
+    with _handling([signal.SIGINT] if signal.getsignal(signal.SIGINT) is signal.default_int_handler else [], handle):
+        yield
+    if first_at < math.inf:
+        raise KeyboardInterrupt
+
+
+@contextmanager
 def _handling(numbers: list[int], handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     numbers = numbers if threading.current_thread() is threading.main_thread() else []
     numbers = [n for n in numbers if n not in _UNLESS_TAKEN or signal.getsignal(n) is signal.SIG_DFL]

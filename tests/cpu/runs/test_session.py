@@ -1,5 +1,6 @@
 """A loop of one's own on `rltrain.Session`, in one process."""
 
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -236,6 +237,24 @@ def test_a_loss_that_fails_or_hangs_is_named_and_leaves_no_gradient_behind(open_
     session.forward_backward(trajectories, ADVANTAGES)
     session.optim_step()
     tiny.assert_same_tensors(gradients(session, tmp_path), oracle_gradients(models(), trajectories, ADVANTAGES))
+
+
+def test_ctrl_c_lets_a_call_finish_unless_it_comes_twice_and_drops_the_gradient(open_session):
+    session, finished = open_session(), []
+    trajectories = flat(session.sample(PROMPTS))
+
+    def loss(logprobs, presses):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT), time.sleep(0.15)
+        finished.append(presses)
+        return logprobs
+
+    for presses in (1, 2):
+        with pytest.raises(KeyboardInterrupt):
+            session.forward_backward(trajectories, loss=loss, loss_args={"presses": presses})
+        with pytest.raises(InputError, match="no gradient to apply"):
+            session.optim_step()
+    assert finished == [1]
 
 
 def test_bad_input_is_named_and_changes_nothing(open_session):
