@@ -85,6 +85,7 @@ class TorchCpuPlatform(CpuPlatform):
             raise ValueError(f"vLLM on a CPU does not support {' or '.join(asked)}.")
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.TorchCpuWorker"
+        spin_briefly()
         # Engines and trainers share the cores. Binding would also overwrite OMP_NUM_THREADS.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
@@ -114,6 +115,11 @@ class TorchCpuPlatform(CpuPlatform):
         if reasons:
             raise ValueError(f"vLLM on a CPU cannot run this attention: {', '.join(reasons)}.")
         return ".".join(Backend.full_cls_name())
+
+
+def spin_briefly() -> None:
+    """vLLM 0.35's processes poll their queues for a second after each message, on the cores that would compute."""
+    import_module("vllm.distributed.device_communicators.shm_broadcast").SpinCondition.__init__.__defaults__ = (0.001,)
 
 
 @cache

@@ -16,6 +16,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from rltrain.engines.vllm.cpu.platform import spin_briefly
 from rltrain.models.cpu_tuning import keep_freed_memory, tiled_linear
 
 
@@ -29,6 +30,7 @@ class TorchCpuWorker(Worker):
         gc.freeze()
         keep_freed_memory()
         _keep_weights_plain()
+        spin_briefly()
         # vLLM wraps parts of its sampler in torch.compile even in eager mode, and tracing them takes seconds.
         torch.compiler.set_stance("force_eager")
         # gloo otherwise listens on whatever the host's name resolves to, even in a group of one.
