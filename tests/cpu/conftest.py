@@ -1,3 +1,4 @@
+import compileall
 import functools
 import gc
 import logging
@@ -6,6 +7,7 @@ import secrets
 import socket
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", CUDA_VISIBLE_DEVICES="")
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models only lose by more.
@@ -35,6 +37,8 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{mark}: needs {what}")
     config.addinivalue_line("markers", "cold: its processes start as a user's do, and not from the fork servers")
     if not hasattr(config, "workerinput"):  # xdist's workers share their controller's.
+        for package in ("rltrain", "rlgym", "tests/cpu/support"):  # Else, without bytecode, each process compiles them.
+            compileall.compile_dir(Path(__file__).parents[2] / package, quiet=2)
         config.add_cleanup((stack := ExitStack()).close)
         stack.enter_context(fork_server.running())
 

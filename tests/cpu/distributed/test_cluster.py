@@ -118,7 +118,7 @@ def assert_learnt(folder):
 @pytest.mark.cold
 def test_lora_learns_with_vllm_and_two_workers_on_a_private_ray_that_keeps_to_loopback(command, task):
     # A frozen random head cannot make a token certain at temperature 1.
-    run = command(**task, **{"model.lora.rank": 8, "rollout.temperature": 0.4})
+    run = command(**task | {"model.lora.rank": 8, "rollout.temperature": 0.4, "optim.lr": 6e-3, "trainer.steps": 22})
     run.until(lambda: "step  3/" in run.log.read_text())
     run.note_addresses()
     assert not run.find("dashboard.py")  # It is what would ask cloud metadata addresses.
@@ -160,7 +160,7 @@ def two_nodes():
 def test_all_weights_learn_across_two_nodes_with_two_engine_groups(command, task, two_nodes):
     groups = [{"name": "wide", "tp": 2}, {"name": "narrow", "vllm": {"max_num_seqs": 64}}]
     settings = {"cluster.address": two_nodes.address, "rollout.engine_groups": groups, "rollout.transport": "cpu"}
-    run = command(**task, **settings, **{"rollout.temperature": 0.6})
+    run = command(**task, **settings, **{"rollout.temperature": 0.6, "trainer.steps": 18})
     assert run.finish() == 0, run.log.read_text()
     assert "on 2 nodes of the Ray cluster" in run.log.read_text() and "wide/0, narrow/0" in run.log.read_text()
     assert_learnt(run.folder)

@@ -126,7 +126,7 @@ def test_black_lines_on_a_transparent_ground_stay_visible(paths):
 
 def test_bad_pictures_and_a_missing_extra_are_named(path, models, monkeypatch):
     vision = inspect_model(path, False).vision
-    for images, message in [([ONE, ONE], r"2 image\(s\) for 1"), ([b"no"], "not a picture"), ([ONE[:200]], "be read")]:
+    for images, message in [([ONE, ONE], r"2 image\(s\) for 1"), ([b"no"], "not an image"), ([ONE[:200]], "be read")]:
         with pytest.raises(ValueError, match=message):
             vision.expand(vision.placeholder, images)
     trajectories = make_trajectories(Oracle(path), PROMPTS[:1])[:1]

@@ -239,7 +239,9 @@ def test_a_loss_that_fails_or_hangs_is_named_and_leaves_no_gradient_behind(open_
     tiny.assert_same_tensors(gradients(session, tmp_path), oracle_gradients(models(), trajectories, ADVANTAGES))
 
 
-def test_ctrl_c_lets_a_call_finish_unless_it_comes_twice_and_drops_the_gradient(open_session):
+def test_ctrl_c_lets_a_call_finish_unless_it_comes_twice_and_drops_the_gradient(open_session, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     session, finished = open_session(), []
     trajectories = flat(session.sample(PROMPTS))
 

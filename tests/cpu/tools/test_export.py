@@ -2,10 +2,11 @@
 
 import platform
 import shutil
+import subprocess
 from pathlib import Path
 
+import fork_server
 import peft
-import psutil
 import pytest
 import tiny
 import tiny_vision
@@ -16,9 +17,6 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 
 import rltrain
 from rltrain.cli import main
-from rltrain.config.schema.model import ModelConfig
-from rltrain.models.cpu_tuning import keep_freed_memory
-from rltrain.models.export import export_model
 from rltrain.tools.export import language as export_language
 
 IDS = torch.tensor([[0, 2, 7, 17, 9, 1, 3, 8]])
@@ -193,9 +191,17 @@ def test_bad_input_is_refused_by_name(trained, models, capsys, given, message):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
 def test_memory_that_training_freed_is_returned_before_the_final_model_is_loaded(models):
-    path, size = models("llama"), 2**29
-    keep_freed_memory()
-    torch.ones(size, dtype=torch.uint8)
-    held = psutil.Process().memory_info().rss
-    export_model(path, ModelConfig(), [], Path("out"), is_critic=False)
-    assert psutil.Process().memory_info().rss < held - size / 2
+    code = f"""
+import pathlib, psutil, torch
+from rltrain.config.schema.model import ModelConfig
+from rltrain.models.cpu_tuning import keep_freed_memory
+from rltrain.models.export import export_model
+
+keep_freed_memory()
+torch.ones(2**29, dtype=torch.uint8)
+held = psutil.Process().memory_info().rss
+export_model({models("llama")!r}, ModelConfig(), [], pathlib.Path("out"), is_critic=False)
+print(held - psutil.Process().memory_info().rss)
+"""
+    # In a process of its own: in this one, the result depends on what earlier tests have allocated.
+    assert int(subprocess.check_output(fork_server.python(code))) > 2**28
