@@ -118,7 +118,7 @@ def assert_learnt(folder):
 @pytest.mark.cold
 def test_lora_learns_with_vllm_and_two_workers_on_a_private_ray_that_keeps_to_loopback(command, task):
     # A frozen random head cannot make a token certain at temperature 1.
-    run = command(**task | {"model.lora.rank": 8, "rollout.temperature": 0.4, "optim.lr": 6e-3, "trainer.steps": 22})
+    run = command(**task | {"model.lora.rank": 8, "rollout.temperature": 0.4})
     run.until(lambda: "step  3/" in run.log.read_text())
     run.note_addresses()
     assert not run.find("dashboard.py")  # It is what would ask cloud metadata addresses.
