@@ -143,12 +143,12 @@ def _score_prompts(network: Network, requests: Sequence[Request]) -> tuple[list[
     segments = [_as_response(request, network.reserved_ids) for request in requests]
     if not (network.packed or network.vision_encoder):  # All logits are made at once, so one prompt at a time.
         return [network.logprobs([segment], 1.0)[0][:-1] for segment in segments], None
-    hidden, head = network.hidden(segments), network.model.get_output_embeddings()
+    hidden, head = network.hidden(segments), network.head
     targets = network.tensor([token for request in requests for token in [*request.token_ids[1:], 0]])
     rows = torch.arange(len(targets), device=network.device)
     scores, _ = chunked_logprobs(head, hidden, rows, targets, 1.0, False, network.fp32_head)
     lengths = [len(request.token_ids) for request in requests]
-    return [own[:-1] for own in scores.split(lengths)], head(hidden[network.tensor(lengths).cumsum(0) - 1])
+    return [own[:-1] for own in scores.split(lengths)], network.logits(hidden[network.tensor(lengths).cumsum(0) - 1])
 
 
 def _as_response(request: Request, reserved: frozenset[int]) -> Segment:

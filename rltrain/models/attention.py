@@ -6,6 +6,7 @@ untouched.
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -31,12 +32,24 @@ class UnsupportedAttentionError(Exception):
     """The model asks its attention function for something that ours does not do."""
 
 
+@dataclass(frozen=True)
+class AttentionOptions:
+    """What a layer asks of its attention."""
+
+    scale: float | None = None
+    """Multiplies the scores. None: one over the root of a head's width."""
+    window: int | None = None
+    """How many positions a token sees, its own included."""
+    softcap: float | None = None
+    """Bounds the scaled scores: s becomes softcap * tanh(s / softcap)."""
+    sinks: Tensor | None = None
+    """For each head, one more score in the softmax, which has no value."""
+
+
 class AttentionLayout(Protocol):
     """Computes attention for one packed row, given what each of its tokens may see."""
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """Maps [1, heads, tokens, dim] inputs to an output of the same layout."""
 
 
@@ -58,7 +71,7 @@ def _attention(
         if given is not None:
             raise UnsupportedAttentionError(f"its attention uses {name}")
     with varied_shapes(query):
-        output = rltrain_layout.attend(module, query, key, value, scaling, sliding_window)
+        output = rltrain_layout.attend(module, query, key, value, AttentionOptions(scaling, sliding_window))
     return output.transpose(1, 2).contiguous(), None
 
 
@@ -102,9 +115,8 @@ class TreeLayout:
             masks.append(additive_mask(visible, dtype))
         return masks
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        scale, window = options.scale, options.window
         if window not in self.masks:
             self.masks[window] = self._build_masks(window, q.dtype)
         if q.is_cuda:

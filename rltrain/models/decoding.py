@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from rltrain.models.attention import TreeLayout, additive_mask
+from rltrain.models.attention import AttentionOptions, TreeLayout, additive_mask
 from rltrain.models.network import Network
 from rltrain.models.tree import Ints, PrefixTree, build_tree
 from rltrain.models.vision_encoder import ImagePositions
@@ -75,10 +75,9 @@ class TreeDecoder:
     def places(self) -> Sequence[Ints]:
         return self._paths or list(np.arange(len(self._padding))[:, None])
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         _, heads, rows, dim = q.shape
+        scale, window = options.scale, options.window
         first = 0 if window is None else max(0, self._length - window)
         if window not in self._masks:
             visible = torch.arange(first, self._length, device=q.device) >= self._padding[:, None]
@@ -102,14 +101,12 @@ class _Prefill(TreeLayout):
         self._nodes = network.tensor(np.stack([np.pad(path, (width - len(path), 0)) for path in tree.paths]))
         self._cache, self._rows, self._columns = cache, rows, columns
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         prompts, width = self._nodes.shape
         self._cache[layer] = [x.new_empty(self._rows, x.shape[1], self._columns, x.shape[3]) for x in (k, v)]
         for store, x in zip(self._cache[layer], (k, v), strict=True):
             store[:prompts, :, :width] = x[0][:, self._nodes].transpose(0, 1)
-        return super().attend(layer, q, k, v, scale, window)
+        return super().attend(layer, q, k, v, options)
 
 
 class CachedDecoder:

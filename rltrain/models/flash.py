@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rltrain.models.attention import AttentionOptions
 from rltrain.models.tree import PrefixTree
 
 
@@ -36,9 +37,7 @@ class FlashLayout:
         self._bounds = [torch.from_numpy(bounds).to(device, torch.int32) for bounds in (query_bounds, key_bounds)]
         self._longest = [int(np.diff(bounds).max()) for bounds in (query_bounds, key_bounds)]
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         from flash_attn import flash_attn_varlen_func
 
         output: Tensor = flash_attn_varlen_func(
@@ -46,9 +45,9 @@ class FlashLayout:
             *(x[0].transpose(0, 1).index_select(0, self._keys) for x in (k, v)),
             *self._bounds,
             *self._longest,
-            softmax_scale=scale,
+            softmax_scale=options.scale,
             causal=True,
-            window_size=(-1, -1) if window is None else (window - 1, 0),
+            window_size=(-1, -1) if options.window is None else (options.window - 1, 0),
             deterministic=torch.are_deterministic_algorithms_enabled(),
         )
         return output.transpose(0, 1)[None]

@@ -24,6 +24,22 @@ def entropy_of(logprobs: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: first the scale, then the cap."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        scaled = raw if self.scale == 1 else raw.float() * self.scale
+        return scaled if self.softcap is None else (scaled.float() / self.softcap).tanh() * self.softcap
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """The derivative, from the result."""
+        return self.scale if self.softcap is None else self.scale * (1 - (logits / self.softcap) ** 2)
+
+
+@dataclass(frozen=True)
 class OutputHead:
     """The weights of the layer that makes logits, or one worker's part of their vocabulary."""
 
@@ -32,6 +48,7 @@ class OutputHead:
     group: Any = None
     """The process group that divides the vocabulary, if any. Its members' gradients of `hidden` have to be added."""
     first_token: int = 0
+    transform: LogitTransform = LogitTransform()
 
 
 def _chunks(hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -55,11 +72,12 @@ class _ChunkedHead(torch.autograd.Function):
         temperature: float,
         with_entropy: bool,
         group: Any,
+        transform: LogitTransform,
     ) -> tuple[Tensor, Tensor]:
         logprobs = hidden.new_zeros(len(targets), dtype=torch.float32)
         entropy, totals = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         for span, chosen, local in _chunks(hidden, weight, rows, targets):
-            logits = linear(hidden[span], weight, bias)
+            logits = transform(linear(hidden[span], weight, bias))
             distribution = log_distribution(logits, temperature)
             logprobs[chosen] = distribution[local, targets[chosen]]
             if with_entropy:
@@ -77,7 +95,7 @@ class _ChunkedHead(torch.autograd.Function):
             dist.all_reduce(logprobs, group=group)
             dist.all_reduce(entropy, group=group)
         ctx.save_for_backward(hidden, weight, bias, rows, targets, entropy, share)
-        ctx.temperature, ctx.with_entropy = temperature, with_entropy
+        ctx.temperature, ctx.with_entropy, ctx.transform = temperature, with_entropy, transform
         return logprobs, entropy
 
     @staticmethod
@@ -90,7 +108,8 @@ class _ChunkedHead(torch.autograd.Function):
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for span, chosen, local in _chunks(hidden, weight, rows, targets):
-            distribution = log_distribution(linear(hidden[span], weight, bias), ctx.temperature)
+            logits = ctx.transform(linear(hidden[span], weight, bias))
+            distribution = log_distribution(logits, ctx.temperature)
             if share is not None:
                 distribution += share[span, None]
             factor = d_rows[span, None]
@@ -98,6 +117,8 @@ class _ChunkedHead(torch.autograd.Function):
                 factor = factor + (distribution + entropy[span, None]) * d_entropy[span, None]
             d_logits = distribution.exp_().mul_(-factor)
             d_logits.index_put_((local, targets[chosen]), d_logprobs[chosen], accumulate=True)
+            if ctx.transform != LogitTransform():
+                d_logits *= ctx.transform.slope(logits)
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
@@ -106,7 +127,7 @@ class _ChunkedHead(torch.autograd.Function):
                 d_weight.addmm_(d_logits.T, hidden[span])
             elif d_weight is not None:
                 d_weight += d_logits.T @ hidden[span]
-        return d_hidden, d_weight, d_bias, None, None, None, None, None
+        return d_hidden, d_weight, d_bias, None, None, None, None, None, None
 
 
 def chunked_logprobs(
@@ -124,5 +145,5 @@ def chunked_logprobs(
     inputs = [hidden.index_select(0, needed), head.weight, head.bias]
     inputs = [x.float() if in_fp32 and x is not None else x for x in inputs]
     own = targets - head.first_token
-    logprobs, entropy = _ChunkedHead.apply(*inputs, rows, own, temperature, with_entropy, head.group)
+    logprobs, entropy = _ChunkedHead.apply(*inputs, rows, own, temperature, with_entropy, head.group, head.transform)
     return logprobs, entropy.index_select(0, rows) if with_entropy else None

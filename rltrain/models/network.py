@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from rltrain.errors import InputError
 from rltrain.models.attention import AttentionLayout, TreeLayout
 from rltrain.models.flash import FlashLayout
-from rltrain.models.head import chunked_logprobs, entropy_of, log_distribution
+from rltrain.models.head import LogitTransform, OutputHead, chunked_logprobs, entropy_of, log_distribution
 from rltrain.models.routing import Routers
 from rltrain.models.tree import Ints, Keys, build_tree, routed_keys
 from rltrain.models.ulysses import UlyssesLayout
@@ -49,6 +49,7 @@ class Network:
     """The PEFT wrapper around `model`, if it has LoRA layers."""
     flash: bool = False
     fp32_head: bool = False
+    logit_transform: LogitTransform = field(default_factory=LogitTransform)
     sequence_group: Any = None
     """The process group that divides each packed row, if any."""
     routers: Routers | None = None
@@ -125,8 +126,12 @@ class Network:
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.model.get_output_embeddings()(hidden)
-        return logits
+        return self.logit_transform(self.model.get_output_embeddings()(hidden))
+
+    @property
+    def head(self) -> OutputHead:
+        layer = self.model.get_output_embeddings()
+        return OutputHead(layer.weight, layer.bias, transform=self.logit_transform)
 
     def padded(self, sequences: Sequence[TokenIds]) -> Tensor:
         # Padding on the right needs no mask: a causal model cannot see it.
@@ -137,7 +142,7 @@ class Network:
     ) -> tuple[Tensor, Tensor | None]:
         targets = self.tensor(np.concatenate([segment.token_ids[segment.loss_mask] for segment in segments]))
         if self.packed:
-            part, head = self._packed(segments), self.model.get_output_embeddings()
+            part, head = self._packed(segments), self.head
             logprobs, entropy = chunked_logprobs(
                 head, part.hidden, part.rows, targets[part.held], temperature, with_entropy, self.fp32_head
             )

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from rltrain.models.attention import AttentionLayout
+from rltrain.models.attention import AttentionLayout, AttentionOptions
 
 
 class _Exchange(torch.autograd.Function):
@@ -53,15 +53,13 @@ class UlyssesLayout:
         dist.all_reduce(others, group=self._group)
         return torch.where(held, mine, others)
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         heads, key_heads, size = q.shape[1], k.shape[1], self._size
         if key_heads % size:
             copies = size // key_heads if size % key_heads == 0 == heads % size else heads // key_heads
             k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
         q, k, v = (self._to_heads(x) for x in (q, k, v))
-        return self._to_tokens(self._whole.attend(layer, q, k, v, scale, window))[:, :heads]
+        return self._to_tokens(self._whole.attend(layer, q, k, v, options))[:, :heads]
 
     def _to_heads(self, x: Tensor) -> Tensor:
         x = pad(x[0], (0, 0, 0, 0, 0, -x.shape[1] % self._size))

@@ -15,7 +15,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
 from rltrain.backends.megatron.packing import RowLayout
-from rltrain.models.attention import varied_shapes
+from rltrain.models.attention import AttentionOptions, varied_shapes
 
 
 def _replicated(config: Any, *shape: int) -> nn.Parameter:
@@ -79,7 +79,8 @@ class PackedAttention(nn.Module):
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
         with varied_shapes(q):
             if layout.tree:
-                output = layout.tree.attend(self, q[:, :, : len(layout.tree.positions)], k, v, self._scale, None)
+                queries = q[:, :, : len(layout.tree.positions)]
+                output = layout.tree.attend(self, queries, k, v, AttentionOptions(self._scale))
             else:
                 output = torch.cat(list(self._by_sequence(q, k, v, layout.lengths)), 2)
         return pad(output[0].transpose(0, 1), (0, 0, 0, 0, 0, tokens - output.shape[2])).contiguous()
