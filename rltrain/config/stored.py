@@ -29,6 +29,7 @@ def defaults_of_version_1(settings: dict[str, Any]) -> dict[str, Any]:
         "reward.on_timeout": "drop",
         "optim.lr": 1e-5 if values["model.lora.rank"] else 1e-6,
         "data.epochs": 1,
+        "model.gradient_checkpointing": False,
         "data.fill_last_batch": values["data.fill_last_batch"],
         "chat.date": values["chat.date"],
         "model.lora.use_tokenizer": values["model.lora.use_tokenizer"],

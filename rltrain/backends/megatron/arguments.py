@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rltrain.config.schema import Config
+from rltrain.config.schema.model import Recomputation
 from rltrain.errors import InputError, suggest
 
 ENGINE = "TransformerEngine on a GPU"
@@ -74,7 +75,7 @@ _OURS = {
 }
 
 
-def with_recomputation(args: Mapping[str, Any], gradient_checkpointing: bool) -> dict[str, Any]:
+def with_recomputation(args: Mapping[str, Any], gradient_checkpointing: Recomputation | None) -> dict[str, Any]:
     if args.get("recompute_granularity", "full" if gradient_checkpointing else None) != "full":
         return dict(args)
     return {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1, **args}

@@ -51,7 +51,7 @@ class MegatronScorer(ModelPart):
         kernels = choose_kernels(config.flash_attn, own, compute.device, compute.dtype)
         if role == "teacher":  # It has no backward pass, and may lack the modules that the policy recomputes.
             own = own.model_copy(update={"args": without_recomputation(own.args)})
-        recompute = config.gradient_checkpointing and role != "teacher"
+        recompute = bool(config.gradient_checkpointing) and role != "teacher"
         settings = model_config(self._plan, kernels, own, compute.dtype, recompute)
         dims.take_device(self.offload)
         build = partial(Stage, self._plan, settings, compute, dims.groups, is_critic=role == "critic")

@@ -56,6 +56,11 @@ class Config(RootConfig):
         yield from self.critic.rules(algorithm.kl, has_teacher=distill.on)
         yield from self.optim.rules()
         yield from self.trainer.rules(rollout, has_lora=lora.rank > 0)
+        if self.trainer.backend == "megatron" and self.model.gradient_checkpointing == "selective":
+            yield (
+                "model.gradient_checkpointing=selective needs trainer.backend=fsdp. For Megatron's own kind, set "
+                "trainer.megatron.args.recompute_granularity=selective."
+            )
         yield from self.eval.rules(rollout.frozen_groups)
         yield from rollout.rules(used_groups={*self.eval.engine_groups, distill.engine_group or ""})
         yield from self.reward.rules(rollout.max_new_tokens)

@@ -8,6 +8,9 @@ from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.section import Section, Text, Texts
 from rltrain.errors import InputError
 
+Recomputation = Literal["selective"] | bool
+"""A value of `model.gradient_checkpointing`."""
+
 
 class LoraConfig(Section):
     """The LoRA adapter that trains in place of the model's own weights."""
@@ -52,8 +55,8 @@ class ModelConfig(Section):
     """Whether every model trains with flash-attn, whatever `NVTE_*` variables say. `auto`: wherever it can be had."""
     forward: Literal["auto", "tuned", "plain"] = "auto"
     """Packed attention. `auto`: on, if the model passes its check. `tuned`: on, or the run is refused. `plain`: off."""
-    gradient_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
+    gradient_checkpointing: Literal["selective"] | bool | None = None
+    """Recompute each layer in the backward pass, to save memory. `selective`: all but attention. Unset: as needed."""
     freeze_embeddings: bool = False
     """Leave the token embedding and the output head untrained, as LoRA does by default."""
     trust_remote_code: bool = False
