@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rltrain.models.tree import PrefixTree
+from rltrain.models.upload import upload
 
 IMPLEMENTATION = "rltrain"
 # Not cuDNN, which torch may pick on Hopper: it builds and keeps a graph per shape, and our shapes never repeat.
@@ -90,23 +91,24 @@ class TreeLayout:
     the length of the sequences, where one mask over the whole tree would cost the square of the micro-batch.
     """
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        size = len(tree.tokens)
+    def __init__(self, tree: PrefixTree, device: torch.device, first_query: int = 0) -> None:
+        """The nodes before `first_query` were computed earlier: they have keys and values, and no queries."""
+        size, self._first_query = len(tree.tokens), first_query
         # Each block holds a copy of its ancestors' keys, so long sequences get few, large blocks.
         self._block = max(128 if device.type == "cpu" else 2048, int(tree.positions.max()) // 4)
         keys = [
             np.concatenate([tree.ancestors(start), np.arange(start, min(start + self._block, size))])
-            for start in range(0, size, self._block)
+            for start in range(first_query, size, self._block)
         ]
         self._key_counts = [len(block) for block in keys]
-        self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
-        self._ends = torch.from_numpy(tree.ends).to(device)
-        self.positions = torch.from_numpy(tree.positions).to(device)
+        self._keys = upload(np.concatenate(keys), device)
+        self._ends = upload(tree.ends, device)
+        self.positions = upload(tree.positions, device)
         self.masks: dict[int | None, list[Tensor]] = {}
         """Each block's mask, for every sliding window that a layer has asked for."""
 
     def _build_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        queries = torch.arange(len(self._ends), device=self._ends.device)[:, None]
+        queries = torch.arange(self._first_query, len(self._ends), device=self._ends.device)[:, None]
         masks = []
         for query, key in zip(queries.split(self._block), self._keys.split(self._key_counts), strict=True):
             visible = (key <= query) & (query < self._ends[key])

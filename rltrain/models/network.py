@@ -18,6 +18,7 @@ from rltrain.models.head import LogitTransform, OutputHead, chunked_logprobs, en
 from rltrain.models.routing import Routers
 from rltrain.models.tree import Ints, Keys, build_tree, routed_keys
 from rltrain.models.ulysses import UlyssesLayout
+from rltrain.models.upload import upload
 from rltrain.models.vision_encoder import ImagePositions, VisionEncoder
 from rltrain.types import Images, Segment, TokenIds
 
@@ -80,7 +81,7 @@ class Network:
         return dtype
 
     def tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+        return upload(values, self.device, torch.long)
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
@@ -182,7 +183,7 @@ class Network:
             forced = np.full((size, routers.routing.layers, routers.routing.top_k), -1, np.int16)
             for segment, place in zip(segments, places, strict=True):
                 forced[place] = routers.of_context(segment)
-            routers.forced = torch.from_numpy(forced if own is None else forced[own.numpy()]).to(self.device)
+            routers.forced = upload(forced if own is None else forced[own.numpy()], self.device)
 
     def _batch(self, segments: Sequence[Segment]) -> tuple[Tensor, ImagePositions | None]:
         contexts = [segment.context for segment in segments]
