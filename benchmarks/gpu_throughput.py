@@ -30,9 +30,9 @@ from rltrain.config.load import load_config
 from rltrain.config.schema import Config
 from rltrain.errors import InputError
 from rltrain.learning.estimator import Estimator
+from rltrain.memory.estimate import estimate
+from rltrain.memory.model_shape import ModelShape
 from rltrain.tools.rehearsal.catalogue import MODELS, write_outline
-from rltrain.tools.rehearsal.memory import estimate
-from rltrain.tools.rehearsal.model_shape import ModelShape
 from rltrain.tools.rehearsal.models import make_model
 from rltrain.types import Request, Sampling, Trajectory
 

@@ -4,7 +4,7 @@ import pyarrow.parquet
 import torch
 from scenarios import scenario
 
-from rltrain.tools.rehearsal.models import read_config
+from rltrain.models.configs import read_config
 
 
 def assert_experts_are_recorded(run):

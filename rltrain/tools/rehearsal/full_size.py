@@ -11,8 +11,8 @@ from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed.layout import ProcessLayout
 from rltrain.engines.vllm.arguments import check_arguments, check_updates
 from rltrain.errors import InputError
+from rltrain.models.configs import read_config
 from rltrain.models.quantization import stored_quantization
-from rltrain.tools.rehearsal.models import read_config
 
 
 def samples_with_vllm(config: Config) -> bool:

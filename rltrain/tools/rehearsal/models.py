@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
+from transformers import AutoModelForSequenceClassification
 
 from rltrain.backends.megatron.families import families
-from rltrain.config.adapter import base_of, local_adapter
 from rltrain.errors import InputError, describe
 from rltrain.models.architecture import model_class
-from rltrain.models.downloads import loading, quiet_transformers
+from rltrain.models.configs import read_config
+from rltrain.models.downloads import quiet_transformers
 from rltrain.models.loading import inspect_model
 from rltrain.models.vision import is_vision_language
 
@@ -100,17 +100,6 @@ def make_reward_model(outline: str, folder: Path, seed: int) -> None:
             tokenizer.save_pretrained(folder)
     except Exception as error:
         raise InputError(f"Cannot make a small model like {outline}. {describe(error)}") from None
-
-
-def read_config(path: str, trust_remote_code: bool) -> Any:
-    """transformers' own kind of config where it has one: a model may ship code for its tokenizer's sake alone."""
-    path = base_of(local_adapter(path))
-    with loading(path):
-        if PreTrainedConfig.get_config_dict(path)[0].get("model_type") not in CONFIG_MAPPING:
-            return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-    vars(config).pop("auto_map", None)
-    return config
 
 
 def _build(auto: Any, config: Any, trust_remote_code: bool, tiny: bool) -> Any:

@@ -69,8 +69,8 @@ def _prepare(recipe: RehearsalRecipe, folder: Path) -> Config:
     stand_in_for_models(recipe, folder, offline=False)
 
     from rltrain.launch.prompts import Prompts  # Loads torch.
+    from rltrain.memory.estimate import estimate
     from rltrain.tools.rehearsal.full_size import check_layout
-    from rltrain.tools.rehearsal.memory import estimate
     from rltrain.tools.rehearsal.shrink import shrink
 
     check_layout(config)

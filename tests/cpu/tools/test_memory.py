@@ -20,11 +20,11 @@ from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute
 from rltrain.config.load import load_config
 from rltrain.engines.torch import TorchEngine
+from rltrain.memory.estimate import estimate
+from rltrain.memory.workers import WorkerEstimator
 from rltrain.models import head
 from rltrain.models.decoding import TreeDecoder
 from rltrain.tools.rehearsal.catalogue import write_outline
-from rltrain.tools.rehearsal.memory import estimate
-from rltrain.tools.rehearsal.worker_memory import WorkerEstimator
 from rltrain.types import Request, Sampling, Segment, StopReason, Trajectory
 
 PROMPT, ANSWER, ANSWERS = 1, 15, 16

@@ -15,10 +15,10 @@ from transformers import AutoConfig
 
 from rltrain import cli
 from rltrain.config.load import load_config
+from rltrain.memory.estimate import estimate
 from rltrain.models.loading import skeleton
 from rltrain.tools.rehearsal.catalogue import LISTED, write_outline
 from rltrain.tools.rehearsal.full_size import check_layout
-from rltrain.tools.rehearsal.memory import estimate
 from rltrain.tools.rehearsal.models import make_model
 from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 from rltrain.tools.rehearsal.shrink import shrink

@@ -10,11 +10,11 @@ from torch import nn
 
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.architecture import model_class
+from rltrain.models.configs import read_config
 from rltrain.models.downloads import loading
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.vision import is_vision_language
-from rltrain.tools.rehearsal.models import read_config
 
 Kind = Literal["vocabulary", "attention", "mlp", "experts", "adapter", "other"]
 # Megatron keeps these matrices whole on every worker: routers, and latent attention's first projections.

@@ -13,8 +13,8 @@ from rltrain.backends.model_specs import critic_model
 from rltrain.backends.protocol import Compute
 from rltrain.config.adapter import model_at
 from rltrain.config.schema import Config
+from rltrain.memory.model_shape import ModelShape, ParameterShape, count
 from rltrain.models.head import CHUNK_LOGITS
-from rltrain.tools.rehearsal.model_shape import ModelShape, ParameterShape, count
 
 # The backward pass holds a chunk's logits, scaled logits and log-probs, and the last chunk's gradient.
 _BYTES_PER_LOGIT = 16

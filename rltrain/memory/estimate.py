@@ -10,8 +10,8 @@ from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed.layout import ProcessLayout
 from rltrain.engines.torch import BYTES_PER_LOGIT, PROMPT_TOKENS
 from rltrain.engines.vllm.arguments import gpu_share
-from rltrain.tools.rehearsal.model_shape import ModelShape, count
-from rltrain.tools.rehearsal.worker_memory import MemoryTerm, WorkerEstimator, amount, total
+from rltrain.memory.model_shape import ModelShape, count
+from rltrain.memory.workers import MemoryTerm, WorkerEstimator, amount, total
 from rltrain.weight_sync.buckets import BUCKET_BYTES
 
 # vLLM's defaults on a GPU of 70 GiB or more.
