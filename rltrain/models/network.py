@@ -15,6 +15,8 @@ from rltrain.errors import InputError
 from rltrain.models.attention import AttentionLayout, TreeLayout
 from rltrain.models.flash import FlashLayout
 from rltrain.models.head import LogitTransform, OutputHead, chunked_logprobs, entropy_of, log_distribution
+from rltrain.models.linear_attention import Recurrence
+from rltrain.models.recurrence import TreeRecurrence, parents_in
 from rltrain.models.routing import Routers
 from rltrain.models.tree import Ints, Keys, build_tree, routed_keys
 from rltrain.models.ulysses import UlyssesLayout
@@ -57,6 +59,8 @@ class Network:
     """Only in a run with routing replay."""
     vision_encoder: VisionEncoder | None = None
     """Only for a vision-language model."""
+    recurrent_layers: list[nn.Module] = field(default_factory=list)
+    """Those with linear attention, if it is packed."""
     _replay: Routers | None = None
 
     @property
@@ -120,9 +124,15 @@ class Network:
         return self.model.base_model(input_ids=tokens, **placed, **arguments)
 
     def packed_hidden(
-        self, tokens: Tensor, positions: Tensor, layout: AttentionLayout, image_positions: ImagePositions | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        layout: AttentionLayout,
+        image_positions: ImagePositions | None = None,
+        recurrence: Recurrence | None = None,
     ) -> Tensor:
-        output = self.read(tokens[None], positions[None], image_positions, use_cache=False, rltrain_layout=layout)
+        order = {"rltrain_layout": layout, "rltrain_recurrence": recurrence}
+        output = self.read(tokens[None], positions[None], image_positions, use_cache=False, **order)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
@@ -199,16 +209,19 @@ class Network:
         layout = FlashLayout(tree, self.device) if self.flash else TreeLayout(tree, self.device)
         nodes = [path[s.sampled_positions - 1] for path, s in zip(tree.paths, segments, strict=True)]
         tokens, positions, rows = map(self.tensor, (tree.tokens, tree.positions, np.concatenate(nodes)))
+        recurrence = TreeRecurrence(parents_in(tree), self.device) if self.recurrent_layers else None
         if self.sequence_group is None:
             self._force(segments, tree.paths, len(tokens))
-            hidden = self.packed_hidden(tokens, positions, layout, image_positions)
+            hidden = self.packed_hidden(tokens, positions, layout, image_positions, recurrence)
             return _Packed(hidden, rows, slice(None), lambda values: values)
         split = UlyssesLayout(layout, len(tokens), self.sequence_group)
         held, rows = split.locate(rows)
         own = split.own(torch.arange(len(tokens)))
         self._force(segments, tree.paths, len(tokens), own)
         own_images = image_positions and image_positions.part(own.numpy())
-        hidden = self.packed_hidden(split.own(tokens), split.own(positions), split, own_images)
+        hidden = self.packed_hidden(
+            split.own(tokens), split.own(positions), split, own_images, split.around(recurrence)
+        )
         return _Packed(hidden, rows, held, partial(split.join, held))
 
     def _before_sampled(self, batch: Tensor, segments: Sequence[Segment]) -> Tensor:

@@ -1,0 +1,104 @@
+"""The recurrent states of a decoder's sequences, which stand in for keys and values in linear-attention layers."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from rltrain.models.linear_attention import DeltaRuleInputs, Recurrence, RecurrentState
+from rltrain.models.recurrence import TreeRecurrence
+from rltrain.models.tree import Ints
+from rltrain.models.upload import upload
+
+_NORM_EPSILON = 1e-6
+"""That of the chunked kernels."""
+
+
+def _shapes(layer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (layer.conv_kernel_size - 1, layer.conv_dim), (layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)
+
+
+def state_bytes(layers: Sequence[Any]) -> int:
+    """The size of one slot."""
+    sizes = [(prod(conv), prod(matrix)) for conv, matrix in map(_shapes, layers)]
+    return sum(conv * layers[0].conv1d.weight.itemsize + matrix * 4 for conv, matrix in sizes)
+
+
+class StatePool:
+    """Numbered slots, each with every layer's state after one sequence. Its tensors never move."""
+
+    def __init__(self, layers: Sequence[Any], slots: int) -> None:
+        self._states: dict[nn.Module, RecurrentState] = {}
+        for layer in layers:
+            (conv, matrix), like = _shapes(layer), layer.conv1d.weight
+            self._states[layer] = RecurrentState(
+                like.new_zeros(slots, *conv), like.new_zeros(slots, *matrix, dtype=torch.float32)
+            )
+        self._device: torch.device = layers[0].conv1d.weight.device
+
+    def reading(self, parents: Ints, keep: Mapping[int, int]) -> Recurrence:
+        """For a prefill. `parents` are as in `TreeRecurrence`, where `resumed(slot)` names a slot.
+
+        The state after each token in `keep` goes to the slot that it maps to, which may be one that was resumed.
+        """
+        tree = TreeRecurrence(parents, self._device, self._states, list(keep))
+        return _Prefill(tree, self._states, self._tensor(list(keep.values())))
+
+    def stepping(self, slots: Tensor) -> Recurrence:
+        """For a decode step, which takes the state in `slots[i]` past token i. It never waits for the device."""
+        return _DecodeStep(self._states, slots)
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """All sources are read before any target is written."""
+        read, written = self._tensor(sources), self._tensor(targets)
+        for state in self._states.values():
+            for store in state:
+                store.index_copy_(0, written, store.index_select(0, read))
+
+    def _tensor(self, slots: Sequence[int]) -> Tensor:
+        return upload(list(slots), self._device, torch.long)
+
+
+class _Prefill:
+    """A `TreeRecurrence` whose kept states go to the pool, a layer at a time."""
+
+    def __init__(self, tree: TreeRecurrence, states: Mapping[nn.Module, RecurrentState], slots: Tensor) -> None:
+        self._tree, self._states, self._slots = tree, states, slots
+
+    def mix(self, layer: nn.Module, inputs: DeltaRuleInputs) -> Tensor:
+        output = self._tree.mix(layer, inputs)
+        if len(self._slots):
+            for store, kept in zip(self._states[layer], self._tree.final.pop(layer), strict=True):
+                store.index_copy_(0, self._slots, kept)
+        return output
+
+
+class _DecodeStep:
+    """A `Recurrence` in which each token follows a slot's state, and replaces it."""
+
+    def __init__(self, states: Mapping[nn.Module, RecurrentState], slots: Tensor) -> None:
+        self._states, self._slots = states, slots
+
+    def mix(self, layer: nn.Module, inputs: DeltaRuleInputs) -> Tensor:
+        (conv, matrices), slots, dtype = self._states[layer], self._slots.long(), inputs.qkv.dtype
+        window = torch.cat([conv.index_select(0, slots), inputs.qkv[:, None]], dim=1)
+        conv.index_copy_(0, slots, window[:, 1:])
+        convolved = (window.float() * inputs.conv_weight.T).sum(1).to(dtype)
+        q, k, v = inputs.split(silu(convolved).float())
+        q, k = (_unit_length(x).repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+
+        matrix = matrices.index_select(0, slots).mul_(inputs.log_decay.exp()[..., None, None])
+        # One pass over the state answers both the key and the query. What this token writes is added to the latter.
+        predicted, remembered = (torch.stack([k, q], dim=2) @ matrix).unbind(2)
+        correction = (v - predicted) * inputs.beta[..., None]
+        matrices.index_copy_(0, slots, matrix.addcmul_(k[..., None], correction[:, :, None]))
+        output = remembered + (q * k).sum(2, keepdim=True) * correction
+        scaled: Tensor = output * inputs.key_dim**-0.5
+        return scaled.to(dtype)
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _NORM_EPSILON)
