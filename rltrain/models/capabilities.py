@@ -8,18 +8,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError, describe
-from rltrain.models.attention import IMPLEMENTATION, TreeLayout, UnsupportedAttentionError
+from rltrain.models.attention import IMPLEMENTATION, UnsupportedAttentionError, set_window
+from rltrain.models.attention_trace import trace_attention
 from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, UncachedDecoder
 from rltrain.models.downloads import quiet_transformers
 from rltrain.models.flash import flash_obstacle
+from rltrain.models.head_trace import trace_head
 from rltrain.models.network import Network
 from rltrain.models.probe import ProbeBatch, agree
 from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported
-from rltrain.models.tree import build_tree
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ def choose_forward(network: Network, config: ModelConfig, role: str) -> None:
     """Turns packed attention on if it gives the model's own results, and logs the choice."""
     with quiet_transformers():
         _check_causal(network, role)
-        obstacle = "model.forward=plain" if config.forward == "plain" else _try_packed(network)
+        _adopt_head(network)
+        untraced = _attempt(lambda: _adopt_attention(network), "it fails with another attention function: ")
+        obstacle = "model.forward=plain" if config.forward == "plain" else _try_packed(network, untraced)
     if obstacle and config.forward == "tuned":
         raise InputError(f"model.forward=tuned, but the {role} cannot use packed attention: {obstacle}.")
     if config.flash_attn and (no_flash := obstacle or _try_flash(network)) and config.flash_attn is True:
@@ -103,13 +106,36 @@ def _check_causal(network: Network, role: str) -> None:
         raise InputError(f"The {role} is not a causal model: its predictions depend on later tokens.")
 
 
-def _try_packed(network: Network) -> str | None:
+def _adopt_head(network: Network) -> None:
+    if transform := trace_head(network, ProbeBatch(network).prompts[0]):
+        network.chunked_head, network.logit_transform = True, transform
+
+
+def _adopt_attention(network: Network) -> str | None:
+    """Gives packed attention each layer's window, and the plain path an attention that leaves nothing out."""
+    if not network.model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    layers = trace_attention(network, ProbeBatch(network).prompts[0])
+    if any(layer.needs_eager for layer in layers.values()):
+        network.language.set_attn_implementation("eager")
+    for module, layer in layers.items():
+        set_window(module, layer.window)
+    # A window is longer than the probe, so where no mask shows the config's, a layer has to name it.
+    config = network.model.config.get_text_config()
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = getattr(config, "sliding_window", None) if slides else None
+    if window and not any(layer.masked or layer.window == window for layer in layers.values()):
+        return "it does not tell its attention of the sliding window"
+    return None
+
+
+def _try_packed(network: Network, untraced: str | None) -> str | None:
     model = network.model
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or [])
     if others := kinds - {"full_attention", "sliding_attention"}:
         return f"it has {min(others)} layers"
-    if not model.is_backend_compatible():
-        return "its attention cannot be replaced"
+    if untraced:
+        return untraced
     original = network.language.config._attn_implementation
     failure = "it fails on packed input with "
     obstacle = _attempt(lambda: _head_obstacle(network) or _attention_obstacle(network), failure)
@@ -130,22 +156,13 @@ def _try_flash(network: Network) -> str | None:
 
 
 def _head_obstacle(network: Network) -> str | None:
-    head = network.model.get_output_embeddings()
-    if type(head) is not nn.Linear:
+    if type(network.model.get_output_embeddings()) is not nn.Linear:
         return "its output head is not a plain linear layer"
-    # A soft cap hides at the small logits of a young model, so the head is made to return a large one.
-    inputs: list[Tensor] = []
-
-    def record(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-        inputs.append(args[0])
-        return torch.full_like(output, 64.0)
-
-    tokens = network.tensor(ProbeBatch(network).prompts[:1])
-    with head.register_forward_hook(record):
-        logits = network.model(input_ids=tokens, use_cache=False).logits
-    hidden = network.model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
-    if (logits != 64).any() or not agree(inputs[0], hidden, network):
-        return "it scales or caps its logits"
+    if not network.chunked_head:
+        return "it does more to its logits than scale and cap them"
+    segments = ProbeBatch(network).segments
+    if not agree(network.head_input(segments), network.hidden(segments), network):
+        return "it changes its hidden states before its output head"
     return None
 
 
@@ -159,12 +176,4 @@ def _attention_obstacle(network: Network) -> str | None:
         and agree(probe.decode(TreeDecoder(network)), logits, network)
     ):
         return "it gives other results on packed input"
-    # A window is longer than the probe, so all that can be checked is that our attention is told of it.
-    config, tree = network.model.config.get_text_config(), build_tree(probe.prompts)
-    layout = TreeLayout(tree, network.device)
-    network.packed_hidden(network.tensor(tree.tokens), layout.positions, layout)
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    window = getattr(config, "sliding_window", None) if slides else None
-    if set(layout.masks) - {None} != ({window} if window else set()):
-        return "it does not tell its attention of the sliding window"
     return None

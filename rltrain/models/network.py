@@ -47,7 +47,9 @@ class Network:
     model: Any
     """The transformers model. LoRA layers, if any, sit inside it."""
     packed: bool = False
-    """Whether sequences are packed into a prefix tree, with logits in chunks. Else it is the model's own forward."""
+    """Whether sequences are packed into a prefix tree. Else it is the model's own forward."""
+    chunked_head: bool = False
+    """Whether the logits are `logit_transform` of a linear layer, and so are made in chunks. Packing needs that."""
     adapter: Any = None
     """The PEFT wrapper around `model`, if it has LoRA layers."""
     flash: bool = False
@@ -158,6 +160,9 @@ class Network:
                 head, part.hidden, part.rows, targets[part.held], temperature, with_entropy, self.fp32_head
             )
             return part.join(logprobs), None if entropy is None else part.join(entropy)
+        if self.chunked_head:
+            hidden, rows = self.head_input(segments), torch.arange(len(targets), device=self.device)
+            return chunked_logprobs(self.head, hidden, rows, targets, temperature, with_entropy, self.fp32_head)
         if self.vision_encoder:
             logits = self.logits(self.hidden(segments))
         else:
@@ -174,6 +179,20 @@ class Network:
         batch, image_positions = self._batch(segments)
         output = self.read(batch, None, image_positions, use_cache=False)
         return self._before_sampled(output.last_hidden_state, segments)
+
+    def head_input(self, segments: Sequence[Segment]) -> Tensor:
+        """What `head` reads for each sampled token. Some models scale or project `hidden` first."""
+        if self.packed or self.vision_encoder:
+            return self.hidden(segments)
+        inputs: list[Tensor] = []
+
+        def intercept(head: nn.Module, args: tuple[Tensor]) -> Tensor:
+            inputs.append(args[0])
+            return args[0][:, :1].detach()
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
+            self.model(input_ids=self._batch(segments)[0], use_cache=False)
+        return self._before_sampled(inputs[0], segments)
 
     def values(self, segments: Sequence[Segment], head: nn.Linear) -> Tensor:
         if not self.packed:

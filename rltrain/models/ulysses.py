@@ -4,6 +4,7 @@ Each worker of a group holds a stretch of the packed row. For attention they swa
 for some of the heads, and then they swap back.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,6 +59,8 @@ class UlyssesLayout:
         if key_heads % size:
             copies = size // key_heads if size % key_heads == 0 == heads % size else heads // key_heads
             k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
+        if options.sinks is not None:
+            options = replace(options, sinks=pad(options.sinks, (0, -heads % size)).chunk(size)[self._group.rank()])
         q, k, v = (self._to_heads(x) for x in (q, k, v))
         return self._to_tokens(self._whole.attend(layer, q, k, v, options))[:, :heads]
 

@@ -31,8 +31,8 @@ RECIPES = {
     "ppo with a reference": {"algorithm.advantage": "gae", "critic.lr": 0.02, "algorithm.kl.coef": 0.5},
     "experts": {"family": "qwen3_moe"},
     "a tied head and a loss from a file": {"family": "qwen2", "algorithm.loss": f"{tiny.REWARDS}:reinforce"},
-    "the plain path": {"family": "gemma2"},
-    "a path that fails in a layer": {"family": "gemma2", "shape": {"final_logit_softcapping": None}},
+    "the plain path": {"family": "gemma2", "model.forward": "plain"},
+    "a path that fails in a layer": {"family": "doge"},
     "a sliding window": {"family": "mistral", "model.gradient_checkpointing": True},
 }
 LAYOUTS = {

@@ -41,6 +41,19 @@ _LATENT = {
     "num_experts_per_tok": 3,
     "num_nextn_predict_layers": 0,
 }
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_SLIDING = {**_MODERN, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+# Its last two layers read the keys of the first two, and the heads of its full layers are twice as wide.
+GEMMA4 = {
+    **_SLIDING,
+    "num_hidden_layers": 4,
+    "layer_types": 2 * _SLIDING["layer_types"],
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 4,
+    "vocab_size_per_layer_input": 64,
+    "final_logit_softcapping": 1.5,
+}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "rope_theta": 10000.0}
 FAMILIES = {
     "llama": {**_MODERN, "attention_dropout": 0.5},
@@ -59,15 +72,39 @@ FAMILIES = {
     },
     "moonlight": {**_LATENT, "q_lora_rank": None, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5},
     "mimo": _MODERN,
-    "gemma2": _MODERN,
-    "granite": {**_MODERN, "logits_scaling": 4.0},
+    "gemma2": {**_SLIDING, "query_pre_attn_scalar": 1, "attn_logit_softcapping": 0.8, "final_logit_softcapping": 1.5},
+    "gemma4_text": GEMMA4,
+    "granite": {**_MODERN, "logits_scaling": 3.0, "attention_multiplier": 0.7, "residual_multiplier": 0.5},
+    "gpt_oss": {**_SLIDING, **_EXPERTS, "rope_parameters": YARN},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": {**_MODERN, "layer_types": ["conv", "full_attention"]},
 }
-_OTHERS = {"gpt_oss": {**_MODERN, "num_local_experts": 4, "num_experts_per_tok": 2}}
+_OTHERS = {
+    "cohere2": {**_SLIDING, "logit_scale": 0.3},
+    "phimoe": {**_MODERN, **_EXPERTS, "sliding_window": 5, "lm_head_bias": True},
+    "qwen2_moe": {
+        **FAMILIES["qwen3_moe"],
+        **_SLIDING,
+        "use_sliding_window": True,
+        "shared_expert_intermediate_size": 16,
+    },
+    "ministral3": {
+        **_MODERN,
+        "rope_parameters": {
+            **YARN,
+            "original_max_position_embeddings": 8,
+            "factor": 512.0,
+            "llama_4_scaling_beta": 0.5,
+        },
+    },
+    "llama4_text": {**_MODERN, **_EXPERTS, "intermediate_size_mlp": 64, "attention_chunk_size": 5},
+    "minicpm3": {**_LATENT, "q_lora_rank": 20, "dim_model_base": 8},
+    "doge": _MODERN,
+}
 TUNED = ["llama", "qwen2", "qwen3", "gpt2", "mistral", "qwen3_moe", "glm4", "deepseek_v3", "moonlight", "mimo"]
-PLAIN = ["gemma2", "granite", "bloom", "mamba", "lfm2"]
+TUNED += ["gemma4_text", "granite"]
+PLAIN = ["gemma2", "gpt_oss", "bloom", "mamba", "lfm2"]
 
 
 def make_tokenizer(template=TEMPLATE):

@@ -44,7 +44,12 @@ def test_log_probs_and_gradients_equal_transformers_own_on_either_path(models, t
 
 @pytest.mark.parametrize(
     ("family", "reason"),
-    [("gemma2", "caps its logits"), ("granite", "scales"), ("lfm2", "conv layers"), ("bloom", "cannot be replaced")],
+    [
+        ("minicpm3", "before its output head"),
+        ("doge", "a mask"),
+        ("lfm2", "conv layers"),
+        ("bloom", "cannot be replaced"),
+    ],
 )
 def test_the_log_says_why_packed_attention_is_off(models, caplog, family, reason):
     tiny.make_backend(models(family))

@@ -124,7 +124,7 @@ def test_a_stop_string_ends_an_answer_at_its_first_appearance_across_tokens(mode
 
 
 @pytest.mark.parametrize("tokens", [1, 4])
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_prompt_is_scored_at_temperature_one_and_answered_as_usual(models, family, tokens):
     (engine, backend), oracle, prompts = make_engine(models(family)), tiny.load_oracle(models(family)), [*PROMPTS, [0]]
     unscored = generate(engine, requests(Sampling(tokens, 0.5), 2, prompts))
@@ -163,7 +163,7 @@ def test_cancelling_a_request_stops_its_work_and_spares_the_others(models):
     assert completion.token_ids == generate(engine, [kept])[0].token_ids
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_late_requests_join_a_long_answer_and_change_no_token(models, family):
     engine, backend = make_engine(models(family))
     seen, long = count_tokens(backend), Request(PROMPTS[0], Sampling(60), 0, 0)
