@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from rltrain.models.attention import AttentionLayout, AttentionOptions
+from rltrain.models.linear_attention import DeltaRuleInputs, Recurrence
 
 
 class _Exchange(torch.autograd.Function):
@@ -61,15 +62,53 @@ class UlyssesLayout:
             k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
         if options.sinks is not None:
             options = replace(options, sinks=pad(options.sinks, (0, -heads % size)).chunk(size)[self._group.rank()])
-        q, k, v = (self._to_heads(x) for x in (q, k, v))
-        return self._to_tokens(self._whole.attend(layer, q, k, v, options))[:, :heads]
+        q, k, v = (self.to_heads(x) for x in (q, k, v))
+        return self.to_tokens(self._whole.attend(layer, q, k, v, options))[:, :heads]
 
-    def _to_heads(self, x: Tensor) -> Tensor:
+    def around(self, whole: Recurrence | None) -> Recurrence | None:
+        """Linear attention over the whole row, divided in the same way."""
+        return whole and _UlyssesRecurrence(whole, self)
+
+    def own_heads(self, x: Tensor) -> Tensor:
+        """This worker's part of [heads, n, dim] values that all workers have."""
+        return pad(x, (0, 0, 0, 0, 0, -len(x) % self._size)).unflatten(0, (self._size, -1))[self._group.rank()]
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """From [1, heads, own tokens, dim] to [1, own heads, tokens, dim]. Heads are padded to divide evenly."""
         x = pad(x[0], (0, 0, 0, 0, 0, -x.shape[1] % self._size))
         swapped: Tensor = _Exchange.apply(x.unflatten(0, (self._size, -1)), self._group)
         return swapped.transpose(0, 1).flatten(1, 2)[None, :, : self._length]
 
-    def _to_tokens(self, x: Tensor) -> Tensor:
+    def to_tokens(self, x: Tensor) -> Tensor:
         x = pad(x[0], (0, 0, 0, self._stretch * self._size - self._length))
         swapped: Tensor = _Exchange.apply(x.unflatten(1, (self._size, -1)).transpose(0, 1), self._group)
         return swapped.flatten(0, 1)[None]
+
+
+class _UlyssesRecurrence:
+    """Each worker convolves and mixes the whole row for some of the key heads, and the value heads that they serve."""
+
+    def __init__(self, whole: Recurrence, split: UlyssesLayout) -> None:
+        self._whole, self._split = whole, split
+
+    def mix(self, layer: nn.Module, inputs: DeltaRuleInputs) -> Tensor:
+        split, heads, dim = self._split, inputs.key_heads, inputs.key_dim
+
+        def by_head(*parts: Tensor) -> Tensor:
+            """Each [n, ...], and together [key heads, n, dim]."""
+            return torch.cat([part.reshape(len(part), heads, -1) for part in parts], dim=2).transpose(0, 1)
+
+        def side_by_side(x: Tensor) -> Tensor:
+            return x.transpose(0, 1).flatten(1)
+
+        def as_channels(x: Tensor) -> Tensor:
+            return torch.cat([side_by_side(part) for part in x.tensor_split([dim, 2 * dim], dim=2)], dim=1)
+
+        qkv = split.to_heads(by_head(*inputs.split(inputs.qkv))[None])[0]
+        log_decay, beta = split.to_heads(by_head(inputs.log_decay, inputs.beta.float())[None])[0].chunk(2, dim=2)
+        conv_weight = split.own_heads(by_head(*inputs.split(inputs.conv_weight.T)))
+        gates = side_by_side(log_decay), side_by_side(beta).to(inputs.beta.dtype)
+        own = DeltaRuleInputs(as_channels(qkv), as_channels(conv_weight).T, *gates, len(qkv), dim)
+        mixed = self._whole.mix(layer, own)
+        mixed_by_head = mixed.reshape(len(mixed), len(qkv), -1).transpose(0, 1)
+        return side_by_side(split.to_tokens(mixed_by_head[None])[0, :heads]).unflatten(1, (-1, mixed.shape[2]))
