@@ -18,6 +18,7 @@ from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, Uncache
 from rltrain.models.downloads import quiet_transformers
 from rltrain.models.flash import flash_obstacle
 from rltrain.models.head_trace import trace_head
+from rltrain.models.linear_attention import accept_recurrence
 from rltrain.models.network import Network
 from rltrain.models.probe import ProbeBatch, agree
 from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported
@@ -132,15 +133,16 @@ def _adopt_attention(network: Network) -> str | None:
 def _try_packed(network: Network, untraced: str | None) -> str | None:
     model = network.model
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or [])
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    recurrent = accept_recurrence(model)
+    if others := kinds - {"full_attention", "sliding_attention", *(["linear_attention"] if recurrent else [])}:
         return f"it has {min(others)} layers"
     if untraced:
         return untraced
     original = network.language.config._attn_implementation
-    failure = "it fails on packed input with "
+    network.recurrent_layers, failure = recurrent, "it fails on packed input with "
     obstacle = _attempt(lambda: _head_obstacle(network) or _attention_obstacle(network), failure)
     if obstacle:
-        network.packed = False
+        network.packed, network.recurrent_layers = False, []
         network.language.set_attn_implementation(original)
     return obstacle
 
