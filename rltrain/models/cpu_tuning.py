@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from rltrain.models.cpu_matmul import linear
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _FEW_ROWS = 64
 _TILES = (96, 64, 32)
@@ -43,7 +45,7 @@ def tiled_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """
     outputs, width = weight.shape
     if torch.is_grad_enabled() or x.numel() > _FEW_ROWS * width or not (tile := _tile(weight)):
-        return nn.functional.linear(x, weight, bias)
+        return linear(x, weight, bias)
     tiles = weight.view(-1, tile, width)
     output = torch.bmm(x.reshape(1, -1, width).expand(len(tiles), -1, -1), tiles.mT)
     output = output.transpose(0, 1).reshape(*x.shape[:-1], outputs)

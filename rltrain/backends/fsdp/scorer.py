@@ -16,6 +16,7 @@ from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.capabilities import choose_forward, watch_routers
+from rltrain.models.cpu_matmul import use_onednn
 from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.loading import load_network
 from rltrain.models.lora import add_lora
@@ -49,6 +50,8 @@ class FsdpScorer(ModelPart):
 
     def _prepare(self, config: ModelConfig, role: str) -> None:
         network, shard_group = self.network, self._shard_group
+        if self._compute.device.type == "cpu":
+            use_onednn(network.model)
         if isinstance(shard_group, FsdpShardGroup):
             shard_group.divide(self._root)
         with self._working(), torch.no_grad():
