@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rltrain.errors import InputError
+from rltrain.models.architecture import TOWERS, named_for_multimodal
 
 _FROZEN = "frozen.crc32"
 
@@ -79,7 +80,12 @@ def write_shard(shard: int, frozen: int, files: Mapping[str, dict[str, Piece]], 
 
 def open_shards(folder: Path, shapes: Mapping[str, tuple[int, ...]], frozen: int) -> tuple[PieceReader, PieceReader]:
     """The weights and the optimizer's state, if they are those of a model that trains these tensors."""
-    weights = PieceReader(folder, "weights")
+    weights, state = PieceReader(folder, "weights"), PieceReader(folder, "optimizer")
+    # Earlier releases gave adapters to towers that text never reaches, where they stayed at zero.
+    untrained = weights.shapes.keys() - shapes.keys() if named_for_multimodal(shapes) else ()
+    idle = {name for name in untrained if ".lora_" in name and TOWERS.match(name)}
+    for reader in (weights, state):
+        reader.shapes = {key: shape for key, shape in reader.shapes.items() if key.partition("/")[0] not in idle}
     if differing := weights.shapes.items() ^ shapes.items():
         raise InputError(
             f"{folder} comes from another model, or LoRA, freeze or train_mtp setting: "
@@ -87,4 +93,4 @@ def open_shards(folder: Path, shapes: Mapping[str, tuple[int, ...]], frozen: int
         )
     if (folder / _FROZEN).read_text() != f"{frozen % 2**32:08x}":
         raise InputError(f"{folder} was trained on top of other frozen weights than the {folder.name} now loads.")
-    return weights, PieceReader(folder, "optimizer")
+    return weights, state

@@ -1,9 +1,11 @@
 """Which of transformers' classes builds a model.
 
 For some multimodal models, such as Qwen3.5 and Llama 4, the causal class is the language model alone. A run trains
-that, and what it writes has the whole architecture again.
+that, and what it writes has the whole architecture again. Others, such as Mistral 3, have no causal class, and are
+loaded whole, as Gemma 3 is.
 """
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,11 +19,20 @@ from transformers import (
 
 from rltrain.models.vision import is_vision_language
 
+TOWERS = re.compile(r"model\.(?!language_model\b).*")
+"""In a model that has a `model.language_model`, the names of what reads images or sound."""
+
 
 def model_class(config: Any, multimodal: bool = False) -> Any:
     """The Auto class for this transformers config. `multimodal` asks for the towers where they would be left out."""
-    with_towers = is_vision_language(config) or (multimodal and drops_towers(config))
+    with_towers = is_vision_language(config) or _lacks_causal_class(config) or (multimodal and drops_towers(config))
     return AutoModelForImageTextToText if with_towers else AutoModelForCausalLM
+
+
+def _lacks_causal_class(config: Any) -> bool:
+    """Whether only a multimodal class builds this config's causal language model."""
+    kind, own_code = type(config), "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    return kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING and not own_code
 
 
 def drops_towers(config: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import InputError, describe, suggest
 from rltrain.models.adapters import attach_adapter
+from rltrain.models.architecture import TOWERS
 from rltrain.models.network import Network
 from rltrain.models.vision import is_vision_language
 
@@ -34,15 +35,21 @@ def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
             )
     if within:
         targets = _pattern(within, modules, targets)
+    # Text never reaches the towers of a model that is shown no images, and vLLM has no place for their adapters.
+    spares_towers = (
+        not within and "model.language_model" in modules and not any(map(TOWERS.match, config.target_modules))
+    )
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.rank,
         lora_alpha=config.alpha,  # type: ignore[arg-type]  # Annotated int, but only ever divided.
         target_modules=targets,
+        exclude_modules=TOWERS.pattern if spares_towers else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
     )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `merge_adapter` unties them.
+        warnings.filterwarnings("ignore", ".*no modules were excluded")
         torch.default_generator.manual_seed(seed)
         try:
             network.adapter = peft.get_peft_model(network.model, settings).eval()

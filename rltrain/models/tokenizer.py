@@ -41,17 +41,27 @@ def load_tokenizer(path: str, trust_remote_code: bool, adapter: Path | None) -> 
     with loading(path):
         # A base need not have a tokenizer, if its adapter brings one.
         brought = adapter and _has(adapter, _VOCABULARIES)
-        tokenizer: Any = None if brought else AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+        tokenizer = None if brought else _read_tokenizer(path, trust_remote_code)
     tokenizer = _of_adapter(adapter, tokenizer, trust_remote_code) if adapter else tokenizer
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{path} has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
 
 
+def _read_tokenizer(path: str, trust_remote_code: bool) -> Any:
+    # Given Mistral's own file, transformers would use mistral-common, which has no chat template. That file's way of
+    # splitting text is the right one, and the tokenizer.json of Mistral Small 3.1 has another.
+    options = {"mistral_format": False, "fix_mistral_regex": True} if find_file(path, "tekken.json") else {}
+    tokenizer: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code, **options)
+    if not tokenizer.chat_template and (of_processor := find_file(path, "chat_template.json")):
+        tokenizer.chat_template = json.loads(of_processor.read_bytes())["chat_template"]
+    return tokenizer
+
+
 def _of_adapter(adapter: Path, of_base: Any, trust_remote_code: bool) -> Any:
     with loading(str(adapter)):
         if _has(adapter, _VOCABULARIES):
-            return AutoTokenizer.from_pretrained(adapter, trust_remote_code=trust_remote_code)
+            return _read_tokenizer(str(adapter), trust_remote_code)
         options, template = adapter / "tokenizer_config.json", adapter / "chat_template.jinja"
         stored = json.loads(options.read_bytes()) if options.is_file() else {}
         if template.is_file():

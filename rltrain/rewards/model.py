@@ -48,6 +48,8 @@ class RewardModel:
         if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
             raise InputError(f"{key}.model: {path} has no tokenizer files. Save the tokenizer beside the model.")
         self._model, text = model.to(self._device).eval(), model.config.get_text_config()
+        if getattr(text, "attn_logit_softcapping", None):  # transformers 5.17 would use SDPA, which leaves the cap out.
+            model.set_attn_implementation("eager")
         self._pad_id: int | None = getattr(text, "pad_token_id", None)
         limits = self._tokenizer.model_max_length, getattr(text, "max_position_embeddings", None)
         self._limit: int = min(limit for limit in limits if limit)

@@ -169,6 +169,8 @@ def engine_config(spec: ServerSpec) -> "VllmConfig":
         # transformers always routes so, and leaves these out of a config that it makes. vLLM's defaults are V2's.
         router = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
         settings["hf_overrides"] = settings.get("hf_overrides", {}) | router
+    if scaling := _query_scaling(model):
+        settings["hf_overrides"] = settings.get("hf_overrides", {}) | scaling
     settings["kv_cache_memory_bytes"] = _cache_bytes(spec, model)
     # Without this, vLLM would run at most 128 requests at once on any GPU.
     usage = UsageContext.LLM_CLASS if spec.device == "cuda" else None
@@ -221,6 +223,16 @@ def _settings(spec: ServerSpec) -> dict[str, Any]:
 def gpu_share(shares_device: bool) -> float:
     """vLLM would take all of the GPU. An update needs room for a bucket, and a resting trainer keeps some too."""
     return 0.7 if shares_device else 0.85
+
+
+def _query_scaling(model: "ModelConfig") -> dict[str, Any]:
+    """Ministral 3 scales far positions' queries. vLLM 0.35 reads that only as Mistral's own format names it."""
+    text = model.hf_text_config
+    if text.model_type != "ministral3":
+        return {}
+    beta, start = (text.rope_parameters[key] for key in ("llama_4_scaling_beta", "original_max_position_embeddings"))
+    scaling = {"llama_4_scaling": {"beta": beta, "original_max_position_embeddings": start}}
+    return scaling if text is model.hf_config else {"text_config": scaling}
 
 
 def _image_settings(given: Mapping[str, Any]) -> dict[str, Any]:

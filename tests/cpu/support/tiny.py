@@ -80,7 +80,7 @@ FAMILIES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": {**_MODERN, "layer_types": ["conv", "full_attention"]},
 }
-_OTHERS = {
+OTHERS = {
     "cohere2": {**_SLIDING, "logit_scale": 0.3},
     "phimoe": {**_MODERN, **_EXPERTS, "sliding_window": 5, "lm_head_bias": True},
     "qwen2_moe": {
@@ -124,7 +124,7 @@ def make_model(folder, family="llama", template=TEMPLATE, **changes):
     settings = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": END, "pad_token_id": None}
     kind = "deepseek_v3" if family == "moonlight" else family
     config = AutoConfig.for_model(
-        kind, **{**settings, "initializer_range": 0.1, **(FAMILIES | _OTHERS)[family], **changes}
+        kind, **{**settings, "initializer_range": 0.1, **(FAMILIES | OTHERS)[family], **changes}
     )
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)

@@ -66,13 +66,18 @@ def make_model(folder, family="qwen3_vl", chat_template=None):
 
 
 def make_text_only(folder, family, **changes):
-    """A multimodal model that a run shows no pictures: "qwen3_5" or "gemma3"."""
+    """A multimodal model that a run shows no pictures: "qwen3_5", "gemma3", "gemma4" or "mistral3"."""
     torch.manual_seed(0)
     tokenizer = make_tokenizer("qwen3_vl")
     text = {**_TEXT, "vocab_size": len(tokenizer), **changes}
+    tower = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": TILE}
     if family == "gemma3":
-        tower = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": TILE}
         config = AutoConfig.for_model(family, text_config=text, vision_config=tower, mm_tokens_per_image=4)
+    elif family == "gemma4":
+        tower |= {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
+        config = AutoConfig.for_model(family, text_config=text | tiny.GEMMA4 | {"pad_token_id": 5}, vision_config=tower)
+    elif family == "mistral3":
+        config = _mistral(folder, text, tower, tokenizer)
     else:
         linear = {"key_head_dim": 8, "value_head_dim": 8, "num_key_heads": 2, "num_value_heads": 2}
         text = {f"linear_{key}": value for key, value in linear.items()} | text
@@ -83,6 +88,22 @@ def make_text_only(folder, family, **changes):
     tokenizer.chat_template = tiny.TEMPLATE
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def _mistral(folder, text, tower, tokenizer):
+    """Saves the processor too."""
+    marks = dict(zip(("image_break_token", "image_token", "image_end_token"), _QWEN, strict=False))
+    images = transformers.PixtralImageProcessor(size={"longest_edge": TILE}, patch_size={"height": 4, "width": 4})
+    transformers.PixtralProcessor(images, tokenizer, patch_size=4, spatial_merge_size=2, **marks).save_pretrained(
+        folder
+    )
+    return AutoConfig.for_model(
+        "mistral3",
+        text_config={"model_type": "ministral3", **tiny.OTHERS["ministral3"], **text},
+        vision_config={"model_type": "pixtral", "head_dim": 16, **tower},
+        image_token_index=tokenizer.convert_tokens_to_ids(marks["image_token"]),
+        tie_word_embeddings=False,
+    )
 
 
 def _qwen(family, text, tokenizer, chat_template):
