@@ -62,7 +62,9 @@ class RaggedTargets:
 
     def pad(self, mask: Tensor) -> Targets:
         """On the device of `mask`, which is that of these rows."""
-        return Targets(mask, **{name: padded(own).to(mask.device) for name, own in self.rows.items()})
+        # From pinned memory, the copy to a GPU does not wait for the forward pass.
+        tensors = {name: padded(own).pin_memory() if mask.is_cuda else padded(own) for name, own in self.rows.items()}
+        return Targets(mask, **{name: x.to(mask.device, non_blocking=True) for name, x in tensors.items()})
 
 
 @dataclass

@@ -14,6 +14,7 @@ from torch import Tensor
 from rltrain.backends.protocol import Outputs, T
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult, run_pass
 from rltrain.errors import RunStoppedError
+from rltrain.models.upload import upload
 from rltrain.types import Trajectory
 
 
@@ -54,41 +55,60 @@ class AdapterOff(ModelPart):
 
 
 class ShareRecorder:
-    """Takes each micro-batch's flat scores, one per sampled token, and builds a worker's `ShareResult`."""
+    """Takes each micro-batch's flat scores, one per sampled token, and builds a worker's `ShareResult`.
+
+    They stay on the device until that is asked for, so that no micro-batch waits for it.
+    """
 
     def __init__(self, reports: bool) -> None:
         """Of the workers that divide a micro-batch, only one `reports` it."""
-        self._reports, self.result = reports, ShareResult()
-        self.loss = 0.0
-        """The sum of the losses that it has reported."""
+        self._reports = reports
+        self._scores: list[tuple[MicroBatch, Tensor]] = []
+        self._losses: list[Tensor] = []
+        self._metrics: list[tuple[int, dict[str, Tensor]]] = []
 
     def record(self, batch: MicroBatch, scores: Tensor, entropy: Tensor | None) -> Tensor:
         """Returns the micro-batch's share of the loss, which is 0 where it has no loss."""
         loss = batch.loss
         share, metrics = (scores.sum() * 0, {}) if loss is None else loss(_outputs(batch, scores, entropy))
         if self._reports and batch.rows:
-            by_row = np.split(scores.detach().float().cpu().numpy(), np.cumsum(batch.sampled_counts[:-1], dtype=int))
-            self.result.scores.update(zip(batch.rows, by_row, strict=True))
-            self.loss += share.item()
+            self._scores.append((batch, scores.detach()))
+            self._losses.append(share.detach())
             self.record_metrics(batch, metrics)
         return share
 
     def record_metrics(self, batch: MicroBatch, metrics: dict[str, Tensor]) -> None:
         if self._reports:
-            self.result.metrics.update({name: value.item() for name, value in metrics.items()})
-            self.result.metric_tokens.update(dict.fromkeys(metrics, sum(batch.sampled_counts)))
+            self._metrics.append((sum(batch.sampled_counts), {name: x.detach() for name, x in metrics.items()}))
+
+    @property
+    def loss(self) -> float:
+        """The sum of the losses that it has reported."""
+        return sum((share.item() for share in self._losses), 0.0)
+
+    @property
+    def result(self) -> ShareResult:
+        result = ShareResult()
+        for batch, scores in self._scores:
+            by_row = np.split(scores.float().cpu().numpy(), np.cumsum(batch.sampled_counts[:-1], dtype=int))
+            result.scores.update(zip(batch.rows, by_row, strict=True))
+        for tokens, metrics in self._metrics:
+            result.metrics.update({name: value.item() for name, value in metrics.items()})
+            result.metric_tokens.update(dict.fromkeys(metrics, tokens))
+        return result
 
 
 def _outputs(batch: MicroBatch, scores: Tensor, entropy: Tensor | None) -> Outputs:
-    counts = torch.tensor(batch.sampled_counts)
-    mask = (torch.arange(int(counts.max())) < counts[:, None]).to(scores.device)
+    counts, device = np.array(batch.sampled_counts), scores.device
+    mask = np.arange(counts.max()) < counts[:, None]
+    places = upload(np.flatnonzero(mask), device)
     sampled_ids = np.concatenate([given.token_ids[given.loss_mask] for given in batch.inputs])
 
     def padded(flat: Tensor) -> Tensor:
-        return flat.new_zeros(mask.shape).masked_scatter(mask, flat)
+        return flat.new_zeros(mask.size).index_copy(0, places, flat).view(mask.shape)
 
-    token_ids = padded(torch.from_numpy(sampled_ids).to(scores.device, torch.long))
-    return Outputs(mask, padded(scores), None if entropy is None else padded(entropy), token_ids)
+    token_ids = padded(upload(sampled_ids, device, torch.long))
+    return Outputs(upload(mask, device), padded(scores), None if entropy is None else padded(entropy), token_ids)
 
 
 def gather(value: T) -> list[T]:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from rltrain.errors import RunStoppedError
 from rltrain.models.decoding import Decoder
-from rltrain.models.head import chunked_logprobs, log_distribution
+from rltrain.models.head import chunked_logprobs
 from rltrain.models.network import Network
+from rltrain.models.softmax import log_distribution
 from rltrain.types import Experts, Images, Request, Segment, StopReason
 
 

@@ -1,4 +1,4 @@
-"""Finds out whether a model supports packed attention, flash-attn, a KV cache and routing replay.
+"""Finds out whether a model supports packed attention, faster kernels, a KV cache and routing replay.
 
 Each is tried on a few tokens, against the model's own forward pass.
 """
@@ -6,6 +6,7 @@ Each is tried on a few tokens, against the model's own forward pass.
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -16,8 +17,10 @@ from rltrain.models.attention import IMPLEMENTATION, UnsupportedAttentionError, 
 from rltrain.models.attention_trace import trace_attention
 from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, UncachedDecoder
 from rltrain.models.downloads import quiet_transformers
-from rltrain.models.flash import flash_obstacle
+from rltrain.models.flash import flash_obstacle, has_flash_kernel
+from rltrain.models.fusion import fused_forwards
 from rltrain.models.head_trace import trace_head
+from rltrain.models.kernels.triton_support import triton_obstacle
 from rltrain.models.linear_attention import accept_recurrence
 from rltrain.models.network import Network
 from rltrain.models.probe import ProbeBatch, agree
@@ -36,12 +39,16 @@ def choose_forward(network: Network, config: ModelConfig, role: str) -> None:
         obstacle = "model.forward=plain" if config.forward == "plain" else _try_packed(network, untraced)
     if obstacle and config.forward == "tuned":
         raise InputError(f"model.forward=tuned, but the {role} cannot use packed attention: {obstacle}.")
+    if not obstacle:
+        _choose_kernels(network, role)
     if config.flash_attn and (no_flash := obstacle or _try_flash(network)) and config.flash_attn is True:
         raise InputError(f"model.flash_attn=true, but the {role} cannot use flash-attn: {no_flash}.")
     if obstacle:
         log.info(f"Packed attention: off for the {role} ({obstacle}).")
     else:
-        log.info(f"Packed attention: on for the {role}{', with flash-attn' if network.flash else ''}.")
+        kernels = ["flash-attn"] if network.flash else ["PyTorch's flash attention"] * network.varlen
+        kernels += ["fused layers"] * network.fused
+        log.info(f"Packed attention: on for the {role}{', with ' * bool(kernels)}{' and '.join(kernels)}.")
 
 
 @torch.no_grad()
@@ -73,6 +80,8 @@ def _attempt(check: Callable[[], str | None], failure: str = "") -> str | None:
         return check()
     except (UnsupportedAttentionError, UnsupportedRouterError) as error:
         return str(error)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
         return failure + describe(error)
 
@@ -147,14 +156,44 @@ def _try_packed(network: Network, untraced: str | None) -> str | None:
     return obstacle
 
 
-def _try_flash(network: Network) -> str | None:
-    if obstacle := flash_obstacle(network.device, network.dtype):
-        return obstacle
+def _choose_kernels(network: Network, role: str) -> None:
+    """A GPU's faster kernels, each if it leaves the results as they are."""
+    if has_flash_kernel(network.device, network.dtype) and (obstacle := _try_varlen(network)):
+        log.warning(f"The {role}'s attention goes by masks, which is slower. PyTorch's flash attention: {obstacle}.")
+    if network.device.type == "cuda" and (obstacle := triton_obstacle() or _try_fused(network)):
+        log.warning(f"The {role}'s layers are not fused, which is slower: {obstacle.rstrip('.')}.")
+
+
+def _try_switch(network: Network, switch: Callable[[bool], None]) -> str | None:
     segments = ProbeBatch(network).segments
-    expected, network.flash, wrong = network.hidden(segments), True, "it gives other results"
-    obstacle = _attempt(lambda: None if agree(network.hidden(segments), expected, network) else wrong)
-    network.flash = not obstacle
+    expected = network.hidden(segments)
+    switch(True)
+    wrong = "it gives other results"
+    if obstacle := _attempt(lambda: None if agree(network.hidden(segments), expected, network) else wrong):
+        switch(False)
     return obstacle
+
+
+def _try_varlen(network: Network) -> str | None:
+    return _try_switch(network, partial(setattr, network, "varlen"))
+
+
+def _try_flash(network: Network) -> str | None:
+    return flash_obstacle(network.device, network.dtype) or _try_switch(network, partial(setattr, network, "flash"))
+
+
+def _try_fused(network: Network) -> str | None:
+    forwards = fused_forwards(network.language)
+
+    def switch(on: bool) -> None:
+        network.fused = on and bool(forwards)
+        for module, forward in forwards.items():
+            if on:
+                module.forward = forward
+            else:
+                del module.forward
+
+    return _try_switch(network, switch)
 
 
 def _head_obstacle(network: Network) -> str | None:

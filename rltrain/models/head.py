@@ -1,7 +1,7 @@
-"""Log-probs and entropies from hidden states, without ever holding a [tokens, vocabulary] tensor."""
+"""Log-probs and entropies from hidden states, a chunk of logits at a time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,34 +9,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-# Logits per chunk: 32 MiB in fp32 on a CPU, 512 MiB on a GPU.
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+from rltrain.models import softmax
+from rltrain.models.kernels.triton_support import triton_obstacle
+from rltrain.models.softmax import LogitTransform, RowStatistics, tempered
 
-
-def log_distribution(logits: Tensor, temperature: float) -> Tensor:
-    """The one definition of the policy's distribution, for the sampler and the trainer alike."""
-    logits = logits.float()
-    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-
-
-def entropy_of(logprobs: Tensor) -> Tensor:
-    return -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its head's output: first the scale, then the cap."""
-
-    scale: float = 1.0
-    softcap: float | None = None
-
-    def __call__(self, raw: Tensor) -> Tensor:
-        scaled = raw if self.scale == 1 else raw.float() * self.scale
-        return scaled if self.softcap is None else (scaled.float() / self.softcap).tanh() * self.softcap
-
-    def slope(self, logits: Tensor) -> Tensor | float:
-        """The derivative, from the result."""
-        return self.scale if self.softcap is None else self.scale * (1 - (logits / self.softcap) ** 2)
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
+"""32 MiB in fp32 on a CPU, and 1 GiB on a GPU."""
+KEPT_LOGITS = {"cpu": 2**25, "cuda": 2**31}
+"""How many logits' gradients the forward pass may keep, in the weight's type. The others are made again."""
+_ROW_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
@@ -48,86 +29,104 @@ class OutputHead:
     group: Any = None
     """The process group that divides the vocabulary, if any. Its members' gradients of `hidden` have to be added."""
     first_token: int = 0
-    transform: LogitTransform = LogitTransform()
+    transform: LogitTransform = field(default_factory=LogitTransform)
+    keeps_logits: bool = False
+    """Whether to spend memory, up to `KEPT_LOGITS`, on not making logits twice."""
 
 
-def _chunks(hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yields a slice of `hidden`, the targets in `weight` that it predicts, and their rows within the slice."""
+def raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Not differentiable. On a GPU, the product's fp32 sums are returned as they are, at no cost in speed."""
+    if not (hidden.is_cuda and weight.dtype == torch.bfloat16):
+        return linear(hidden, weight, bias)
+    logits = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32).unflatten(0, hidden.shape[:-1])
+    return logits if bias is None else logits.add_(bias)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total` is fp32."""
+    if a.dtype == torch.float32:
+        total.addmm_(a, b)
+    elif a.is_cuda:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    else:
+        total += a @ b
+
+
+def _kernels(hidden: Tensor) -> ModuleType:
+    if not hidden.is_cuda or triton_obstacle():
+        return softmax
+    from rltrain.models.kernels import triton_softmax
+
+    return triton_softmax
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
-    held = (targets >= 0) & (targets < len(weight))
-    for start in range(0, len(hidden), size):
-        chosen = (held & (rows >= start) & (rows < start + size)).nonzero()[:, 0]
-        yield slice(start, start + size), chosen, rows[chosen] - start
+    size -= size % _ROW_MULTIPLE if size > _ROW_MULTIPLE else 0
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
 class _ChunkedHead(torch.autograd.Function):
+    """A log-prob's gradient is known in the forward pass but for a factor, so it can be kept in place of the logits."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        rows: Tensor,
         targets: Tensor,
+        head: OutputHead,
         temperature: float,
         with_entropy: bool,
-        group: Any,
-        transform: LogitTransform,
+        keep: int,
     ) -> tuple[Tensor, Tensor]:
-        logprobs = hidden.new_zeros(len(targets), dtype=torch.float32)
-        entropy, totals = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
-        for span, chosen, local in _chunks(hidden, weight, rows, targets):
-            logits = transform(linear(hidden[span], weight, bias))
-            distribution = log_distribution(logits, temperature)
-            logprobs[chosen] = distribution[local, targets[chosen]]
-            if with_entropy:
-                entropy[span] = entropy_of(distribution)
-            if group is not None:
-                totals[span] = (logits.float() / temperature).logsumexp(-1)
-        share = None
-        if group is not None:
+        kernels, columns = _kernels(hidden), targets.clamp(0, len(weight) - 1)
+        chosen, peak, log_total, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4))
+        kept = []
+        for span in _chunks(hidden, weight):
+            raw = raw_logits(hidden[span], weight, bias)
+            chosen[span] = raw.gather(1, columns[span, None])[:, 0]
+            found = kernels.row_statistics(raw, head.transform, temperature, with_entropy)
+            peak[span], log_total[span], entropy[span] = found
+            if (keep := keep - raw.numel()) >= 0:
+                per_row = found, targets[span], torch.ones_like(found.peak), None
+                kept.append(kernels.logit_gradient(raw, head.transform, temperature, *per_row, weight.dtype))
+        logprobs = (tempered(head.transform(chosen), temperature) - peak) - log_total
+        if (group := head.group) is not None:
             # So far each worker has the distribution given that the token is one of its own. This is log P(that).
-            everyones = [torch.empty_like(totals) for _ in range(group.size())]
-            dist.all_gather(everyones, totals, group)
+            everyones = [torch.empty_like(peak) for _ in range(group.size())]
+            dist.all_gather(everyones, peak + log_total, group)
             share = torch.stack(everyones).log_softmax(0)[group.rank()]
-            logprobs += share[rows] * ((targets >= 0) & (targets < len(weight)))
+            logprobs, log_total = (logprobs + share).where(columns == targets, 0), log_total - share
             entropy = share.exp() * (entropy - share)
             dist.all_reduce(logprobs, group=group)
             dist.all_reduce(entropy, group=group)
-        ctx.save_for_backward(hidden, weight, bias, rows, targets, entropy, share)
-        ctx.temperature, ctx.with_entropy, ctx.transform = temperature, with_entropy, transform
+        ctx.save_for_backward(hidden, weight, bias, targets, peak, log_total, entropy, *kept)
+        ctx.transform, ctx.temperature, ctx.with_entropy = head.transform, temperature, with_entropy
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        # With z the logits over the temperature: d log p_t / dz = onehot(t) - p, and dH / dz = -p (log p + H).
-        hidden, weight, bias, rows, targets, entropy, share = ctx.saved_tensors
-        d_logprobs, d_entropy = (gradient / ctx.temperature for gradient in output_grads)
-        d_rows = torch.zeros_like(entropy).index_add_(0, rows, d_logprobs)
+        hidden, weight, bias, targets, peak, log_total, entropy, *kept = ctx.saved_tensors
+        d_logprobs, d_entropy = output_grads
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for span, chosen, local in _chunks(hidden, weight, rows, targets):
-            logits = ctx.transform(linear(hidden[span], weight, bias))
-            distribution = log_distribution(logits, ctx.temperature)
-            if share is not None:
-                distribution += share[span, None]
-            factor = d_rows[span, None]
-            if ctx.with_entropy:
-                factor = factor + (distribution + entropy[span, None]) * d_entropy[span, None]
-            d_logits = distribution.exp_().mul_(-factor)
-            d_logits.index_put_((local, targets[chosen]), d_logprobs[chosen], accumulate=True)
-            if ctx.transform != LogitTransform():
-                d_logits *= ctx.transform.slope(logits)
+        for index, span in enumerate(_chunks(hidden, weight)):
+            if index < len(kept):
+                d_logits, factor = kept[index], d_logprobs[span, None]
+            else:
+                raw, factor = raw_logits(hidden[span], weight, bias), torch.ones_like(peak[span, None])
+                found = RowStatistics(peak[span], log_total[span], entropy[span])
+                per_row = found, targets[span], d_logprobs[span], d_entropy[span] if ctx.with_entropy else None
+                d_logits = _kernels(hidden).logit_gradient(raw, ctx.transform, ctx.temperature, *per_row, weight.dtype)
+            d_hidden[span] = (d_logits @ weight) * factor
+            if d_weight is not None:
+                _add_product(d_weight, d_logits.T, (hidden[span] * factor).to(weight.dtype))
             if d_bias is not None:
-                d_bias += d_logits.sum(0)
-            d_logits = d_logits.to(weight.dtype)
-            d_hidden[span] = d_logits @ weight
-            if d_weight is not None and weight.dtype == torch.float32:
-                d_weight.addmm_(d_logits.T, hidden[span])
-            elif d_weight is not None:
-                d_weight += d_logits.T @ hidden[span]
-        return d_hidden, d_weight, d_bias, None, None, None, None, None, None
+                d_bias += (d_logits * factor).sum(0)
+        return d_hidden, d_weight, d_bias, None, None, None, None, None
 
 
 def chunked_logprobs(
@@ -139,11 +138,18 @@ def chunked_logprobs(
     with_entropy: bool,
     in_fp32: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """For each i, log p(targets[i] | hidden[rows[i]]) and that distribution's entropy. A row may serve many targets."""
+    """For each i, log p(targets[i] | hidden[rows[i]]) and that distribution's entropy. A row may serve many targets.
+
+    `in_fp32` is for a CPU: a GPU's logits always are.
+    """
     head = head if isinstance(head, OutputHead) else OutputHead(head.weight, head.bias)
-    needed, rows = rows.unique(return_inverse=True)
-    inputs = [hidden.index_select(0, needed), head.weight, head.bias]
-    inputs = [x.float() if in_fp32 and x is not None else x for x in inputs]
-    own = targets - head.first_token
-    logprobs, entropy = _ChunkedHead.apply(*inputs, rows, own, temperature, with_entropy, head.group, head.transform)
-    return logprobs, entropy.index_select(0, rows) if with_entropy else None
+    places: Tensor | slice = slice(None)
+    if hidden.is_cpu:  # Equal responses share their logits. A GPU would have to be waited for, to count them.
+        pairs, places = (rows << 32 | targets).unique(return_inverse=True)
+        rows, targets = pairs >> 32, pairs & (2**32 - 1)
+    inputs = [hidden.index_select(0, rows), head.weight, head.bias]
+    inputs = [x.float() if in_fp32 and hidden.is_cpu and x is not None else x for x in inputs]
+    keeps = head.keeps_logits and torch.is_grad_enabled() and head.group is None and not with_entropy
+    keep = KEPT_LOGITS[hidden.device.type] if keeps else 0
+    logprobs, entropy = _ChunkedHead.apply(*inputs, targets - head.first_token, head, temperature, with_entropy, keep)
+    return logprobs[places], entropy[places] if with_entropy else None

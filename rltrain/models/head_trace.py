@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from rltrain.models.head import LogitTransform
 from rltrain.models.network import Network
+from rltrain.models.softmax import LogitTransform
 
 # Far below any cap, and far above.
 _SMALL, _LARGE = 2.0**-20, 2.0**20

@@ -1,13 +1,10 @@
 """Loads a Hugging Face model: first what is cheap, so that input can be checked against it, and then the weights."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rltrain.config.adapter import model_at
 from rltrain.config.schema.model import LoraConfig, ModelConfig
@@ -141,18 +138,3 @@ def skeleton(config: Any) -> Network:
     model._apply(lambda tensor: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape))
     model.tie_weights()
     return Network(model)
-
-
-def checkpoint_layers(network: Network) -> None:
-    """transformers' own switch acts only in training mode, which would also turn dropout on."""
-    layers = [module for module in network.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
-        raise InputError(f"model.gradient_checkpointing: {type(network.model).__name__} does not support it.")
-    for layer in layers:
-        layer.forward = partial(_checkpointed, layer.forward)
-
-
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

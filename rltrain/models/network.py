@@ -14,11 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 from rltrain.errors import InputError
 from rltrain.models.attention import AttentionLayout, TreeLayout
 from rltrain.models.flash import FlashLayout
-from rltrain.models.head import LogitTransform, OutputHead, chunked_logprobs, entropy_of, log_distribution
+from rltrain.models.head import OutputHead, chunked_logprobs, raw_logits
 from rltrain.models.linear_attention import Recurrence
 from rltrain.models.recurrence import TreeRecurrence, parents_in
 from rltrain.models.routing import Routers
-from rltrain.models.tree import Ints, Keys, build_tree, routed_keys
+from rltrain.models.softmax import LogitTransform, entropy_of, log_distribution
+from rltrain.models.tree import Ints, Keys, PrefixTree, build_tree, routed_keys
 from rltrain.models.ulysses import UlyssesLayout
 from rltrain.models.upload import upload
 from rltrain.models.vision_encoder import ImagePositions, VisionEncoder
@@ -52,7 +53,14 @@ class Network:
     """Whether the logits are `logit_transform` of a linear layer, and so are made in chunks. Packing needs that."""
     adapter: Any = None
     """The PEFT wrapper around `model`, if it has LoRA layers."""
+    varlen: bool = False
+    """Whether packed attention is PyTorch's variable-length flash attention. Else it goes by masks."""
     flash: bool = False
+    """Whether the flash-attn package takes its place."""
+    fused: bool = False
+    """Whether norms, the rotary embedding and gated activations have fused kernels."""
+    recomputes: bool = False
+    """Whether layers are computed again in the backward pass."""
     fp32_head: bool = False
     logit_transform: LogitTransform = field(default_factory=LogitTransform)
     sequence_group: Any = None
@@ -125,6 +133,12 @@ class Network:
         placed = {} if positions is None else {"position_ids": positions}
         return self.model.base_model(input_ids=tokens, **placed, **arguments)
 
+    def layout(self, tree: PrefixTree, first_query: int = 0) -> AttentionLayout:
+        """The nodes before `first_query` have keys and values, and no queries."""
+        if self.varlen or self.flash:
+            return FlashLayout(tree, self.device, first_query, package=self.flash)
+        return TreeLayout(tree, self.device, first_query)
+
     def packed_hidden(
         self,
         tokens: Tensor,
@@ -139,12 +153,14 @@ class Network:
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.logit_transform(self.model.get_output_embeddings()(hidden))
+        layer = self.model.get_output_embeddings()
+        direct = hidden.is_cuda and self.chunked_head and not torch.is_grad_enabled()
+        return self.logit_transform(raw_logits(hidden, layer.weight, layer.bias) if direct else layer(hidden))
 
     @property
     def head(self) -> OutputHead:
         layer = self.model.get_output_embeddings()
-        return OutputHead(layer.weight, layer.bias, transform=self.logit_transform)
+        return OutputHead(layer.weight, layer.bias, transform=self.logit_transform, keeps_logits=not self.recomputes)
 
     def padded(self, sequences: Sequence[TokenIds]) -> Tensor:
         # Padding on the right needs no mask: a causal model cannot see it.
@@ -225,7 +241,7 @@ class Network:
         contexts, images = [segment.context for segment in segments], [segment.images for segment in segments]
         tree = build_tree(contexts, self._keys(segments))
         image_positions = self.image_positions(contexts, images, tree.paths, len(tree.tokens))
-        layout = FlashLayout(tree, self.device) if self.flash else TreeLayout(tree, self.device)
+        layout = self.layout(tree)
         nodes = [path[s.sampled_positions - 1] for path, s in zip(tree.paths, segments, strict=True)]
         tokens, positions, rows = map(self.tensor, (tree.tokens, tree.positions, np.concatenate(nodes)))
         recurrence = TreeRecurrence(parents_in(tree), self.device) if self.recurrent_layers else None

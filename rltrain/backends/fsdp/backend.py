@@ -21,9 +21,9 @@ from rltrain.config.schema.model import ModelConfig
 from rltrain.models.adapters import InitialAdapter
 from rltrain.models.architecture import kept_in_fp32
 from rltrain.models.export import export_model, load_value_head
-from rltrain.models.loading import checkpoint_layers
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
+from rltrain.models.recomputation import checkpoint_layers
 from rltrain.types import Trajectory
 
 
@@ -51,8 +51,7 @@ class FsdpBackend(FsdpScorer):
         reduces = compute.dtype != torch.float32 and not config.lora.rank and not self._is_sharded
         masters = _reduce(network.model, compute.dtype) if reduces else {}
         self._prepare(config, role)
-        if config.gradient_checkpointing:
-            checkpoint_layers(network)
+        checkpoint_layers(network, config.gradient_checkpointing or False)
         heads = () if self._value_head is None else self._value_head.named_parameters("value_head")
         parameters = {name: p for name, p in (*network.model.named_parameters(), *heads) if p.requires_grad}
         self._optimizer = ShardedAdamW(parameters, masters, optim)

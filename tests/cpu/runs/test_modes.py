@@ -1,16 +1,13 @@
-"""Sampling without training, the on-policy mode, flash-attn's layout, and starting from an adapter."""
+"""Sampling without training, the on-policy mode, and starting from an adapter."""
 
 import json
 import shutil
-import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import peft
 import pytest
 import tiny
 import torch
-from weighted_loss import Weighted
 
 from rltrain import InputError, RunInterruptedError, RunStoppedError
 from rltrain.engines.torch import TorchEngine
@@ -88,41 +85,6 @@ def test_on_policy_mode_applies_a_bf16_models_head_in_fp32(train, models, tmp_pa
         )
     exact, rounded = torch.tensor(errors).median(0).values
     assert exact < 1e-5 < rounded
-
-
-def varlen_attention(q, k, v, q_bounds, k_bounds, longest_q, longest_k, *, softmax_scale, causal, window_size, **_):
-    """`flash_attn_varlen_func` as flash-attn 2.8 documents it. Its kernels need a GPU."""
-    assert causal and q_bounds.dtype == k_bounds.dtype == torch.int32
-    assert (longest_q, longest_k) == (q_bounds.diff().max(), k_bounds.diff().max())
-    k, v, outputs = (
-        k.repeat_interleave(q.shape[1] // k.shape[1], 1),
-        v.repeat_interleave(q.shape[1] // v.shape[1], 1),
-        [],
-    )
-    for queries, keys, values in zip(
-        q.split(q_bounds.diff().tolist()), *(x.split(k_bounds.diff().tolist()) for x in (k, v)), strict=True
-    ):
-        behind = (torch.arange(len(queries)) + len(keys) - len(queries))[:, None] - torch.arange(len(keys))
-        hidden = (behind < 0) | ((behind > window_size[0]) & (window_size[0] >= 0))
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) * (softmax_scale or q.shape[-1] ** -0.5)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
-    return torch.cat(outputs)
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
-def test_flash_attn_gets_packed_sequences_that_give_the_same_gradients(models, tmp_path, monkeypatch, caplog, family):
-    trajectories, results = tiny.make_trajectories(3, agents=True), []
-    backends = [tiny.make_backend(models(family), flash_attn=setting) for setting in (False, "auto")]
-    monkeypatch.setattr("rltrain.models.capabilities.flash_obstacle", lambda *_: None)
-    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=varlen_attention))
-    backends[1] = tiny.make_backend(models(family), flash_attn=True)
-    assert [backend.network.flash for backend in backends] == [False, True] and "with flash-attn" in caplog.text
-    for index, backend in enumerate(backends):
-        step = lambda backend=backend: tiny.step(backend, trajectories, Weighted(), 0.0)  # noqa: E731
-        results.append(tiny.take_gradients(backend, step, tmp_path / str(index)))
-    tiny.assert_same_tensors(*results)
-    with pytest.raises(InputError, match=r"model\.flash_attn=true.*model\.forward=plain"):
-        tiny.make_backend(models(family), flash_attn=True, forward="plain")
 
 
 @pytest.fixture

@@ -1,0 +1,57 @@
+"""Gradient checkpointing: a layer keeps only its input for the backward pass, and computes the rest again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rltrain.config.schema.model import Recomputation
+from rltrain.errors import InputError
+from rltrain.models.network import Network
+
+_ATTENTION_KERNELS = [
+    ("aten", "_flash_attention_forward"),
+    ("aten", "_scaled_dot_product_flash_attention"),
+    ("aten", "_scaled_dot_product_efficient_attention"),
+    ("aten", "_scaled_dot_product_flash_attention_for_cpu"),
+    ("flash_attn", "_flash_attn_varlen_forward"),
+]
+
+
+@dataclass
+class _Checkpointed:
+    """A layer's `forward`."""
+
+    forward: Callable[..., Any]
+    selective: bool
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.forward(*args, **kwargs)
+        policy = {"context_fn": _keeping_attention} if self.selective else {}
+        return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False, **policy)
+
+
+def _keeping_attention() -> Any:
+    """Attention's output is as small as a layer's input, and its cost grows with the square of the length."""
+    found = (
+        getattr(getattr(torch.ops, space), name, None) for space, own in _ATTENTION_KERNELS.items() for name in own
+    )
+    return create_selective_checkpoint_contexts([operator.default for operator in found if operator])
+
+
+def checkpoint_layers(network: Network, mode: Recomputation) -> None:
+    """Can be called again between passes. transformers' own switch needs training mode, which turns dropout on."""
+    layers = [module for module in network.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if mode and not layers:
+        raise InputError(f"model.gradient_checkpointing: {type(network.model).__name__} does not support it.")
+    for layer in layers:
+        if isinstance(layer.forward, _Checkpointed):
+            layer.forward = layer.forward.forward
+        if mode:
+            layer.forward = _Checkpointed(layer.forward, mode == "selective")
+    network.recomputes = bool(mode)
