@@ -38,9 +38,7 @@ class _Checkpointed:
 
 def _keeping_attention() -> Any:
     """Attention's output is as small as a layer's input, and its cost grows with the square of the length."""
-    found = (
-        getattr(getattr(torch.ops, space), name, None) for space, own in _ATTENTION_KERNELS.items() for name in own
-    )
+    found = (getattr(getattr(torch.ops, space), name, None) for space, name in _ATTENTION_KERNELS)
     return create_selective_checkpoint_contexts([operator.default for operator in found if operator])
 
 
