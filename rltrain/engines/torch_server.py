@@ -77,6 +77,7 @@ class TorchServer(EngineServer):
         return [name for name, sent in checksums.items() if held.get(name) != sent]
 
     async def sleep(self) -> None:
+        await self._engine.pause()  # Drops the cache.
         self._offload.offload(tensor for tensor in self._parameters.values() if tensor.is_cuda)
 
     async def wake(self) -> None:

@@ -8,7 +8,8 @@ from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed.layout import ProcessLayout
-from rltrain.engines.torch import BYTES_PER_LOGIT, PROMPT_TOKENS
+from rltrain.engines.capacity import BYTES_PER_LOGIT
+from rltrain.engines.static_batching import PROMPT_TOKENS
 from rltrain.engines.vllm.arguments import gpu_share
 from rltrain.memory.model_shape import ModelShape, count
 from rltrain.memory.workers import MemoryTerm, WorkerEstimator, amount, total

@@ -1,4 +1,4 @@
-"""Token-by-token forward passes. A decoder holds rows, which can fork and end from one token to the next."""
+"""Decoders for a model without packed attention. Their rows can fork and end from one token to the next."""
 
 import inspect
 from collections.abc import Sequence
@@ -7,11 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
-from rltrain.models.attention import AttentionOptions, TreeLayout, additive_mask
 from rltrain.models.network import Network
-from rltrain.models.tree import Ints, PrefixTree, build_tree
+from rltrain.models.paged_decoder import PagedDecoder as TreeDecoder  # noqa: F401
+from rltrain.models.tree import Ints
 from rltrain.models.vision_encoder import ImagePositions
 from rltrain.types import Images
 
@@ -19,9 +18,7 @@ from rltrain.types import Images
 class Decoder(Protocol):
     """A batch of sequences that grow by one token at a time, with their KV cache."""
 
-    def start(
-        self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int, images: Sequence[Images] = ()
-    ) -> Tensor:
+    def start(self, prompts: Sequence[list[int]], images: Sequence[Images] = ()) -> Tensor:
         """Makes a row of each prompt. Returns the next token's logits, [rows, vocabulary].
 
         `images` has an entry for each prompt, or none.
@@ -30,83 +27,12 @@ class Decoder(Protocol):
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Row i becomes the old row `parents[i]` followed by `tokens[i]`. Cheapest where `parents[i] == i`."""
 
+
+class BatchDecoder(Decoder, Protocol):
+    """A decoder that no row can join once it has started."""
+
     def places(self) -> Sequence[Ints]:
         """For each row, which of all the tokens that the model read in the last call were that row's, in order."""
-
-
-class TreeDecoder:
-    """Decodes with packed attention: reads the prompts as one prefix tree, then writes a KV cache in place.
-
-    Prompts end at the same column of the cache, so every row writes its next token to the same column.
-    """
-
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self._cache: dict[nn.Module, list[Tensor]] = {}
-        self._masks: dict[int | None, Tensor] = {}
-
-    def start(
-        self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int, images: Sequence[Images] = ()
-    ) -> Tensor:
-        network, tree = self._network, build_tree(prompts, self._network.keys(prompts, images))
-        image_positions = network.image_positions(prompts, images, tree.paths, len(tree.tokens))
-        self._lags = network.tensor(image_positions.lags if image_positions else [0] * len(prompts))
-        self._length = max(map(len, prompts))
-        self._paths: list[Ints] | None = tree.paths
-        self._padding = network.tensor([self._length - len(prompt) for prompt in prompts])
-        prefill = _Prefill(network, tree, self._cache, max_rows, self._length + max_new_tokens)
-        hidden = network.packed_hidden(network.tensor(tree.tokens), prefill.positions, prefill, image_positions)
-        return network.logits(hidden[network.tensor([path[-1] for path in tree.paths])])
-
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
-        network = self._network
-        if moved := [row for row, parent in enumerate(parents) if row != parent]:
-            to, source = network.tensor(moved), network.tensor([parents[row] for row in moved])
-            for stores in self._cache.values():
-                for store in stores:
-                    store[to, :, : self._length] = store[source, :, : self._length]
-        order = network.tensor(parents)
-        self._padding, self._lags = self._padding[order], self._lags[order]
-        self._masks.clear()
-        self._length, self._paths = self._length + 1, None
-        positions = self._length - 1 - self._padding + self._lags
-        return network.logits(network.packed_hidden(network.tensor(tokens), positions, self))
-
-    def places(self) -> Sequence[Ints]:
-        return self._paths or list(np.arange(len(self._padding))[:, None])
-
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        _, heads, rows, dim = q.shape
-        scale, window = options.scale, options.window
-        first = 0 if window is None else max(0, self._length - window)
-        if window not in self._masks:
-            visible = torch.arange(first, self._length, device=q.device) >= self._padding[:, None]
-            self._masks[window] = additive_mask(visible, q.dtype)[:, None, None]
-        keys, values = (store[:rows, :, first : self._length] for store in self._cache[layer])
-        keys[:, :, -1], values[:, :, -1] = k[0].transpose(0, 1), v[0].transpose(0, 1)
-        # The heads that share a key head act as its queries, so the cache is read once and never repeated.
-        queries = q[0].transpose(0, 1).reshape(rows, k.shape[1], -1, dim)
-        output = scaled_dot_product_attention(queries, keys, values, self._masks[window], scale=scale)
-        return output.reshape(1, rows, heads, -1).transpose(1, 2)
-
-
-class _Prefill(TreeLayout):
-    """Tree attention that also copies each prompt's keys and values into its row of the cache."""
-
-    def __init__(
-        self, network: Network, tree: PrefixTree, cache: dict[nn.Module, list[Tensor]], rows: int, columns: int
-    ) -> None:
-        super().__init__(tree, network.device)
-        width = max(map(len, tree.paths))
-        self._nodes = network.tensor(np.stack([np.pad(path, (width - len(path), 0)) for path in tree.paths]))
-        self._cache, self._rows, self._columns = cache, rows, columns
-
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        prompts, width = self._nodes.shape
-        self._cache[layer] = [x.new_empty(self._rows, x.shape[1], self._columns, x.shape[3]) for x in (k, v)]
-        for store, x in zip(self._cache[layer], (k, v), strict=True):
-            store[:prompts, :, :width] = x[0][:, self._nodes].transpose(0, 1)
-        return super().attend(layer, q, k, v, options)
 
 
 class CachedDecoder:
@@ -117,9 +43,7 @@ class CachedDecoder:
         self._accepted = inspect.signature(network.model.forward).parameters
         self._cache: dict[str, Any] = {}
 
-    def start(
-        self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int, images: Sequence[Images] = ()
-    ) -> Tensor:
+    def start(self, prompts: Sequence[list[int]], images: Sequence[Images] = ()) -> Tensor:
         self._mask = self._network.padded([[1] * len(prompt) for prompt in prompts]).flip(1)
         self._width: int = self._mask.shape[1]
         image_positions = self._network.image_positions(prompts, images, self.places(), self._mask.numel())
@@ -161,9 +85,7 @@ class UncachedDecoder:
     def __init__(self, network: Network) -> None:
         self._network = network
 
-    def start(
-        self, prompts: Sequence[list[int]], max_rows: int, max_new_tokens: int, images: Sequence[Images] = ()
-    ) -> Tensor:
+    def start(self, prompts: Sequence[list[int]], images: Sequence[Images] = ()) -> Tensor:
         self._rows, self._images = list(prompts), list(images) or [()] * len(prompts)
         return self._forward()
 

@@ -29,7 +29,7 @@ class ProbeBatch:
     def decode(self, decoder: Decoder) -> Tensor:
         """Logits from rows that fork, move and end."""
         a, b, c, d, e = self.tokens
-        first = decoder.start(self.prompts, 3, 3)
+        first = decoder.start(self.prompts)
         return torch.cat([first, decoder.advance([0, 1, 0], [c, d, e]), decoder.advance([2, 1], [b, a])]).float()
 
 

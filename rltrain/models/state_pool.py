@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from rltrain.models.linear_attention import DeltaRuleInputs, Recurrence, RecurrentState
 from rltrain.models.recurrence import TreeRecurrence
@@ -28,7 +28,7 @@ def state_bytes(layers: Sequence[Any]) -> int:
 
 
 class StatePool:
-    """Numbered slots, each with every layer's state after one sequence. Its tensors never move."""
+    """Numbered slots, each with every layer's state after one sequence. Its tensors move only when it grows."""
 
     def __init__(self, layers: Sequence[Any], slots: int) -> None:
         self._states: dict[nn.Module, RecurrentState] = {}
@@ -38,6 +38,13 @@ class StatePool:
                 like.new_zeros(slots, *conv), like.new_zeros(slots, *matrix, dtype=torch.float32)
             )
         self._device: torch.device = layers[0].conv1d.weight.device
+
+    def grow(self, slots: int) -> None:
+        """Adds that many."""
+        for layer, state in self._states.items():
+            self._states[layer] = RecurrentState(
+                *(pad(store, (0, 0) * (store.ndim - 1) + (0, slots)) for store in state)
+            )
 
     def reading(self, parents: Ints, keep: Mapping[int, int]) -> Recurrence:
         """For a prefill. `parents` are as in `TreeRecurrence`, where `resumed(slot)` names a slot.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from hashlib import sha256
 from io import BytesIO
 from typing import Any
 
@@ -45,12 +46,12 @@ class VisionEncoder:
 
     def keys(self, sequences: Sequence[TokenIds], images: Sequence[Images]) -> list[Keys]:
         """Equal only where the model's input is: placeholders of different images cannot share a prefix."""
-        numbers: dict[bytes, int] = {}
+        key_of = cache(_image_key)
         keys: list[Keys] = []
         for tokens, shown in zip(sequences, images, strict=True):
-            own = np.array(tokens, np.int32)
+            own = np.array(tokens, np.int64)
             for image, places in self._placeholders(tokens, shown):
-                own[places[0]] = -1 - numbers.setdefault(image, len(numbers))
+                own[places[0]] = key_of(image)
             keys.append(own)
         return keys
 
@@ -112,6 +113,11 @@ class VisionEncoder:
                 f"{bounds[-1]}. Its tokens must come from this model's processor, for these images."
             )
         return [(images[i], places[bounds[i] : bounds[i + 1]]) for i in range(bounds.index(len(places)))]
+
+
+def _image_key(image: bytes) -> int:
+    """Negative, unlike any token, and the same in every call, as the prefix cache needs."""
+    return -1 - (int.from_bytes(sha256(image).digest()[:8]) >> 1)
 
 
 @cache

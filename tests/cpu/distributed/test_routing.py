@@ -19,7 +19,7 @@ from rltrain.backends.fsdp import Compute, FsdpBackend, FsdpScorer
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.torch import TorchEngine
-from rltrain.models.decoding import CachedDecoder, TreeDecoder, UncachedDecoder
+from rltrain.models.decoding import CachedDecoder, UncachedDecoder
 from rltrain.models.routing import inspect_routing
 from rltrain.runs import rollout_files
 from rltrain.types import Routing, Sampling, Trajectory
@@ -64,11 +64,11 @@ def paths(models, tmp_path_factory):
     return Paths()
 
 
-@pytest.mark.parametrize("decoder", [TreeDecoder, CachedDecoder, UncachedDecoder])
+@pytest.mark.parametrize("decoder", [None, CachedDecoder, UncachedDecoder])
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_the_torch_engine_records_the_models_own_experts(paths, family, decoder, monkeypatch):
     monkeypatch.setattr("rltrain.engines.torch.choose_decoder", lambda _: decoder)
-    network = make_backend(paths[family], forward="tuned" if decoder is TreeDecoder else "plain").network
+    network = make_backend(paths[family], forward="plain" if decoder else "tuned").network
     engine, oracle = TorchEngine(network, str), tiny.load_oracle(paths[family])
     batch = requests(Sampling(6, 0.5, frozenset({1, 6, 7, 8}), record_experts=True), samples=4)
     batch.append(replace(batch[0], begun=2))

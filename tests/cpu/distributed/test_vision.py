@@ -24,8 +24,9 @@ from rltrain.backends.fsdp import Compute, FsdpScorer
 from rltrain.config.load import load_config
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.capabilities import choose_decoder
-from rltrain.models.decoding import CachedDecoder, TreeDecoder, UncachedDecoder
+from rltrain.models.decoding import CachedDecoder, UncachedDecoder
 from rltrain.models.loading import inspect_model
+from rltrain.models.paged_decoder import PagedDecoder
 from rltrain.runs import rollout_files
 from rltrain.types import Segment, StopReason, Trajectory
 
@@ -165,14 +166,14 @@ def test_a_micro_batch_encodes_each_picture_once_and_shares_only_equal_ones(path
     assert [tiny.computed_tokens(backend, one, other) for other in (one, another)] == [len(ids), 2 * len(ids) - before]
 
 
-@pytest.mark.parametrize("decoder", [TreeDecoder, CachedDecoder, UncachedDecoder])
+@pytest.mark.parametrize("decoder", [PagedDecoder, CachedDecoder, UncachedDecoder])
 @torch.no_grad()
 def test_rows_that_fork_after_pictures_decode_as_transformers_reads_them(path, decoder):
     oracle = Oracle(path)
-    network = tiny.make_backend(path, forward="auto" if decoder is TreeDecoder else "plain").network
-    assert decoder in (choose_decoder(network), UncachedDecoder)
+    network = tiny.make_backend(path, forward="auto" if decoder is PagedDecoder else "plain").network
+    assert network.packed if decoder is PagedDecoder else choose_decoder(network) is CachedDecoder
     rows, decoding = [(oracle.prompt(text, images), images) for text, images in PROMPTS], decoder(network)
-    logits = [decoding.start([ids for ids, _ in rows], 6, 3, [images for _, images in rows])]
+    logits = [decoding.start([ids for ids, _ in rows], [images for _, images in rows])]
     expected = [oracle.logits(*row)[-1] for row in rows]
     for parents, tokens in [([3, 1, 2, 3, 4, 0], [7, 8, 9, 10, 11, 12]), ([5, 2, 0], [13, 14, 15])]:
         logits.append(decoding.advance(parents, tokens))

@@ -13,7 +13,7 @@ import tiny
 import torch
 
 from rltrain import InputError, RunInterruptedError, cli
-from rltrain.engines.decode_batch import DecodeBatch
+from rltrain.engines.continuous_batching import ContinuousScheduler
 from rltrain.trainer import Trainer
 
 NOISY = {"reward.function": f"{tiny.REWARDS}:noisy", "run.save_every": 1}
@@ -104,7 +104,7 @@ def test_a_checkpoint_from_a_newer_version_is_refused_and_left_as_it_is(train):
 @pytest.mark.parametrize("phase", ["sampling", "update"])
 def test_a_signal_saves_and_stops_and_the_run_continues_exactly(train, tmp_path, monkeypatch, number, phase):
     settings, updates = {**NOISY, "run.save_every": 0, "trainer.steps": 4, "rollout.max_new_tokens": 20}, []
-    real_update, real_step, handler = Trainer.update, DecodeBatch.step, signal.getsignal(number)
+    real_update, real_step, handler = Trainer.update, ContinuousScheduler.step, signal.getsignal(number)
 
     def update(self, batch, step):
         updates.append(step)
@@ -121,7 +121,7 @@ def test_a_signal_saves_and_stops_and_the_run_continues_exactly(train, tmp_path,
 
     with monkeypatch.context() as patch, pytest.raises(RunInterruptedError, match=r"after step 2\..*step_2") as caught:
         patch.setattr(Trainer, "update", update)
-        patch.setattr(DecodeBatch, "step", step)
+        patch.setattr(ContinuousScheduler, "step", step)
         train(**settings)
     assert caught.value.exit_status == 128 + number and checkpoints(tmp_path / "run") == ["step_2"]
     assert signal.getsignal(number) is handler

@@ -103,8 +103,8 @@ OTHERS = {
     "doge": _MODERN,
 }
 TUNED = ["llama", "qwen2", "qwen3", "gpt2", "mistral", "qwen3_moe", "glm4", "deepseek_v3", "moonlight", "mimo"]
-TUNED += ["gemma4_text", "granite"]
-PLAIN = ["gemma2", "gpt_oss", "bloom", "mamba", "lfm2"]
+TUNED += ["gemma2", "gemma4_text", "granite", "gpt_oss"]
+PLAIN = ["bloom", "mamba", "lfm2"]
 
 
 def make_tokenizer(template=TEMPLATE):

@@ -23,7 +23,6 @@ from rltrain.engines.torch import TorchEngine
 from rltrain.memory.estimate import estimate
 from rltrain.memory.workers import WorkerEstimator
 from rltrain.models import head
-from rltrain.models.decoding import TreeDecoder
 from rltrain.tools.rehearsal.catalogue import write_outline
 from rltrain.types import Request, Sampling, Segment, StopReason, Trajectory
 
@@ -191,17 +190,17 @@ def test_the_peak_of_an_update_is_close_to_what_it_allocates(small, monkeypatch,
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
-def test_the_torch_engines_cache_is_the_one_that_it_allocates(models, monkeypatch, family):
+def test_the_torch_engines_cache_is_the_one_that_it_allocates(models, family):
     config = configured(models(family), **{"rollout.engine": "torch", "rollout.cache_tokens": 10_000})
-    engine, caches, start = TorchEngine(built(config)["policy"].network, str, 10_000), [], TreeDecoder.start
-    monkeypatch.setattr(TreeDecoder, "start", lambda self, *args: caches.append(self._cache) or start(self, *args))
+    engine = TorchEngine(built(config)["policy"].network, str, 10_000)
 
     async def sample():
         await asyncio.gather(*(engine.generate(Request([3], Sampling(ANSWER), i // 2, i)) for i in range(ANSWERS)))
+        return engine._scheduler._cache.layers.values()
 
-    asyncio.run(sample())
+    per_token = sum(layer.keys[0].nbytes + layer.values[0].nbytes for layer in asyncio.run(sample()))
     result = estimate(config, PROMPT)
-    assert terms(result.engines["main"])["cache"] == size_of(store for pair in caches[0].values() for store in pair)
+    assert terms(result.engines["main"])["cache"] == ANSWERS * (PROMPT + ANSWER) * per_token
     assert result.weight_sync is None and not result.host
 
 

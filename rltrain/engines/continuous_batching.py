@@ -1,0 +1,161 @@
+"""Continuous batching, for a model with packed attention: a row that ends makes room for one that waits."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.engines.capacity import Capacity
+from rltrain.engines.sequence import Detokenize, Row, SequenceState, branches, into_rows, sample_next
+from rltrain.models.network import Network
+from rltrain.models.paged_decoder import PREFILL_TOKENS, PagedDecoder, Prompt
+from rltrain.models.prefix_cache import PrefixCache
+from rltrain.models.tree import Ints
+
+# A row is admitted if every sequence then has room for this many more tokens. Most end far below their limit.
+_HEADROOM = 256
+# A prefill holds up the running rows for a step on a CPU, and for several on a GPU. So waiting rows gather meanwhile.
+_STEPS_BETWEEN_PREFILLS = {"cpu": 4, "cuda": 16}
+
+
+class ContinuousScheduler:
+    """Each step either reads the contexts of rows that were waiting, or adds a token to every running row.
+
+    What has been read stays in the prefix cache while there is room. When the running rows outgrow the cache, the
+    newest go back to wait, and keep their tokens. No choice depends on the clock or on free memory.
+    """
+
+    def __init__(self, network: Network, capacity: Capacity, detokenize: Detokenize) -> None:
+        self._network, self._capacity, self._detokenize = network, capacity, detokenize
+        self._decoder = PagedDecoder(network, capacity.tokens, capacity.rows)
+        self._cache, self._prefixes = self._decoder.cache, PrefixCache(self._decoder.cache)
+        self._running: dict[int, Row] = {}
+        """By row of the cache, oldest first. Each has sampled a token that the model has yet to read."""
+        self._continuing: deque[Row] = deque()
+        """Waiting rows that are mostly in the cache. They go first, before that is evicted."""
+        self._fresh: deque[Row] = deque()
+        self._steps_to_prefill = 0
+
+    @property
+    def sequences(self) -> list[SequenceState]:
+        return [sequence for row in (*self._running.values(), *self._continuing, *self._fresh) for sequence in row]
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._running or self._continuing or self._fresh)
+
+    def add(self, sequences: Sequence[SequenceState]) -> None:
+        for row in into_rows(sequences):
+            continues = 2 * len(self._prefixes.match(self._keys(row[0]))[0]) > row[0].length
+            (self._continuing if continues else self._fresh).append(row)
+        if self._network.device.type == "cuda":  # A tensor that moves there costs every graph that was captured.
+            lengths = [sequence.length + sequence.tokens_left for sequence in self.sequences]
+            self._cache.reserve(sum(lengths), len(lengths) * (2 if self._cache.states else 1), max(lengths))
+
+    @torch.no_grad()
+    def step(self) -> list[SequenceState]:
+        if not self._running or self._steps_to_prefill <= 0:
+            if admitted := self._admit():
+                return self._sample([prompt.row for prompt in admitted], self._decoder.prefill(admitted))
+            if not self._running:
+                return []
+        self._steps_to_prefill -= 1
+        self._make_room()
+        rows = list(self._running)
+        return self._sample(rows, self._decoder.decode(rows, [row[0].token_ids[-1] for row in self._running.values()]))
+
+    def _admit(self) -> list[Prompt]:
+        """Opens rows for as many as fit, or for about as many tokens as one forward pass reads."""
+        if not (self._continuing or self._fresh):
+            return []
+        running = [sequence for row in self._running.values() for sequence in row]
+        places, reserved = self._capacity.sequences - len(running), _headroom(running)
+        admitted, device = list[Prompt](), self._network.device.type
+        budget = PREFILL_TOKENS[device]
+        while budget > 0 and (queue := self._continuing or self._fresh):
+            if not (waiting := [sequence for sequence in queue[0] if sequence.goes_on]):
+                queue.popleft()
+                continue
+            row, rest = waiting[: self._capacity.sequences], waiting[self._capacity.sequences :]
+            places, reserved = places - len(row), reserved + _headroom(row)
+            if places < 0 or (prompt := self._open(row, reserved)) is None:
+                break
+            queue.popleft()
+            queue.extendleft([rest] if rest else [])
+            admitted.append(prompt)
+            budget -= len(prompt.tokens) - prompt.cached
+        if budget > 0:
+            self._steps_to_prefill = _STEPS_BETWEEN_PREFILLS[device]
+        return admitted
+
+    def _open(self, row: Row, reserved: int) -> Prompt | None:
+        """None if it would not leave `reserved` slots. A row that is alone always gets in."""
+        cache, keys = self._cache, self._keys(row[0])
+        prefix, state = self._prefixes.match(keys[:-1])  # The last token is always read, for its logits.
+        new = len(keys) - len(prefix)
+        if self._running and cache.held + cache.count_unheld(prefix) + new + reserved > cache.limit:
+            return None
+        self._prefixes.free_a_row(sparing=state)
+        index = cache.open(prefix, state)
+        self._prefixes.make_room(new)
+        cache.extend(index, new)
+        # Before it is read, so that the rows admitted with it share what they have in common.
+        self._prefixes.insert(keys, cache.slots(index))
+        self._running[index] = row
+        for sequence in row:
+            if not sequence.token_ids:
+                sequence.cached = len(prefix)
+        return Prompt(index, np.array(row[0].context), len(prefix), row[0].request.images)
+
+    def _make_room(self) -> None:
+        """For one more token in each running row. The oldest is never preempted, so some row always gets on."""
+        while len(self._running) > max(1, self._cache.limit - self._cache.held):
+            index, row = self._running.popitem()
+            self._remember(index, row[0])
+            self._decoder.close(index)
+            self._continuing.appendleft(row)
+        self._prefixes.make_room(len(self._running))
+
+    def _sample(self, indices: list[int], logits: Tensor) -> list[SequenceState]:
+        rows = [self._running[index] for index in indices]
+        if self._network.routers:
+            self._record_experts(indices)
+        finished = sample_next(rows, logits, self._detokenize)
+        for index, row in zip(indices, rows, strict=True):
+            if len(row) > 1 or not row[0].goes_on:
+                self._branch(index, row)
+        return finished
+
+    def _record_experts(self, indices: list[int]) -> None:
+        for index in indices:
+            for sequence in self._running[index]:
+                if sequence.request.sampling.record_experts:
+                    sequence.experts.append(self._decoder.experts(index, sequence.first_unrecorded))
+
+    def _branch(self, index: int, row: Row) -> None:
+        """Leaves a row for each token with which its sequences go on."""
+        if not all(sequence.goes_on for sequence in row):
+            self._remember(index, row[0])
+        if children := branches(row):
+            self._running[index] = children[0]
+            for child in children[1:]:
+                self._prefixes.free_a_row()
+                self._running[self._decoder.fork(index)] = child
+        else:
+            del self._running[index]
+            self._decoder.close(index)
+
+    def _remember(self, index: int, sequence: SequenceState) -> None:
+        slots = self._cache.slots(index)
+        self._prefixes.insert(self._keys(sequence, len(slots)), slots, index)
+
+    def _keys(self, sequence: SequenceState, length: int | None = None) -> Ints:
+        tokens = sequence.context[:length]
+        [keys] = self._network.keys([tokens], [sequence.request.images]) or [tokens]
+        return np.asarray(keys, np.int64)
+
+
+def _headroom(sequences: Sequence[SequenceState]) -> int:
+    return sum(min(sequence.tokens_left, _HEADROOM) for sequence in sequences)

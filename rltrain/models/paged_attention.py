@@ -1,0 +1,62 @@
+"""Paged attention in plain torch: each query reads its row's keys and values from wherever they are in the cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rltrain.models.attention import AttentionOptions
+
+# The most keys' elements that are gathered at once.
+_GATHERED = 2**22
+
+
+def write(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    """Stores k and v, [tokens, key heads, dim], in those `slots` of a layer's keys and values."""
+    keys[slots], values[slots] = k, v
+
+
+def paged_attention(
+    q: Tensor, keys: Tensor, values: Tensor, table: Tensor, rows: Tensor, lengths: Tensor, options: AttentionOptions
+) -> Tensor:
+    """Query i, of [queries, heads, dim], sees the slots `table[rows[i], :lengths[i]]`. Its own is the last.
+
+    `keys` and `values` are [slots, key heads, dim]. Several queries may have the same row.
+    """
+    width = min(int(lengths.max()), options.window or table.shape[1])
+    columns = lengths[:, None] + torch.arange(-width, 0, device=q.device)
+    # A shorter row repeats its first slot, which is masked. An unwritten slot may hold NaN, which no mask hides.
+    slots = table[rows[:, None], columns.clamp(min=0)]
+    block = max(1, _GATHERED // (width * keys[0].numel()))
+    blocks = zip(q.split(block), slots.split(block), (columns < 0).split(block), strict=True)
+    return torch.cat([_attend(part, keys, values, own, masked, options) for part, own, masked in blocks])
+
+
+def _attend(
+    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, masked: Tensor, options: AttentionOptions
+) -> Tensor:
+    k, v = (x.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2) for x in (keys, values))
+    # The heads that share a key head act as its queries, so no key is repeated.
+    grouped = q.unflatten(1, (k.shape[1], -1))
+    scores = grouped.float() @ k.float().mT * (q.shape[-1] ** -0.5 if options.scale is None else options.scale)
+    if options.softcap is not None:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    scores.masked_fill_(masked[:, None, None], -torch.inf)
+    if options.sinks is not None:
+        sinks = options.sinks.float().view(*grouped.shape[1:3], 1).expand(len(q), -1, -1, -1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    weights = scores.softmax(-1)[..., : slots.shape[1]]
+    return (weights @ v.float()).flatten(1, 2).to(q.dtype)
+
+
+@dataclass(frozen=True)
+class PagedKernels:
+    """The functions through which a forward pass uses the cache. These two define what faster ones must compute."""
+
+    write: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = write
+    attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, AttentionOptions], Tensor] = paged_attention
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype) -> PagedKernels:
+    return PagedKernels()
