@@ -1,14 +1,13 @@
-"""Measures tokens per second, model FLOP utilisation and peak memory of a GRPO step on one GPU.
+"""Checks the GPU's kernels against eager transformers, then times training and decoding beside plain transformers.
 
-    python benchmarks/gpu_throughput.py [--model Qwen/Qwen3-0.6B]
-    python benchmarks/gpu_throughput.py --small        # a tiny model on the CPU, which also checks the count of FLOPs
+    python benchmarks/gpu_throughput.py            # Qwen3-1.7B's shape in bfloat16, on one GPU of 80 GB
+    python benchmarks/gpu_throughput.py --small    # a tiny model on the CPU, which also checks the count of FLOPs
 
-The torch engine samples and the FSDP backend trains all weights, in this process. Weights, prompts and rewards are
-random, and every answer runs to its limit, so nothing is downloaded. The first step is a warm-up, and is not counted.
+It needs only torch, transformers and peft. Weights and tokens are random, so nothing is downloaded.
 """
 
 import argparse
-import asyncio
+import gc
 import random
 import statistics
 import sys
@@ -19,218 +18,230 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
+import transformers
+from gpu_parity import FAMILIES, check_parity
+from gpu_policy import PolicyGradient, load_backend, padded_logprobs, sample, save_random_model
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM, Qwen3Config
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that a bare checkout will do.
+from rltrain.backends.fsdp import Compute
+from rltrain.engines.torch import TorchEngine
+from rltrain.models.attention import varied_shapes
+from rltrain.types import Segment, StopReason, Trajectory
 
-from rltrain import Session
-from rltrain.config.load import load_config
-from rltrain.config.schema import Config
-from rltrain.errors import InputError
-from rltrain.learning.estimator import Estimator
-from rltrain.memory.estimate import estimate
-from rltrain.memory.model_shape import ModelShape
-from rltrain.tools.rehearsal.catalogue import MODELS, write_outline
-from rltrain.tools.rehearsal.models import make_model
-from rltrain.types import Request, Sampling, Trajectory
-
-# Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first entry whose words are all in a device's name counts.
+SHAPES = {"Qwen3-1.7B": (28, 2048, 6144, 128, 151936), "Qwen3-0.6B": (28, 1024, 3072, 128, 151936)}
+"""Layers, and the widths of a hidden state, the MLP, a head and the vocabulary."""
+_TINY = (2, 64, 128, 8, 512)
+# From NVIDIA's data sheets: dense bfloat16 TFLOP/s, and TB/s. The first whose words are all in a device's name counts.
 PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "L4": 121,
+    "H100 PCIe": (756, 2.0),
+    "H100 NVL": (835, 3.9),
+    "H200 NVL": (835, 4.8),
+    "H100": (989, 3.35),
+    "H200": (989, 4.8),
+    "A100 SXM4 80GB": (312, 2.039),
 }
-SIZES = {"prompts": (32, 4), "group_size": (8, 4), "prompt_tokens": (256, 24), "new_tokens": (256, 16)}
+SIZES = {"length": (4096, 96), "prompt_tokens": (512, 48), "group_size": (8, 4), "rows": (64, 8), "steps": (3, 1)}
 """By default, and with --small."""
+_TRAINED_GROUPS, _LR = 4, 1e-6
 
 
 @dataclass(frozen=True)
-class Flops:
-    """Of forward passes. A multiplication and an addition are two."""
+class Workload:
+    """A Qwen3 model and the lengths of a step, with the work that they need at the least."""
 
-    layers: int
-    head: int
-    attention: int
+    config: Any
+    folder: Path
+    compute: Compute
+    given: argparse.Namespace
 
-    @property
-    def all(self) -> int:
-        return self.layers + self.head + self.attention
+    def prompts(self, count: int) -> list[list[int]]:
+        draw = random.Random(count)
+        return [draw.choices(range(self.config.vocab_size), k=self.given.prompt_tokens) for _ in range(count)]
 
+    def trajectories(self) -> list[Trajectory]:
+        """In each group, the sequences' lengths are spread evenly from 7/8 to 9/8 of `length`."""
+        draw, given, made = random.Random(0), self.given, []
+        for group, prompt in enumerate(self.prompts(_TRAINED_GROUPS)):
+            for number, length in enumerate(np.linspace(7 / 8, 9 / 8, given.group_size) * given.length):
+                response = [number, *draw.choices(range(self.config.vocab_size), k=round(length) - len(prompt) - 1)]
+                segment = Segment.from_turn(prompt, response, [0.0] * len(response), [0] * len(response))
+                made.append(Trajectory([segment], draw.gauss(0, 1), StopReason.LENGTH, group, group))
+        return made
 
-@dataclass(frozen=True)
-class Phase:
-    seconds: float
-    computed: int
-    """The tokens that went through the layers."""
-    forward: Flops
-    peak_bytes: int
+    def matrices(self) -> tuple[int, int]:
+        """The parameters of the layers' matrices, and of the head."""
+        config = self.config
+        attention = 2 * config.head_dim * (config.num_attention_heads + config.num_key_value_heads)
+        per_layer = config.hidden_size * (attention + 3 * config.intermediate_size)
+        return config.num_hidden_layers * per_layer, config.hidden_size * config.vocab_size
 
+    def training_flops(self, trajectories: list[Trajectory]) -> tuple[int, int]:
+        """Of the matrices, and of attention. A prompt counts once for its group, and nothing that is recomputed."""
+        config, prompt, (layers, head) = self.config, self.given.prompt_tokens, self.matrices()
+        read = [len(trajectory.segments[0].context) for trajectory in trajectories]
+        tokens = _TRAINED_GROUPS * prompt + sum(length - prompt for length in read)
+        in_prompt = prompt * (prompt + 1) // 2
+        pairs = _TRAINED_GROUPS * in_prompt + sum(length * (length + 1) // 2 - in_prompt for length in read)
+        sampled = sum(length + 1 - prompt for length in read)
+        per_pair = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+        return 6 * (layers * tokens + head * sampled), 6 * per_pair * pairs
 
-class Step:
-    def __init__(self, config: Config, device: torch.device, prompt_tokens: int) -> None:
-        self._config, self._device, self._prompt_tokens, self._draw = config, device, prompt_tokens, random.Random(0)
-        self._session = session = Session(config)
-        policy, self._engine = session.policy, session.parts.engine
-        self.network, self._shape = policy.network, ModelShape.of(str(config.model.path), config.model)
-        self._estimator = Estimator(config.algorithm, policy, None, None)
-        self._positions: list[torch.Tensor] = []
-        policy.network.model.base_model.register_forward_pre_hook(
-            lambda module, args, kwargs: self._positions.append(kwargs["position_ids"][0]), with_kwargs=True
-        )
-
-    def sample(self) -> None:
-        rollout, draw, ids = self._config.rollout, self._draw, range(self._shape.vocabulary)
-        prompts = [draw.choices(ids, k=self._prompt_tokens) for _ in range(rollout.prompts_per_step)]
-
-        async def answer(group: int) -> Trajectory:
-            request = Request(prompts[group], Sampling(rollout.max_new_tokens), group, draw.getrandbits(32))
-            done = await self._engine.generate(request)
-            return Trajectory([done.segment(prompts[group])], draw.random(), done.stop_reason, group, group)
-
-        async def answer_all() -> list[Trajectory]:
-            return await asyncio.gather(*map(answer, [*range(len(prompts))] * rollout.group_size))
-
-        self._trajectories = asyncio.run(answer_all())
-
-    def train(self) -> None:
-        self._session.forward_backward(self._estimator.estimate(self._trajectories))
-        metrics = self._session.optim_step()
-        assert metrics["grad_norm"]
-
-    def measure(self, work: Callable[[], None]) -> Phase:
-        """Counts from the positions of the tokens that the model was really given."""
-        on_gpu, model = self._device.type == "cuda", self._shape
-        self._positions.clear()
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        seconds = timed(work, self._device)
-        positions, (chosen, experts) = torch.cat(self._positions), model.experts
-        matrices = [block for layer in model.layers for block in layer if len(block.shape) > 1]
-        met = sum(block.size * chosen // experts if block.kind == "experts" else block.size for block in matrices)
-        forward = Flops(
-            layers=2 * met * len(positions),
-            head=2 * model.head.size * int((positions >= self._prompt_tokens - 1).sum()),
-            attention=2 * len(model.layers) * model.heads * sum(model.head_widths) * int((positions + 1).sum()),
-        )
-        return Phase(seconds, len(positions), forward, torch.cuda.max_memory_allocated() if on_gpu else 0)
+    def bytes_per_step(self) -> float:
+        """What decoding reads for a token of every row, on average: weights, and a prompt's cache once a group."""
+        config, given = self.config, self.given
+        tokens = given.rows * (given.prompt_tokens / given.group_size + (given.length - given.prompt_tokens) / 2)
+        cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        return (sum(self.matrices()) + tokens * cached) * self.compute.dtype.itemsize
 
 
-def timed(work: Callable[[], object], device: torch.device) -> float:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
-    started = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - started
+def timed(work: Callable[[], object], repeats: int = 1, warm_up: bool = False) -> list[float]:
+    wait, times = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None, []
+    for _ in range(warm_up + repeats):
+        wait()
+        started = time.perf_counter()
+        work()
+        wait()
+        times.append(time.perf_counter() - started)
+    return times[warm_up:]
 
 
-def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Per second, on square matrices."""
-    size = 8192 if device.type == "cuda" else 512
-    a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
-    times = [timed(lambda: [torch.mm(a, b, out=out) for _ in range(20)], device) for _ in range(6)]
-    return 20 * 2 * size**3 / statistics.median(times[1:])
+def take_peak() -> str:
+    """PyTorch's peak since the last call, in GiB. It also frees what is no longer used."""
+    gc.collect()
+    if not torch.cuda.is_initialized():
+        return "-"
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return f"{peak / 2**30:.1f}"
 
 
-class AttentionFlops(TorchFunctionMode):
-    """Of the pairs of a query and a key that the masks allow. FlopCounterMode knows no masks."""
-
-    total = 0
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            q, k, v, mask = args
-            pairs = int(mask.expand(*q.shape[:3], k.shape[2]).isfinite().sum())
-            self.total += 2 * pairs * (q.shape[3] + v.shape[3])
-        return function(*args, **kwargs or {})
+def measured_limits(compute: Compute) -> tuple[float, float]:
+    """FLOPs a second in a large product, and bytes a second, read and written, in a large copy."""
+    size = 8192 if compute.device.type == "cuda" else 256
+    a, b, out = torch.randn(3, size, size, device=compute.device, dtype=compute.dtype)
+    source, copy = a.repeat(8, 1), a.new_empty(8 * size, size)
+    product = statistics.median(timed(lambda: [torch.mm(a, b, out=out) for _ in range(20)], 5, warm_up=True))
+    copying = statistics.median(timed(lambda: [copy.copy_(source) for _ in range(20)], 5, warm_up=True))
+    return 20 * 2 * size**3 / product, 20 * 2 * source.nbytes / copying
 
 
-def check_count(step: Step) -> None:
-    """Against PyTorch's count of the matrix products that ran."""
-    aten = torch.ops.aten
-    products = {aten.addmm_: lambda _, a, b, **unused: 2 * a[0] * a[1] * b[1]}
-    for name, work in [("Sampling", step.sample), ("Training", step.train)]:
-        with FlopCounterMode(display=False, custom_mapping=products) as counter, AttentionFlops() as attention:
-            ours = step.measure(work).forward
-        counts = counter.get_flop_counts()["Global"]
-        theirs = sum(counts.get(operator, 0) for operator in (aten.mm, aten.addmm, aten.addmm_))
-        # The backward pass makes the logits again, which utilisation does not count.
-        expected = ours.layers + ours.head if name == "Sampling" else 3 * ours.layers + 4 * ours.head
-        ratios = expected / theirs, ours.attention / attention.total
-        print(f"{name}: the formula gives {ratios[0]:.4f} of FlopCounterMode's count, {ratios[1]:.4f} of the masks'.")
-        if ratios != (1, 1):
-            sys.exit("The formula does not count what ran.")
+def train_rltrain(work: Workload, trajectories: list[Trajectory]) -> list[float]:
+    backend = load_backend(work.folder, work.compute, work.given.recomputation)
+    loss = PolicyGradient([float(trajectory.reward or 0) for trajectory in trajectories])
+
+    def step() -> None:
+        backend.forward_backward(trajectories, loss)
+        assert backend.optim_step(_LR)["grad_norm"]
+
+    if work.given.small and not work.given.recomputation:
+        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **unused: 2 * a[0] * a[1] * b[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+            step()
+        counted = sum(count for kind, count in counter.get_flop_counts()["Global"].items() if "mm" in str(kind))
+        if counted != (expected := work.training_flops(trajectories)[0]):
+            sys.exit(f"The formula gives {expected} FLOPs in matrices, but PyTorch counts {counted}.")
+    return timed(step, work.given.steps, warm_up=True)
 
 
-def report(runs: dict[str, list[Phase]], sampled: int, rates: dict[str, float], estimated: dict[str, float]) -> None:
-    shares = "".join(f" Of {name} |" for name in rates)
-    print(f"\n| | Seconds | Range | Sampled tokens/s | Computed tokens/s | TFLOP/s |{shares} Peak GiB | Estimated |")
-    print("|---" * (8 + len(rates)) + "|")
-    flops = {
-        name: [phase.forward.all * (3 if name == "Training" else 1) for phase in phases]
-        for name, phases in runs.items()
-    }
-    for title, names in [*((name, [name]) for name in runs), ("The step", list(runs))]:
-        steps = list(zip(*(runs[name] for name in names), strict=True))
-        times = [sum(phase.seconds for phase in phases) for phases in steps]
-        rate = sum(sum(flops[name]) for name in names) / sum(times)
-        computed = sum(phase.computed for phases in steps for phase in phases) / sum(times)
-        peak, expected = max(p.peak_bytes for phases in steps for p in phases), max(estimated[name] for name in names)
-        cells = [title, f"{statistics.mean(times):.2f}", f"{min(times):.2f} to {max(times):.2f}"]
-        cells += [f"{sampled / statistics.mean(times):,.0f}", f"{computed:,.0f}", f"{rate / 1e12:.3g}"]
-        cells += [f"{rate / most:.1%}" for most in rates.values()]
-        cells += [f"{peak / 2**30:.1f}", f"{expected / 2**30:.1f}"] if peak else ["-", "-"]
-        print(f"| {' | '.join(cells)} |")
+def train_transformers(work: Workload, trajectories: list[Trajectory]) -> list[float]:
+    """All in the compute type, with no fp32 master weights: that is its fastest way, though it loses small updates."""
+    model = AutoModelForCausalLM.from_pretrained(work.folder, dtype=work.compute.dtype).to(work.compute.device)
+    optimizer, size = torch.optim.AdamW(model.parameters(), _LR, fused=True), work.given.padded_batch
+    by_length = sorted(trajectories, key=lambda trajectory: len(trajectory.segments[0].token_ids))
+
+    def step() -> None:
+        for start in range(0, len(by_length), size):
+            batch = by_length[start : start + size]
+            weights = torch.tensor([trajectory.reward for trajectory in batch], device=model.device)
+            (padded_logprobs(model, batch).sum(1) @ weights).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return timed(step, min(2, work.given.steps), warm_up=True)
+
+
+def decode_rltrain(work: Workload) -> float:
+    """Seconds for a token of every row: the whole generation over its tokens, with reading the prompts."""
+    given, engine = work.given, TorchEngine(load_backend(work.folder, work.compute).network, str)
+    prompts, new_tokens = work.prompts(given.rows // given.group_size), given.length - given.prompt_tokens
+    sample(engine, [prompt[::-1] for prompt in prompts], given.group_size, 8)
+    return timed(lambda: sample(engine, prompts, given.group_size, new_tokens))[0] / new_tokens
+
+
+@torch.no_grad()
+def decode_transformers(work: Workload) -> float:
+    """The same from `generate`. It would take minutes, so a few tokens are timed at the generation's mean length."""
+    model = AutoModelForCausalLM.from_pretrained(work.folder, dtype=work.compute.dtype).to(work.compute.device)
+    given, ends = work.given, []
+    ids = torch.randint(work.config.vocab_size, (given.rows, (given.length + given.prompt_tokens) // 2 - 16))
+
+    def note_time(input_ids: Any, scores: Any) -> bool:
+        timed(lambda: None)
+        ends.append(time.perf_counter())
+        return False
+
+    with varied_shapes(model.lm_head.weight):  # Not cuDNN's attention, which would be planned anew for each length.
+        sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": 32, "stopping_criteria": [note_time]}
+        model.generate(ids.to(model.device), attention_mask=torch.ones_like(ids).to(model.device), **sampling)
+    return float(np.median(np.diff(ends)))
+
+
+def report_training(work: Workload, limits: dict[str, float]) -> None:
+    trajectories = work.trajectories()
+    flops, sampled = sum(work.training_flops(trajectories)), sum(t.segments[0].loss_mask.sum() for t in trajectories)
+    print(f"\n| Training | Seconds | Range | Tokens/s | TFLOP/s | Of {' | Of '.join(limits)} | Peak GiB |")
+    print("|---" * (6 + len(limits)) + "|")
+    for name, train in [("rltrain", train_rltrain), ("transformers", train_transformers)]:
+        take_peak()
+        seconds = statistics.mean(times := train(work, trajectories))
+        cells = [name, f"{seconds:.2f}", f"{min(times):.2f} to {max(times):.2f}", f"{sampled / seconds:,.0f}"]
+        cells += [f"{flops / seconds / 1e12:.3g}", *(f"{flops / seconds / most:.1%}" for most in limits.values())]
+        print(f"| {' | '.join(cells)} | {take_peak()} |", flush=True)
+
+
+def report_decoding(work: Workload, limits: dict[str, float]) -> None:
+    print(f"\n| Decoding | ms a token | Tokens/s | TB/s | Of {' | Of '.join(limits)} |")
+    print("|---" * (4 + len(limits)) + "|")
+    for name, decode in [("rltrain", decode_rltrain), ("transformers", decode_transformers)]:
+        take_peak()
+        rate = work.bytes_per_step() / (seconds := decode(work))
+        cells = [name, f"{seconds * 1e3:.2f}", f"{work.given.rows / seconds:,.0f}", f"{rate / 1e12:.3g}"]
+        print(f"| {' | '.join(cells + [f'{rate / most:.1%}' for most in limits.values()])} |", flush=True)
+
+
+def make_workload(given: argparse.Namespace, folder: Path) -> Workload:
+    device = torch.device("cpu" if given.small else "cuda")
+    compute = Compute(device, torch.float32 if given.small else torch.bfloat16, 1.0, given.micro_batch_tokens)
+    names = "num_hidden_layers", "hidden_size", "intermediate_size", "head_dim", "vocab_size"
+    shape: dict[str, Any] = dict(zip(names, _TINY if given.small else SHAPES[given.model], strict=True))
+    config = Qwen3Config(**shape, num_attention_heads=16, num_key_value_heads=8, tie_word_embeddings=True)
+    save_random_model(config, folder, device)
+    return Workload(config, folder, compute, given)
 
 
 def run(given: argparse.Namespace, folder: Path) -> None:
-    device = torch.device("cpu" if given.small else "cuda")
-    settings = {
-        "model": {"dtype": "float32" if given.small else "bfloat16", "gradient_checkpointing": given.checkpointing},
-        "rollout": {"engine": "torch", "prompts_per_step": given.prompts, "group_size": given.group_size},
-        "rollout.max_new_tokens": given.new_tokens,
-        "rollout.cache_tokens": given.cache_tokens,
-        "trainer.micro_batch_tokens": given.micro_batch_tokens,
-        "model.forward": "tuned",
-        "trainer.device": device.type,
-        "model.path": str(folder / "model"),
-    }
-    config = load_config(settings, needs_data=False)
-    make_model(write_outline(given.model, folder / "outline"), folder / "model", tiny=given.small)
-    name = "the CPU" if given.small else torch.cuda.get_device_name()
-    words = set(name.replace("-", " ").split())
-    peak = given.peak_tflops or next((most for key, most in PEAKS.items() if set(key.split()) <= words), None)
-    rates = {"the peak": peak * 1e12} if peak else {}
-    rates["a matmul"] = matmul_flops(device, getattr(torch, config.model.dtype))
-    step = Step(config, device, given.prompt_tokens)
+    started, work = time.perf_counter(), make_workload(given, folder / "model")
+    name, (matmul, copying) = "the CPU" if given.small else torch.cuda.get_device_name(), measured_limits(work.compute)
     print(
-        f"{'A tiny ' * given.small}{given.model} in {config.model.dtype} on {name}, with torch {torch.__version__} and "
-        f"{'flash-attn' if step.network.flash else 'its attention'}.\n{given.prompts} prompts of {given.prompt_tokens} "
-        f"tokens, each with {given.group_size} answers of {given.new_tokens}. The mean of {given.steps} steps.\n"
-        f"A large matmul runs at {rates['a matmul'] / 1e12:.3g} TFLOP/s. "
-        + (f"The peak is {peak:g}." if peak else "The peak is not known: --peak-tflops gives it."),
-        flush=True,
+        f"{'A tiny model' if given.small else given.model} on {name}, with torch {torch.__version__} and transformers "
+        f"{transformers.__version__}.\n"
+        f"A matmul runs at {matmul / 1e12:.3g} TFLOP/s, and a copy at {copying / 1e12:.3g} TB/s.\n"
     )
-    steps = [(step.measure(step.sample), step.measure(step.train)) for _ in range(given.steps + 1)][1:]
-    runs = {"Sampling": [phases[0] for phases in steps], "Training": [phases[1] for phases in steps]}
-    memory = estimate(config, given.prompt_tokens)
-    estimated = {"Sampling": memory.engines["main"].bytes, "Training": memory.worker.bytes}
-    report(runs, given.prompts * given.group_size * given.new_tokens, rates, estimated)
-    print()
-    if not given.small:
-        print(memory.render())
-    elif given.checkpointing or "num_experts_per_tok" in MODELS[given.model]:
-        print("The count of FLOPs is checked only for a dense model without --checkpointing.")
-    else:
-        check_count(step)
+    dtypes = [torch.float32] + [torch.bfloat16] * (not given.small)
+    if "parity" in given.only and not check_parity(given.families, dtypes, work.compute.device, folder):
+        sys.exit("The results differ from transformers', so nothing was timed.")
+    words = set(name.replace("-", " ").split())
+    peak = next((own for key, own in PEAKS.items() if set(key.split()) <= words), None)
+    if "training" in given.only:
+        report_training(work, ({"the peak": peak[0] * 1e12} if peak else {}) | {"a matmul": matmul})
+    if "decoding" in given.only:
+        report_decoding(work, ({"the peak": peak[1] * 1e12} if peak else {}) | {"a copy": copying})
+    print(f"\nThis took {time.perf_counter() - started:.0f} s.")
 
 
 def positive(text: str) -> int:
@@ -239,30 +250,33 @@ def positive(text: str) -> int:
     return number
 
 
-def main() -> None:
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="Qwen/Qwen3-0.6B", choices=MODELS, help="whose shape to take")
+    parts = ["parity", "training", "decoding"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES), help="for the parity check")
+    parser.add_argument("--model", default="Qwen3-1.7B", choices=SHAPES, help="whose shape to time")
     parser.add_argument("--small", action="store_true", help="a tiny model and batch, on the CPU")
-    parser.add_argument("--steps", type=positive, default=4, help="how many are timed")
     for name, (default, _) in SIZES.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=positive, help=f"default: {default}")
     parser.add_argument("--micro-batch-tokens", type=positive, help="trainer.micro_batch_tokens")
-    parser.add_argument("--cache-tokens", type=positive, default=2**18, help="rollout.cache_tokens")
-    parser.add_argument("--checkpointing", action="store_true", help="model.gradient_checkpointing")
-    parser.add_argument("--peak-tflops", type=positive, help="the GPU's dense bfloat16 peak, if it is not known")
-    given = parser.parse_args()
+    parser.add_argument("--recomputation", choices=["selective", "full"], default=False)
+    parser.add_argument("--padded-batch", type=positive, default=2, help="transformers' micro-batch, in sequences")
+    given = parser.parse_args(arguments)
     for name, defaults in SIZES.items():
         setattr(given, name, getattr(given, name) or defaults[given.small])
+    given.recomputation = given.recomputation == "full" or given.recomputation
+    if given.rows % given.group_size or given.prompt_tokens >= given.length * 7 // 8:
+        parser.error("--rows must be whole groups, and --prompt-tokens under 7/8 of --length.")
     if not (given.small or torch.cuda.is_available()):
         parser.error("PyTorch sees no CUDA GPU. --small runs a tiny model on the CPU.")
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            run(given, Path(folder))
-        except InputError as error:
-            parser.error(str(error))
-        except torch.OutOfMemoryError:
-            sys.exit("The GPU ran out of memory. Lower --micro-batch-tokens or --cache-tokens, or add --checkpointing.")
+    return given
 
 
 if __name__ == "__main__":
-    main()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as temporary:
+        try:
+            run(parse(sys.argv[1:]), Path(temporary))
+        except torch.OutOfMemoryError:
+            sys.exit("The GPU ran out of memory. Lower --micro-batch-tokens or --rows, or add --recomputation.")
