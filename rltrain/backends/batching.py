@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, groupby, pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,20 @@ Cost = Callable[[list[int]], int]
 
 def token_budget(compute: Compute) -> int:
     return compute.micro_batch_tokens or (512 if compute.device.type == "cpu" else 8192)
+
+
+def pass_overhead(compute: Compute) -> int:
+    """What a pass costs whatever its size, in tokens: it reads every weight, and adds to every gradient."""
+    return 32 if compute.device.type == "cpu" else 1024
+
+
+class Prefix(NamedTuple):
+    """The first tokens of a trajectory's first segment, which other segments continue."""
+
+    row: int
+    length: int
+    places: frozenset[int]
+    """Where those segments are in `Lengths`' order."""
 
 
 class Lengths:
@@ -43,9 +57,30 @@ class Lengths:
         self._places: list[list[int]] = [places[start:stop] for start, stop in pairwise(starts)]
         """For each trajectory, where its segments are in the sorted order."""
 
-    def cost(self, indices: Iterable[int]) -> int:
-        """A `Cost`. With images or experts, a model may find more to share."""
+    def cost(self, indices: Iterable[int], prefix: Prefix | None = None) -> int:
+        """A `Cost`, less a `prefix` that is held. With images or experts, a model may find more to share."""
         places = sorted(self._places_of(indices))
+        if prefix is None or prefix.places.isdisjoint(places):
+            return self._cost(places)
+        continuing = self._cost([place for place in places if place in prefix.places]) - prefix.length
+        return continuing + self._cost([place for place in places if place not in prefix.places])
+
+    def common_prefix(self, indices: Sequence[int]) -> Prefix | None:
+        """What those trajectories begin with. Each keeps a token of its own, so that no micro-batch is empty."""
+        anchor = self._places[indices[0]][0]
+
+        def in_common(place: int) -> int:
+            between = self._shared_with_next[min(place, anchor) : max(place, anchor)]
+            return int(between.min(initial=self._lengths[place] - 1))
+
+        common = {place: in_common(place) for place in self._places_of(indices)}
+        opening = min(common[self._places[index][0]] for index in indices)
+        # A later turn may write the end of the prompt anew. One that shares little of it starts from nothing.
+        length = min(own for own in common.values() if 2 * own >= opening)
+        places = frozenset(place for place, own in common.items() if own >= length)
+        return Prefix(indices[0], length, places) if length > 0 else None
+
+    def _cost(self, places: list[int]) -> int:
         lengths = [self._lengths[place] for place in places]
         if self._packing == "padded":
             return len(lengths) * max(lengths, default=0)
@@ -121,19 +156,30 @@ def balanced_rounds(trajectories: Sequence[Trajectory], budget: int, cost: Cost,
             return [(size, members)]
         return divide(members[: len(members) // 2]) + divide(members[len(members) // 2 :])
 
+    groups = by_group(trajectories)
+    rounds = -(-cost(list(range(len(trajectories)))) // (budget * workers))
+    # With units of up to half a micro-batch, the small ones can even out what the large ones leave.
+    limit = min(budget, sum(map(cost, groups)) // (rounds * workers)) // 2
+    units = sorted((unit for members in groups for unit in divide(members)), reverse=True)
+    while True:
+        rounds = min(rounds, -(-len(units) // workers))
+        if batches := spread(units, rounds * workers, budget, cost):
+            return [batches[start : start + workers] for start in range(0, len(batches), workers)]
+        rounds += 1 + rounds // 8
+
+
+def spread(units: list[tuple[int, list[int]]], count: int, budget: int, cost: Cost) -> list[list[int]]:
+    """Even micro-batches, or none if so few do not fit. Both they and `units`, of a size and indices, descend."""
+    bins: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
+    for size, members in units:
+        heapq.heapreplace(bins, (bins[0][0] + size, bins[0][1] + members))
+    largest_first = sorted(((cost(batch), batch) for _, batch in bins), reverse=True)
+    fits = all(len(batch) == 1 or size <= budget for size, batch in largest_first)
+    return [batch for _, batch in largest_first] if fits else []
+
+
+def by_group(trajectories: Sequence[Trajectory]) -> list[list[int]]:
     groups = defaultdict(list)
     for index, trajectory in enumerate(trajectories):
         groups[trajectory.group].append(index)
-    rounds = -(-cost(list(range(len(trajectories)))) // (budget * workers))
-    # With units of up to half a micro-batch, the small ones can even out what the large ones leave.
-    limit = min(budget, sum(map(cost, groups.values())) // (rounds * workers)) // 2
-    units = sorted((unit for members in groups.values() for unit in divide(members)), reverse=True)
-    while True:
-        rounds = min(rounds, -(-len(units) // workers))
-        bins: list[tuple[int, list[int]]] = [(0, []) for _ in range(rounds * workers)]
-        for size, members in units:
-            heapq.heapreplace(bins, (bins[0][0] + size, bins[0][1] + members))
-        if all(len(batch) == 1 or cost(batch) <= budget for _, batch in bins):
-            largest_first = sorted((batch for _, batch in bins), key=lambda batch: (cost(batch), batch), reverse=True)
-            return [largest_first[start : start + workers] for start in range(0, len(bins), workers)]
-        rounds += 1 + rounds // 8
+    return list(groups.values())

@@ -1,7 +1,7 @@
 """The driver's side of a pass: it plans the micro-batches once, gives each worker its share, and joins the results."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rltrain.backends.batching import Lengths, Packing, balanced_rounds
+from rltrain.backends.batching import Lengths, Packing, Prefix
+from rltrain.backends.prefix_plan import Planner
 from rltrain.backends.protocol import Loss, PassResult
 from rltrain.types import Experts, Images, Segment, Trajectory
 
@@ -28,6 +29,8 @@ class InputSpec:
     replays_experts: bool = False
     expert_layers: tuple[int, ...] | None = None
     """Which of the layers in a record of experts this worker holds. None: all."""
+    prefix_overhead: int | None = None
+    """What holding a prefix across micro-batches costs, in tokens. None: it cannot."""
 
 
 class SegmentInput(NamedTuple):
@@ -68,6 +71,14 @@ class MicroBatch:
         ]
 
 
+class HeldPrefix(NamedTuple):
+    """A prefix that a share's micro-batches from `start` up to `stop` continue. It is the context of `batch`."""
+
+    batch: MicroBatch
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class Share:
     """One worker's share of a pass. All workers get the same number of micro-batches."""
@@ -77,6 +88,15 @@ class Share:
     """Multiplies the gradient."""
     pass_tokens: int
     """How many sampled tokens the whole pass has."""
+    held: list[HeldPrefix] = field(default_factory=list)
+    """They span the first micro-batches, and the same ones for all workers."""
+
+    def stretches(self) -> Iterator[tuple[MicroBatch | None, list[MicroBatch]]]:
+        """Each held prefix with the micro-batches that continue it, and then the rest."""
+        for batch, start, stop in self.held:
+            yield batch, self.micro_batches[start:stop]
+        if rest := self.micro_batches[self.held[-1].stop if self.held else 0 :]:
+            yield None, rest
 
 
 @dataclass
@@ -108,16 +128,31 @@ def _divide(
     model = specs[0]
     lengths = Lengths(trajectories, model.packing, model.replays_experts)
     # A round has a micro-batch for each pipeline worker too, as the interleaved schedule requires.
-    rounds = balanced_rounds(trajectories, model.token_budget, lengths.cost, model.data_size * model.pipeline_size)
+    workers = model.data_size * model.pipeline_size
+    plan = Planner(trajectories, lengths, model.token_budget, workers, model.prefix_overhead).plan()
 
     def micro_batch(spec: InputSpec, rows: list[int]) -> MicroBatch:
         inputs = [_input_of(segment, spec) for row in rows for segment in trajectories[row].segments]
         own_loss = loss.take(rows) if loss is not None and spec.computes_loss else None
         return MicroBatch(rows, [counts[row] for row in rows], inputs, lengths.prefixes(rows), own_loss)
 
+    def prefix_batch(spec: InputSpec, prefix: Prefix) -> MicroBatch:
+        whole, length = _input_of(trajectories[prefix.row].segments[0], spec), prefix.length
+        # It scores the next token and drops that, as the filler does: FSDP needs a gradient for the head every time.
+        experts = None if whole.experts is None else whole.experts[: length + 1]
+        own = SegmentInput(whole.token_ids[: length + 1], np.arange(length + 1) == length, experts, whole.images)
+        return MicroBatch(inputs=[own])
+
     def share(spec: InputSpec) -> Share:
-        own = [rows for batches in rounds for rows in batches[spec.data_rank :: spec.data_size]]
-        return Share([micro_batch(spec, rows) if rows else MicroBatch() for rows in own], weight, sum(counts))
+        own: list[list[int]] = []
+        held = []
+        for stretch in plan:
+            start = len(own)
+            own += [rows for batches in stretch.rounds for rows in batches[spec.data_rank :: spec.data_size]]
+            if stretch.prefixes:
+                prefix = stretch.prefixes[spec.data_rank]
+                held.append(HeldPrefix(prefix_batch(spec, prefix) if prefix else MicroBatch(), start, len(own)))
+        return Share([micro_batch(spec, rows) if rows else MicroBatch() for rows in own], weight, sum(counts), held)
 
     shares = {spec: share(spec) for spec in set(specs)}
     return [shares[spec] for spec in specs]

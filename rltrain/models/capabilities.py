@@ -5,6 +5,7 @@ Each is tried on a few tokens, against the model's own forward pass.
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -25,6 +26,8 @@ from rltrain.models.linear_attention import accept_recurrence
 from rltrain.models.network import Network
 from rltrain.models.probe import ProbeBatch, agree
 from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported
+from rltrain.models.shared_prefix import SharedPrefix
+from rltrain.types import Segment
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +75,29 @@ def watch_routers(network: Network) -> None:
     with quiet_transformers():
         if obstacle := _attempt(lambda: _replay_obstacle(network, routers)):
             raise unsupported(network.model, obstacle)
+
+
+@torch.no_grad()
+def try_shared_prefix(network: Network) -> None:
+    """Lets the network hold a prefix across forward passes, if that gives the same results."""
+    if not network.packed:
+        return
+    with quiet_transformers():
+        obstacle = _attempt(lambda: _prefix_obstacle(network))
+    network.holds_prefixes = not obstacle
+    if obstacle:
+        log.info(f"Each micro-batch computes its own prompts: {obstacle}.")
+
+
+def _prefix_obstacle(network: Network) -> str | None:
+    rope = getattr(network.model.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return "a token's position encoding depends on how many tokens follow it"
+    probe = ProbeBatch(network)
+    with closing(SharedPrefix(Segment.from_turn(probe.prompts[0], probe.tokens[:1], [0.0], [0]))) as prefix:
+        network.hidden([prefix.segment], prefix)
+        continued = network.hidden(probe.segments, prefix)
+    return None if agree(continued, network.hidden(probe.segments), network) else "a held prefix gives other results"
 
 
 def _attempt(check: Callable[[], str | None], failure: str = "") -> str | None:

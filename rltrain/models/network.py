@@ -18,6 +18,7 @@ from rltrain.models.head import OutputHead, chunked_logprobs, raw_logits
 from rltrain.models.linear_attention import Recurrence
 from rltrain.models.recurrence import TreeRecurrence, parents_in
 from rltrain.models.routing import Routers
+from rltrain.models.shared_prefix import SharedPrefix
 from rltrain.models.softmax import LogitTransform, entropy_of, log_distribution
 from rltrain.models.tree import Ints, Keys, PrefixTree, build_tree, routed_keys
 from rltrain.models.ulysses import UlyssesLayout
@@ -71,6 +72,8 @@ class Network:
     """Only for a vision-language model."""
     recurrent_layers: list[nn.Module] = field(default_factory=list)
     """Those with linear attention, if it is packed."""
+    holds_prefixes: bool = False
+    """Whether a forward pass can continue a `SharedPrefix`."""
     _replay: Routers | None = None
 
     @property
@@ -167,11 +170,15 @@ class Network:
         return pad_sequence([self.tensor(sequence) for sequence in sequences], batch_first=True)
 
     def logprobs(
-        self, segments: Sequence[Segment], temperature: float, with_entropy: bool = False
+        self,
+        segments: Sequence[Segment],
+        temperature: float,
+        with_entropy: bool = False,
+        prefix: SharedPrefix | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         targets = self.tensor(np.concatenate([segment.token_ids[segment.loss_mask] for segment in segments]))
         if self.packed:
-            part, head = self._packed(segments), self.head
+            part, head = self._packed(segments, prefix), self.head
             logprobs, entropy = chunked_logprobs(
                 head, part.hidden, part.rows, targets[part.held], temperature, with_entropy, self.fp32_head
             )
@@ -187,10 +194,10 @@ class Network:
         distribution = log_distribution(logits, temperature)
         return distribution.gather(1, targets[:, None])[:, 0], entropy_of(distribution) if with_entropy else None
 
-    def hidden(self, segments: Sequence[Segment]) -> Tensor:
+    def hidden(self, segments: Sequence[Segment], prefix: SharedPrefix | None = None) -> Tensor:
         """The last hidden state from which each sampled token was predicted."""
         if self.packed:
-            part = self._packed(segments)
+            part = self._packed(segments, prefix)
             return part.hidden.index_select(0, part.rows)
         batch, image_positions = self._batch(segments)
         output = self.read(batch, None, image_positions, use_cache=False)
@@ -210,25 +217,31 @@ class Network:
             self.model(input_ids=self._batch(segments)[0], use_cache=False)
         return self._before_sampled(inputs[0], segments)
 
-    def values(self, segments: Sequence[Segment], head: nn.Linear) -> Tensor:
+    def values(self, segments: Sequence[Segment], head: nn.Linear, prefix: SharedPrefix | None = None) -> Tensor:
         if not self.packed:
             values: Tensor = head(self.hidden(segments).float())[:, 0]
             return values
-        part = self._packed(segments)
+        part = self._packed(segments, prefix)
         return part.join(head(part.hidden.index_select(0, part.rows).float())[:, 0])
+
+    def backward_through(self, prefix: SharedPrefix, scores: Tensor) -> None:
+        """After the last backward pass that continues it. `scores` are those of its own forward pass."""
+        if self._replay:
+            self._replay.forced = prefix.forced_experts
+        prefix.backward(scores)
 
     def _keys(self, segments: Sequence[Segment]) -> list[Keys] | None:
         if self._replay:
             return [routed_keys(s.context, self._replay.of_context(s)) for s in segments]
         return self.keys([s.context for s in segments], [s.images for s in segments]) if self.vision_encoder else None
 
-    def _force(self, segments: Sequence[Segment], places: Sequence[Ints], size: int, own: Tensor | None = None) -> None:
+    def _force(self, segments: Sequence[Segment], places: Sequence[Ints], size: int, own: Ints | None = None) -> None:
         """Segment i's tokens are at `places[i]` among `size`, of which this worker computes all, or its `own`."""
         if routers := self._replay:
             forced = np.full((size, routers.routing.layers, routers.routing.top_k), -1, np.int16)
             for segment, place in zip(segments, places, strict=True):
                 forced[place] = routers.of_context(segment)
-            routers.forced = upload(forced if own is None else forced[own.numpy()], self.device)
+            routers.forced = upload(forced if own is None else forced[own], self.device)
 
     def _batch(self, segments: Sequence[Segment]) -> tuple[Tensor, ImagePositions | None]:
         contexts = [segment.context for segment in segments]
@@ -237,27 +250,44 @@ class Network:
         self._force(segments, places, batch.numel())
         return batch, self.image_positions(contexts, [segment.images for segment in segments], places, batch.numel())
 
-    def _packed(self, segments: Sequence[Segment]) -> _Packed:
-        contexts, images = [segment.context for segment in segments], [segment.images for segment in segments]
-        tree = build_tree(contexts, self._keys(segments))
-        image_positions = self.image_positions(contexts, images, tree.paths, len(tree.tokens))
-        layout = self.layout(tree)
-        nodes = [path[s.sampled_positions - 1] for path, s in zip(tree.paths, segments, strict=True)]
-        tokens, positions, rows = map(self.tensor, (tree.tokens, tree.positions, np.concatenate(nodes)))
-        recurrence = TreeRecurrence(parents_in(tree), self.device) if self.recurrent_layers else None
-        if self.sequence_group is None:
-            self._force(segments, tree.paths, len(tokens))
-            hidden = self.packed_hidden(tokens, positions, layout, image_positions, recurrence)
-            return _Packed(hidden, rows, slice(None), lambda values: values)
-        split = UlyssesLayout(layout, len(tokens), self.sequence_group)
-        held, rows = split.locate(rows)
-        own = split.own(torch.arange(len(tokens)))
-        self._force(segments, tree.paths, len(tokens), own)
-        own_images = image_positions and image_positions.part(own.numpy())
-        hidden = self.packed_hidden(
-            split.own(tokens), split.own(positions), split, own_images, split.around(recurrence)
-        )
-        return _Packed(hidden, rows, held, partial(split.join, held))
+    def _packed(self, segments: Sequence[Segment], prefix: SharedPrefix | None) -> _Packed:
+        first = prefix.computed_length if prefix else 0
+        in_tree = [prefix.segment, *segments] if prefix and first else segments
+        contexts, images = [segment.context for segment in in_tree], [segment.images for segment in in_tree]
+        tree = build_tree(contexts, self._keys(in_tree), after_prefix=first > 0)
+        size, (layout, recurrence) = len(tree.tokens), self._mixers(tree, prefix)
+        nodes = row = np.arange(first, size)
+        split = None
+        if self.sequence_group is not None:
+            layout = split = UlyssesLayout(layout, size - first, self.sequence_group)
+            nodes, row, recurrence = first + split.own, first + split.padded(split.own), split.around(recurrence)
+
+        self._force(in_tree, tree.paths, size, row)
+        image_positions = self.image_positions(contexts, images, tree.paths, size)
+        tokens, positions = self.tensor(tree.tokens[row]), self.tensor(tree.positions[row])
+        own_images = image_positions and image_positions.part(row)
+        hidden = self.packed_hidden(tokens, positions, layout, own_images, recurrence)
+        hidden = hidden[: len(nodes)] if split else hidden
+        if prefix and first:
+            hidden, nodes = prefix.before(hidden, nodes)
+        elif prefix:
+            prefix.hold(hidden, nodes, self._replay.forced if self._replay else None)
+
+        row_of = np.full(size, -1)
+        row_of[nodes] = np.arange(len(nodes))
+        paths = zip(tree.paths[-len(segments) :], segments, strict=True)
+        rows = row_of[np.concatenate([path[segment.sampled_positions - 1] for path, segment in paths])]
+        if split is None:
+            return _Packed(hidden, self.tensor(rows), slice(None), lambda values: values)
+        held = self.tensor(np.flatnonzero(rows >= 0))
+        return _Packed(hidden, self.tensor(rows[rows >= 0]), held, partial(split.join, held, len(rows)))
+
+    def _mixers(self, tree: PrefixTree, prefix: SharedPrefix | None) -> tuple[AttentionLayout, Recurrence | None]:
+        """What passes between the tree's tokens: attention, and linear attention if the model has it."""
+        layout = self.layout(tree, prefix.computed_length if prefix else 0)
+        recur = prefix.recurrence if prefix else TreeRecurrence
+        recurrence = recur(parents_in(tree), self.device) if self.recurrent_layers else None
+        return prefix.attention(layout) if prefix else layout, recurrence
 
     def _before_sampled(self, batch: Tensor, segments: Sequence[Segment]) -> Tensor:
         width = batch.shape[1]

@@ -57,9 +57,22 @@ def _shared_length(a: NDArray[Any], b: NDArray[Any]) -> int:
     return int(differs.argmax()) // differs[0].size if differs.any() else length
 
 
-def build_tree(sequences: Sequence[TokenIds], keys: Sequence[Keys] | None = None) -> PrefixTree:
-    """`keys` decide what is shared. By default the tokens do."""
-    order = list(_in_order(keys or sequences))
+def _after_prefix(keys: Sequence[Keys]) -> Iterator[tuple[int, int]]:
+    """As `_in_order`, but the first sequence is first, and only those that continue all of it share any of it."""
+    length = len(keys[0])
+    continues = [i == 0 or (len(own) > length and np.array_equal(own[:length], keys[0])) for i, own in enumerate(keys)]
+    for indices in (np.flatnonzero(continues).tolist(), np.flatnonzero(np.logical_not(continues)).tolist()):
+        yield from ((indices[number], shared) for number, shared in _in_order([keys[index] for index in indices]))
+
+
+def build_tree(
+    sequences: Sequence[TokenIds], keys: Sequence[Keys] | None = None, after_prefix: bool = False
+) -> PrefixTree:
+    """`keys` decide what is shared. By default the tokens do.
+
+    With `after_prefix`, the first sequence has the first nodes, and branches leave it only at its end.
+    """
+    order = list((_after_prefix if after_prefix else _in_order)(keys or sequences))
     size = sum(len(sequences[index]) - shared for index, shared in order)
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
     path, start = np.zeros(0, np.int64), 0

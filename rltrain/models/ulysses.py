@@ -7,6 +7,7 @@ for some of the heads, and then they swap back.
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch.nn.functional import pad
 
 from rltrain.models.attention import AttentionLayout, AttentionOptions
 from rltrain.models.linear_attention import DeltaRuleInputs, Recurrence
+from rltrain.models.tree import Ints
 
 
 class _Exchange(torch.autograd.Function):
@@ -37,23 +39,21 @@ class UlyssesLayout:
     def __init__(self, whole: AttentionLayout, length: int, group: dist.ProcessGroup) -> None:
         self._whole, self._length, self._group, self._size = whole, length, group, group.size()
         self._stretch = -(-length // self._size)
-        self._start = group.rank() * self._stretch
+        self.own = np.arange(length)[group.rank() * self._stretch :][: self._stretch]
+        """This worker's places in the row."""
 
-    def own(self, row: Tensor) -> Tensor:
-        """This worker's stretch of per-token values. The last ones are padded."""
-        return pad(row, (0, self._stretch * self._size - self._length))[self._start :][: self._stretch]
+    def padded(self, own: Ints) -> Ints:
+        """The last workers' stretches are filled up with zeros."""
+        return np.pad(own, (0, self._stretch - len(own)))
 
-    def locate(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """Which of these nodes this worker holds, and where."""
-        held = (nodes >= self._start) & (nodes < self._start + self._stretch)
-        return held, nodes[held] - self._start
+    def join(self, places: Tensor, size: int, values: Tensor) -> Tensor:
+        """Every worker's values, of which this one's are at `places`.
 
-    def join(self, held: Tensor, values: Tensor) -> Tensor:
-        """Every worker's values. Only its own carry a gradient, so the group's gradients add up to the whole."""
-        mine = values.new_zeros(len(held)).masked_scatter(held, values)
-        others = mine.detach().clone()
-        dist.all_reduce(others, group=self._group)
-        return torch.where(held, mine, others)
+        Only its own carry a gradient, so the group's gradients add up to the whole.
+        """
+        everyones = values.new_zeros(size).index_copy_(0, places, values.detach())
+        dist.all_reduce(everyones, group=self._group)
+        return everyones.index_copy(0, places, values)
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         heads, key_heads, size = q.shape[1], k.shape[1], self._size

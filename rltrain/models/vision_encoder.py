@@ -1,7 +1,7 @@
 """Puts images among the tokens that a vision-language model's language model reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from hashlib import sha256
 from io import BytesIO
@@ -14,6 +14,7 @@ from torch import Tensor
 from rltrain.errors import InputError
 from rltrain.models.attention import varied_shapes
 from rltrain.models.tree import Ints, Keys
+from rltrain.models.upload import upload
 from rltrain.models.vision import VisionProcessor
 from rltrain.types import Images, TokenIds
 
@@ -24,6 +25,8 @@ class ImagePositions:
 
     images: list[bytes]
     """Each image once."""
+    lengths: list[int]
+    """How many rows of features each has."""
     sources: Ints
     """For each token, its row among all the images' features, or -1."""
     shifts: Ints
@@ -32,7 +35,13 @@ class ImagePositions:
     """For each sequence, the shift of text that follows it."""
 
     def part(self, own: Ints) -> "ImagePositions":
-        return replace(self, sources=self.sources[own], shifts=self.shifts[:, own])
+        """For those tokens, and only the images that they show."""
+        sources, owners = self.sources[own], np.repeat(np.arange(len(self.images)), self.lengths)
+        filled = sources >= 0
+        shown = np.unique(owners[sources[filled]])
+        sources[filled] = np.cumsum(np.isin(owners, shown))[sources[filled]] - 1
+        images, lengths = [self.images[i] for i in shown], [self.lengths[i] for i in shown]
+        return ImagePositions(images, lengths, sources, self.shifts[:, own], self.lags)
 
 
 class VisionEncoder:
@@ -76,28 +85,29 @@ class VisionEncoder:
                     lag += max(rows, columns) - len(own)
                     shifts[:, place[own[-1] + 1 :]] = lag
             lags.append(lag)
-        return ImagePositions(list(starts), sources, shifts, lags)
+        return ImagePositions(list(starts), np.diff([*starts.values(), total]).tolist(), sources, shifts, lags)
 
     def read(self, tokens: Tensor, positions: Tensor, image_positions: ImagePositions, **arguments: Any) -> Any:
         """The language model's output for `tokens` at `positions`, both [rows, columns]."""
         embeddings = self.language.get_input_embeddings()(tokens)
         if image_positions.images or self.always_runs:
-            sources = torch.from_numpy(image_positions.sources).to(tokens.device).view(tokens.shape)
-            mask = sources >= 0
+            filled = np.flatnonzero(image_positions.sources >= 0)
+            places, sources = (upload(x, tokens.device) for x in (filled, image_positions.sources[filled]))
             # Even an empty selection ties the tower into the graph, so every worker has gradients for it to reduce.
             first, *deeper = (
-                x.index_select(0, sources[mask]) for x in self._features(image_positions.images or [_blank()], tokens)
+                x.index_select(0, sources) for x in self._features(image_positions.images or [_blank()], tokens)
             )
-            embeddings = embeddings.index_put((mask,), first.to(embeddings.dtype))
+            embeddings = embeddings.flatten(0, 1).index_copy(0, places, first.to(embeddings.dtype)).view_as(embeddings)
             if deeper:
+                mask = upload(image_positions.sources >= 0, tokens.device).view(tokens.shape)
                 arguments |= {"visual_pos_masks": mask, "deepstack_visual_embeds": deeper}
         if not self.vision.tiled:
-            positions = positions + torch.from_numpy(image_positions.shifts).to(tokens.device).view(3, *tokens.shape)
+            positions = positions + upload(image_positions.shifts, tokens.device).reshape(3, *tokens.shape)
         return self.language(inputs_embeds=embeddings, position_ids=positions, **arguments)
 
     def _features(self, images: Sequence[bytes], like: Tensor) -> list[Tensor]:
         """[placeholders, width]: for the input, and then for each layer to which deepstack adds."""
-        pixels = {name: value.to(like.device) for name, value in self.vision.pixels(images).items()}
+        pixels = {name: upload(value, like.device) for name, value in self.vision.pixels(images).items()}
         with varied_shapes(like):
             output = self._model.base_model.get_image_features(**pixels, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]

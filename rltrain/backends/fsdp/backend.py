@@ -71,11 +71,18 @@ class FsdpBackend(FsdpScorer):
         """This worker's part in `forward_backward`."""
         recorder = ShareRecorder(self._shard_group.reports)
         with self._working(), self._replaying(share):
-            for batch in share.micro_batches:
-                loss = recorder.record(batch, *self._forward(batch))
-                self._shard_group.before_backward(self._root, last=batch is share.micro_batches[-1])
-                # FSDP averages the workers' gradients, and shares are meant to be added.
-                (loss * (share.weight * self._shard_group.size)).backward()
+            for opening, batches in share.stretches():
+                ends_share = batches[-1] is share.micro_batches[-1]
+                with self._holding(opening) as (prefix, scores):
+                    for batch in batches:
+                        loss = recorder.record(batch, *self._forward(batch, prefix))
+                        last = ends_share and batch is batches[-1] and not prefix
+                        self._shard_group.before_backward(self._root, last)
+                        # FSDP averages the workers' gradients, and shares are meant to be added.
+                        (loss * (share.weight * self._shard_group.size)).backward()
+                    if prefix and scores is not None:
+                        self._shard_group.before_backward(self._root, last=ends_share)
+                        self.network.backward_through(prefix, scores)
         self._optimizer.collect_gradients()
         self._loss += share.weight * recorder.loss
         return recorder.result

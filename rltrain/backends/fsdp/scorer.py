@@ -1,13 +1,13 @@
 """The forward pass of a transformers model, on one worker's share of the micro-batches."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from rltrain.backends.batching import token_budget
+from rltrain.backends.batching import pass_overhead, token_budget
 from rltrain.backends.fsdp.optimizer import local
 from rltrain.backends.fsdp.shard_group import FsdpShardGroup, RootModule, ShardGroup
 from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder
@@ -15,13 +15,14 @@ from rltrain.backends.protocol import Compute
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
-from rltrain.models.capabilities import choose_forward, watch_routers
+from rltrain.models.capabilities import choose_forward, try_shared_prefix, watch_routers
 from rltrain.models.cpu_matmul import use_onednn
 from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.loading import load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.on_policy import use_fp32_head
+from rltrain.models.shared_prefix import SharedPrefix
 
 
 class FsdpScorer(ModelPart):
@@ -56,6 +57,7 @@ class FsdpScorer(ModelPart):
             shard_group.divide(self._root)
         with self._working(), torch.no_grad():
             self._root(partial(choose_forward, network, config, role))
+            self._root(partial(try_shared_prefix, network))
             if self._compute.routing_replay and role == "policy":
                 self._root(partial(watch_routers, network))
             # A trial that fails inside a layer leaves FSDP unable to reshard that layer until a whole pass has run.
@@ -71,20 +73,24 @@ class FsdpScorer(ModelPart):
 
     def input_spec(self) -> InputSpec:
         shard_group = self._shard_group
+        sharers = shard_group.size // shard_group.data_size
         return InputSpec(
             packing="tree" if self.network.packed else "padded",
-            token_budget=token_budget(self._compute) * shard_group.size // shard_group.data_size,
+            token_budget=token_budget(self._compute) * sharers,
             data_rank=shard_group.data_rank,
             data_size=shard_group.data_size,
             replays_experts=self.network.routers is not None,
+            prefix_overhead=pass_overhead(self._compute) * sharers if self.network.holds_prefixes else None,
         )
 
     @torch.no_grad()
     def score_share(self, share: Share) -> ShareResult:
         recorder = ShareRecorder(self._shard_group.reports)
         with self._working(), self._replaying(share):
-            for batch in share.micro_batches:
-                recorder.record(batch, *self._forward(batch))
+            for opening, batches in share.stretches():
+                with self._holding(opening) as (prefix, _):
+                    for batch in batches:
+                        recorder.record(batch, *self._forward(batch, prefix))
         return recorder.result
 
     def without_adapter(self) -> AdapterOff:
@@ -106,15 +112,24 @@ class FsdpScorer(ModelPart):
         has_experts = any(given.experts is not None for batch in share.micro_batches for given in batch.inputs)
         return self.network.replaying() if has_experts else nullcontext()
 
-    def _forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+    @contextmanager
+    def _holding(self, opening: MicroBatch | None) -> Iterator[tuple[SharedPrefix, Tensor] | tuple[None, None]]:
+        """Computes the context of `opening` as a prefix. Yields that, and the scores of its forward pass."""
+        if opening is None:
+            yield None, None
+            return
+        with closing(SharedPrefix(*opening.segments())) as prefix:
+            yield prefix, self._forward(opening, prefix)[0]
+
+    def _forward(self, batch: MicroBatch, prefix: SharedPrefix | None = None) -> tuple[Tensor, Tensor | None]:
         """The score of each sampled token, and its entropy if the loss needs that."""
 
         def work() -> tuple[Tensor, Tensor | None]:
-            segments = batch.segments()
+            segments, temperature = batch.segments(), self._compute.temperature
             if self._value_head is None:
-                scores, entropy = self.network.logprobs(segments, self._compute.temperature, batch.needs_entropy)
+                scores, entropy = self.network.logprobs(segments, temperature, batch.needs_entropy, prefix)
             else:
-                scores, entropy = self.network.values(segments, self._value_head), None
+                scores, entropy = self.network.values(segments, self._value_head, prefix), None
             return scores.clone(), entropy  # FSDP warns if its root returns a view.
 
         outputs: tuple[Tensor, Tensor | None] = self._root(work)

@@ -1,11 +1,12 @@
 """The workers that hold a model together: how they divide it and its micro-batches."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -86,7 +87,8 @@ class FsdpShardGroup(ShardGroup):
                 self._shard(part, self._compute.dtype, self._config.reshard)
         self._shard(module, torch.float32, reshard=False)
         for unit in [module, *parts]:  # A layer may read their weights without calling them.
-            layer.register_forward_pre_hook(lambda *_, unit=unit: unit.unshard())
+            layer.register_forward_pre_hook(partial(_gather, unit))
+            layer.register_forward_hook(partial(_gather_for_backward, unit))
 
     def _shard(self, module: nn.Module, dtype: torch.dtype, reshard: bool) -> None:
         for parameter in module.parameters():
@@ -110,6 +112,17 @@ class FsdpShardGroup(ShardGroup):
         for module in root.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+
+def _gather(unit: Any, *_: object) -> None:
+    unit.unshard()
+
+
+def _gather_for_backward(unit: nn.Module, layer: nn.Module, args: object, output: Any) -> None:
+    """Other backward passes, each of which frees the weights, come between a held prefix's forward pass and its own."""
+    hidden = output[0] if isinstance(output, tuple) else output
+    if isinstance(hidden, Tensor) and hidden.requires_grad:
+        hidden.register_hook(partial(_gather, unit))
 
 
 def _fp32_modules(model: nn.Module) -> list[nn.Module]:
