@@ -162,7 +162,7 @@ def engine_config(spec: ServerSpec) -> "VllmConfig":
             "vLLM's GPU kernels for LoRA have no float32. Set model.dtype=bfloat16 or rollout.engine=torch."
         )
     if spec.model.lora.rank:
-        settings |= _lora_settings(spec.model.lora, model, spec.device)
+        settings |= _lora_settings(spec.model.lora, model)
     if is_vision_language(model.hf_config):
         settings |= _image_settings(spec.arguments)
     if model.hf_text_config.model_type == "deepseek_v3":
@@ -171,6 +171,8 @@ def engine_config(spec: ServerSpec) -> "VllmConfig":
         settings["hf_overrides"] = settings.get("hf_overrides", {}) | router
     if scaling := _query_scaling(model):
         settings["hf_overrides"] = settings.get("hf_overrides", {}) | scaling
+    if _state_bytes(model):
+        settings["mamba_ssm_cache_dtype"] = "float32"  # As in the trainer. vLLM would round Qwen3-Next's at each token.
     settings["kv_cache_memory_bytes"] = _cache_bytes(spec, model)
     # Without this, vLLM would run at most 128 requests at once on any GPU.
     usage = UsageContext.LLM_CLASS if spec.device == "cuda" else None
@@ -242,7 +244,7 @@ def _image_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     return {"limit_mm_per_prompt": {"video": 0}}  # vLLM would keep memory for the largest video.
 
 
-def _lora_settings(lora: LoraConfig, model: "ModelConfig", device: str) -> dict[str, Any]:
+def _lora_settings(lora: LoraConfig, model: "ModelConfig") -> dict[str, Any]:
     from vllm.config.lora import MaxLoRARanks
 
     ranks = get_args(MaxLoRARanks)
@@ -252,8 +254,6 @@ def _lora_settings(lora: LoraConfig, model: "ModelConfig", device: str) -> dict[
     if model.is_moe:
         # Unless it is told which layers to wrap, vLLM wraps the experts too.
         settings["lora_target_modules"] = _targets(lora)
-        if device == "cpu":
-            raise InputError("model.lora: vLLM needs a GPU for LoRA on a mixture of experts. Set rollout.engine=torch.")
     return settings
 
 
@@ -269,7 +269,22 @@ def _cache_bytes(spec: ServerSpec, model: "ModelConfig") -> int | None:
         tokens = max(spec.max_length, min(_CPU_SEQUENCES * spec.max_length, _CPU_CACHE_BYTES // spec.tp // per_token))
     if tokens < spec.max_length:
         raise InputError(f"rollout.cache_tokens={tokens} is less than a prompt and its response, {spec.max_length}.")
-    return (tokens + 2 * (spec.arguments.get("block_size") or _BLOCK_TOKENS)) * per_token
+    block = (spec.arguments.get("block_size") or _BLOCK_TOKENS) * per_token
+    if state := _state_bytes(model):
+        # A block then holds a state. A request needs three of them, however short it is, and one stays empty.
+        block = 2 * (block + state * model.get_total_num_hidden_layers() // spec.tp)
+    return tokens * per_token + 2 * block
+
+
+def _state_bytes(model: "ModelConfig") -> int:
+    """At most what a layer of linear attention keeps for a request. 0 for a model without one."""
+    text = model.hf_text_config
+    if not (model.is_hybrid and hasattr(text, "linear_key_head_dim")):
+        return 0
+    values = text.linear_num_value_heads * text.linear_value_head_dim
+    channels = 2 * text.linear_num_key_heads * text.linear_key_head_dim + values
+    numbers: int = values * text.linear_key_head_dim + channels * (text.linear_conv_kernel_dim - 1)
+    return 4 * numbers
 
 
 def _reason(error: Exception) -> str:

@@ -12,7 +12,7 @@ from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.request import LoRARequest, _TensorLoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
-from vllm.model_executor.model_loader.reload import finish_reload, plan_loads, start_reload
+from vllm.model_executor.model_loader.reload import finish_reload, plan_loads, start_reload, trace
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mark_loaded, reloads_directly
 
 from rltrain.errors import describe
@@ -22,6 +22,8 @@ from rltrain.models.experts import apart
 from rltrain.weight_sync.checksums import checksum
 
 _MIXTRAL_NAMES = {"experts.gate_up_proj": "experts.w13", "experts.down_proj": "experts.w2"}
+# vLLM 0.35's load plan does not know this view, and would lose track of the convolutions of recurrent layers.
+trace.VIEW_OPS |= {Tensor.view_as}
 
 
 class UpdateReport(TypedDict):
@@ -127,6 +129,10 @@ class FullUpdate:
         return apart(name, tensor) if self._per_expert else {name: tensor}
 
 
+_Slices = list[tuple[str, Tensor | None]]
+"""For each slice of one of vLLM's fused layers, the trainer's name and the values for it: '' where there is none."""
+
+
 class AdapterUpdate:
     """Gathers a whole adapter, has vLLM load it, and reads it back from the slot that requests will use."""
 
@@ -150,6 +156,10 @@ class AdapterUpdate:
                 "adapter's tensors. Leave that layer out, or set rollout.engine=torch."
             )
             return
+        for layer, *_ in layers:
+            # vLLM 0.35 divides B among the ranks as if it had two halves, even for Qwen3-Next's layers of one part.
+            if len(getattr(layer.base_layer, "output_sizes", ())) == 1:
+                layer.is_merged_col_linear = False
         request = adapter_request(serial)
         self._manager.remove_all_adapters()
         report["adapter"] = self._manager.add_adapter(
@@ -163,9 +173,10 @@ class AdapterUpdate:
         )
         slot = self._manager._adapter_manager.lora_index_to_id.index(serial)
         for layer, a_names, b_names in layers:
-            if len(a_names) == layer.n_slices:  # Otherwise vLLM regroups the tensors, and they count as received.
-                report["wrong"] += self._differing(a_names, layer.slice_lora_a, layer.lora_a_stacked, slot)
-                report["wrong"] += self._differing(b_names, layer.slice_lora_b, layer.lora_b_stacked, slot)
+            a_slices, b_slices = self._by_slice(layer, a_names, b_names)
+            if a_slices:  # Otherwise vLLM regroups the tensors in some other way, and they count as received.
+                report["wrong"] += _differing(a_slices, layer.slice_lora_a, layer.lora_a_stacked, slot)
+                report["wrong"] += _differing(b_slices, layer.slice_lora_b, layer.lora_b_stacked, slot)
 
     def _layers(self) -> list[tuple[Any, list[str], list[str]]]:
         """Each layer that takes an adapter, with the trainer's names of its parts' A and B: '' where there is none."""
@@ -189,16 +200,31 @@ class AdapterUpdate:
                 layers.append((layer, [find(part, True) for part in parts], [find(part, False) for part in parts]))
         return layers
 
-    def _differing(self, names: list[str], shard: Any, slots: tuple[Tensor, ...], slot: int) -> list[str]:
-        if not any(names):
-            return []
-        whole = [self._tensors.get(name) for name in names]
-        shards = shard(whole) if len(whole) > 1 else [shard(whole[0])]
-        return [
-            name
-            for name, expected, held in zip(names, shards, slots, strict=True)
-            if name and checksum(held[slot]) != checksum(expected)
-        ]
+    def _by_slice(self, layer: Any, a_names: list[str], b_names: list[str]) -> tuple[_Slices, _Slices]:
+        """A part may cover several of the layer's slices, as Qwen3.5's in_proj_qkv does. They then share its A."""
+        a, b = ([self._tensors.get(name) for name in names] for names in (a_names, b_names))
+        if len(a) == layer.n_slices:
+            return list(zip(a_names, a, strict=True)), list(zip(b_names, b, strict=True))
+        if len(a) == 1 or not any(a_names):
+            return [], []
+        a_slices, b_slices = layer.expand_packed_lora(a, b)
+        parts = [next(i for i, own in enumerate(a) if own is shared) for shared in a_slices]
+        return (
+            [(a_names[part], tensor) for part, tensor in zip(parts, a_slices, strict=True)],
+            [(b_names[part], tensor) for part, tensor in zip(parts, b_slices, strict=True)],
+        )
+
+
+def _differing(slices: _Slices, shard: Any, slots: tuple[Tensor, ...], slot: int) -> list[str]:
+    names, whole = zip(*slices, strict=True)
+    if not any(names):
+        return []
+    shards = shard(list(whole)) if len(whole) > 1 else [shard(whole[0])]
+    return [
+        name
+        for name, expected, held in zip(names, shards, slots, strict=True)
+        if name and checksum(held[slot]) != checksum(expected)
+    ]
 
 
 def _is_whole(view: Tensor, tensor: Tensor) -> bool:

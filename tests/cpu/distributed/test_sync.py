@@ -1,12 +1,11 @@
 """Whole runs on real vLLM, without Ray: that the engine serves the trainer's weights, and what happens if not."""
 
-import json
 from functools import partial
 
 import peft
 import pytest
 import tiny
-import tiny_vision
+import tiny_hybrids
 import torch
 
 from rltrain import InputError, RunStoppedError
@@ -45,10 +44,7 @@ def test_in_bf16_the_checksums_hold_and_the_gap_is_small(train, settings):
 
 
 def test_qwen3_5_s_language_model_reaches_its_place_in_vllm_s_multimodal_one(train, tmp_path):
-    layers = {"layer_types": ["full_attention"] * 2}  # vLLM's linear attention needs a GPU.
-    path = tiny_vision.make_text_only(tmp_path / "base", "qwen3_5", **layers)
-    config = tmp_path / "base/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | layers))  # It looks for them at the top.
+    path = tiny_hybrids.make_model(tmp_path / "base", "qwen3_5")
     folder = train(**VLLM, **{"model.path": path, "optim.lr": 0.02, "algorithm.kl.coef": 1e-6})
     assert max(gaps(folder)) < 1e-4
     assert tiny.read_metrics(folder)[-1]["kl"] > 0.01

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+import tiny_hybrids
 import torch
 from routing_oracle import biased, own_experts
 from safetensors.torch import load_file, save_file
@@ -89,14 +90,14 @@ async def kill_core(server):
 class Served:
     """A server in the host, and the transformers model that it should match."""
 
-    def __init__(self, host, name, spec):
+    def __init__(self, host, name, spec, targets="all-linear"):
         self.host, self.name, self.version = host, name, 0
         self.places = self.run(start, spec)
         self.oracle = tiny.load_oracle(spec.model.path)
         if spec.model.lora.rank:
             import peft
 
-            peft.get_peft_model(self.oracle, peft.LoraConfig(r=LORA.rank, lora_alpha=7, target_modules="all-linear"))
+            peft.get_peft_model(self.oracle, peft.LoraConfig(r=LORA.rank, lora_alpha=7, target_modules=targets))
         self.first = self.checked(ask())
 
     def run(self, function, *arguments):
@@ -290,6 +291,44 @@ def test_other_families_take_updates_under_transformers_names(host, models, tmp_
     assert served.error(served.first) > 0.01
     served.checked(ask())
     served.run(stop)
+
+
+def serve_hybrid(host, folder, family, targets=None):
+    """On two ranks, with prompts read in chunks and the smallest cache that is allowed."""
+    path = tiny_hybrids.make_model(folder, family, linear_num_key_heads=2, linear_num_value_heads=4)
+    lora = LoraConfig(rank=LORA.rank, alpha=LORA.alpha, target_modules=targets) if targets else None
+    chunked = {"max_num_batched_tokens": 24, "max_num_seqs": 8}
+    spec = replace(spec_for(path, lora, tp=2, cache_tokens=128, arguments=chunked), max_length=128)
+    return Served(host, family, spec, targets)
+
+
+def assert_takes_updates(served, damages):
+    """`damages` are the places in vLLM's first layer that are sabotaged, and the tensors that must then be named."""
+    assert served.sync(served.trained()) == []
+    assert served.error(served.first) > 0.01
+    assert served.checked(ask(20)).cached == 0
+    together = served.run(generate, ask(12, seed=1), ask(5, seed=2))
+    assert all(served.error(completion) < 1e-4 and completion.cached == 32 for completion in together)
+    first = "model.layers.0" if served.name == "qwen3_next" else "language_model.model.layers.0"
+    wrong = served.sync(served.trained(), then=[Sabotage(1, f"{first}.{target}") for target in damages])
+    assert set(wrong) == {f"model.layers.0.{name}" for name in damages.values()}
+    served.run(stop)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next"])
+def test_every_weight_of_a_hybrid_reaches_its_place_and_is_checked_there(host, tmp_path, family):
+    last = {"qkvz": "qkvz", "ba": "ba"} if family == "qwen3_next" else {"qkvz": "z", "ba": "a"}
+    damages = {f"linear_attn.in_proj_{ours}.weight": f"linear_attn.in_proj_{own}.weight" for ours, own in last.items()}
+    damages |= {f"linear_attn.{name}": f"linear_attn.{name}" for name in ("conv1d.weight", "A_log", "dt_bias")}
+    damages["mlp.experts.routed_experts.w13_weight"] = "mlp.experts.gate_up_proj"
+    assert_takes_updates(serve_hybrid(host, tmp_path, family), damages)
+
+
+@pytest.mark.parametrize(("family", "parts"), [("qwen3_5", ["qkv", "b", "a", "z"]), ("qwen3_next", ["ba", "qkvz"])])
+def test_an_adapter_on_linear_attention_reaches_its_fused_layers_and_is_checked_there(host, tmp_path, family, parts):
+    targets = [*(f"in_proj_{part}" for part in parts), "out_proj", "q_proj"]
+    damages = {"linear_attn.in_proj_qkvz": f"linear_attn.in_proj_{parts[-1]}.lora_B.default.weight"}
+    assert_takes_updates(serve_hybrid(host, tmp_path, family, targets), damages)
 
 
 def assert_recorded(served, request, completion):

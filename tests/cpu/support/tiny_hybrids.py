@@ -43,6 +43,19 @@ def make_config(family, **changes):
     return AutoConfig.for_model(family, text_config=text | {"rope_parameters": rope}, vision_config=tower)
 
 
+def make_model(folder, family, **changes):
+    """With `tiny`'s tokenizer and, for Qwen3.5, a processor, which vLLM asks for."""
+    import tiny
+    import tiny_vision
+
+    if family != "qwen3_next":
+        tiny_vision.make_text_only(folder, "qwen3_5")
+    tokenizer = tiny_vision.make_tokenizer("qwen3_vl")
+    tokenizer.chat_template = tiny.TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return save_weights(folder, family, vocab_size=len(tokenizer), **changes)
+
+
 @torch.no_grad()
 def save_weights(folder, family, **changes):
     """Without a tokenizer."""

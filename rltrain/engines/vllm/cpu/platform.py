@@ -26,6 +26,8 @@ logging.getLogger("vllm.triton_utils.importing").setLevel(logging.ERROR)
 # vLLM imports these GPU kernels wherever they are installed, which takes a second.
 sys.modules.setdefault("b12x", None)  # type: ignore[arg-type]
 
+_GATED_DELTA_RULE = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
+
 
 class TorchCpuPlatform(CpuPlatform):
     """A vLLM platform whose kernels are plain torch, so that the GPU wheel runs on a CPU."""
@@ -72,10 +74,11 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """Replaces the parent's, which demands Triton, preloads libraries and spawns a process for every worker."""
         model, parallel = vllm_config.model_config, vllm_config.parallel_config
+        is_recurrent = model and (model.is_hybrid or model.is_attention_free)
         refused = {
             "compilation": vllm_config.compilation_config.mode,
             "quantization": model and model.quantization,
-            "state-space or linear-attention layers": model and (model.is_hybrid or model.is_attention_free),
+            "this model's recurrent layers": is_recurrent and model.hf_text_config.model_type not in _GATED_DELTA_RULE,
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "data parallelism": parallel.data_parallel_size > 1,
             "expert parallelism": parallel.enable_expert_parallel,
@@ -94,6 +97,8 @@ class TorchCpuPlatform(CpuPlatform):
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = 16  # With the parent's 128, a short prompt never hits the cache.
+        if vllm_config.model_config.is_hybrid:  # A block must be large enough for a layer's state.
+            cls._align_hybrid_block_size(vllm_config, cls._find_non_ssm_backends(vllm_config)[0])
 
     @classmethod
     def get_punica_wrapper(cls) -> str:

@@ -4,18 +4,22 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # Stubs out CUDA's s
 
 import gc
 import os
+from copy import copy
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.model_executor.layers import utils as layers
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from rltrain.engines.vllm.cpu.linear_attention import gated_delta_core
 from rltrain.engines.vllm.cpu.platform import spin_briefly
 from rltrain.models.cpu_tuning import keep_freed_memory, tiled_linear
 
@@ -30,6 +34,7 @@ class TorchCpuWorker(Worker):
         gc.freeze()
         keep_freed_memory()
         _keep_weights_plain()
+        _replace_kernels()
         spin_briefly()
         # vLLM wraps parts of its sampler in torch.compile even in eager mode, and tracing them takes seconds.
         torch.compiler.set_stance("force_eager")
@@ -85,9 +90,25 @@ def _keep_weights_plain() -> None:
     """vLLM 0.35 pads and repacks weights for its C++ kernels, and has no hook for a platform that lacks them."""
     layers.check_cpu_sgl_kernel = lambda n, k, dtype: False
     layers.cpu_unquantized_gemm = _linear
+    vars(layers.cpu_ops).pop("causal_conv1d_weight_pack", None)
     experts: Any = CPUUnquantizedExperts
     experts.process_weights_after_loading = lambda self, layer: None
     experts._supports_grouped_gemm = classmethod(lambda cls, moe_config: (True, None))
+
+
+def _replace_kernels() -> None:
+    """vLLM 0.35 has linear attention only in C++, and with LoRA asks for Triton's experts even if none is adapted."""
+    gdn_attention.register_cpu_gdn_attention_ops = lambda: None
+    torch.ops.vllm.cpu_gdn_attention_core = gated_delta_core
+    methods: Any = unquantized_fused_moe_method
+    select = methods.select_unquantized_moe_backend
+
+    def select_without_lora(moe_config: Any) -> Any:
+        plain = copy(moe_config)
+        plain.is_lora_enabled = False
+        return select(plain)
+
+    methods.select_unquantized_moe_backend = select_without_lora
 
 
 def _linear(layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
