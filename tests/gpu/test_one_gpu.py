@@ -1,9 +1,16 @@
 """What one GPU can show with no download, no Ray and no extra: the torch engine, FSDP's backend and random weights."""
 
 import checks
+import kernel_parity
+import tiny
+import torch
+import yaml
 from checks import COMPARABLE, VISIBLE_UPDATES, WITH_LORA
 from scenarios import scenario
 from stage import REWARDS
+
+import rltrain
+from rltrain.models import softmax
 
 SMALL = {"rollout.engine": "torch", "rollout.prompts_per_step": 8, "rollout.max_new_tokens": 32}
 OFFLINE = {"evaluate": False, "in_rehearsal": {"model.dtype": "bfloat16"}}
@@ -52,3 +59,46 @@ def test_a_mixture_of_experts_learns_in_bf16(stage):
 def test_resume_on_one_gpu(stage):
     settings = {**SMALL, "optim.lr": 1e-3, "run.save_in_background": True, "trainer.steps": 12}
     checks.assert_resumes_like_an_unbroken_run(stage, settings, weights="tiny", **OFFLINE)
+
+
+@scenario("one_gpu", gpus=1, recipe="gsm8k_grpo", minutes=8)
+def test_weights_reach_a_colocated_engine(stage):
+    """A group that names its model gets a process of its own."""
+    stage.configure("run", {**SMALL, **VISIBLE_UPDATES, "optim.lr": 3e-3}, weights="tiny", **OFFLINE)
+    settings = yaml.safe_load((path := stage.folder / "run.yaml").read_text())
+    settings["rollout"]["engine_groups"] = [{"name": "main", "model": settings["model"]["path"]}]
+    path.write_text(yaml.safe_dump(settings))
+    stage.on_gpus("CUDA IPC, and offloading to the host: weights went through shared memory")
+    checks.assert_sampled_by_trained_weights(stage.finish("run"))
+
+
+@scenario("one_gpu", gpus=1, recipe="gsm8k_grpo", minutes=8)
+def test_on_policy_on_one_gpu(stage):
+    for dtype in ("float32", "bfloat16"):
+        settings = {**SMALL, "rollout.on_policy": True, "model.dtype": dtype, "trainer.steps": 2}
+        assert stage.train(dtype, settings, weights="tiny", evaluate=False).config.rollout.on_policy
+
+
+@scenario("one_gpu", gpus=1, recipe="gsm8k_grpo", minutes=8)
+def test_training_kernels_equal_their_formulas(stage):
+    torch.manual_seed(0)
+    if not stage.on_gpus("Triton's kernels and flash attention: only the plain softmax ran"):
+        return kernel_parity.check_softmax(softmax, "cpu", torch.float32)
+    from rltrain.models.kernels import triton_softmax
+
+    kernel_parity.check_flash_layout("cuda", torch.bfloat16, length=300)
+    for dtype in (torch.float32, torch.bfloat16):
+        kernel_parity.check_layers("cuda", dtype, tokens=9001)
+        kernel_parity.check_softmax(triton_softmax, "cuda", dtype)
+
+
+@scenario("one_gpu", gpus=1, recipe="control/ppo_cartpole", minutes=8)
+def test_control_on_one_gpu(stage):
+    device = "cuda" if stage.on_gpus("Control's networks and buffers on a GPU") else "cpu"
+    for name, env, steps in [("ppo", "CartPole", 16_000), ("dqn", "CartPole", 2000), ("sac", "Pendulum", 1200)]:
+        settings = {"env.id": f"gymnasium:{env}-v1", "algorithm.name": name, "trainer.total_env_steps": steps}
+        rows = tiny.read_metrics(rltrain.train({**settings, "trainer.device": device, "run.dir": stage.folder / name}))
+        assert any(value for row in rows for key, value in row.items() if key.startswith("loss/"))
+        if name == "ppo":
+            returns = [row["episode/return"] for row in rows if row.get("episode/return")]
+            assert returns[-1] > 3 * returns[0]
