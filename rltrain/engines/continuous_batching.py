@@ -10,6 +10,7 @@ from torch import Tensor
 from rltrain.engines.capacity import Capacity
 from rltrain.engines.sequence import Detokenize, Row, SequenceState, branches, into_rows, sample_next
 from rltrain.models.network import Network
+from rltrain.models.paged_attention import PagedKernels
 from rltrain.models.paged_decoder import PREFILL_TOKENS, PagedDecoder, Prompt
 from rltrain.models.prefix_cache import PrefixCache
 from rltrain.models.tree import Ints
@@ -27,9 +28,11 @@ class ContinuousScheduler:
     newest go back to wait, and keep their tokens. No choice depends on the clock or on free memory.
     """
 
-    def __init__(self, network: Network, capacity: Capacity, detokenize: Detokenize) -> None:
+    def __init__(
+        self, network: Network, capacity: Capacity, detokenize: Detokenize, kernels: PagedKernels | None = None
+    ) -> None:
         self._network, self._capacity, self._detokenize = network, capacity, detokenize
-        self._decoder = PagedDecoder(network, capacity.tokens, capacity.rows)
+        self._decoder = PagedDecoder(network, capacity.tokens, capacity.rows, kernels)
         self._cache, self._prefixes = self._decoder.cache, PrefixCache(self._decoder.cache)
         self._running: dict[int, Row] = {}
         """By row of the cache, oldest first. Each has sampled a token that the model has yet to read."""

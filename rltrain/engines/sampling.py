@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from rltrain.models.kernels.cpu import operators
+from rltrain.models.kernels.cpu.library import kernels_load
 from rltrain.models.softmax import log_distribution
 
 # The most logits at once. Each is then also held as a log-prob, a probability and a running total.
@@ -15,6 +17,8 @@ def sample(logits: Tensor, rows: Tensor, temperatures: Tensor, draws: Tensor) ->
     Sequence i takes the first token of `logits[rows[i]]` at which the cumulative probability passes `draws[i]`, a
     float64 in [0, 1). At temperature 0 it takes the likeliest, with the log-prob at temperature 1.
     """
+    if logits.is_cpu and logits.shape[1] >= operators.LEAST_VOCABULARY and kernels_load():
+        return operators.sample(logits, rows, temperatures, draws)
     size = max(1, _BLOCK[logits.device.type] // logits.shape[1])
     blocks = zip(rows.split(size), temperatures.split(size), draws.split(size), strict=True)
     tokens, logprobs = zip(*(_sample(logits[own], *settings) for own, *settings in blocks), strict=True)

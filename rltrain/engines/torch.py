@@ -8,8 +8,7 @@ from rltrain.engines.continuous_batching import ContinuousScheduler
 from rltrain.engines.prompt_scores import score_prompts, scoring_batches
 from rltrain.engines.sequence import Detokenize, Scheduler, SequenceState
 from rltrain.engines.static_batching import StaticScheduler
-from rltrain.models.capabilities import choose_decoder
-from rltrain.models.cpu_tuning import tile_linear_layers
+from rltrain.models.capabilities import choose_cpu_kernels, choose_decoder
 from rltrain.models.network import Network
 from rltrain.models.state_pool import state_bytes
 from rltrain.types import Completion, Request
@@ -32,8 +31,7 @@ class TorchEngine:
         self.cache_tokens = cache_tokens or default_cache_tokens(network.model.config, network.dtype, network.device)
         """The most that the KV cache holds, but for one longer sequence. A change applies to the next cache."""
         self._batch_decoder = None if network.packed else choose_decoder(network)
-        if network.packed:
-            tile_linear_layers(network.model)
+        self._cpu_kernels = choose_cpu_kernels(network)
         self._version = 0
         self._arrivals: list[SequenceState] = []
         self._results: dict[SequenceState, asyncio.Future[Completion]] = {}
@@ -125,7 +123,7 @@ class TorchEngine:
     def _new_scheduler(self) -> Scheduler:
         if self._batch_decoder:
             return StaticScheduler(self.network, self._batch_decoder, self.capacity, self._detokenize)
-        return ContinuousScheduler(self.network, self.capacity, self._detokenize)
+        return ContinuousScheduler(self.network, self.capacity, self._detokenize, self._cpu_kernels)
 
     def _complete(self, sequences: list[SequenceState]) -> None:
         for sequence in sequences:

@@ -16,14 +16,18 @@ from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError, describe
 from rltrain.models.attention import IMPLEMENTATION, UnsupportedAttentionError, set_window
 from rltrain.models.attention_trace import trace_attention
+from rltrain.models.cpu_decoding import cpu_kernels, suits_cpu_kernels
 from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, UncachedDecoder
 from rltrain.models.downloads import quiet_transformers
 from rltrain.models.flash import flash_obstacle, has_flash_kernel
 from rltrain.models.fusion import fused_forwards
 from rltrain.models.head_trace import trace_head
+from rltrain.models.kernels.cpu.library import kernels_load
 from rltrain.models.kernels.triton_support import triton_obstacle
 from rltrain.models.linear_attention import accept_recurrence
 from rltrain.models.network import Network
+from rltrain.models.paged_attention import PagedKernels
+from rltrain.models.paged_decoder import PagedDecoder
 from rltrain.models.probe import ProbeBatch, agree
 from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported
 from rltrain.models.shared_prefix import SharedPrefix
@@ -66,6 +70,20 @@ def choose_decoder(network: Network) -> Callable[[Network], Decoder]:
         return CachedDecoder
     log.warning(f"Sampling without the model's cache, which is slow: {obstacle}.")
     return UncachedDecoder
+
+
+@torch.no_grad()
+def choose_cpu_kernels(network: Network) -> PagedKernels | None:
+    """The kernels for decoding on a CPU, if they suit the model and give its own logits."""
+    if not (network.packed and suits_cpu_kernels(network) and kernels_load()):
+        return None
+    probe, kernels, wrong = ProbeBatch(network), cpu_kernels(network), "they give other logits"
+    with quiet_transformers():
+        expected, decoder = probe.decode(PagedDecoder(network)), PagedDecoder(network, kernels=kernels)
+        obstacle = _attempt(lambda: None if agree(probe.decode(decoder), expected, network) else wrong)
+    if obstacle:
+        log.warning(f"Sampling without the CPU's kernels, which is slower: {obstacle.rstrip('.')}.")
+    return None if obstacle else kernels
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Recognises a model's RMS norms, gated MLPs and rotary embedding, and gives them fused kernels on a GPU.
+"""Recognises a model's RMS norms, gated MLPs and rotary embedding, and gives them fused kernels.
 
 Families differ in small ways under the same names, so each part is tried on random input against its formula. One that
 differs keeps its own code. Only this model's modules change, not their classes.
@@ -7,6 +7,7 @@ differs keeps its own code. Only this model's modules change, not their classes.
 import copy
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -78,9 +79,9 @@ def _gives(compute: Callable[[], Tensor], expected: Tensor) -> bool:
         return False
 
 
-def fused_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-    """A `forward` with Triton's kernels for each module that is recognised."""
-    from rltrain.models.kernels import triton_layers as kernels
+def fused_forwards(model: nn.Module, kernels: Any = None) -> dict[nn.Module, Callable[..., Any]]:
+    """A `forward` for each module that is recognised, with `kernels`, a module like Triton's, which is the default."""
+    kernels = kernels or import_module("rltrain.models.kernels.triton_layers")
 
     def norm(module: Any, found: RmsNorm, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or x.dtype != module.weight.dtype:

@@ -1,10 +1,12 @@
 """Paged attention in plain torch: each query reads its row's keys and values from wherever they are in the cache."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rltrain.models.attention import AttentionOptions
 
@@ -56,6 +58,22 @@ class PagedKernels:
 
     write: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = write
     attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, AttentionOptions], Tensor] = paged_attention
+    forwards: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)
+    """What some of the model's modules run instead of their own `forward`, in a pass of few tokens."""
+
+    @contextmanager
+    def replacing_forwards(self) -> Iterator[None]:
+        attributes = [vars(module) for module in self.forwards]
+        before = [own.get("forward") for own in attributes]
+        try:
+            for own, forward in zip(attributes, self.forwards.values(), strict=True):
+                own["forward"] = forward
+            yield
+        finally:
+            for own, previous in zip(attributes, before, strict=True):
+                own.pop("forward", None)
+                if previous:
+                    own["forward"] = previous
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype) -> PagedKernels:

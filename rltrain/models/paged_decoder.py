@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -27,6 +27,8 @@ PREFILL_TOKENS = {"cpu": 2**10, "cuda": 2**13}
 """The most tokens in one forward pass, which bounds its activations."""
 # So few new tokens read their row where it lies. For more, it pays to gather the row's keys first.
 _FEW_TOKENS = 8
+# Up to so many tokens, the kernels for decoding also suit a prefill.
+_SHORT_PREFILL = 128
 
 
 class Step(NamedTuple):
@@ -71,9 +73,11 @@ class _Span(NamedTuple):
 class PagedDecoder:
     """Reads tokens into rows of a `KVCache`, and returns the next token's logits."""
 
-    def __init__(self, network: Network, tokens: int = sys.maxsize, rows: int = sys.maxsize) -> None:
+    def __init__(
+        self, network: Network, tokens: int = sys.maxsize, rows: int = sys.maxsize, kernels: PagedKernels | None = None
+    ) -> None:
         self.network, self.cache = network, KVCache(network.device, tokens, rows, network.recurrent_layers)
-        self.kernels = choose_kernels(network.device, network.dtype)
+        self.kernels = kernels or choose_kernels(network.device, network.dtype)
         self._lags: dict[int, int] = {}
         """For a row with images, how far its positions are from its tokens' indices."""
         self._experts: Experts | None = None
@@ -82,7 +86,8 @@ class PagedDecoder:
     def prefill(self, prompts: Sequence[Prompt]) -> Tensor:
         """[prompts, vocabulary]. They are read in order, in passes of a bounded size."""
         last = [self._read(spans) for spans in _chunks(prompts, PREFILL_TOKENS[self.network.device.type])]
-        return self.network.logits(torch.cat(last))
+        with self.kernels.replacing_forwards():
+            return self.network.logits(torch.cat(last))
 
     def decode(self, rows: Sequence[int], tokens: Sequence[int]) -> Tensor:
         """Adds a token to each row. Returns [rows, vocabulary]."""
@@ -99,7 +104,9 @@ class PagedDecoder:
         self.cache.table[step.rows, step.lengths - 1] = step.slots
         layout = PagedLayout(self.cache, self.kernels, step)
         recurrence = self.cache.states.stepping(step.rows) if self.cache.states else None
-        return self.network.logits(self.network.packed_hidden(step.tokens, step.positions, layout, None, recurrence))
+        with self.kernels.replacing_forwards():
+            hidden = self.network.packed_hidden(step.tokens, step.positions, layout, None, recurrence)
+            return self.network.logits(hidden)
 
     def fork(self, row: int) -> int:
         """A new row with the same tokens, in the same slots."""
@@ -142,7 +149,8 @@ class PagedDecoder:
         layout = _PrefillLayout(network, cache, self.kernels, step, spans)
         recurrence = _recurrence(cache.states, spans) if cache.states else None
         image_positions = self._image_positions(spans)
-        with self._recording(slots):
+        is_short = len(tokens) <= _SHORT_PREFILL and not image_positions
+        with self._recording(slots), self.kernels.replacing_forwards() if is_short else nullcontext():
             hidden = network.packed_hidden(step.tokens, step.positions, layout, image_positions, recurrence)
         ends = np.cumsum([span.size for span in spans])
         return hidden[network.tensor(ends[[span.end == len(span.prompt.tokens) for span in spans]] - 1)]
