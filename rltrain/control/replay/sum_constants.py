@@ -1,4 +1,4 @@
-"""What `sum_tree.py` and its compiled loops share. The loops need Numba, which may be absent."""
+"""What `sum_tree.py` and its compiled loops share. The loops import Numba, which is slow to load."""
 
 FAN = 16
 """The children of each node."""
