@@ -24,7 +24,7 @@ from rltrain.models.fusion import fused_forwards
 from rltrain.models.head_trace import trace_head
 from rltrain.models.kernels.cpu.library import kernels_load
 from rltrain.models.kernels.triton_support import triton_obstacle
-from rltrain.models.linear_attention import accept_recurrence
+from rltrain.models.linear_attention import accept_recurrence, linear_attention_layers
 from rltrain.models.network import Network
 from rltrain.models.paged_attention import PagedKernels
 from rltrain.models.paged_decoder import PagedDecoder
@@ -167,7 +167,8 @@ def _adopt_head(network: Network) -> None:
 
 def _adopt_attention(network: Network) -> str | None:
     """Gives packed attention each layer's window, and the plain path an attention that leaves nothing out."""
-    if not network.model.is_backend_compatible():
+    # transformers does not declare Qwen3.5 compatible, only because of its linear attention.
+    if not (network.model.is_backend_compatible() or linear_attention_layers(network.model)):
         return "its attention cannot be replaced"
     layers = trace_attention(network, ProbeBatch(network).prompts[0])
     if any(layer.needs_eager for layer in layers.values()):

@@ -59,7 +59,7 @@ class KVCache:
         self, device: torch.device, limit: int, row_limit: int, recurrent_layers: Sequence[nn.Module] = ()
     ) -> None:
         self.limit, self.row_limit = limit, row_limit
-        self.states = StatePool(recurrent_layers, 1) if recurrent_layers else None
+        self.states = StatePool(recurrent_layers, 1, device) if recurrent_layers else None
         """Of layers with linear attention: for each row, the state after all its tokens."""
         self.layers: dict[nn.Module, LayerCache] = {}
         self.table = torch.zeros(1, 1, dtype=torch.int32, device=device)

@@ -16,6 +16,9 @@ from torch.nn.functional import softplus
 
 from rltrain.models.attention import UnsupportedAttentionError
 
+NORM_EPSILON = 1e-6
+"""Added to a query's or a key's squared length before it is scaled to 1, as in the chunked kernels."""
+
 
 class RecurrentState(NamedTuple):
     """All that a layer remembers of the tokens so far, for each of several sequences."""

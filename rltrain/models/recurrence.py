@@ -98,7 +98,7 @@ class TreeRecurrence:
         states = {START: inputs.log_decay.new_zeros(1, value_shape[0], inputs.key_dim, value_shape[1])}
         if self._resumed:
             conv, matrix = (x.index_select(0, self._initial_rows) for x in self._initial[layer])
-            sources.insert(1, conv.flatten(0, 1))
+            sources.insert(1, conv.flatten(0, 1).to(inputs.qkv.dtype))
             states |= zip(self._resumed, matrix.split(1), strict=True)
         convolved, kept_inputs = self._convolve(torch.cat(sources), inputs.conv_weight)
 

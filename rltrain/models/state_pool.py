@@ -1,6 +1,8 @@
 """The recurrent states of a decoder's sequences, which stand in for keys and values in linear-attention layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -8,13 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
-from rltrain.models.linear_attention import DeltaRuleInputs, Recurrence, RecurrentState
+from rltrain.models.kernels.triton_support import triton_obstacle
+from rltrain.models.linear_attention import NORM_EPSILON, DeltaRuleInputs, Recurrence, RecurrentState
 from rltrain.models.recurrence import TreeRecurrence
 from rltrain.models.tree import Ints
 from rltrain.models.upload import upload
-
-_NORM_EPSILON = 1e-6
-"""That of the chunked kernels."""
 
 
 def _shapes(layer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -23,21 +23,20 @@ def _shapes(layer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def state_bytes(layers: Sequence[Any]) -> int:
     """The size of one slot."""
-    sizes = [(prod(conv), prod(matrix)) for conv, matrix in map(_shapes, layers)]
-    return sum(conv * layers[0].conv1d.weight.itemsize + matrix * 4 for conv, matrix in sizes)
+    return 4 * sum(prod(shape) for layer in layers for shape in _shapes(layer))
 
 
 class StatePool:
-    """Numbered slots, each with every layer's state after one sequence. Its tensors move only when it grows."""
+    """Numbered slots, each with every layer's fp32 state after one sequence. Its tensors move only when it grows."""
 
-    def __init__(self, layers: Sequence[Any], slots: int) -> None:
-        self._states: dict[nn.Module, RecurrentState] = {}
-        for layer in layers:
-            (conv, matrix), like = _shapes(layer), layer.conv1d.weight
-            self._states[layer] = RecurrentState(
-                like.new_zeros(slots, *conv), like.new_zeros(slots, *matrix, dtype=torch.float32)
-            )
-        self._device: torch.device = layers[0].conv1d.weight.device
+    def __init__(self, layers: Sequence[Any], slots: int, device: torch.device) -> None:
+        zeros = partial(torch.zeros, dtype=torch.float32, device=device)
+        self._states = {layer: RecurrentState(*(zeros(slots, *shape) for shape in _shapes(layer))) for layer in layers}
+        self._device, self._step = device, step
+        if device.type == "cuda" and not triton_obstacle():
+            from rltrain.models.kernels import triton_delta_rule
+
+            self._step = triton_delta_rule.step
 
     def grow(self, slots: int) -> None:
         """Adds that many."""
@@ -56,7 +55,7 @@ class StatePool:
 
     def stepping(self, slots: Tensor) -> Recurrence:
         """For a decode step, which takes the state in `slots[i]` past token i. It never waits for the device."""
-        return _DecodeStep(self._states, slots)
+        return _DecodeStep(self._step, self._states, slots)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """All sources are read before any target is written."""
@@ -79,33 +78,39 @@ class _Prefill:
         output = self._tree.mix(layer, inputs)
         if len(self._slots):
             for store, kept in zip(self._states[layer], self._tree.final.pop(layer), strict=True):
-                store.index_copy_(0, self._slots, kept)
+                store.index_copy_(0, self._slots, kept.float())
         return output
 
 
+@dataclass(frozen=True)
 class _DecodeStep:
     """A `Recurrence` in which each token follows a slot's state, and replaces it."""
 
-    def __init__(self, states: Mapping[nn.Module, RecurrentState], slots: Tensor) -> None:
-        self._states, self._slots = states, slots
+    kernel: Callable[[DeltaRuleInputs, RecurrentState, Tensor], Tensor]
+    states: Mapping[nn.Module, RecurrentState]
+    slots: Tensor
 
     def mix(self, layer: nn.Module, inputs: DeltaRuleInputs) -> Tensor:
-        (conv, matrices), slots, dtype = self._states[layer], self._slots.long(), inputs.qkv.dtype
-        window = torch.cat([conv.index_select(0, slots), inputs.qkv[:, None]], dim=1)
-        conv.index_copy_(0, slots, window[:, 1:])
-        convolved = (window.float() * inputs.conv_weight.T).sum(1).to(dtype)
-        q, k, v = inputs.split(silu(convolved).float())
-        q, k = (_unit_length(x).repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+        return self.kernel(inputs, self.states[layer], self.slots)
 
-        matrix = matrices.index_select(0, slots).mul_(inputs.log_decay.exp()[..., None, None])
-        # One pass over the state answers both the key and the query. What this token writes is added to the latter.
-        predicted, remembered = (torch.stack([k, q], dim=2) @ matrix).unbind(2)
-        correction = (v - predicted) * inputs.beta[..., None]
-        matrices.index_copy_(0, slots, matrix.addcmul_(k[..., None], correction[:, :, None]))
-        output = remembered + (q * k).sum(2, keepdim=True) * correction
-        scaled: Tensor = output * inputs.key_dim**-0.5
-        return scaled.to(dtype)
+
+def step(inputs: DeltaRuleInputs, states: RecurrentState, slots: Tensor) -> Tensor:
+    """Takes the state in `slots[i]` past token i, in place. Returns [tokens, value heads, value dim]."""
+    slots, dtype = slots.long(), inputs.qkv.dtype
+    window = torch.cat([states.conv.index_select(0, slots), inputs.qkv[:, None].float()], dim=1)
+    states.conv.index_copy_(0, slots, window[:, 1:])
+    convolved = (window * inputs.conv_weight.T).sum(1).to(dtype)
+    q, k, v = inputs.split(silu(convolved).float())
+    q, k = (_unit_length(x).repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+
+    matrix = states.matrix.index_select(0, slots).mul_(inputs.log_decay.exp()[..., None, None])
+    # One pass over the state answers both the key and the query. What this token writes is added to the latter.
+    predicted, remembered = (torch.stack([k, q], dim=2) @ matrix).unbind(2)
+    correction = (v - predicted) * inputs.beta[..., None]
+    states.matrix.index_copy_(0, slots, matrix.addcmul_(k[..., None], correction[:, :, None]))
+    output: Tensor = (remembered + (q * k).sum(2, keepdim=True) * correction) * inputs.key_dim**-0.5
+    return output.to(dtype)
 
 
 def _unit_length(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _NORM_EPSILON)
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + NORM_EPSILON)

@@ -28,7 +28,7 @@ def gated_delta_core(qkv: Tensor, b: Tensor, a: Tensor, output: Tensor, layer_na
     conv, matrix = layer.kv_cache[0], layer.kv_cache[1].mT
     if is_conv_state_dim_first():
         conv = conv.mT
-    initial = {layer: (conv[slots].to(qkv.dtype), matrix[slots].float())}
+    initial = {layer: (conv[slots], matrix[slots].float())}
     recurrence = TreeRecurrence(parents, qkv.device, initial, keep=(bounds[1:] - 1).tolist())
     log_decay = -layer.A_log.float().exp() * softplus(a[:count].float() + layer.dt_bias)
     heads = layer.num_k_heads // layer.tp_size, layer.head_k_dim
