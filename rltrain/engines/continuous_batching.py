@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rltrain.engines.capacity import Capacity
-from rltrain.engines.sequence import Detokenize, Row, SequenceState, branches, into_rows, sample_next
+from rltrain.engines.sequence import Detokenize, NextTokens, Row, SequenceState, branches, into_rows
+from rltrain.models.cuda_graphs import StepGraphs
 from rltrain.models.network import Network
 from rltrain.models.paged_attention import PagedKernels
 from rltrain.models.paged_decoder import PREFILL_TOKENS, PagedDecoder, Prompt
@@ -26,20 +27,30 @@ class ContinuousScheduler:
 
     What has been read stays in the prefix cache while there is room. When the running rows outgrow the cache, the
     newest go back to wait, and keep their tokens. No choice depends on the clock or on free memory.
+
+    With `graphs`, a step is launched before the host has read the tokens that it is given, so the GPU never idles.
     """
 
     def __init__(
-        self, network: Network, capacity: Capacity, detokenize: Detokenize, kernels: PagedKernels | None = None
+        self,
+        network: Network,
+        capacity: Capacity,
+        detokenize: Detokenize,
+        kernels: PagedKernels | None = None,
+        graphs: StepGraphs | None = None,
     ) -> None:
         self._network, self._capacity, self._detokenize = network, capacity, detokenize
-        self._decoder = PagedDecoder(network, capacity.tokens, capacity.rows, kernels)
+        self._decoder = PagedDecoder(network, capacity.tokens, capacity.rows, kernels, graphs)
         self._cache, self._prefixes = self._decoder.cache, PrefixCache(self._decoder.cache)
         self._running: dict[int, Row] = {}
-        """By row of the cache, oldest first. Each has sampled a token that the model has yet to read."""
+        """By row of the cache, oldest first. Each has sampled a token that only a `_launched` step has read."""
         self._continuing: deque[Row] = deque()
         """Waiting rows that are mostly in the cache. They go first, before that is evicted."""
         self._fresh: deque[Row] = deque()
         self._steps_to_prefill = 0
+        self._overlaps = graphs is not None
+        self._launched: tuple[list[int], Tensor] | None = None
+        """The rows and logits of a step that was launched early. Some of those rows may have ended since."""
 
     @property
     def sequences(self) -> list[SequenceState]:
@@ -59,15 +70,29 @@ class ContinuousScheduler:
 
     @torch.no_grad()
     def step(self) -> list[SequenceState]:
-        if not self._running or self._steps_to_prefill <= 0:
+        if not self._launched and (not self._running or self._steps_to_prefill <= 0):
             if admitted := self._admit():
                 return self._sample([prompt.row for prompt in admitted], self._decoder.prefill(admitted))
             if not self._running:
                 return []
         self._steps_to_prefill -= 1
+        indices, logits = self._launched or self._launch()
+        return self._sample(indices, logits, self._can_launch_early())
+
+    def _launch(self, tokens: Tensor | None = None) -> tuple[list[int], Tensor]:
+        """A step of decoding for all running rows. By default, it reads the last token that each has."""
         self._make_room()
-        rows = list(self._running)
-        return self._sample(rows, self._decoder.decode(rows, [row[0].token_ids[-1] for row in self._running.values()]))
+        indices = list(self._running)
+        if tokens is not None:
+            return indices, self._decoder.decode(indices, tokens)
+        return indices, self._decoder.decode(indices, [row[0].token_ids[-1] for row in self._running.values()])
+
+    def _can_launch_early(self) -> bool:
+        """Whether the next step is for the same rows, unless one stops. The step is then only wasted on that row."""
+        if not self._overlaps or ((self._continuing or self._fresh) and self._steps_to_prefill <= 0):
+            return False
+        has_room = len(self._running) <= self._cache.limit - self._cache.held
+        return has_room and all(row[0].tokens_left > 1 for row in self._running.values())
 
     def _admit(self) -> list[Prompt]:
         """Opens rows for as many as fit, or for about as many tokens as one forward pass reads."""
@@ -121,14 +146,17 @@ class ContinuousScheduler:
             self._continuing.appendleft(row)
         self._prefixes.make_room(len(self._running))
 
-    def _sample(self, indices: list[int], logits: Tensor) -> list[SequenceState]:
-        rows = [self._running[index] for index in indices]
+    def _sample(self, indices: list[int], logits: Tensor, launch_early: bool = False) -> list[SequenceState]:
+        rows = [self._running.get(index, []) for index in indices]
         if self._network.routers:
             self._record_experts(indices)
-        finished = sample_next(rows, logits, self._detokenize)
+        tokens = NextTokens(rows, logits)
+        launched = self._launch(tokens.on_device) if launch_early else None
+        finished = tokens.append(self._detokenize)
         for index, row in zip(indices, rows, strict=True):
-            if len(row) > 1 or not row[0].goes_on:
+            if len(row) > 1 or (row and not row[0].goes_on):
                 self._branch(index, row)
+        self._launched = launched if self._running else None
         return finished
 
     def _record_experts(self, indices: list[int]) -> None:
@@ -141,7 +169,8 @@ class ContinuousScheduler:
         """Leaves a row for each token with which its sequences go on."""
         if not all(sequence.goes_on for sequence in row):
             self._remember(index, row[0])
-        if children := branches(row):
+        # A step that is launched early cannot wait to see which sequences drew the same token.
+        if children := [[sequence] for sequence in row if sequence.goes_on] if self._overlaps else branches(row):
             self._running[index] = children[0]
             for child in children[1:]:
                 self._prefixes.free_a_row()
@@ -152,7 +181,9 @@ class ContinuousScheduler:
 
     def _remember(self, index: int, sequence: SequenceState) -> None:
         slots = self._cache.slots(index)
-        self._prefixes.insert(self._keys(sequence, len(slots)), slots, index)
+        # An early step also reads the token that ended a response. No context goes on from an image's placeholder.
+        if len(slots) < sequence.length or sequence.token_ids[-1] not in self._network.reserved_ids:
+            self._prefixes.insert(self._keys(sequence, len(slots)), slots, index)
 
     def _keys(self, sequence: SequenceState, length: int | None = None) -> Ints:
         tokens = sequence.context[:length]

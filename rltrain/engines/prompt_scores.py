@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from rltrain.engines.sequence import Detokenize, Row, SequenceState, into_rows, sample_next
+from rltrain.engines.sequence import Detokenize, NextTokens, Row, SequenceState, into_rows
 from rltrain.models.head import chunked_logprobs
 from rltrain.models.network import Network
 from rltrain.types import Request, Segment
@@ -34,7 +34,7 @@ def score_prompts(network: Network, rows: Sequence[Row], detokenize: Detokenize)
         for sequence in row:
             sequence.prompt_logprobs = [0.0, *own.tolist()]
     brief = [[s for s in row if s.tokens_left == 1 and not s.request.sampling.record_experts] for row in rows]
-    return sample_next(brief, logits, detokenize) if logits is not None and any(brief) else []
+    return NextTokens(brief, logits).append(detokenize) if logits is not None and any(brief) else []
 
 
 def _scores(network: Network, requests: Sequence[Request]) -> tuple[list[Tensor], Tensor | None]:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rltrain.models.kernels.cpu import operators
 from rltrain.models.kernels.cpu.library import kernels_load
+from rltrain.models.kernels.triton_support import triton_obstacle
 from rltrain.models.softmax import log_distribution
 
 # The most logits at once. Each is then also held as a log-prob, a probability and a running total.
@@ -19,6 +20,10 @@ def sample(logits: Tensor, rows: Tensor, temperatures: Tensor, draws: Tensor) ->
     """
     if logits.is_cpu and logits.shape[1] >= operators.LEAST_VOCABULARY and kernels_load():
         return operators.sample(logits, rows, temperatures, draws)
+    if logits.is_cuda and not triton_obstacle():
+        from rltrain.models.kernels import triton_sampling
+
+        return triton_sampling.sample(logits, rows, temperatures, draws)
     size = max(1, _BLOCK[logits.device.type] // logits.shape[1])
     blocks = zip(rows.split(size), temperatures.split(size), draws.split(size), strict=True)
     tokens, logprobs = zip(*(_sample(logits[own], *settings) for own, *settings in blocks), strict=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rltrain.engines.sampling import sample
@@ -89,22 +90,32 @@ def into_rows(sequences: Iterable[SequenceState]) -> list[Row]:
     return list(rows.values())
 
 
-def sample_next(rows: Sequence[Row], logits: Tensor, detokenize: Detokenize) -> list[SequenceState]:
-    """Adds a token to each sequence, from its row's logits. Returns the sequences that this finished."""
-    sequences = [sequence for row in rows for sequence in row]
-    owners = [index for index, row in enumerate(rows) for _ in row]
-    temperatures = [sequence.request.sampling.temperature for sequence in sequences]
-    draws = [sequence.random.random() for sequence in sequences]
-    inputs = upload(np.array([owners, temperatures, draws], np.float64), logits.device)
-    tokens, logprobs = (result.tolist() for result in sample(logits, inputs[0].long(), inputs[1], inputs[2]))
-    if math.isnan(sum(logprobs)):
-        raise RunStoppedError("The model's logits are not finite. Its weights are damaged or have diverged.")
-    for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
-        sequence.token_ids.append(token)
-        sequence.logprobs.append(logprob)
-        sequence.response.append(token)
-        sequence.stop_reason = sequence.request.sampling.stop_reason(sequence.response, detokenize)
-    return [sequence for sequence in sequences if sequence.stop_reason]
+class NextTokens:
+    """A token for each sequence, from its row's logits. The host does not wait for them until they are appended."""
+
+    def __init__(self, rows: Sequence[Row], logits: Tensor) -> None:
+        self._sequences = [sequence for row in rows for sequence in row]
+        owners = [index for index, row in enumerate(rows) for _ in row]
+        temperatures = [sequence.request.sampling.temperature for sequence in self._sequences]
+        draws = [sequence.random.random() for sequence in self._sequences]
+        inputs = upload(np.array([owners, temperatures, draws], np.float64), logits.device)
+        self.on_device, logprobs = sample(logits, inputs[0].long(), inputs[1], inputs[2])
+        self._on_host = [result.to("cpu", non_blocking=True) for result in (self.on_device, logprobs)]
+        self._copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
+
+    def append(self, detokenize: Detokenize) -> list[SequenceState]:
+        """Adds each to its sequence, and returns the sequences that this finished."""
+        if self._copied:
+            self._copied.synchronize()
+        tokens, logprobs = (result.tolist() for result in self._on_host)
+        if math.isnan(sum(logprobs)):
+            raise RunStoppedError("The model's logits are not finite. Its weights are damaged or have diverged.")
+        for sequence, token, logprob in zip(self._sequences, tokens, logprobs, strict=True):
+            sequence.token_ids.append(token)
+            sequence.logprobs.append(logprob)
+            sequence.response.append(token)
+            sequence.stop_reason = sequence.request.sampling.stop_reason(sequence.response, detokenize)
+        return [sequence for sequence in self._sequences if sequence.stop_reason]
 
 
 def branches(row: Row) -> list[Row]:

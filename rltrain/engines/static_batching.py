@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rltrain.engines.capacity import Capacity
-from rltrain.engines.sequence import Detokenize, Row, SequenceState, branches, into_rows, sample_next
+from rltrain.engines.sequence import Detokenize, NextTokens, Row, SequenceState, branches, into_rows
 from rltrain.models.decoding import BatchDecoder
 from rltrain.models.network import Network
 
@@ -60,7 +60,7 @@ class StaticScheduler:
             return []
         records = any(sequence.request.sampling.record_experts for row in self._rows for sequence in row)
         logits = self._read_and_record(starts) if records else self._read(starts)
-        finished = sample_next(self._rows, logits, self._detokenize)
+        finished = NextTokens(self._rows, logits).append(self._detokenize)
         children = [(parent, branch) for parent, row in enumerate(self._rows) for branch in branches(row)]
         self._parents, self._rows = [parent for parent, _ in children], [branch for _, branch in children]
         if not self._rows:

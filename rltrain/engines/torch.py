@@ -9,6 +9,7 @@ from rltrain.engines.prompt_scores import score_prompts, scoring_batches
 from rltrain.engines.sequence import Detokenize, Scheduler, SequenceState
 from rltrain.engines.static_batching import StaticScheduler
 from rltrain.models.capabilities import choose_cpu_kernels, choose_decoder
+from rltrain.models.cuda_graphs import choose_graphs
 from rltrain.models.network import Network
 from rltrain.models.state_pool import state_bytes
 from rltrain.types import Completion, Request
@@ -32,6 +33,7 @@ class TorchEngine:
         """The most that the KV cache holds, but for one longer sequence. A change applies to the next cache."""
         self._batch_decoder = None if network.packed else choose_decoder(network)
         self._cpu_kernels = choose_cpu_kernels(network)
+        self._graphs = choose_graphs(network)
         self._version = 0
         self._arrivals: list[SequenceState] = []
         self._results: dict[SequenceState, asyncio.Future[Completion]] = {}
@@ -81,6 +83,8 @@ class TorchEngine:
         """Sequences that are under way are read again."""
         if self._scheduler:
             self._arrivals += self._scheduler.sequences
+        if self._graphs:
+            self._graphs.clear()
         self._scheduler, self._arrivals = None, [sequence for sequence in self._arrivals if sequence.goes_on]
 
     async def _serve(self) -> None:
@@ -123,7 +127,7 @@ class TorchEngine:
     def _new_scheduler(self) -> Scheduler:
         if self._batch_decoder:
             return StaticScheduler(self.network, self._batch_decoder, self.capacity, self._detokenize)
-        return ContinuousScheduler(self.network, self.capacity, self._detokenize, self._cpu_kernels)
+        return ContinuousScheduler(self.network, self.capacity, self._detokenize, self._cpu_kernels, self._graphs)
 
     def _complete(self, sequences: list[SequenceState]) -> None:
         for sequence in sequences:

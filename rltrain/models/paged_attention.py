@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.models.attention import AttentionOptions
+from rltrain.models.kernels.triton_support import triton_obstacle
 
 # The most keys' elements that are gathered at once.
 _GATHERED = 2**22
@@ -76,5 +77,9 @@ class PagedKernels:
                     own["forward"] = previous
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype) -> PagedKernels:
-    return PagedKernels()
+def choose_kernels(device: torch.device) -> PagedKernels:
+    if device.type != "cuda" or triton_obstacle():
+        return PagedKernels()
+    from rltrain.models.kernels import triton_attention
+
+    return PagedKernels(triton_attention.write_cache, triton_attention.paged_attention)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.models.attention import AttentionOptions
+from rltrain.models.cuda_graphs import StepGraphs, padded_size
 from rltrain.models.kv_cache import KVCache, LayerCache, Slots
 from rltrain.models.linear_attention import Recurrence
 from rltrain.models.network import Network
@@ -40,6 +41,9 @@ class Step(NamedTuple):
     lengths: Tensor
     """How many of its row's slots the token sees, its own included."""
     slots: Tensor
+
+
+_PADDING = np.array([[field == "lengths"] for field in Step._fields], np.int32)
 
 
 @dataclass(frozen=True)
@@ -74,10 +78,15 @@ class PagedDecoder:
     """Reads tokens into rows of a `KVCache`, and returns the next token's logits."""
 
     def __init__(
-        self, network: Network, tokens: int = sys.maxsize, rows: int = sys.maxsize, kernels: PagedKernels | None = None
+        self,
+        network: Network,
+        tokens: int = sys.maxsize,
+        rows: int = sys.maxsize,
+        kernels: PagedKernels | None = None,
+        graphs: StepGraphs | None = None,
     ) -> None:
         self.network, self.cache = network, KVCache(network.device, tokens, rows, network.recurrent_layers)
-        self.kernels = kernels or choose_kernels(network.device, network.dtype)
+        self.kernels, self._graphs = kernels or choose_kernels(network.device), graphs
         self._lags: dict[int, int] = {}
         """For a row with images, how far its positions are from its tokens' indices."""
         self._experts: Experts | None = None
@@ -89,24 +98,27 @@ class PagedDecoder:
         with self.kernels.replacing_forwards():
             return self.network.logits(torch.cat(last))
 
-    def decode(self, rows: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        """Adds a token to each row. Returns [rows, vocabulary]."""
+    def decode(self, rows: Sequence[int], tokens: Sequence[int] | Tensor) -> Tensor:
+        """Adds a token to each row. Returns [rows, vocabulary]. The device may still be drawing the tokens."""
         indices = np.array(rows, np.int32)
         slots = self.cache.extend_each(indices)
         lengths = self.cache.lengths[indices]
         positions = lengths - 1 + ([self._lags.get(row, 0) for row in rows] if self._lags else 0)
-        inputs = np.array([tokens, positions, indices, lengths, slots], np.int32)
-        with self._recording(slots):
-            return self.forward(Step(*upload(inputs, self.network.device)))
+        step = _PADDING.repeat(padded_size(len(rows)) if self._graphs else len(rows), axis=1)
+        step[1:, : len(rows)] = positions, indices, lengths, slots
+        inputs = upload(step, self.network.device)
+        inputs[0, : len(rows)] = upload(tokens, self.network.device)
+        with self._recording(slots), self.kernels.replacing_forwards():
+            hidden = self._graphs.run(self._step, inputs, self.cache.moves) if self._graphs else self._step(inputs)
+            return self.network.logits(hidden[: len(rows)])
 
-    def forward(self, step: Step) -> Tensor:
-        """A step of decoding. It reads nothing from the host, and allocates nothing that lasts."""
+    def _step(self, inputs: Tensor) -> Tensor:
+        """The hidden states after a `Step`. It reads nothing from the host, and allocates nothing that lasts."""
+        step = Step(*inputs)
         self.cache.table[step.rows, step.lengths - 1] = step.slots
         layout = PagedLayout(self.cache, self.kernels, step)
         recurrence = self.cache.states.stepping(step.rows) if self.cache.states else None
-        with self.kernels.replacing_forwards():
-            hidden = self.network.packed_hidden(step.tokens, step.positions, layout, None, recurrence)
-            return self.network.logits(hidden)
+        return self.network.packed_hidden(step.tokens, step.positions, layout, None, recurrence)
 
     def fork(self, row: int) -> int:
         """A new row with the same tokens, in the same slots."""
