@@ -141,7 +141,8 @@ def train_rltrain(work: Workload, trajectories: list[Trajectory]) -> list[float]
         in_place = {torch.ops.aten.addmm_: lambda _, a, b, **unused: 2 * a[0] * a[1] * b[1]}
         with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
             step()
-        counted = sum(count for kind, count in counter.get_flop_counts()["Global"].items() if "mm" in str(kind))
+        counts = counter.get_flop_counts()["Global"]
+        counted = sum(counts.get(getattr(torch.ops.aten, name), 0) for name in ("mm", "addmm", "addmm_"))
         if counted != (expected := work.training_flops(trajectories)[0]):
             sys.exit(f"The formula gives {expected} FLOPs in matrices, but PyTorch counts {counted}.")
     return timed(step, work.given.steps, warm_up=True)
@@ -167,7 +168,8 @@ def train_transformers(work: Workload, trajectories: list[Trajectory]) -> list[f
 
 def decode_rltrain(work: Workload) -> float:
     """Seconds for a token of every row: the whole generation over its tokens, with reading the prompts."""
-    given, engine = work.given, TorchEngine(load_backend(work.folder, work.compute).network, str)
+    given, network = work.given, load_backend(work.folder, work.compute).network
+    engine = TorchEngine(network, str, cache_tokens=given.rows * given.length)
     prompts, new_tokens = work.prompts(given.rows // given.group_size), given.length - given.prompt_tokens
     sample(engine, [prompt[::-1] for prompt in prompts], given.group_size, 8)
     return timed(lambda: sample(engine, prompts, given.group_size, new_tokens))[0] / new_tokens

@@ -60,6 +60,10 @@ on:
           - "gradients_are_the_cpus"
           - "a_mixture_of_experts_learns_in_bf16"
           - "resume_on_one_gpu"
+          - "weights_reach_a_colocated_engine"
+          - "on_policy_on_one_gpu"
+          - "training_kernels_equal_their_formulas"
+          - "control_on_one_gpu"
       infinite_run:
         description: Repeat with new seeds until a round fails, for up to 20 hours
         type: boolean
@@ -156,7 +160,11 @@ jobs:
               {"name": "lora_at_a_real_size", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_lora_at_a_real_size", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo_lora.yaml"], "prepared": null},
               {"name": "gradients_are_the_cpus", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_gradients_are_the_cpus", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_ppo.yaml"], "prepared": null},
               {"name": "a_mixture_of_experts_learns_in_bf16", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_a_mixture_of_experts_learns_in_bf16", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null},
-              {"name": "resume_on_one_gpu", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_resume_on_one_gpu", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null}
+              {"name": "resume_on_one_gpu", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_resume_on_one_gpu", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null},
+              {"name": "weights_reach_a_colocated_engine", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_weights_reach_a_colocated_engine", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null},
+              {"name": "on_policy_on_one_gpu", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_on_policy_on_one_gpu", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null},
+              {"name": "training_kernels_equal_their_formulas", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_training_kernels_equal_their_formulas", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null},
+              {"name": "control_on_one_gpu", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_control_on_one_gpu", "files": ["tests/gpu/test_one_gpu.py", "examples/control/ppo_cartpole.yaml"], "prepared": null}
             ]
             }
 
