@@ -88,6 +88,11 @@ def set_window(layer: nn.Module, window: int | None) -> None:
     setattr(layer, _WINDOW, window)
 
 
+def window_of(layer: nn.Module) -> int | None:
+    window: int | None = getattr(layer, _WINDOW)
+    return window
+
+
 @dataclass(frozen=True)
 class _Blocks:
     """A tree's queries in blocks of one size, with the keys that each block sees."""

@@ -5,13 +5,14 @@ modules' own weights at each call, and keep no copy.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from rltrain.models.fusion import fused_forwards
 from rltrain.models.kernels.cpu import operators
+from rltrain.models.kernels.cpu.llama_layer import LlamaLayer
+from rltrain.models.kernels.cpu.projection import Projection
 from rltrain.models.network import Network
 from rltrain.models.paged_attention import PagedKernels
 
@@ -23,34 +24,10 @@ def suits_cpu_kernels(network: Network) -> bool:
 
 
 def cpu_kernels(network: Network) -> PagedKernels:
-    forwards = fused_forwards(network.language, operators)
-    for module in network.model.modules():
-        if forward := _projection(module):
-            forwards[module] = forward
+    modules = list(network.model.modules())
+    forwards: dict[nn.Module, Callable[..., Any]] = {m: layer for m in modules if (layer := LlamaLayer.of(m))}
+    covered = {inner for layer in forwards for inner in layer.modules()}
+    parts = fused_forwards(network.language, operators)
+    parts |= {module: projection.forward for module in modules if (projection := Projection.of(module))}
+    forwards |= {module: forward for module, forward in parts.items() if module not in covered}
     return PagedKernels(operators.write, operators.paged_attention, forwards)
-
-
-def _projection(module: Any) -> Callable[..., Tensor] | None:
-    if type(module) is nn.Linear and operators.is_plain(module.weight):
-        return partial(_linear, module._parameters)
-    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
-        return None
-    if module.lora_variant or len(adapters := list(module.lora_A)) != 1:
-        return None
-    layers = module.base_layer, module.lora_A[adapters[0]], module.lora_B[adapters[0]]
-    if not all(_projection(layer) and not (layer._forward_hooks or layer._forward_pre_hooks) for layer in layers):
-        return None
-    return partial(_lora, module, adapters, *(layer._parameters for layer in layers))
-
-
-def _linear(parameters: dict[str, Any], x: Tensor) -> Tensor:
-    return operators.linear(x, parameters["weight"], parameters["bias"])
-
-
-def _lora(
-    layer: Any, adapters: list[str], base: dict[str, Any], a: dict[str, Any], b: dict[str, Any], x: Tensor
-) -> Tensor:
-    if layer.training or layer.disable_adapters or layer.merged or layer.active_adapters != adapters:
-        output: Tensor = type(layer).forward(layer, x)
-        return output
-    return operators.linear(_linear(a, x), b["weight"], b["bias"], layer.scaling[adapters[0]], _linear(base, x))

@@ -27,9 +27,12 @@ def check_linear():
         product = x.double() @ weight.double().T
         assert_close(operators.linear(x, weight), product)
         assert_close(operators.linear(x, weight, bias, 0.5, addend), (product + bias) * 0.5 + addend)
-    x, weight, addend = fenced(2, 2100, 35).mT, fenced(2100, 11).T / 40, fenced(2, 35, 11)  # In blocks of rows.
-    assert_close(operators.linear(x, weight, None, 1.0, addend), x.double() @ weight.double().T + addend)
-    assert operators.linear(x[:0], weight).shape == (0, 35, 11)
+    for width in (641, 1536, 26000):  # In chunks, and in blocks of rows.
+        x, weight = fenced(2, width, 67).mT, fenced(width, 11).T / width**0.5
+        bias, addend, product = fenced(11), fenced(2, 67, 11), x.double() @ weight.double().T
+        assert_close(operators.linear(x, weight), product)
+        assert_close(operators.linear(x, weight, bias, 2.0, addend), (product + bias) * 2 + addend)
+    assert operators.linear(x[:0], weight).shape == (0, 67, 11)
 
 
 def check_layers():

@@ -7,7 +7,7 @@ import torch
 from torch_engine import generate, make_engine, requests
 
 from rltrain.engines.torch import TorchEngine
-from rltrain.models.kernels.cpu import library, operators
+from rltrain.models.kernels.cpu import library, llama_layer, operators, projection
 from rltrain.types import Sampling, Segment, StopReason, Trajectory
 
 
@@ -15,7 +15,8 @@ from rltrain.types import Sampling, Segment, StopReason, Trajectory
 def launched(monkeypatch):
     """The names of the kernels that have run."""
     names = set()
-    monkeypatch.setattr(operators, "kernel", lambda name: names.add(name) or library.kernel(name))
+    for module in (operators, projection, llama_layer):
+        monkeypatch.setattr(module, "kernel", lambda name: names.add(name) or library.kernel(name))
     return names
 
 
@@ -59,15 +60,17 @@ def test_each_family_samples_as_transformers_does(models, family, any_size, laun
     assert "CPU's kernels" not in caplog.text
 
 
-def test_an_adapter_is_applied_until_it_is_switched_off(models, tmp_path, any_size, monkeypatch):
-    engine, backend = make_engine(models(), lora={"rank": 5, "alpha": 15})
+@pytest.mark.parametrize("family", ["qwen3", "granite"])  # A whole layer at once, and module by module.
+def test_an_adapter_is_applied_until_it_is_switched_off(models, family, tmp_path, any_size, monkeypatch):
+    path = models(family)
+    engine, backend = make_engine(path, lora={"rank": 5, "alpha": 15})
     for name, weight in backend.network.model.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.1)
     backend.network.adapter.save_pretrained(tmp_path)
-    assert_samples_as(engine, peft.PeftModel.from_pretrained(tiny.load_oracle(models()), tmp_path).merge_and_unload())
+    assert_samples_as(engine, peft.PeftModel.from_pretrained(tiny.load_oracle(path), tmp_path).merge_and_unload())
     with backend.network.adapter.disable_adapter():
-        assert_samples_as(engine, tiny.load_oracle(models()))
+        assert_samples_as(engine, tiny.load_oracle(path))
     monkeypatch.setattr(peft.tuners.lora.Linear, "forward", None)
     assert generate(engine, requests(Sampling(2), samples=1))
 
@@ -81,10 +84,25 @@ def test_a_layer_that_computes_something_else_turns_the_kernels_off(models, any_
     assert "Sampling without the CPU's kernels, which is slower: they give other logits." in caplog.text
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_llama_layer_calls_none_of_its_modules(models, family, any_size, monkeypatch):
+    engine, backend = make_engine(models(family))
+    monkeypatch.setattr(type(backend.network.model.model.layers[0].mlp), "__call__", None)
+    assert generate(engine, requests(Sampling(2), samples=1))
+
+
+def test_a_hook_within_a_layer_still_runs(models, any_size, caplog):
+    network, oracle = tiny.make_backend(models()).network, tiny.load_oracle(models())
+    for model in (network.model, oracle):
+        model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, x, output: 2 * output)
+    assert_samples_as(TorchEngine(network, str), oracle)
+    assert "CPU's kernels" not in caplog.text
+
+
 def test_a_failed_step_leaves_the_model_as_it_was(models, any_size, monkeypatch):
     engine, backend = make_engine(models())
     before = [vars(module).get("forward") for module in backend.network.model.modules()]
-    monkeypatch.setattr(operators, "gated_activation", lambda *_: 1 / 0)
+    monkeypatch.setattr(llama_layer, "kernel", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         generate(engine, requests(Sampling(2)))
     assert [vars(module).get("forward") for module in backend.network.model.modules()] == before

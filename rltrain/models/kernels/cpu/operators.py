@@ -11,8 +11,9 @@ from rltrain.models.kernels.cpu.library import kernel
 
 LEAST_WIDTH, LEAST_VOCABULARY = 256, 2**14
 """Of a model that is worth loading the kernels for."""
-# The least work that is worth another thread: multiplications in a product, and values in any other operator.
-_THREAD_PRODUCTS, _THREAD_VALUES = 2**17, 2**13
+THREAD_PRODUCTS, THREAD_VALUES = 2**17, 2**13
+"""The least work that is worth another thread: multiplications in a product, and values in an activation."""
+IS_GELU = {"silu": 0, "gelu_tanh": 1}
 _FLOAT = torch.float32
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -20,6 +21,13 @@ _PLAIN = (Tensor, nn.Parameter)
 def is_plain(x: Tensor) -> bool:
     """Whether it is fp32 in this process's memory. A shard or another subclass has no address of its own."""
     return x.dtype is _FLOAT and x.is_cpu and type(x) in _PLAIN
+
+
+def address(x: Tensor, size: int) -> int:
+    """Of a tensor that has to be `size` dense floats."""
+    if not (x.dtype is _FLOAT and x.is_cpu and x.numel() == size and x.is_contiguous()):
+        raise TypeError(f"A CPU kernel needs {size} dense fp32 values, and got {tuple(x.shape)} in {x.dtype}.")
+    return x.data_ptr()
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -52,7 +60,7 @@ def linear(
     if size := x.numel():
         optional = 0 if bias is None else bias.data_ptr(), 0 if addend is None else addend.data_ptr()
         kernel("linear")(
-            outputs, _THREAD_PRODUCTS // size, x.data_ptr(), weight.data_ptr(), *optional, output.data_ptr(),
+            outputs, THREAD_PRODUCTS // size, x.data_ptr(), weight.data_ptr(), *optional, output.data_ptr(),
             size // width, width, outputs, scale,
         )  # fmt: skip
     return output
@@ -65,18 +73,18 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     if weight.shape != (width,):
         raise _mismatch(x, weight)
     pointers = x.data_ptr(), weight.data_ptr(), output.data_ptr()
-    kernel("rms_norm")(x.numel() // width, 4 * _THREAD_VALUES // width, *pointers, width, eps, offset)
+    kernel("rms_norm")(x.numel() // width, 4 * THREAD_VALUES // width, *pointers, width, eps, offset)
     return output
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     """activation(gate) * up"""
     gate, up = _dense(gate), _dense(up)
-    output, shape, is_gelu = torch.empty_like(gate), gate.shape, {"silu": 0, "gelu_tanh": 1}[activation]
+    output, shape, is_gelu = torch.empty_like(gate), gate.shape, IS_GELU[activation]
     if up.shape != shape:
         raise _mismatch(gate, up)
     pointers, width = (gate.data_ptr(), up.data_ptr(), output.data_ptr()), shape[-1]
-    kernel("gated_activation")(gate.numel() // width, _THREAD_VALUES // width, *pointers, width, is_gelu)
+    kernel("gated_activation")(gate.numel() // width, THREAD_VALUES // width, *pointers, width, is_gelu)
     return output
 
 
@@ -93,7 +101,7 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         raise _mismatch(x, cos, sin)
     output = x.new_empty_strided((1, heads, tokens, dim), (tokens * heads * dim, dim, heads * dim, 1))
     kernel("rotary")(
-        tokens, 4 * _THREAD_VALUES // (heads * dim), x.data_ptr(), x_token, x_head, cos.data_ptr(), sin.data_ptr(),
+        tokens, 4 * THREAD_VALUES // (heads * dim), x.data_ptr(), x_token, x_head, cos.data_ptr(), sin.data_ptr(),
         output.data_ptr(), heads, dim, turned,
     )  # fmt: skip
     return output
@@ -111,7 +119,7 @@ def write(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> 
         if not is_plain(pool) or step != 1 or pool.shape[1:] != (heads, dim) or slots.shape != (tokens,):
             raise _mismatch(pool, slots, new)
         kernel("write_slots")(
-            tokens, 4 * _THREAD_VALUES // (heads * dim), slots.data_ptr(), heads, dim,
+            tokens, 4 * THREAD_VALUES // (heads * dim), slots.data_ptr(), heads, dim,
             new.data_ptr(), *new.stride()[:2], pool.data_ptr(), pool_slot, pool_head,
         )  # fmt: skip
 

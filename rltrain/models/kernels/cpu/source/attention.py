@@ -121,8 +121,9 @@ def _first_unit(part: int, parts: int, queries: int, key_heads: int, lengths: In
 
 @inlined
 def _prefetch_row(row: Floats, size: int) -> None:
-    for index in range(0, size, LINE):
-        prefetch(at(row, index))
+    for index in range(0, size, 4 * LINE):  # A head is seldom narrower, and a loop for each line costs a fifth.
+        for line in range(4):
+            prefetch(at(row, index + line * LINE))
 
 
 @inlined

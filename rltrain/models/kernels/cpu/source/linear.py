@@ -12,55 +12,64 @@ from rltrain.models.kernels.cpu.source.tiles import (
 )
 from rltrain.models.kernels.cpu.source.vectors import LANES, LINE, Floats, at, inlined, is_given, prefetch
 
-# A block of rows fits the second-level cache, unless it would be too short to be worth a pass over the weight.
-_BLOCK_VALUES, _LEAST_ROWS = 2**16, 32
+# The widest chunk of x: 16 such rows stay in the first-level cache, and a block of rows in the second.
+_CHUNK, _BLOCK_ROWS = 640, 128
 
 
 def linear(
     begin: int, end: int, x: Floats, weight: Floats, bias: Floats, addend: Floats, output: Floats,
     rows: int, width: int, outputs: int, scale: float,
 ) -> None:  # fmt: skip
-    """output = (x @ weight.T + bias) * scale + addend. A task is one of the weight's rows."""
-    block = max(_LEAST_ROWS, _BLOCK_VALUES // width // ROWS * ROWS)
-    for index in range((rows + block - 1) // block):
-        row = index * block
+    """output = (x @ weight.T + bias) * scale + addend. A task is one of the weight's rows.
+
+    `addend` may be the output. Up to a block of rows, the weight is read from memory once.
+    """
+    chunks = (width + _CHUNK - 1) // _CHUNK
+    chunk_width = (width + chunks * LINE - 1) // (chunks * LINE) * LINE
+    for row in range(0, rows, _BLOCK_ROWS):
+        own_output = at(output, row * outputs)
         own_addend = at(addend, row * outputs) if is_given(addend) else addend
-        own_x, own_output, count = at(x, row * width), at(output, row * outputs), min(block, rows - row)
-        _multiply(begin, end, own_x, weight, bias, own_addend, own_output, count, width, outputs, scale)
+        for chunk in range(chunks):
+            first = chunk * chunk_width
+            _multiply(
+                begin, end, at(x, row * width + first), at(weight, first), bias, chunk == 0 and is_given(bias),
+                own_output if chunk else own_addend, own_output, min(_BLOCK_ROWS, rows - row),
+                min(chunk_width, width - first), width, outputs, scale,
+            )  # fmt: skip
 
 
 @inlined
 def _multiply(
-    begin: int, end: int, x: Floats, weight: Floats, bias: Floats, addend: Floats, output: Floats,
-    rows: int, width: int, outputs: int, scale: float,
+    begin: int, end: int, x: Floats, weight: Floats, bias: Floats, adds_bias: bool, addend: Floats, output: Floats,
+    rows: int, size: int, stride: int, outputs: int, scale: float,
 ) -> None:  # fmt: skip
-    """Reads the weight from memory once, a tile at a time.
+    """The same for `size` values of each row of x and of the weight, whose rows are `stride` apart.
 
-    While a tile meets every row, the next is prefetched at an even pace, so that memory and arithmetic are both busy.
+    A tile of the weight meets all the rows, in passes. Each pass prefetches its share of the next tile, so that memory
+    and arithmetic are busy together. Every other tile takes the passes backwards, to begin with rows that are cached.
     """
-    whole = width // LANES * LANES
-    passes = (rows + ROWS - 1) // ROWS
-    pace = (COLUMNS * LANES + passes - 1) // passes
+    whole, passes = size // LANES * LANES, (rows + ROWS - 1) // ROWS
+    share = (COLUMNS + passes - 1) // passes
     for column in range(begin, end, COLUMNS):
-        columns = column_pointers(at(weight, column * width), width, end - column)
-        ahead = at(weight, (column + COLUMNS) * width)
-        for row in range(0, rows, ROWS):
-            inputs, tile = row_pointers(at(x, row * width), width, rows - row), zero_tile()
+        columns = column_pointers(at(weight, column * stride), stride, end - column)
+        for turn in range(passes):
+            row = ROWS * (turn if column // COLUMNS % 2 else passes - 1 - turn)
+            ahead = at(weight, (column + COLUMNS + min(turn * share, COLUMNS - share)) * stride)
+            inputs, tile = row_pointers(at(x, row * stride), stride, rows - row), zero_tile()
             for index in range(0, whole, LANES):
-                prefetch(ahead)
-                if pace > LINE:
-                    prefetch(at(ahead, LINE))
-                    if pace > 2 * LINE:
-                        prefetch(at(ahead, 2 * LINE))
-                        prefetch(at(ahead, 3 * LINE))
-                ahead = at(ahead, pace)
+                prefetch(at(ahead, index))
+                if share > 1:
+                    prefetch(at(ahead, stride + index))
+                    if share > 2:
+                        for later in range(2, COLUMNS):
+                            prefetch(at(ahead, later * stride + index))
                 tile = add_products(tile, inputs, columns, index)
-            if whole < width:
-                tile = add_last_products(tile, inputs, columns, whole, width - whole)
+            if whole < size:
+                tile = add_last_products(tile, inputs, columns, whole, size - whole)
             sums = totals(tile)
             for i in range(ROWS):
                 for j in range(COLUMNS):
                     if row + i < rows and column + j < end:
                         place, result = (row + i) * outputs + column + j, sums[i * COLUMNS + j]
-                        result = (result + bias[column + j] if is_given(bias) else result) * scale
+                        result = (result + bias[column + j] if adds_bias else result) * scale
                         output[place] = result + addend[place] if is_given(addend) else result

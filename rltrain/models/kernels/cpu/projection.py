@@ -1,0 +1,93 @@
+"""A linear layer, with or without LoRA, as calls of the product kernel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from rltrain.models.kernels.cpu import operators
+from rltrain.models.kernels.cpu.library import kernel
+
+_Parameters = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class _Adapter:
+    """PEFT's layer, and its one adapter."""
+
+    layer: Any
+    name: str
+    rank: int
+    a: _Parameters
+    b: _Parameters
+
+    def applies(self) -> bool:
+        layer = self.layer
+        if layer.disable_adapters:
+            if layer.merged:
+                layer.unmerge()
+            return False
+        return not layer.merged and self.name in layer.active_adapters
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """Looks up the layer's weights at each call, so it follows their updates and keeps no copy."""
+
+    base: _Parameters
+    outputs: int
+    width: int
+    adapter: _Adapter | None = None
+
+    @staticmethod
+    def of(module: Any) -> "Projection | None":
+        if _is_linear(module):
+            return Projection(module._parameters, *module.weight.shape)
+        if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+            return None
+        if module.lora_variant or len(module.lora_A) != 1:
+            return None
+        [(name, a)], [b], [dropout] = module.lora_A.items(), module.lora_B.values(), module.lora_dropout.values()
+        if not all(_is_linear(layer) and not has_hooks(layer) for layer in (module.base_layer, a, b)):
+            return None
+        if dropout.training and type(dropout) is not nn.Identity:
+            return None
+        adapter = _Adapter(module, name, len(a.weight), a._parameters, b._parameters)
+        return Projection(module.base_layer._parameters, len(b.weight), a.weight.shape[1], adapter)
+
+    @property
+    def rank(self) -> int:
+        return self.adapter.rank if self.adapter else 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = operators.linear(x, self.base["weight"], self.base["bias"])
+        if (adapter := self.adapter) and adapter.applies():
+            reduced = operators.linear(x, adapter.a["weight"], adapter.a["bias"])
+            scale = adapter.layer.scaling[adapter.name]
+            return operators.linear(reduced, adapter.b["weight"], adapter.b["bias"], scale, output)
+        return output
+
+    def run(self, rows: int, x: int, output: int, scratch: int, addend: int = 0) -> None:
+        """The same on addresses, which the caller vouches for. `scratch` has room for `rank` values a row."""
+        _multiply(self.base, rows, self.width, self.outputs, x, output, addend, 1.0)
+        if (adapter := self.adapter) and adapter.applies():
+            scale = adapter.layer.scaling[adapter.name]
+            _multiply(adapter.a, rows, self.width, adapter.rank, x, scratch, 0, 1.0)
+            _multiply(adapter.b, rows, adapter.rank, self.outputs, scratch, output, output, scale)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def _is_linear(module: Any) -> bool:
+    return type(module) is nn.Linear and operators.is_plain(module.weight) and module.weight.is_contiguous()
+
+
+def _multiply(
+    parameters: _Parameters, rows: int, width: int, outputs: int, x: int, output: int, addend: int, scale: float
+) -> None:
+    weight, bias = operators.address(parameters["weight"], outputs * width), parameters["bias"]
+    bias = 0 if bias is None else operators.address(bias, outputs)
+    grain = operators.THREAD_PRODUCTS // (rows * width)
+    kernel("linear")(outputs, grain, x, weight, bias, addend, output, rows, width, outputs, scale)
