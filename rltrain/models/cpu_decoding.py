@@ -7,14 +7,18 @@ modules' own weights at each call, and keep no copy.
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from rltrain.models import cpu_matmul
 from rltrain.models.fusion import fused_forwards
 from rltrain.models.kernels.cpu import operators
+from rltrain.models.kernels.cpu.library import kernels_load
 from rltrain.models.kernels.cpu.llama_layer import LlamaLayer
 from rltrain.models.kernels.cpu.projection import Projection
 from rltrain.models.network import Network
 from rltrain.models.paged_attention import PagedKernels
+
+_FEW_ROWS = 64
 
 
 def suits_cpu_kernels(network: Network) -> bool:
@@ -31,3 +35,11 @@ def cpu_kernels(network: Network) -> PagedKernels:
     parts |= {module: projection.forward for module in modules if (projection := Projection.of(module))}
     forwards |= {module: forward for module, forward in parts.items() if module not in covered}
     return PagedKernels(operators.write, operators.paged_attention, forwards)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For an engine that has layers of its own: the product kernel where it suits. Not differentiable."""
+    is_wide = weight.shape[1] >= operators.LEAST_WIDTH
+    is_plain = operators.is_plain(x) and operators.is_plain(weight) and weight.is_contiguous()
+    suits = is_wide and is_plain and x.numel() <= _FEW_ROWS * weight.shape[1] and kernels_load()
+    return (operators.linear if suits else cpu_matmul.linear)(x, weight, bias)

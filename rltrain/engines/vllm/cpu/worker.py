@@ -21,7 +21,8 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from rltrain.engines.vllm.cpu.linear_attention import gated_delta_core
 from rltrain.engines.vllm.cpu.platform import spin_briefly
-from rltrain.models.cpu_tuning import keep_freed_memory, tiled_linear
+from rltrain.models.cpu_decoding import linear
+from rltrain.models.cpu_tuning import keep_freed_memory
 
 
 class TorchCpuWorker(Worker):
@@ -112,4 +113,4 @@ def _replace_kernels() -> None:
 
 
 def _linear(layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return tiled_linear(x, weight, bias)
+    return linear(x, weight.data, None if bias is None else bias.data)
