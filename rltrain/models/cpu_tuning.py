@@ -26,7 +26,7 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """For when other threads are about to allocate much, since they cannot reuse what this one has freed."""
+    """For when much is about to be mapped, or allocated by other threads. Neither can reuse what has been freed."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

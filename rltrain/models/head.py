@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from rltrain.models import softmax
+from rltrain.models.cpu_matmul import add_matmul_, linear, matmul
+from rltrain.models.in_place_gradients import gradient_holder, running_gradient
 from rltrain.models.kernels.triton_support import triton_obstacle
 from rltrain.models.softmax import LogitTransform, RowStatistics, tempered
 
@@ -45,7 +46,7 @@ def raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total` is fp32."""
     if a.dtype == torch.float32:
-        total.addmm_(a, b)
+        add_matmul_(total, a, b)
     elif a.is_cuda:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     else:
@@ -92,6 +93,7 @@ class _ChunkedHead(torch.autograd.Function):
             if (keep := keep - raw.numel()) >= 0:
                 per_row = found, targets[span], torch.ones_like(found.peak), None
                 kept.append(kernels.logit_gradient(raw, head.transform, temperature, *per_row, weight.dtype))
+            del raw  # Before the next chunk is made.
         logprobs = (tempered(head.transform(chosen), temperature) - peak) - log_total
         if (group := head.group) is not None:
             # So far each worker has the distribution given that the token is one of its own. This is log P(that).
@@ -104,6 +106,7 @@ class _ChunkedHead(torch.autograd.Function):
             dist.all_reduce(entropy, group=group)
         ctx.save_for_backward(hidden, weight, bias, targets, peak, log_total, entropy, *kept)
         ctx.transform, ctx.temperature, ctx.with_entropy = head.transform, temperature, with_entropy
+        ctx.holder = gradient_holder(head.weight)
         return logprobs, entropy
 
     @staticmethod
@@ -111,7 +114,9 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, bias, targets, peak, log_total, entropy, *kept = ctx.saved_tensors
         d_logprobs, d_entropy = output_grads
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        d_weight, in_place = None, ctx.holder is not None
+        if ctx.needs_input_grad[1]:
+            d_weight = running_gradient(ctx.holder) if in_place else torch.zeros_like(weight, dtype=torch.float32)
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for index, span in enumerate(_chunks(hidden, weight)):
             if index < len(kept):
@@ -121,12 +126,14 @@ class _ChunkedHead(torch.autograd.Function):
                 found = RowStatistics(peak[span], log_total[span], entropy[span])
                 per_row = found, targets[span], d_logprobs[span], d_entropy[span] if ctx.with_entropy else None
                 d_logits = _kernels(hidden).logit_gradient(raw, ctx.transform, ctx.temperature, *per_row, weight.dtype)
-            d_hidden[span] = (d_logits @ weight) * factor
+                del raw
+            d_hidden[span] = matmul(d_logits, weight) * factor
             if d_weight is not None:
                 _add_product(d_weight, d_logits.T, (hidden[span] * factor).to(weight.dtype))
             if d_bias is not None:
                 d_bias += (d_logits * factor).sum(0)
-        return d_hidden, d_weight, d_bias, None, None, None, None, None
+            del d_logits
+        return d_hidden, None if in_place else d_weight, d_bias, None, None, None, None, None
 
 
 def chunked_logprobs(

@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rltrain.config.schema.model import Recomputation
 from rltrain.errors import InputError
+from rltrain.models.attention import TreeLayout
 from rltrain.models.network import Network
+from rltrain.models.shared_prefix import AfterPrefix
 
 _ATTENTION_KERNELS = [
     ("aten", "_flash_attention_forward"),
@@ -32,8 +35,31 @@ class _Checkpointed:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.forward(*args, **kwargs)
+        if not self.selective and _can_skip_the_graph(args, kwargs):
+            return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=True)
         policy = {"context_fn": _keeping_attention} if self.selective else {}
         return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False, **policy)
+
+
+def _can_skip_the_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the layer is on a CPU, and gradients reach it only through its result and leave only through `args`.
+
+    A graph's small nodes would lie between the tensors that the layer frees, and keep glibc from using those again.
+    SmolLM2's heap then grows to 740 MiB, for 90 of tensors.
+    """
+    if not (args and isinstance(args[0], Tensor) and args[0].is_cpu and args[0].requires_grad):
+        return False
+    if not isinstance(kwargs.get("rltrain_layout"), TreeLayout | AfterPrefix):  # Others may keep keys and values.
+        return False
+    by_name = [value for name, value in kwargs.items() if name not in ("rltrain_layout", "rltrain_recurrence")]
+    return all(map(_is_constant, [*by_name, *(value for value in args if not isinstance(value, Tensor))]))
+
+
+def _is_constant(value: Any) -> bool:
+    """A dict is not: Gemma 4's layers hand each other keys and values in one."""
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return not value.requires_grad if isinstance(value, Tensor) else isinstance(value, int | float | str | None)
 
 
 def _keeping_attention() -> Any:

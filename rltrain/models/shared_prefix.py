@@ -35,7 +35,7 @@ class SharedPrefix:
 
     def attention(self, layout: AttentionLayout) -> AttentionLayout:
         """`layout`'s first query must be node `computed_length`."""
-        return _Continuing(layout, self._held) if self.computed_length else _Recording(layout, self._keys_and_values)
+        return AfterPrefix(layout, self._held) if self.computed_length else _Recording(layout, self._keys_and_values)
 
     def recurrence(self, parents: Ints, device: torch.device) -> TreeRecurrence:
         """`parents` are those of the whole tree."""
@@ -104,7 +104,7 @@ class _Recording:
         return self._layout.attend(layer, q, k, v, options)
 
 
-class _Continuing:
+class AfterPrefix:
     """Attention that puts a prefix's keys and values before the row's own."""
 
     def __init__(self, layout: AttentionLayout, held: ByLayer) -> None:

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_CACHED_LOGITS = 2**20
+"""So many logits stay in a CPU's cache from one operator to the next, and their copies take little memory."""
+
 
 @dataclass(frozen=True)
 class LogitTransform:
@@ -45,6 +48,12 @@ def entropy_of(logprobs: Tensor) -> Tensor:
 
 def row_statistics(raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool) -> RowStatistics:
     """Without `with_entropy`, the entropy may be anything."""
+    rows = max(1, _CACHED_LOGITS // raw.shape[1]) if raw.is_cpu else len(raw)
+    parts = [_statistics(part, transform, temperature, with_entropy) for part in raw.split(rows)]
+    return RowStatistics(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _statistics(raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool) -> RowStatistics:
     z = tempered(transform(raw), temperature)
     peak, logprobs = z.amax(1), z.log_softmax(1)
     return RowStatistics(peak, -logprobs.amax(1), entropy_of(logprobs) if with_entropy else torch.zeros_like(peak))

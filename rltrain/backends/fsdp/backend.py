@@ -21,6 +21,7 @@ from rltrain.config.schema.model import ModelConfig
 from rltrain.models.adapters import InitialAdapter
 from rltrain.models.architecture import kept_in_fp32
 from rltrain.models.export import export_model, load_value_head
+from rltrain.models.in_place_gradients import add_rows_only
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.recomputation import checkpoint_layers
@@ -55,6 +56,7 @@ class FsdpBackend(FsdpScorer):
         heads = () if self._value_head is None else self._value_head.named_parameters("value_head")
         parameters = {name: p for name, p in (*network.model.named_parameters(), *heads) if p.requires_grad}
         self._optimizer = ShardedAdamW(parameters, masters, optim)
+        add_rows_only(network.model)
         self._trained_shards = [local(parameter) for parameter in parameters.values()]
         self._loss = 0.0
         """This worker's share of the losses whose gradient has accumulated."""
@@ -71,6 +73,7 @@ class FsdpBackend(FsdpScorer):
         """This worker's part in `forward_backward`."""
         recorder = ShareRecorder(self._shard_group.reports)
         with self._working(), self._replaying(share):
+            self._optimizer.prepare_gradients()
             for opening, batches in share.stretches():
                 ends_share = batches[-1] is share.micro_batches[-1]
                 with self._holding(opening) as (prefix, scores):

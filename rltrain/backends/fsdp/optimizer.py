@@ -10,6 +10,9 @@ from torch.distributed.tensor import DTensor
 from rltrain.backends.tensor_files import Piece, PieceReader
 from rltrain.backends.update_count import UpdateCount
 from rltrain.config.schema.algorithm import OptimConfig
+from rltrain.models.cpu_tuning import release_freed_memory
+from rltrain.models.in_place_gradients import allow_in_place
+from rltrain.models.mapped_memory import mapped_zeros
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -33,10 +36,21 @@ class ShardedAdamW:
         self._masters = {name: masters.get(name, local(parameter)) for name, parameter in parameters.items()}
         for name, master in masters.items():
             parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, master))
+        self._whole = [name for name, parameter in parameters.items() if not isinstance(parameter, DTensor)]
+        for name in self._whole:
+            allow_in_place(parameters[name], masters.get(name))
         self._adam = torch.optim.AdamW(
             self._masters.values(), betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
         )
         self.updates = UpdateCount()
+
+    def prepare_gradients(self) -> None:
+        """Before a backward pass: on a CPU, the gradients take the place of what sampling has freed."""
+        masters = [self._masters[name] for name in self._whole]
+        if lacking := [master for master in masters if master.is_cpu and master.grad is None]:
+            release_freed_memory()
+            for master, zeros in zip(lacking, mapped_zeros(lacking), strict=True):
+                master.grad = zeros
 
     def collect_gradients(self) -> None:
         """After a backward pass: gives each master its shard of the gradient, over the same memory."""
@@ -64,10 +78,17 @@ class ShardedAdamW:
                 master.grad = torch.zeros_like(master)
             elif scale != 1:
                 master.grad *= scale
+        self._make_moments()
         self._adam.param_groups[0]["lr"] = lr
         self.updates.begin()
         self._adam.step()
         self._round_down()
+
+    def _make_moments(self) -> None:
+        """AdamW would make them once its first step has begun, when running out of memory cannot be undone."""
+        masters = [master for master in self._masters.values() if not self._adam.state.get(master)]
+        for master, first, second in zip(masters, mapped_zeros(masters), mapped_zeros(masters), strict=True):
+            self._adam.state[master] = {"step": master.new_zeros(()), "exp_avg": first, "exp_avg_sq": second}
 
     def zero_grad(self) -> None:
         for tensor in (*self.parameters.values(), *self._masters.values()):
@@ -109,14 +130,15 @@ class ShardedAdamW:
             weights.read(name, self._piece(name, master, shard))
         self._round_down()
         self._adam.state.clear()  # A checkpoint from before the first update has no moments.
-        for key, shape in moments.shapes.items():
+        if moments.shapes:
+            self._make_moments()
+        for key in moments.shapes:
             name, _, kind = key.rpartition("/")
-            master = self._masters[name]
-            self._adam.state[master][kind] = state = master.new_empty(master.shape if shape else ())
-            moments.read(key, self._piece(name, state, shard))
+            moments.read(key, self._piece(name, self._adam.state[self._masters[name]][kind], shard))
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
+    if parameter.grad is None:  # It was added in place.
+        return
     master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
     parameter.grad = None

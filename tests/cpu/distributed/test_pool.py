@@ -324,6 +324,7 @@ def test_on_a_shared_device_each_side_makes_room_before_the_other_works(rig):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_parked_backend_holds_no_memory_and_then_trains_on_as_before(models, monkeypatch, dtype):
     monkeypatch.setattr("rltrain.models.cpu_offload._SLAB_BYTES", 5000)
+    monkeypatch.setattr("rltrain.backends.fsdp.optimizer.mapped_zeros", lambda like: [*map(torch.zeros_like, like)])
     parked, other = (tiny.make_backend(models(), "critic", dtype=dtype) for _ in range(2))
     for seed in range(3):
         first, second = (

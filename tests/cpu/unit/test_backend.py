@@ -108,7 +108,8 @@ class PeakMemory(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         for tensor in result if isinstance(result, tuple | list) else [result]:
-            if isinstance(tensor, torch.Tensor) and (size := tensor.untyped_storage().nbytes()) > 10_000:
+            is_dense = isinstance(tensor, torch.Tensor) and not tensor.is_sparse
+            if is_dense and (size := tensor.untyped_storage().nbytes()) > 10_000:
                 self.alive = {storage: size for storage, size in self.alive.items() if not storage.expired()}
                 self.alive[StorageWeakRef(tensor.untyped_storage())] = size
                 self.peak = max(self.peak, sum(self.alive.values()))
@@ -164,7 +165,10 @@ def test_steps_equal_adamw_with_clipping_and_go_on_through_an_empty_batch(models
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
-def test_gradients_accumulate_over_passes_and_leave_the_device_with_the_weights(models, tmp_path, dtype, tolerance):
+def test_gradients_accumulate_over_passes_and_leave_the_device_with_the_weights(
+    models, tmp_path, monkeypatch, dtype, tolerance
+):
+    monkeypatch.setattr("rltrain.backends.fsdp.optimizer.mapped_zeros", lambda like: [*map(torch.zeros_like, like)])
     backend = tiny.make_backend(models(), dtype=dtype, tokens=40, optim=EXACT["optim"])
 
     def offload():
