@@ -1,9 +1,10 @@
 """Times a GRPO step in rltrain and in TRL, one after the other, on the CPU of an otherwise idle Linux machine.
 
-    uv run --group bench python benchmarks/grpo_step.py [--data gsm8k/train.jsonl]
+    uv run --group bench python benchmarks/grpo_step.py [--data gsm8k/train.jsonl] [--new-tokens 256]
 
 Both train all weights of SmolLM2-135M-Instruct in fp32, on the same GSM8K prompts in the same order, with the same
-reward. Each variant runs in a process of its own. Its first step is a warm-up, and is not counted.
+reward. Each variant runs in a process of its own. Its first step is a warm-up, and is not counted. Speed is
+sampled tokens per second of the whole step. rltrain's phases are then set against their floors on this machine.
 """
 
 import argparse
@@ -16,22 +17,47 @@ import sys
 import tempfile
 import time
 import zlib
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP, LR = 2, 8, 1e-6
+CONTINUOUS_BATCHING = {
+    "use_transformers_continuous_batching": True,
+    # Left alone, its cache takes half of the machine's memory.
+    "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 768, "max_batch_tokens": 256},
+}
 VARIANTS: dict[str, dict[str, Any]] = {
     "rltrain": {},
-    "rltrain, checkpointing": {"model.gradient_checkpointing": True},
-    "TRL, micro-batch 16": {"micro_batch": 16},
+    "rltrain, no checkpointing": {"model.gradient_checkpointing": False},
     "TRL, micro-batch 8": {"micro_batch": 8},
     "TRL, micro-batch 4": {"micro_batch": 4},
     "TRL, micro-batch 2": {"micro_batch": 2},
-    "TRL, micro-batch 1, checkpointing": {"micro_batch": 1, "checkpointing": True},
+    "TRL, micro-batch 1": {"micro_batch": 1},
+    "TRL, micro-batch 4, static cache": {"micro_batch": 4, "cache_implementation": "static"},
+    "TRL, micro-batch 4, continuous batching": {"micro_batch": 4, **CONTINUOUS_BATCHING},
+    "TRL, micro-batch 1, checkpointing": {"micro_batch": 1, "activation_checkpointing": True},
 }
+
+Steps = dict[str, list[Any]]
+"""By name, a value for each step: its `seconds` and sampled `tokens` and, for rltrain, its phases and `responses`."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """One variant's timed steps, and its peak memory."""
+
+    steps: Steps
+    peak_mib: float
+
+    @property
+    def tokens_per_second(self) -> float:
+        return float(sum(self.steps["tokens"]) / sum(self.steps["seconds"]))
 
 
 def reward(response: str) -> float:
@@ -39,12 +65,27 @@ def reward(response: str) -> float:
     return zlib.crc32(response.encode()) / 2**32
 
 
-def run_rltrain(folder: Path, steps: int, new_tokens: int, **settings: Any) -> tuple[list[float], list[float]]:
+def run_rltrain(model: str, folder: Path, steps: int, new_tokens: int, **settings: Any) -> Steps:
     import rltrain
 
+    found: Steps = defaultdict(list)
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(session: Any, *args: Any) -> Any:
+            started, result = time.perf_counter(), method(session, *args)
+            found[method.__name__].append(time.perf_counter() - started)
+            if method.__name__ == "forward_backward":
+                parts = [(s.token_ids, s.loss_mask) for t in args[0].trajectories for s in t.segments]
+                found["responses"].append([(ids[~sampled].tolist(), ids[sampled].tolist()) for ids, sampled in parts])
+            return result
+
+        return call
+
+    for name in ("forward_backward", "optim_step"):
+        setattr(rltrain.Session, name, timed(getattr(rltrain.Session, name)))
     run = rltrain.train(
         {
-            "model": {"path": MODEL, "dtype": "float32"},
+            "model": {"path": model, "dtype": "float32"},
             "data": {"train": folder / "prompts.jsonl", "shuffle": False},
             "reward.function": f"{__file__}:reward",
             "rollout": {"prompts_per_step": PROMPTS, "group_size": GROUP, "max_new_tokens": new_tokens},
@@ -56,12 +97,14 @@ def run_rltrain(folder: Path, steps: int, new_tokens: int, **settings: Any) -> t
     )
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert all(row["grad_norm"] > 0 and row["reward/tied_groups"] == 0 for row in rows)
-    return [row["time/step"] for row in rows], [row["tokens/response"] for row in rows]
+    return found | {
+        "seconds": [row["time/step"] for row in rows],
+        "tokens": [row["tokens/response"] * PROMPTS * GROUP for row in rows],
+        "sampling": [row["time/rollout"] for row in rows],
+    }
 
 
-def run_trl(
-    folder: Path, steps: int, new_tokens: int, micro_batch: int, checkpointing: bool = False
-) -> tuple[list[float], list[float]]:
+def run_trl(model: str, folder: Path, steps: int, new_tokens: int, micro_batch: int, **settings: Any) -> Steps:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -77,12 +120,12 @@ def run_trl(
     def rewards(completions: list[list[dict[str, str]]], **columns: Any) -> list[float]:
         return [reward(completion[0]["content"]) for completion in completions]
 
+    settings = {"activation_checkpointing": False, **settings}  # On by default, and slower.
     config = GRPOConfig(
         output_dir=str(folder / "run"),
         use_cpu=True,
         bf16=False,
         model_init_kwargs={"dtype": "float32"},
-        activation_checkpointing=checkpointing,
         optim="adamw_torch_fused",
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=PROMPTS * GROUP // micro_batch,
@@ -95,13 +138,17 @@ def run_trl(
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        **settings,
     )
     data = Dataset.from_list([json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()])
-    trainer = GRPOTrainer(MODEL, reward_funcs=rewards, args=config, train_dataset=data, callbacks=[Clock()])
+    trainer = GRPOTrainer(model, reward_funcs=rewards, args=config, train_dataset=data, callbacks=[Clock()])
     trainer.train()
     rows = [row for row in trainer.state.log_history if "grad_norm" in row]
     assert all(row["grad_norm"] > 0 for row in rows)
-    return [end - start for start, end in pairwise(ends)], [row["completions/mean_length"] for row in rows]
+    return {
+        "seconds": [end - start for start, end in pairwise(ends)],
+        "tokens": [row["completions/mean_length"] * PROMPTS * GROUP for row in rows],
+    }
 
 
 def note_peaks(pid: int, peaks: dict[int, int]) -> None:
@@ -114,8 +161,8 @@ def note_peaks(pid: int, peaks: dict[int, int]) -> None:
                 note_peaks(int(child), peaks)
 
 
-def measure(name: str, prompts: str, arguments: argparse.Namespace) -> tuple[float, float]:
-    """Seconds per step and peak GiB."""
+def measure(name: str, prompts: str, arguments: argparse.Namespace) -> Result | None:
+    """Runs a variant and prints its row. None if it fails, as when it runs out of memory."""
     with tempfile.TemporaryDirectory() as temporary:
         folder, peaks = Path(temporary), dict[int, int]()
         (folder / "prompts.jsonl").write_text(prompts)
@@ -127,17 +174,58 @@ def measure(name: str, prompts: str, arguments: argparse.Namespace) -> tuple[flo
                 note_peaks(process.pid, peaks)
                 time.sleep(0.5)
         if process.returncode:
-            sys.exit(f"{name} failed:\n{(folder / 'log').read_text()[-3000:]}")
-        times, lengths = (values[1:] for values in json.loads((folder / "result").read_text()))
-    seconds, peak = statistics.mean(times), sum(peaks.values()) / 2**20
-    spread = f"{min(times):.1f} to {max(times):.1f}"
-    print(f"| {name} | {seconds:.1f} | {spread} | {peak:.2f} | {statistics.mean(lengths):.1f} |", flush=True)
-    return seconds, peak
+            print(f"| {name} | failed with status {process.returncode} | | | | |", flush=True)
+            print((folder / "log").read_text()[-2000:], file=sys.stderr)
+            return None
+        steps = {key: values[1:] for key, values in json.loads((folder / "result").read_text()).items()}
+    result, times = Result(steps, sum(peaks.values()) / 2**10), steps["seconds"]
+    seconds = f"{statistics.mean(times):.1f} | {min(times):.1f} to {max(times):.1f}"
+    length = statistics.mean(steps["tokens"]) / (PROMPTS * GROUP)
+    print(
+        f"| {name} | {result.tokens_per_second:.1f} | {seconds} | {result.peak_mib:,.0f} | {length:.1f} |", flush=True
+    )
+    return result
+
+
+def print_ratios(ours: Result, peers: dict[str, Result]) -> None:
+    fastest = max(peers, key=lambda name: peers[name].tokens_per_second)
+    leanest = min(peers, key=lambda name: peers[name].peak_mib)
+    for label, name in [("fastest", fastest), ("leanest", leanest)]:
+        speed, memory = ours.tokens_per_second / peers[name].tokens_per_second, ours.peak_mib / peers[name].peak_mib
+        print(f"Against TRL's {label} ({name}): {speed:.2f} times the speed, in {memory:.0%} of the memory.")
+
+
+def print_phases(steps: Steps, model: str, threads: int) -> None:
+    import torch
+    from step_floors import Floors, Machine
+    from transformers import AutoConfig
+
+    torch.set_num_threads(threads)
+    machine = Machine.measure()
+    floors, mean = Floors(AutoConfig.from_pretrained(model), machine), statistics.mean
+    phases = {
+        "Sampling and scoring": (mean(steps["sampling"]), mean(map(floors.sampling, steps["responses"]))),
+        "Forward and backward": (
+            mean(steps["forward_backward"]),
+            mean(map(floors.forward_backward, steps["responses"])),
+        ),
+        "Optimizer": (mean(steps["optim_step"]), floors.optimizer()),
+    }
+    in_phases, least = map(sum, zip(*phases.values(), strict=True))
+    phases |= {"The rest": (mean(steps["seconds"]) - in_phases, 0), "The step": (mean(steps["seconds"]), least)}
+    print(
+        f"\nOn {threads} threads, this machine multiplies matrices at {machine.flops / 1e9:.0f} GFLOP/s, reads memory "
+        f"at {machine.read_bytes / 1e9:.1f} GB/s, and reads and writes it at {machine.updated_bytes / 1e9:.1f} GB/s."
+    )
+    print("\n| rltrain's phase | Seconds | Floor | Times the floor |\n|---|---|---|---|")
+    for name, (seconds, floor) in phases.items():
+        print(f"| {name} | {seconds:.2f} | {floor:.2f} | {f'{seconds / floor:.1f}' if floor else ''} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", help="GSM8K's train.jsonl; by default it comes from the Hub")
+    parser.add_argument("--model", default=MODEL, help="a model that is shaped like Llama")
     parser.add_argument("--steps", type=int, default=4, help="how many are timed")
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--threads", type=int, default=2)
@@ -147,7 +235,7 @@ def main() -> None:
     if arguments.inside:
         name, folder = arguments.inside[0], Path(arguments.inside[1])
         run = run_trl if name.startswith("TRL") else run_rltrain
-        result = run(folder, arguments.steps + 1, arguments.new_tokens, **VARIANTS[name])
+        result = run(arguments.model, folder, arguments.steps + 1, arguments.new_tokens, **VARIANTS[name])
         (folder / "result").write_text(json.dumps(result))
         return
 
@@ -156,14 +244,16 @@ def main() -> None:
     rows = read_rows(arguments.data or "openai/gsm8k", "train", None if arguments.data else "main")
     questions = [row.values["question"] for row in rows[: PROMPTS * (arguments.steps + 1)]]
     prompts = "".join(json.dumps({"prompt": [{"role": "user", "content": text}]}) + "\n" for text in questions)
-    print("| Variant | Seconds per step | Range | Peak GiB | Tokens per answer |\n|---|---|---|---|---|")
-    results = {name: measure(name, prompts, arguments) for name in arguments.only}
-    if "rltrain" in results and (peers := [name for name in results if name.startswith("TRL")]):
-        seconds, peak = results["rltrain"]
-        for label, column in [("fastest", 0), ("leanest", 1)]:
-            name = min(peers, key=lambda name: results[name][column])
-            speed, memory = results[name][0] / seconds, peak / results[name][1]
-            print(f"Against TRL's {label} ({name}): {speed:.2f} times the speed, in {memory:.0%} of the memory.")
+    print("| Variant | Tokens per second | Seconds per step | Range | Peak MiB | Tokens per response |")
+    print("|---|---|---|---|---|---|")
+    results = {name: result for name in arguments.only if (result := measure(name, prompts, arguments))}
+    if ours := results.get("rltrain"):
+        if peers := {name: result for name, result in results.items() if name.startswith("TRL")}:
+            print()
+            print_ratios(ours, peers)
+        print_phases(ours.steps, arguments.model, arguments.threads)
+    if failed := [name for name in arguments.only if name not in results]:
+        sys.exit(f"These failed: {'; '.join(failed)}.")
 
 
 if __name__ == "__main__":
