@@ -11,6 +11,7 @@ from rltrain.models.kernels.cpu.source.tiles import (
     add_weighted,
     gathered_pointers,
     row_pointers,
+    spill,
     totals,
     zero_tile,
 )
@@ -185,9 +186,10 @@ def _add_values(
                 tile = add_weighted(tile, own_weights, token, value)
             else:
                 tile = add_last_weighted(tile, own_weights, token, value, left)
+        added = spill(tile)
         for i in range(ROWS):
             for j in range(COLUMNS):
                 if i < heads:
                     result = at(output, i * value_dim + first)
-                    before = load(result, j * LANES, left)
-                    store(result, j * LANES, left, fma(before, splat(factors[i]), tile[i * COLUMNS + j]))
+                    before, new = load(result, j * LANES, left), load(at(added, (i * COLUMNS + j) * LANES), 0, LANES)
+                    store(result, j * LANES, left, fma(before, splat(factors[i]), new))

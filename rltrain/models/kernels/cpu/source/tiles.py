@@ -93,7 +93,15 @@ add_weighted = emits(_tile, _tile, _rows, types.int64, Floats)(_emit_add_weighte
 add_last_weighted = emits(_tile, _tile, _rows, types.int64, Floats, types.int64)(_emit_add_weighted)
 
 
-@emits(types.UniTuple(types.float32, ROWS * COLUMNS), _tile)
+def _emit_spill(builder: Any, values: Any) -> Any:
+    """Indexing a tuple could raise. LLVM keeps these in registers wherever it unrolls the loop that reads them."""
+    return builder.bitcast(cgutils.alloca_once_value(builder, values), FLOAT.as_pointer())
+
+
+spill = emits(Floats, _tile)(_emit_spill)
+
+
+@emits(Floats, _tile)
 def totals(builder: Any, tile: Any) -> Any:
     """The sum of each vector's lanes. Two vectors at a time are halved and packed into one."""
     packed, size = cgutils.unpack_tuple(builder, tile), LANES
@@ -102,4 +110,4 @@ def totals(builder: Any, tile: Any) -> Any:
         pairs = zip(packed[::2], [*packed[1::2], FLOATS(None)], strict=False)
         packed = [builder.fadd(shuffle(builder, a, b, low), shuffle(builder, a, b, high)) for a, b in pairs]
     sums = [builder.extract_element(packed[i // LANES], INT32(i % LANES)) for i in range(ROWS * COLUMNS)]
-    return cgutils.pack_array(builder, sums, FLOAT)
+    return _emit_spill(builder, cgutils.pack_array(builder, sums))
