@@ -12,6 +12,7 @@ from rltrain.errors import InputError
 from rltrain.models.adapters import embedding_rows, read_tensors
 from rltrain.models.architecture import drops_towers, model_class, named_for_multimodal
 from rltrain.models.downloads import fetch_optional_files, loading, quiet_transformers
+from rltrain.models.llama4 import scale_queries_by_position
 from rltrain.models.mimo import register_mimo
 from rltrain.models.network import Network
 from rltrain.models.quantization import (
@@ -20,6 +21,7 @@ from rltrain.models.quantization import (
     finish_dequantizing,
     stored_quantization,
 )
+from rltrain.models.routing import experts_per_token
 from rltrain.models.tokenizer import load_tokenizer, load_vision, read_generation_config, tokenizer_folder
 from rltrain.models.vision import VisionProcessor
 from rltrain.models.vision_encoder import VisionEncoder
@@ -78,7 +80,7 @@ def inspect_model(path: str, trust_remote_code: bool, lora: LoraConfig | None = 
         width=getattr(text, "hidden_size", None) or text.d_model,
         context_length=getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None),
         rescales_after=rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
-        has_experts=bool(getattr(text, "num_experts_per_tok", 0)),
+        has_experts=experts_per_token(text) > 0,
         has_towers=text is not config,
         vision=vision,
         quantization=quantization.get("quant_method"),
@@ -113,6 +115,7 @@ def load_network(path: str, config: ModelConfig, device: torch.device, dtype: to
     model, missing = load_model(path, outline, trust, dtype, with_towers)
     if missing:
         raise InputError(f"{path} lacks {len(missing)} of a causal model's tensors, such as {missing[0]}.")
+    scale_queries_by_position(model)
     return Network(model.to(device).eval(), vision_encoder=VisionEncoder(model, vision) if vision else None)
 
 

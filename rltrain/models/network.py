@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rltrain.errors import InputError
 from rltrain.models.attention import AttentionLayout, TreeLayout
+from rltrain.models.expert_choices import ExpertChoices
 from rltrain.models.flash import FlashLayout
 from rltrain.models.head import OutputHead, chunked_logprobs, raw_logits
 from rltrain.models.linear_attention import Recurrence
@@ -68,6 +69,8 @@ class Network:
     """The process group that divides each packed row, if any."""
     routers: Routers | None = None
     """Only in a run with routing replay."""
+    expert_choices: ExpertChoices | None = None
+    """Only for a policy with experts."""
     vision_encoder: VisionEncoder | None = None
     """Only for a vision-language model."""
     recurrent_layers: list[nn.Module] = field(default_factory=list)
@@ -134,7 +137,9 @@ class Network:
                 positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
             return self.vision_encoder.read(tokens, positions, image_positions, **arguments)
         placed = {} if positions is None else {"position_ids": positions}
-        return self.model.base_model(input_ids=tokens, **placed, **arguments)
+        # Llama 4 misnames its base model, and transformers then gives the whole.
+        base = self.model.model if self.model.base_model is self.model else self.model.base_model
+        return base(input_ids=tokens, **placed, **arguments)
 
     def layout(self, tree: PrefixTree, first_query: int = 0) -> AttentionLayout:
         """The nodes before `first_query` have keys and values, and no queries."""
@@ -267,7 +272,8 @@ class Network:
         tokens, positions = self.tensor(tree.tokens[row]), self.tensor(tree.positions[row])
         own_images = image_positions and image_positions.part(row)
         hidden = self.packed_hidden(tokens, positions, layout, own_images, recurrence)
-        hidden = hidden[: len(nodes)] if split else hidden
+        computed = len(nodes)
+        hidden = hidden[:computed] if split else hidden
         if prefix and first:
             hidden, nodes = prefix.before(hidden, nodes)
         elif prefix:
@@ -277,10 +283,13 @@ class Network:
         row_of[nodes] = np.arange(len(nodes))
         paths = zip(tree.paths[-len(segments) :], segments, strict=True)
         rows = row_of[np.concatenate([path[segment.sampled_positions - 1] for path, segment in paths])]
+        own_rows = self.tensor(rows[rows >= 0])
+        if self.expert_choices:
+            self.expert_choices.end_pass(computed, own_rows, prefix, padding=len(row) - computed)
         if split is None:
-            return _Packed(hidden, self.tensor(rows), slice(None), lambda values: values)
+            return _Packed(hidden, own_rows, slice(None), lambda values: values)
         held = self.tensor(np.flatnonzero(rows >= 0))
-        return _Packed(hidden, self.tensor(rows[rows >= 0]), held, partial(split.join, held, len(rows)))
+        return _Packed(hidden, own_rows, held, partial(split.join, held, len(rows)))
 
     def _mixers(self, tree: PrefixTree, prefix: SharedPrefix | None) -> tuple[AttentionLayout, Recurrence | None]:
         """What passes between the tree's tokens: attention, and linear attention if the model has it."""
@@ -292,4 +301,7 @@ class Network:
     def _before_sampled(self, batch: Tensor, segments: Sequence[Segment]) -> Tensor:
         width = batch.shape[1]
         rows = [index * width + segment.sampled_positions - 1 for index, segment in enumerate(segments)]
-        return batch.flatten(0, 1).index_select(0, self.tensor(np.concatenate(rows)))
+        predicting = self.tensor(np.concatenate(rows))
+        if self.expert_choices:
+            self.expert_choices.end_pass(len(batch) * width, predicting)
+        return batch.flatten(0, 1).index_select(0, predicting)

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from rltrain.errors import InputError
+from rltrain.models.architecture import model_class
 from rltrain.models.vision import is_vision_language
 from rltrain.types import Experts, Routing, Segment
 
@@ -29,23 +30,34 @@ def inspect_routing(path: str, trust_remote_code: bool) -> Routing:
     if is_vision_language(config):
         raise InputError(f"rollout.routing_replay needs a mixture of experts, and {path} is dense.")
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        model = model_class(config).from_config(config, trust_remote_code=trust_remote_code)
     return _find(model)[1]
 
 
-def _find(model: Any) -> tuple[list[Any], Routing]:
-    """The modules that hold experts, in depth order."""
+def experts_per_token(text_config: Any) -> int:
+    """0 for a dense model."""
+    return _first([text_config], _TOP_K)
+
+
+def expert_blocks(model: Any) -> tuple[list[Any], Routing]:
+    """The modules that hold experts, in depth order. What is not found is 0."""
     blocks = [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
     config = model.config.get_text_config()
-    top_k, count = _first([config], _TOP_K), _first([*(block.experts for block in blocks[:1]), config], _EXPERTS)
-    if not blocks and not top_k:
+    count = _first([*(block.experts for block in blocks[:1]), config], _EXPERTS)
+    return blocks, Routing(len(blocks), experts_per_token(config), count)
+
+
+def _find(model: Any) -> tuple[list[Any], Routing]:
+    """As `expert_blocks`, for a model whose routers can be replayed."""
+    blocks, routing = expert_blocks(model)
+    if not blocks and not routing.top_k:
         raise InputError(f"rollout.routing_replay needs a mixture of experts, and {type(model).__name__} is dense.")
-    if not (blocks and top_k and count):
+    if not (blocks and routing.top_k and routing.experts):
         raise unsupported(model, "no layer has experts and a top-k in the usual form")
     watched = {module for block in blocks for module in block.modules()}
     if any("topk" in type(module).__name__.lower() for module in model.modules() if module not in watched):
         raise unsupported(model, "some are outside its layers of experts")
-    return blocks, Routing(len(blocks), top_k, count)
+    return blocks, routing
 
 
 def _first(owners: list[Any], names: Sequence[str]) -> int:
@@ -88,7 +100,7 @@ class Routers:
     def _forward(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.forced is None and self._chosen is None:
             return forward(*args, **kwargs)
-        choice = _TopKMode(self.routing, None if self.forced is None else self.forced[:, layer])
+        choice = TopKMode(self.routing, None if self.forced is None else self.forced[:, layer])
         with choice:
             output = forward(*args, **kwargs)
         if choice.made is None:
@@ -102,7 +114,7 @@ class UnsupportedRouterError(Exception):
     """A layer ran without the call that would be recorded or replayed."""
 
 
-class _TopKMode(TorchFunctionMode):
+class TopKMode(TorchFunctionMode):
     """Watches one layer for its top-k over the experts, and puts the `forced` ones in its result."""
 
     def __init__(self, routing: Routing, forced: Tensor | None) -> None:

@@ -26,6 +26,8 @@ class SharedPrefix:
         self.computed_length = 0
         self.forced_experts: Tensor | None = None
         """What its routers replayed, which they read again if its layers are recomputed."""
+        self.chosen_experts: dict[int, Tensor] | None = None
+        """What its routers chose, by layer, for the experts' load."""
         self._keys_and_values: ByLayer = {}
         self._recurrence: TreeRecurrence | None = None
         self._held: ByLayer = {}

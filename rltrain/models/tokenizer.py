@@ -41,7 +41,7 @@ def load_tokenizer(path: str, trust_remote_code: bool, adapter: Path | None) -> 
     with loading(path):
         # A base need not have a tokenizer, if its adapter brings one.
         brought = adapter and _has(adapter, _VOCABULARIES)
-        tokenizer = None if brought else _read_tokenizer(path, trust_remote_code)
+        tokenizer: Any = None if brought else _read_tokenizer(path, trust_remote_code)
     tokenizer = _of_adapter(adapter, tokenizer, trust_remote_code) if adapter else tokenizer
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{path} has no tokenizer files. Save the tokenizer beside the model.")
@@ -49,9 +49,15 @@ def load_tokenizer(path: str, trust_remote_code: bool, adapter: Path | None) -> 
 
 
 def _read_tokenizer(path: str, trust_remote_code: bool) -> Any:
+    tekken = find_file(path, "tekken.json")
+    if tekken and not find_file(path, "tokenizer.json"):  # As Mistral Small 3.2. This also makes it a chat template.
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        template = find_file(path, "chat_template.jinja")
+        return convert_tekken_tokenizer(str(tekken), template.read_text(encoding="utf-8") if template else None)
     # Given Mistral's own file, transformers would use mistral-common, which has no chat template. That file's way of
     # splitting text is the right one, and the tokenizer.json of Mistral Small 3.1 has another.
-    options = {"mistral_format": False, "fix_mistral_regex": True} if find_file(path, "tekken.json") else {}
+    options = {"mistral_format": False, "fix_mistral_regex": True} if tekken else {}
     tokenizer: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code, **options)
     if not tokenizer.chat_template and (of_processor := find_file(path, "chat_template.json")):
         tokenizer.chat_template = json.loads(of_processor.read_bytes())["chat_template"]

@@ -6,6 +6,7 @@ import peft
 import pytest
 import tiny
 import tiny_hybrids
+import tiny_vision
 import torch
 
 from rltrain import InputError, RunStoppedError
@@ -45,6 +46,13 @@ def test_in_bf16_the_checksums_hold_and_the_gap_is_small(train, settings):
 
 def test_qwen3_5_s_language_model_reaches_its_place_in_vllm_s_multimodal_one(train, tmp_path):
     path = tiny_hybrids.make_model(tmp_path / "base", "qwen3_5")
+    folder = train(**VLLM, **{"model.path": path, "optim.lr": 0.02, "algorithm.kl.coef": 1e-6})
+    assert max(gaps(folder)) < 1e-4
+    assert tiny.read_metrics(folder)[-1]["kl"] > 0.01
+
+
+def test_mistral_3_s_weights_reach_vllm_which_scales_far_queries_as_transformers_does(train, tmp_path):
+    path = tiny_vision.make_text_only(tmp_path / "base", "mistral3")
     folder = train(**VLLM, **{"model.path": path, "optim.lr": 0.02, "algorithm.kl.coef": 1e-6})
     assert max(gaps(folder)) < 1e-4
     assert tiny.read_metrics(folder)[-1]["kl"] > 0.01

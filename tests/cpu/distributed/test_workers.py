@@ -33,6 +33,9 @@ RECIPES = {
     "a tied head and a loss from a file": {"family": "qwen2", "algorithm.loss": f"{tiny.REWARDS}:reinforce"},
     "the plain path": {"family": "gemma2", "model.forward": "plain"},
     "a path that fails in a layer": {"family": "doge"},
+    "sinks": {"family": "gpt_oss"},
+    # Its sharp attention amplifies rounding from one update to the next.
+    "shared keys": {"family": "gemma4_text", "model.gradient_checkpointing": True, "optim.lr": 1e-3},
     "a sliding window": {"family": "mistral", "model.gradient_checkpointing": True},
 }
 LAYOUTS = {
@@ -81,6 +84,8 @@ def replay(models, tmp_path_factory):
         ("the plain path", "2"),
         ("a path that fails in a layer", "gathered once"),
         ("a sliding window", "2 in sequence"),
+        ("sinks", "3 in sequence"),
+        ("shared keys", "2"),
     ],
 )
 def test_gradients_do_not_depend_on_the_layout(replay, recipe, layout):

@@ -98,7 +98,15 @@ OTHERS = {
             "llama_4_scaling_beta": 0.5,
         },
     },
-    "llama4_text": {**_MODERN, **_EXPERTS, "intermediate_size_mlp": 64, "attention_chunk_size": 5},
+    "llama4_text": {
+        **_MODERN,
+        **_EXPERTS,
+        "intermediate_size_mlp": 64,
+        "attention_chunk_size": 5,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 8,
+        "attn_scale": 0.5,
+    },
     "minicpm3": {**_LATENT, "q_lora_rank": 20, "dim_model_base": 8},
     "doge": _MODERN,
 }

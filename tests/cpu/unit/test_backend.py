@@ -46,7 +46,6 @@ def test_log_probs_and_gradients_equal_transformers_own_on_either_path(models, t
     ("family", "reason"),
     [
         ("minicpm3", "before its output head"),
-        ("doge", "a mask"),
         ("lfm2", "conv layers"),
         ("bloom", "cannot be replaced"),
     ],
@@ -126,8 +125,10 @@ def peak_memory(path, length, **settings):
 
 def test_memory_does_not_grow_as_length_times_vocabulary(models):
     path, added_logits = models(vocab_size=50_000), 4 * (480 - 48) * 50_000 * 4
-    assert peak_memory(path, 480) - peak_memory(path, 48) < 0.15 * added_logits
-    assert peak_memory(path, 480, forward="plain") - peak_memory(path, 48, forward="plain") > added_logits
+    for forward in ("tuned", "plain"):
+        assert (
+            0 < peak_memory(path, 480, forward=forward) - peak_memory(path, 48, forward=forward) < 0.15 * added_logits
+        )
 
 
 def test_gradient_checkpointing_saves_memory(models):
