@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from functools import lru_cache, wraps
 from importlib.util import find_spec
 from io import BytesIO
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from PIL import ExifTags, Image
 from torch import Tensor
 
-from rltrain.data.images import upright_rgb
 from rltrain.errors import InputError, describe
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _TILED = {"qwen3_vl": False, "idefics3": True, "smolvlm": True}
 """By model type: whether an image is cut into square tiles of one size."""
@@ -87,8 +88,12 @@ class VisionProcessor:
             done = start + len(own)
         return collapsed + token_ids[done:]
 
-    def open(self, image: bytes) -> Image.Image:
+    def open(self, image: bytes) -> "Image":
         """The image as the processor is to get it, whether a row, a tool or an agent gave it."""
+        from PIL import Image
+
+        from rltrain.data.images import upright_rgb
+
         size = self._size(image)
         try:
             opened = upright_rgb(Image.open(BytesIO(image), formats=_FORMATS))
@@ -148,6 +153,8 @@ def fingerprint(image: bytes) -> int:
 
 @lru_cache(maxsize=256)
 def _upright_size(image: bytes) -> tuple[int, int]:
+    from PIL import ExifTags, Image
+
     try:
         opened = Image.open(BytesIO(image), formats=_FORMATS)
         is_on_its_side = opened.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
