@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -77,7 +77,6 @@ class _FlashAttention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, sequences: _Sequences, settings: dict[str, Any]
     ) -> Tensor:
         inputs = q, sequences.gather(k), sequences.gather(v), *sequences.bounds
-        out: Tensor
         out, lse, *unused_state, _ = torch.ops.aten._flash_attention_forward(*inputs, 0.0, True, False, **settings)
         if sinks is not None:
             # A sink only enlarges the softmax's denominator. Given that one, the kernel's backward pass is right too.
@@ -85,7 +84,7 @@ class _FlashAttention(torch.autograd.Function):
             out, lse = (out * (lse - with_sinks).exp().T[:, :, None]).to(out.dtype).contiguous(), with_sinks
         ctx.save_for_backward(q, k, v, sinks, out, lse, *unused_state)
         ctx.sequences, ctx.settings = sequences, settings
-        return out
+        return cast(Tensor, out)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

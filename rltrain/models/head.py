@@ -39,7 +39,7 @@ def raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Not differentiable. On a GPU, the product's fp32 sums are returned as they are, at no cost in speed."""
     if not (hidden.is_cuda and weight.dtype == torch.bfloat16):
         return linear(hidden, weight, bias)
-    logits = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32).unflatten(0, hidden.shape[:-1])
+    logits = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32).view(*hidden.shape[:-1], len(weight))
     return logits if bias is None else logits.add_(bias)
 
 

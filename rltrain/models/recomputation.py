@@ -37,7 +37,7 @@ class _Checkpointed:
             return self.forward(*args, **kwargs)
         if not self.selective and _can_skip_the_graph(args, kwargs):
             return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=True)
-        policy = {"context_fn": _keeping_attention} if self.selective else {}
+        policy: dict[str, Any] = {"context_fn": _keeping_attention} if self.selective else {}
         return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False, **policy)
 
 

@@ -13,7 +13,8 @@ def triton_obstacle() -> str | None:
     try:
         from rltrain.models.kernels.triton_layers import gated_activation
 
-        gated_activation(*torch.ones(2, 16, device="cuda"), "silu")
+        ones = torch.ones(16, device="cuda")
+        gated_activation(ones, ones, "silu")
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
