@@ -13,13 +13,15 @@ from rltrain.models.cuda_graphs import StepGraphs
 from rltrain.models.network import Network
 from rltrain.models.paged_attention import PagedKernels
 from rltrain.models.paged_decoder import PREFILL_TOKENS, PagedDecoder, Prompt
-from rltrain.models.prefix_cache import PrefixCache
+from rltrain.models.prefix_cache import Match, PrefixCache
 from rltrain.models.tree import Ints
 
 # A row is admitted if every sequence then has room for this many more tokens. Most end far below their limit.
 _HEADROOM = 256
 # A prefill holds up the running rows for a step on a CPU, and for several on a GPU. So waiting rows gather meanwhile.
 _STEPS_BETWEEN_PREFILLS = {"cpu": 4, "cuda": 16}
+# How many tokens a saved recurrent state must spare from being read again.
+_WORTH_A_CHECKPOINT = 32
 
 
 class ContinuousScheduler:
@@ -62,7 +64,7 @@ class ContinuousScheduler:
 
     def add(self, sequences: Sequence[SequenceState]) -> None:
         for row in into_rows(sequences):
-            continues = 2 * len(self._prefixes.match(self._keys(row[0]))[0]) > row[0].length
+            continues = 2 * len(self._prefixes.match(self._keys(row[0])).slots) > row[0].length
             (self._continuing if continues else self._fresh).append(row)
         if self._network.device.type == "cuda":  # A tensor that moves there costs every graph that was captured.
             lengths = [sequence.length + sequence.tokens_left for sequence in self.sequences]
@@ -78,6 +80,9 @@ class ContinuousScheduler:
         self._steps_to_prefill -= 1
         indices, logits = self._launched or self._launch()
         return self._sample(indices, logits, self._can_launch_early())
+
+    def close(self) -> None:
+        self._cache.release()
 
     def _launch(self, tokens: Tensor | None = None) -> tuple[list[int], Tensor]:
         """A step of decoding for all running rows. By default, it reads the last token that each has."""
@@ -101,6 +106,7 @@ class ContinuousScheduler:
         running = [sequence for row in self._running.values() for sequence in row]
         places, reserved = self._capacity.sequences - len(running), _headroom(running)
         admitted, device = list[Prompt](), self._network.device.type
+        branch_points: list[tuple[Prompt, Ints]] = []
         budget = PREFILL_TOKENS[device]
         while budget > 0 and (queue := self._continuing or self._fresh):
             if not (waiting := [sequence for sequence in queue[0] if sequence.goes_on]):
@@ -108,25 +114,28 @@ class ContinuousScheduler:
                 continue
             row, rest = waiting[: self._capacity.sequences], waiting[self._capacity.sequences :]
             places, reserved = places - len(row), reserved + _headroom(row)
-            if places < 0 or (prompt := self._open(row, reserved)) is None:
+            if places < 0:
+                break
+            keys = self._keys(row[0])
+            match = self._prefixes.match(keys[:-1])  # The last token is always read, for its logits.
+            needed = self._cache.count_unheld(match.slots) + len(keys) - len(match.slots) + reserved
+            if self._running and self._cache.held + needed > self._cache.limit:  # One that is alone always gets in.
                 break
             queue.popleft()
             queue.extendleft([rest] if rest else [])
-            admitted.append(prompt)
+            admitted.append(prompt := self._open(row, keys, match))
+            if match.known - prompt.cached >= _WORTH_A_CHECKPOINT:
+                branch_points.append((prompt, keys[: match.known]))
             budget -= len(prompt.tokens) - prompt.cached
         if budget > 0:
             self._steps_to_prefill = _STEPS_BETWEEN_PREFILLS[device]
+        self._add_checkpoints(branch_points)
         return admitted
 
-    def _open(self, row: Row, reserved: int) -> Prompt | None:
-        """None if it would not leave `reserved` slots. A row that is alone always gets in."""
-        cache, keys = self._cache, self._keys(row[0])
-        prefix, state = self._prefixes.match(keys[:-1])  # The last token is always read, for its logits.
-        new = len(keys) - len(prefix)
-        if self._running and cache.held + cache.count_unheld(prefix) + new + reserved > cache.limit:
-            return None
-        self._prefixes.free_a_row(sparing=state)
-        index = cache.open(prefix, state)
+    def _open(self, row: Row, keys: Ints, match: Match) -> Prompt:
+        cache, prefix, new = self._cache, match.slots, len(keys) - len(match.slots)
+        self._prefixes.free_a_row(sparing=match.state)
+        index = cache.open(prefix, match.state)
         self._prefixes.make_room(new)
         cache.extend(index, new)
         # Before it is read, so that the rows admitted with it share what they have in common.
@@ -136,6 +145,16 @@ class ContinuousScheduler:
             if not sequence.token_ids:
                 sequence.cached = len(prefix)
         return Prompt(index, np.array(row[0].context), len(prefix), row[0].request.images)
+
+    def _add_checkpoints(self, branch_points: list[tuple[Prompt, Ints]]) -> None:
+        """Saves the recurrent state where a prompt leaves what was read before, since later ones will get that far.
+
+        A chat template that rewrites the last response would otherwise have every turn read from the start.
+        """
+        rows = self._prefixes.plan_checkpoints([keys for _, keys in branch_points])
+        for (prompt, keys), row in zip(branch_points, rows, strict=True):
+            if row is not None:
+                prompt.checkpoints[len(keys)] = row
 
     def _make_room(self) -> None:
         """For one more token in each running row. The oldest is never preempted, so some row always gets on."""

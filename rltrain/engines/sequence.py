@@ -82,6 +82,9 @@ class Scheduler(Protocol):
     def step(self) -> list[SequenceState]:
         """Samples one more token for some of the sequences, and returns those that it finished."""
 
+    def close(self) -> None:
+        """Frees the cache. No step may follow."""
+
 
 def into_rows(sequences: Iterable[SequenceState]) -> list[Row]:
     rows: dict[tuple[tuple[int, ...], Images], Row] = {}

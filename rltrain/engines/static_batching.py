@@ -64,8 +64,11 @@ class StaticScheduler:
         children = [(parent, branch) for parent, row in enumerate(self._rows) for branch in branches(row)]
         self._parents, self._rows = [parent for parent, _ in children], [branch for _, branch in children]
         if not self._rows:
-            self._decoder = self._new_decoder(self._network)  # Frees the cache.
+            self.close()
         return finished
+
+    def close(self) -> None:
+        self._decoder = self._new_decoder(self._network)
 
     def _next_batch(self) -> list[Row]:
         """Whole rows. Only one too large for any batch is divided."""

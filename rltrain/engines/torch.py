@@ -83,6 +83,7 @@ class TorchEngine:
         """Sequences that are under way are read again."""
         if self._scheduler:
             self._arrivals += self._scheduler.sequences
+            self._scheduler.close()
         if self._graphs:
             self._graphs.clear()
         self._scheduler, self._arrivals = None, [sequence for sequence in self._arrivals if sequence.goes_on]
@@ -136,7 +137,7 @@ class TorchEngine:
 
     def _fail(self, error: Exception) -> None:
         """Fails every request, and keeps nothing of the step that was left halfway."""
-        traceback.clear_frames(error.__traceback__)  # Their variables hold the cache.
+        traceback.clear_frames(error.__traceback__)  # Their variables hold the step's activations.
         for sequence, result in self._results.items():
             sequence.aborted = True
             if not result.done():

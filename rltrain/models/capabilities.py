@@ -17,7 +17,7 @@ from rltrain.errors import InputError, describe
 from rltrain.models.attention import IMPLEMENTATION, UnsupportedAttentionError, set_window
 from rltrain.models.attention_trace import trace_attention
 from rltrain.models.cpu_decoding import cpu_kernels, suits_cpu_kernels
-from rltrain.models.decoding import CachedDecoder, Decoder, TreeDecoder, UncachedDecoder
+from rltrain.models.decoding import BatchDecoder, CachedDecoder, UncachedDecoder
 from rltrain.models.downloads import quiet_transformers
 from rltrain.models.flash import flash_obstacle, has_flash_kernel
 from rltrain.models.fusion import fused_forwards
@@ -59,9 +59,8 @@ def choose_forward(network: Network, config: ModelConfig, role: str) -> None:
 
 
 @torch.no_grad()
-def choose_decoder(network: Network) -> Callable[[Network], Decoder]:
-    if network.packed:
-        return TreeDecoder
+def choose_decoder(network: Network) -> Callable[[Network], BatchDecoder]:
+    """For a model without packed attention."""
     with quiet_transformers():
         probe = ProbeBatch(network)
         expected, wrong = probe.decode(UncachedDecoder(network)), "it gives other logits in a padded batch"
@@ -259,7 +258,7 @@ def _attention_obstacle(network: Network) -> str | None:
     network.packed = True
     if not (
         agree(network.hidden(probe.segments), hidden, network)
-        and agree(probe.decode(TreeDecoder(network)), logits, network)
+        and agree(probe.decode(PagedDecoder(network)), logits, network)
     ):
         return "it gives other results on packed input"
     return None

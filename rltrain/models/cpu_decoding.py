@@ -34,7 +34,7 @@ def cpu_kernels(network: Network) -> PagedKernels:
     parts = fused_forwards(network.language, operators)
     parts |= {module: projection.forward for module in modules if (projection := Projection.of(module))}
     forwards |= {module: forward for module, forward in parts.items() if module not in covered}
-    return PagedKernels(operators.write, operators.paged_attention, forwards)
+    return PagedKernels(operators.write, operators.paged_attention, forwards, few_tokens=128)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -155,6 +155,10 @@ class KVCache:
         self._grow_pool(min(slots, self.limit) + 1)
         self._grow_table(min(rows, self.row_limit) + 1, length)
 
+    def release(self) -> None:
+        """Frees the tensors at once, even if an error's traceback still refers to the cache. It is then of no use."""
+        self.layers, self._first_keys, self.states = {}, [], None
+
     def _append(self, row: int, slots: Slots) -> None:
         start, end = int(self.lengths[row]), int(self.lengths[row]) + len(slots)
         self._grow_table(0, end)

@@ -61,6 +61,8 @@ class PagedKernels:
     attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, AttentionOptions], Tensor] = paged_attention
     forwards: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)
     """What some of the model's modules run instead of their own `forward`, in a pass of few tokens."""
+    few_tokens: int = 8
+    """Up to so many new tokens of a prompt go through `attention` too. For more, it pays to gather the row's keys."""
 
     @contextmanager
     def replacing_forwards(self) -> Iterator[None]:
@@ -82,4 +84,4 @@ def choose_kernels(device: torch.device) -> PagedKernels:
         return PagedKernels()
     from rltrain.models.kernels import triton_attention
 
-    return PagedKernels(triton_attention.write_cache, triton_attention.paged_attention)
+    return PagedKernels(triton_attention.write_cache, triton_attention.paged_attention, few_tokens=32)

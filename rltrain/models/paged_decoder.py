@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -26,8 +26,6 @@ from rltrain.types import Experts, Images
 
 PREFILL_TOKENS = {"cpu": 2**10, "cuda": 2**13}
 """The most tokens in one forward pass, which bounds its activations."""
-# So few new tokens read their row where it lies. For more, it pays to gather the row's keys first.
-_FEW_TOKENS = 8
 # Up to so many tokens, the kernels for decoding also suit a prefill.
 _SHORT_PREFILL = 128
 
@@ -43,7 +41,7 @@ class Step(NamedTuple):
     slots: Tensor
 
 
-_PADDING = np.array([[field == "lengths"] for field in Step._fields], np.int32)
+_PADDING = np.array([[name == "lengths"] for name in Step._fields], np.int32)
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,8 @@ class Prompt:
     tokens: Ints
     cached: int = 0
     images: Images = ()
+    checkpoints: dict[int, int] = field(default_factory=dict)
+    """By a number of its first tokens: another row, which gets the recurrent state after them."""
 
 
 class _Span(NamedTuple):
@@ -164,19 +164,23 @@ class PagedDecoder:
         is_short = len(tokens) <= _SHORT_PREFILL and not image_positions
         with self._recording(slots), self.kernels.replacing_forwards() if is_short else nullcontext():
             hidden = network.packed_hidden(step.tokens, step.positions, layout, image_positions, recurrence)
+        for prompt, _, end in spans:
+            if cache.states and end in prompt.checkpoints:
+                cache.states.copy([prompt.row], [prompt.checkpoints[end]])
         ends = np.cumsum([span.size for span in spans])
         return hidden[network.tensor(ends[[span.end == len(span.prompt.tokens) for span in spans]] - 1)]
 
     def _image_positions(self, spans: list[_Span]) -> ImagePositions | None:
         prompts = [span.prompt for span in spans]
-        if not any(prompt.images for prompt in prompts):
+        if not (self.network.vision_encoder or any(prompt.images for prompt in prompts)):
             return None
         bounds = np.cumsum([0, *(len(prompt.tokens) for prompt in prompts)])
         places = [np.arange(start, end) for start, end in pairwise(bounds)]
         whole = self.network.image_positions(
             [prompt.tokens for prompt in prompts], [prompt.images for prompt in prompts], places, bounds[-1]
         )
-        assert whole
+        if not (whole and whole.images):
+            return None
         self._lags |= {prompt.row: lag for prompt, lag in zip(prompts, whole.lags, strict=True) if lag}
         return whole.part(np.concatenate([own[span.start : span.end] for own, span in zip(places, spans, strict=True)]))
 
@@ -209,11 +213,16 @@ def _chunks(prompts: Sequence[Prompt], size: int) -> Iterator[list[_Span]]:
 
 
 def _recurrence(states: StatePool, spans: list[_Span]) -> Recurrence:
-    """Each span goes on from its row's state, and leaves its own there."""
+    """Each span goes on from its row's state, and leaves its own there, and at any checkpoint within it."""
     sizes = np.array([span.size for span in spans])
     ends, parents = sizes.cumsum(), np.arange(sizes.sum()) - 1
     parents[ends - sizes] = [resumed(span.prompt.row) if span.start else START for span in spans]
-    return states.reading(parents, {end - 1: span.prompt.row for end, span in zip(ends.tolist(), spans, strict=True)})
+    keep = {}
+    for end, span in zip(ends.tolist(), spans, strict=True):
+        saved = span.prompt.checkpoints.items()
+        keep |= {end - 1 - (span.end - length): row for length, row in saved if span.start < length < span.end}
+        keep[end - 1] = span.prompt.row
+    return states.reading(parents, keep)
 
 
 class PagedLayout:
@@ -240,7 +249,7 @@ class _PrefillLayout(PagedLayout):
     def __init__(self, network: Network, cache: KVCache, kernels: PagedKernels, step: Step, spans: list[_Span]) -> None:
         super().__init__(cache, kernels, step)
         device, sizes = cache.table.device, np.array([span.size for span in spans])
-        self._few = upload(np.flatnonzero(np.repeat(sizes <= _FEW_TOKENS, sizes)), device)
+        self._few = upload(np.flatnonzero(np.repeat(sizes <= kernels.few_tokens, sizes)), device)
         self._few_rows, self._few_lengths = step.rows[self._few], step.lengths[self._few]
         self._long = [
             (
@@ -249,7 +258,7 @@ class _PrefillLayout(PagedLayout):
                 network.layout(span.tree, span.start),
             )
             for span, end in zip(spans, sizes.cumsum().tolist(), strict=True)
-            if span.size > _FEW_TOKENS
+            if span.size > kernels.few_tokens
         ]
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:

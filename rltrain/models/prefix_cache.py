@@ -1,7 +1,9 @@
 """The prefix cache: finds the slots of the longest prefix that has been read before."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +24,16 @@ class _Node:
     """A row with no slots, which holds the recurrent state after the last of these tokens."""
 
 
+class Match(NamedTuple):
+    """The longest prefix of a sequence that can be continued."""
+
+    slots: Slots
+    state: int | None
+    """The row that has any recurrent state of it."""
+    known: int
+    """How many of the sequence's tokens have been read before. More than the prefix, if they lack a saved state."""
+
+
 class PrefixCache:
     """A radix tree over the sequences in a `KVCache`. What was used least recently is evicted first.
 
@@ -37,12 +49,12 @@ class PrefixCache:
         self._states: dict[_Node, None] = {}
         """The nodes that have one, oldest first."""
 
-    def match(self, keys: Ints) -> tuple[Slots, int | None]:
-        """The slots of the longest prefix that can be continued, and the row that has any recurrent state of it."""
+    def match(self, keys: Ints) -> Match:
         path = self._path(keys)
+        known = sum(len(node.keys) for node in path)
         while self._cache.states and path[-1].state is None and path[1:]:
             path.pop()
-        return np.concatenate([node.slots for node in path]), path[-1].state
+        return Match(np.concatenate([node.slots for node in path]), path[-1].state, known)
 
     def insert(self, keys: Ints, slots: Slots, state_of: int | None = None) -> None:
         """Also saves any recurrent state of the row `state_of`, which must have read exactly these tokens."""
@@ -54,13 +66,25 @@ class PrefixCache:
             self._touch(path)
         if self._cache.states and state_of is not None and path[-1].state is None:
             self.free_a_row()
-            path[-1].state = self._cache.open(state_of=state_of)
-            self._states[path[-1]] = None
+            self._save_state(path[-1], state_of)
+
+    def plan_checkpoints(self, prefixes: Sequence[Ints]) -> list[int | None]:
+        """For each known prefix, a row that the next forward pass must fill with its recurrent state.
+
+        None where it has one, or there is no room.
+        """
+        nodes = [self._end_of(keys) for keys in prefixes]
+        wanted = [node for node in dict.fromkeys(nodes) if node and node.state is None]
+        del wanted[max(0, self._cache.free_rows + len(self._states)) :]
+        while self._states and self._cache.free_rows < len(wanted):
+            self._drop_least_useful(list(self._states))
+        rows = {node: self._save_state(node) for node in wanted}
+        return [rows.pop(node, None) if node else None for node in nodes]
 
     def free_a_row(self, sparing: int | None = None) -> None:
-        """If none is free, drops the oldest saved state but `sparing`: if possible, one that has been continued."""
+        """If none is free, drops a saved state other than `sparing`."""
         if self._cache.free_rows < 1 and (nodes := [node for node in self._states if node.state != sparing]):
-            self._drop_state(next((node for node in nodes if _is_superseded(node)), nodes[0]))
+            self._drop_least_useful(nodes)
 
     def make_room(self, slots: int) -> None:
         """Evicts until that many are free, or nothing is left. What a row lists frees nothing, so it goes last."""
@@ -85,6 +109,10 @@ class PrefixCache:
         self._touch(path)
         return path
 
+    def _end_of(self, keys: Ints) -> _Node | None:
+        path = self._path(keys)
+        return path[-1] if 0 < len(keys) == sum(len(node.keys) for node in path) else None
+
     def _touch(self, path: list[_Node]) -> None:
         for node in reversed(path[1:]):
             self._by_use[node] = None
@@ -95,6 +123,13 @@ class PrefixCache:
         del leaf.parent.children[int(leaf.keys[0])], self._by_use[leaf]
         self._cache.discard(leaf.slots)
         self._drop_state(leaf)
+
+    def _save_state(self, node: _Node, state_of: int | None = None) -> int:
+        node.state, self._states[node] = self._cache.open(state_of=state_of), None
+        return node.state
+
+    def _drop_least_useful(self, nodes: list[_Node]) -> None:
+        self._drop_state(next((node for node in nodes if _is_superseded(node)), nodes[0]))
 
     def _drop_state(self, node: _Node) -> None:
         if node.state is not None:

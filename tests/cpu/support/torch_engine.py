@@ -5,7 +5,7 @@ import asyncio
 import tiny
 
 from rltrain.engines.torch import TorchEngine
-from rltrain.types import Request
+from rltrain.types import Request, Trajectory
 
 PROMPTS = [[0, 2, 7, 8, 9, 1, 3], [0, 2, 7, 1, 3], [0, 2, 16, 17, 18, 19, 20, 21, 1, 3]]
 
@@ -24,3 +24,15 @@ def generate(engine, batch):
         return await asyncio.gather(*map(engine.generate, batch))
 
     return asyncio.run(together())
+
+
+def as_trajectory(request, completion):
+    segment = completion.segment(request.token_ids, request.images)
+    return Trajectory([segment], 0.0, completion.stop_reason, request.group, 0)
+
+
+def count_tokens(backend):
+    """A list to which each forward pass from now on adds how many tokens it read."""
+    seen = []
+    backend.network.model.get_input_embeddings().register_forward_hook(lambda _, x, y: seen.append(x[0].numel()))
+    return seen

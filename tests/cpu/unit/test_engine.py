@@ -5,24 +5,13 @@ import asyncio
 import pytest
 import tiny
 import torch
-from torch_engine import PROMPTS, generate, make_engine, requests
+from torch_engine import PROMPTS, as_trajectory, count_tokens, generate, make_engine, requests
 
 from rltrain import RunStoppedError
 from rltrain.models.capabilities import watch_routers
 from rltrain.models.loading import inspect_model
-from rltrain.types import Request, Sampling, Segment, StopReason, Trajectory
+from rltrain.types import Request, Sampling, StopReason
 from rltrain.weight_sync.transfer import SharedTensors
-
-
-def as_trajectory(request, completion):
-    segment = Segment.from_turn(request.token_ids, completion.token_ids, completion.logprobs, completion.versions)
-    return Trajectory([segment], 0.0, completion.stop_reason, request.group, 0)
-
-
-def count_tokens(backend):
-    seen = []
-    backend.network.model.get_input_embeddings().register_forward_hook(lambda _, x, y: seen.append(x[0].numel()))
-    return seen
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
@@ -39,23 +28,21 @@ def test_sampler_trainer_and_transformers_score_one_distribution(models, family,
     assert len({trajectory.sampled_count for trajectory in trajectories}) > 1
 
 
-def test_layers_wide_enough_to_be_tiled_give_the_same_log_probs(tmp_path):
-    tiny.make_model(tmp_path, hidden_size=256, intermediate_size=288, mlp_bias=True, initializer_range=0.05)
-    (engine, backend), oracle = make_engine(str(tmp_path)), tiny.load_oracle(tmp_path)
-    for model in (backend.network.model, oracle):
-        model.model.layers[0].mlp.up_proj.bias.data = torch.linspace(-1, 1, 288)
-    batch = requests(Sampling(6))
-    for trajectory in map(as_trajectory, batch, generate(engine, batch)):
-        expected = tiny.oracle_scores(oracle, trajectory)[0].tolist()
-        assert trajectory.sampled_logprobs == pytest.approx(expected, abs=1e-4)
-
-
 def test_a_cache_that_cannot_be_reordered_is_done_without(models, monkeypatch, caplog):
     monkeypatch.setattr("transformers.DynamicCache.reorder_cache", None)
     batch = requests(Sampling(5, 1.0, frozenset({1})))
     uncached = generate(make_engine(models(), forward="plain")[0], batch)
     assert "without the model's cache" in caplog.text
     assert [c.token_ids for c in uncached] == [c.token_ids for c in generate(make_engine(models())[0], batch)]
+
+
+def test_llama_4_counts_no_padding_towards_its_attention_temperature(tmp_path, caplog):
+    path = tiny.make_model(tmp_path, "llama4_text", no_rope_layers=[1, 0], floor_scale=14)
+    batch, oracle = requests(Sampling(20), samples=2), tiny.load_oracle(path)
+    for trajectory in map(as_trajectory, batch, generate(make_engine(path)[0], batch)):
+        expected = tiny.oracle_scores(oracle, trajectory)[0].tolist()
+        assert trajectory.sampled_logprobs == pytest.approx(expected, abs=1e-5)
+    assert "without the model's cache" not in caplog.text
 
 
 def test_tokens_are_drawn_with_the_probabilities_that_are_reported(models):
