@@ -29,7 +29,11 @@ pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 )
 def test_workers_that_hold_prompts_give_the_gradient_of_whole_sequences(base, models, tmp_path, family, dtype, trainer):
     def watch(actor):
-        actor.counts = count_tokens(actor._worker._models["policy"].network.model)
+        model = actor._worker._models["policy"].network.model
+        actor.counts = count_tokens(model)
+        for name, router in model.named_modules():
+            if name.endswith(".gate"):
+                router._call_impl = router.forward  # As a layer that reads its weights, which runs none of its hooks.
 
     # Every expert serves every token, so that rounding cannot change the choice.
     path = models(family, **({"num_experts_per_tok": 8, "topk_group": 4} if family == "deepseek_v3" else {}))

@@ -146,6 +146,26 @@ def test_each_token_reaches_the_model_once_whatever_the_budget(models, budget):
         assert len(counts) == 1 if budget == 1000 else counts[0] == 72 and max(counts[1:]) <= max(budget, 11)
 
 
+def test_no_more_is_saved_at_once_than_for_a_prefix_and_the_budget(models):
+    backend = make_backend(models())
+    weights = {StorageWeakRef(parameter.untyped_storage()) for parameter in backend.network.model.parameters()}
+
+    def peak(trajectories):
+        saved, totals = {}, []
+
+        def note(tensor):
+            saved[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+            totals.append(sum(size for own, size in saved.items() if own not in weights and not own.expired()))
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            backend.forward_backward(trajectories, Weighted())
+        return max(totals)
+
+    one_sequence = make_groups(prompts=[70 + BUDGET], size=1, agents=False)
+    assert peak(make_groups(prompts=[70, 70], size=8, agents=False)) < 1.1 * peak(one_sequence)
+
+
 def test_a_prompt_of_a_few_tokens_gets_no_pass_of_its_own(models):
     backend, trajectories = make_backend(models(), tokens=1), make_groups(prompts=[3], agents=False)
     counts = count_tokens(backend.network.model)
