@@ -32,6 +32,8 @@ CONTINUOUS_BATCHING = {
     # Left alone, its cache takes half of the machine's memory.
     "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 768, "max_batch_tokens": 256},
 }
+TUNED_ALLOCATOR = "TRL, micro-batch 4, rltrain's allocator setting"
+"""No setting of TRL's, so it is compared apart. It shows how much of the margin is glibc's page faults."""
 VARIANTS: dict[str, dict[str, Any]] = {
     "rltrain": {},
     "rltrain, no checkpointing": {"model.gradient_checkpointing": False},
@@ -42,6 +44,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "TRL, micro-batch 4, static cache": {"micro_batch": 4, "cache_implementation": "static"},
     "TRL, micro-batch 4, continuous batching": {"micro_batch": 4, **CONTINUOUS_BATCHING},
     "TRL, micro-batch 1, checkpointing": {"micro_batch": 1, "activation_checkpointing": True},
+    TUNED_ALLOCATOR: {"micro_batch": 4},
 }
 
 Steps = dict[str, list[Any]]
@@ -168,6 +171,8 @@ def measure(name: str, prompts: str, arguments: argparse.Namespace) -> Result | 
         (folder / "prompts.jsonl").write_text(prompts)
         command = [sys.executable, __file__, *sys.argv[1:], "--inside", name, temporary]
         environment = {**os.environ, "OMP_NUM_THREADS": str(arguments.threads), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        if name == TUNED_ALLOCATOR:
+            environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
         with (folder / "log").open("w") as log:
             process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
             while process.poll() is None:
@@ -188,11 +193,14 @@ def measure(name: str, prompts: str, arguments: argparse.Namespace) -> Result | 
 
 
 def print_ratios(ours: Result, peers: dict[str, Result]) -> None:
-    fastest = max(peers, key=lambda name: peers[name].tokens_per_second)
-    leanest = min(peers, key=lambda name: peers[name].peak_mib)
-    for label, name in [("fastest", fastest), ("leanest", leanest)]:
+    labels = {TUNED_ALLOCATOR: TUNED_ALLOCATOR} if TUNED_ALLOCATOR in peers else {}
+    if own := [name for name in peers if name != TUNED_ALLOCATOR]:
+        fastest = max(own, key=lambda name: peers[name].tokens_per_second)
+        leanest = min(own, key=lambda name: peers[name].peak_mib)
+        labels = {f"TRL's fastest ({fastest})": fastest, f"TRL's leanest ({leanest})": leanest, **labels}
+    for label, name in labels.items():
         speed, memory = ours.tokens_per_second / peers[name].tokens_per_second, ours.peak_mib / peers[name].peak_mib
-        print(f"Against TRL's {label} ({name}): {speed:.2f} times the speed, in {memory:.0%} of the memory.")
+        print(f"Against {label}: {speed:.2f} times the speed, in {memory:.0%} of the memory.")
 
 
 def print_phases(steps: Steps, model: str, threads: int) -> None:
@@ -240,7 +248,9 @@ def main() -> None:
         return
 
     from rltrain.data.rows import read_rows
+    from rltrain.models.kernels.cpu.library import kernels_load
 
+    kernels_load()  # Compiled once for a machine, which is no part of a run's peak.
     rows = read_rows(arguments.data or "openai/gsm8k", "train", None if arguments.data else "main")
     questions = [row.values["question"] for row in rows[: PROMPTS * (arguments.steps + 1)]]
     prompts = "".join(json.dumps({"prompt": [{"role": "user", "content": text}]}) + "\n" for text in questions)
