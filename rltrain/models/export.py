@@ -35,7 +35,22 @@ def export_model(
     """
     whole = is_critic or not config.lora.rank
     release_freed_memory()  # transformers loads in threads.
-    write_trained(load_untrained(path, config, whole), path, config, trained, folder, whole)
+    tensors = {name: tensor.cpu() for name, tensor in trained}
+    network = _load_unread(path, config, tensors) or load_untrained(path, config, whole)
+    write_trained(network, path, config, tensors.items(), folder, whole)
+
+
+def _load_unread(path: str, config: ModelConfig, trained: Mapping[str, Tensor]) -> Network | None:
+    """The model with its weights still mapped from their files, if `trained` replaces every one of them."""
+    if config.lora.rank or config.lora.init or config.freeze_embeddings:
+        return None
+    network = load_network(path, config, torch.device("cpu"), None)
+    model = network.model
+    has_stored_buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
+    if has_stored_buffers or model.config.sub_configs or dict(model.named_parameters()).keys() != trained.keys():
+        return None
+    model.config.dtype = torch.float32
+    return network
 
 
 def load_untrained(path: str, config: ModelConfig, whole: bool) -> Network:
