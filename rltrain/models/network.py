@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rltrain.errors import InputError
 from rltrain.models.attention import AttentionLayout, TreeLayout
+from rltrain.models.cpu_attention import CpuTreeLayout
 from rltrain.models.expert_choices import ExpertChoices
 from rltrain.models.flash import FlashLayout
 from rltrain.models.head import OutputHead, chunked_logprobs, raw_logits
@@ -145,6 +146,8 @@ class Network:
         """The nodes before `first_query` have keys and values, and no queries."""
         if self.varlen or self.flash:
             return FlashLayout(tree, self.device, first_query, package=self.flash)
+        if self.device.type == "cpu":
+            return CpuTreeLayout(tree, first_query)
         return TreeLayout(tree, self.device, first_query)
 
     def packed_hidden(

@@ -22,6 +22,7 @@ _ATTENTION_KERNELS = [
     ("aten", "_scaled_dot_product_efficient_attention"),
     ("aten", "_scaled_dot_product_flash_attention_for_cpu"),
     ("flash_attn", "_flash_attn_varlen_forward"),
+    ("rltrain", "tree_attention"),
 ]
 
 

@@ -7,7 +7,9 @@ import torch
 from torch.nn import functional
 
 from rltrain.models.attention import AttentionOptions
+from rltrain.models.cpu_attention import CpuTreeLayout
 from rltrain.models.kernels.cpu import operators
+from rltrain.models.tree import build_tree
 
 
 def assert_close(result, expected, tolerance=2e-5):
@@ -108,7 +110,35 @@ def check_sampling():
         assert logprobs.isnan().all() and ((tokens >= 0) & (tokens < 40)).all()
 
 
-CHECKS = [check_linear, check_layers, check_attention, check_sampling]
+def check_tree_attention():
+    """Against attention over the whole tree in float64, with a mask read from the sequences' paths."""
+    prompt, tokens = list(range(70)), iter(range(100, 1000))
+    responses = [[next(tokens) for _ in range(length)] for length in (150, 1, 37, 64)]
+    tree = build_tree([*(prompt + response for response in responses), prompt[:9] + [99] * 20, [98] * 5])
+    nodes = len(tree.tokens)
+    cases = [(9, 3, 64, None, 0, None), (7, 7, 41, 30, 0, 0.9), (4, 1, 80, None, 70, None), (2, 2, 128, 1, 9, None)]
+    for heads, key_heads, dim, window, first, scale in cases:
+        visible = torch.zeros(nodes, nodes, dtype=torch.bool)
+        for path in tree.paths:
+            for position, node in enumerate(path):
+                visible[node, path[max(0, position + 1 - (window or nodes)) : position + 1]] = True
+        sizes = (heads, nodes - first), (key_heads, nodes), (key_heads, nodes)
+        q, k, v = inputs = [torch.randn(1, *size, dim, requires_grad=True) for size in sizes]
+        keys, values = (x.double().repeat_interleave(heads // key_heads, dim=1) for x in (k, v))
+        scores = q.double() @ keys.mT * (scale or dim**-0.5)
+        expected = scores.masked_fill(~visible[first:], -torch.inf).softmax(-1) @ values
+        layout, d_output = CpuTreeLayout(tree, first), torch.randn_like(q)
+        actual = layout.attend(None, q, k, v, AttentionOptions(scale, window))
+        assert not layout._blocks, "It fell back on masks."
+        torch.testing.assert_close(
+            [actual, *torch.autograd.grad(actual, inputs, d_output)],
+            [expected.float(), *torch.autograd.grad(expected, inputs, d_output.double())],
+            atol=1e-4,
+            rtol=1e-4,
+        )
+
+
+CHECKS = [check_linear, check_layers, check_attention, check_tree_attention, check_sampling]
 
 if __name__ == "__main__":
     torch.manual_seed(0)

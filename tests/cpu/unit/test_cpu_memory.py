@@ -3,15 +3,18 @@
 import errno
 import mmap
 import sys
+from collections import Counter
 
 import psutil
 import pytest
 import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 from weighted_loss import Weighted
 
-from rltrain.models import cpu_matmul, recomputation, softmax
+from rltrain.models import cpu_attention, cpu_matmul, export, recomputation, softmax
+from rltrain.models.kernels.cpu import operators
 from rltrain.models.mapped_memory import mapped_zeros
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere nothing is mapped.")
@@ -46,6 +49,20 @@ def test_a_whole_update_by_onednn_and_in_blocks_gives_transformers_gradients(mod
     monkeypatch.setattr(cpu_matmul, "_BLOCK_VALUES", 1000)
     monkeypatch.setattr(softmax, "_CACHED_LOGITS", 1000)
     assert_gradients_are_transformers_own(models("qwen2"), tmp_path, tokens=100)
+
+
+@pytest.mark.parametrize(("family", "mode"), [("llama", False), ("mistral", True), ("gemma4_text", "selective")])
+def test_an_update_by_the_attention_kernels_gives_transformers_gradients(models, tmp_path, monkeypatch, family, mode):
+    run, calls = cpu_attention._run, Counter()
+
+    def noting(name, *args):
+        calls[name, torch._C._current_graph_task_id() >= 0] += 1
+        run(name, *args)
+
+    monkeypatch.setattr(operators, "LEAST_WIDTH", 1)
+    monkeypatch.setattr(cpu_attention, "_run", noting)
+    assert_gradients_are_transformers_own(models(family), tmp_path, gradient_checkpointing=mode, tokens=60)
+    assert calls["tree_attention_backward", True] and bool(calls["tree_attention", True]) == (mode is True)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -101,3 +118,15 @@ def test_no_room_for_the_moments_leaves_the_model_as_it_was(models, monkeypatch)
         backend.optim_step(0.1)
     assert backend.halt() == 0
     torch.testing.assert_close(backend.score(trajectories), before)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_bf16_file_is_converted_for_an_export_only_if_some_of_it_stays(models, tmp_path, monkeypatch, frozen):
+    tiny.load_oracle(models()).bfloat16().save_pretrained(tmp_path / "base")
+    backend, load, types = tiny.make_backend(str(tmp_path / "base"), freeze_embeddings=frozen), export.load_network, []
+    tiny.step(backend, tiny.make_trajectories(0), Weighted(), 1e-5)
+    monkeypatch.setattr(export, "load_network", lambda *args: types.append(args[-1]) or load(*args))
+    backend.export(tmp_path / "out")
+    assert types == [torch.float32 if frozen else None]
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="auto")
+    torch.testing.assert_close(exported.state_dict(), backend.network.model.state_dict(), atol=0, rtol=0)

@@ -8,7 +8,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import cfunc, types
 
-from rltrain.models.kernels.cpu.source import attention, layers, linear, sampling
+from rltrain.models.kernels.cpu.source import attention, layers, linear, sampling, tree_attention
 from rltrain.models.kernels.cpu.source.vectors import FLOAT, INT64
 from rltrain.models.kernels.cpu.target import Target
 
@@ -20,6 +20,8 @@ _KERNELS: list[Callable[..., None]] = [
     layers.rotary,
     linear.linear,
     sampling.sample,
+    tree_attention.tree_attention,
+    tree_attention.tree_attention_backward,
 ]
 _POINTER = ir.IntType(8).as_pointer()
 # For an annotation: Numba's type, LLVM's, and the `struct` module's code. Any other annotation is a pointer's type.
