@@ -1,5 +1,5 @@
 # Qwen3-4B teaches Qwen3-0.6B on the student's own responses, on 2 GPUs. GSM8K's reward is only logged.
-model: {path: Qwen/Qwen3-0.6B, gradient_checkpointing: true}
+model: {path: Qwen/Qwen3-0.6B}
 chat: {template_args: {enable_thinking: false}}
 distill: {teacher: Qwen/Qwen3-4B, only: true}
 data: {train: openai/gsm8k, subset: main}

@@ -1,5 +1,5 @@
 # Qwen3-4B learns to solve GSM8K with a calculator, over several turns, on 4 GPUs.
-model: {path: Qwen/Qwen3-4B-Instruct-2507, gradient_checkpointing: true}
+model: {path: Qwen/Qwen3-4B-Instruct-2507}
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k_calculator}
 agent: {max_turns: 6, max_tokens: 4096}

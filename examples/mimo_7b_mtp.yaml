@@ -1,5 +1,5 @@
 # MiMo-7B with Megatron on 4 GPUs, training its multi-token prediction layer beside the policy.
-model: {path: XiaomiMiMo/MiMo-7B-RL, gradient_checkpointing: true}
+model: {path: XiaomiMiMo/MiMo-7B-RL}
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}
 rollout: {prompts_per_step: 64, group_size: 8, max_new_tokens: 4096}

@@ -2,7 +2,6 @@
 model:
   path: moonshotai/Moonlight-16B-A3B-Instruct
   trust_remote_code: true  # For its tokenizer.
-  gradient_checkpointing: true
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}
 rollout: {tp: 2, routing_replay: true, prompts_per_step: 128, group_size: 8, max_new_tokens: 1024}

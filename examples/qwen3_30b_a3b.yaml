@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B on GSM8K with Megatron, DeepEP, FP8 and routing replay, on 8 Hopper GPUs.
-model: {path: Qwen/Qwen3-30B-A3B, gradient_checkpointing: true}
+model: {path: Qwen/Qwen3-30B-A3B}
 chat: {template_args: {enable_thinking: false}}
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}
@@ -10,7 +10,7 @@ trainer:
   backend: megatron
   workers: 8
   parallel: {tp: 2, pp: 2, ep: 4}
-  megatron: {deepep: true, fp8: true, cpu_adam: true}
+  megatron: {deepep: true, fp8: true}
 eval:
   every: 25
   datasets: [{name: gsm8k, path: openai/gsm8k, subset: main}]

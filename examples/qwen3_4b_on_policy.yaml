@@ -1,5 +1,5 @@
 # Qwen3-4B on 4 GPUs, in float32 with deterministic kernels, so that sampler and trainer agree.
-model: {path: Qwen/Qwen3-4B, gradient_checkpointing: true}
+model: {path: Qwen/Qwen3-4B}
 chat: {template_args: {enable_thinking: false}}
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}

@@ -1,5 +1,5 @@
 # PPO on Qwen3-4B with Megatron, on 4 GPUs. The policy, the critic and the reference are colocated on them.
-model: {path: Qwen/Qwen3-4B, gradient_checkpointing: true}
+model: {path: Qwen/Qwen3-4B}
 chat: {template_args: {enable_thinking: false}}
 data: {train: openai/gsm8k, subset: main}
 env: {id: gsm8k}
@@ -13,7 +13,6 @@ trainer:
   backend: megatron
   workers: 4
   parallel: {tp: 2, pp: 2}
-  megatron: {offload: true}
 eval:
   every: 25
   datasets: [{name: gsm8k, path: openai/gsm8k, subset: main}]

@@ -15,6 +15,7 @@ _REMEDIES = {
     errno.EROFS: "Make it writable.",
     errno.EACCES: "Change its permissions.",
 }
+_OUT_OF_MEMORY = ("DefaultCPUAllocator", "bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
 _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 """Control characters other than tab and newline, and those that reorder a line."""
 
@@ -36,6 +37,10 @@ class InputError(RltrainError):
 
 class RunStoppedError(RltrainError):
     """A check failed while the run was going."""
+
+
+class WorkersOutOfMemoryError(RunStoppedError):
+    """A worker on Ray has run out of memory, and the others may be waiting for it. New workers can try the new plan."""
 
 
 class RunInterruptedError(RltrainError):
@@ -92,8 +97,8 @@ def closing_message(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class of its own for a GPU, and raises a plain RuntimeError for a CPU."""
-    by_torch = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
+    """torch has a class of its own for its GPU allocator, and raises a plain RuntimeError for the others."""
+    by_torch = type(error).__name__ == "OutOfMemoryError" or any(text in str(error) for text in _OUT_OF_MEMORY)
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and by_torch)
 
 

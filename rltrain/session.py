@@ -55,7 +55,7 @@ class Session:
             if ":" in self.config.algorithm.loss:  # Now, so that a later edit of its file changes nothing.
                 self._loss = find_loss(self.config.algorithm)
             with explaining_memory(setup.memory_advice):
-                self.parts = setup.start()
+                self.parts, self.fitter = setup.start()
             self.weight_sync, self.sampler_check = setup.weight_sync(self.parts), setup.sampler_check(self.parts)
             self._close = weakref.finalize(self, stack.pop_all().close)
         self.tokenizer = setup.chat.tokenizer
@@ -163,7 +163,7 @@ class Session:
     def save(self, folder: Folder) -> Path:
         """Writes a checkpoint: the weights, the optimizer's state and the step. Gradients not yet applied are not."""
         with self._working():
-            state = {**self.sampler_check.state, "sample_calls": self._sample_calls}
+            state = {**self.sampler_check.state, **self.fitter.state, "sample_calls": self._sample_calls}
             manifest = Manifest(self.step, health=state)
             return session_files.save(folder, manifest, dump_config(self.config), self.policy.save)
 
@@ -178,6 +178,7 @@ class Session:
             self.step, state = checkpoint.manifest.step, checkpoint.manifest.health
             self._sample_calls = int(state.get("sample_calls", 0))
             self.sampler_check.restore(state)
+            self.fitter.restore(state)
 
     def export(self, folder: Folder) -> Path:
         """Writes the model as transformers loads it, or the adapter as PEFT does, with its tokenizer."""
@@ -188,7 +189,7 @@ class Session:
         """Ends its processes and frees the model. What was not saved is lost."""
         if self._close.alive:
             self._close()
-            del self.parts, self.weight_sync
+            del self.parts, self.weight_sync, self.fitter
 
     def __enter__(self) -> Self:
         return self

@@ -20,6 +20,9 @@ from rltrain.config.schema.rollout import vllm_temperature_rules
 from rltrain.distributed.deployment import Deployment, MaxLength, Parts
 from rltrain.errors import InputError
 from rltrain.learning.given import ModelLimits
+from rltrain.memory.fitter import Fitter, PlanRecord
+from rltrain.memory.retry import retrying
+from rltrain.memory.terms import Workload
 from rltrain.models.chat import Chat
 from rltrain.models.image_processor import image_settings
 from rltrain.models.loading import ModelInfo, inspect_model
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _VLLM_CONTEXT = 2**14
 """Where `agent.max_tokens` is unset. vLLM does not start unless its cache holds the longest context that it may get."""
+_USUAL_PROMPT = 512
 _OPEN_ENDED_STEPS = 500
 """The length that the default rate is for, where `trainer.steps` is unset."""
 _SECTIONS_OF_A_RUN = ("critic", "env", "reward", "eval", "run", "log")
@@ -54,11 +58,14 @@ class SessionSetup:
     model: ModelInfo
     chat: Chat
     max_length: MaxLength
+    workload: Workload
     image_settings: Callable[[], dict[str, Any]]
     """For an exported processor."""
     marker: Path | None = None
     """A file in the run's folder, which every node must see."""
     steps: int | None = None
+    earlier_plan: PlanRecord | None = None
+    """The memory plan of the run that it resumes."""
 
     @classmethod
     def alone(cls, settings: Source, overrides: Sequence[str], stack: ExitStack) -> "SessionSetup":
@@ -78,7 +85,8 @@ class SessionSetup:
         longest = min(filter(None, limits), default=2**31)
         side = config.data.max_image_side
         images = partial(image_settings, model.vision, (), side) if model.vision else dict
-        return cls(config, deployment, model, chat, lambda _: longest, images, steps=config.trainer.steps)
+        workload = _expected(config, longest, deployment.uses_vllm)
+        return cls(config, deployment, model, chat, lambda _: longest, workload, images, steps=config.trainer.steps)
 
     @property
     def limits(self) -> ModelLimits:
@@ -92,18 +100,26 @@ class SessionSetup:
     @property
     def memory_advice(self) -> str:
         if self.config.rollout.only:
-            return "Lower rollout.cache_tokens."
-        return "Lower trainer.micro_batch_tokens or rollout.cache_tokens, or set model.gradient_checkpointing=true."
+            return "Lower rollout.max_new_tokens or rollout.cache_tokens."
+        model = self.config.model
+        ways = ["Lower rollout.max_new_tokens", *["set model.lora.rank"] * (not model.lora.rank)]
+        ways += ["leave model.gradient_checkpointing unset"] * (model.gradient_checkpointing not in (None, True))
+        return f"{', '.join(ways)}, or give it more memory."
 
     @property
     def _probe_tokens(self) -> int:
         return min(PROBE_TOKENS, self.model.context_length or PROBE_TOKENS)
 
-    def start(self) -> Parts:
+    def start(self) -> tuple[Parts, Fitter]:
+        """Plans the memory, and then loads the models."""
+
         def max_length(frozen_group: str | None) -> int:
             return max(self.max_length(frozen_group), 0 if frozen_group else self._probe_tokens)
 
-        return self.deployment.start(self.marker, max_length, self.chat.decode)
+        deployment = self.deployment
+        fitter = Fitter(self.config, self.workload, deployment.reserve(self.marker), self.earlier_plan)
+        parts = deployment.start(fitter.plan.applied_to(self.config), max_length, self.chat.decode)
+        return retrying(parts, fitter, deployment.uses_ray), fitter
 
     def weight_sync(self, parts: Parts) -> WeightSync:
         rollout, full_precision = self.config.rollout, parts.compute.dtype == torch.float32
@@ -144,6 +160,14 @@ class SessionSetup:
                 raise InputError(
                     f"prompts[{request.group}] has the token id {highest}, but the model has only {model.vocabulary}."
                 )
+
+
+def _expected(config: Config, longest: int, with_vllm: bool) -> Workload:
+    """A session has no prompts yet. If longer ones come, it plans again."""
+    response = min(config.rollout.max_new_tokens, longest - 1)
+    length = min(config.agent.max_tokens or _USUAL_PROMPT + response, longest)
+    prompt = max(1, min(_USUAL_PROMPT, length - response))
+    return Workload(prompt, length, certain=response + 1, longest_request=longest * with_vllm, accumulates=True)
 
 
 def _read(settings: Source, overrides: Sequence[str]) -> Config:

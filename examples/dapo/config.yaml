@@ -1,6 +1,6 @@
 # DAPO (arXiv 2503.14476) with the paper's model, data and values. docs/sampling.md lists what differs.
 # It has run only with a tiny model and data swapped in. The paper used 128 GPUs: fit the placement to your cluster.
-model: {path: Qwen/Qwen2.5-32B, gradient_checkpointing: true}
+model: {path: Qwen/Qwen2.5-32B}
 data: {train: open-r1/DAPO-Math-17k-Processed, subset: all}  # The paper's prompts, without their duplicates.
 env: {id: math}
 reward:

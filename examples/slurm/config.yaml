@@ -1,5 +1,5 @@
 # Asynchronous GRPO on two nodes of 8 GPUs: one trains, and one samples.
-model: {path: Qwen/Qwen3-4B, gradient_checkpointing: true}
+model: {path: Qwen/Qwen3-4B}
 data: {train: openai/gsm8k, subset: main, epochs: 4}
 env: {id: gsm8k}
 reward: {workers: 16}

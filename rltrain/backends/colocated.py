@@ -7,7 +7,7 @@ from typing import Any
 
 from rltrain.errors import RltrainError
 
-_NEED_NO_ROOM = ("zero_grad", "halt", "trained_parameters", "offload", "send_weights")
+_NEED_NO_ROOM = ("zero_grad", "halt", "trained_parameters", "refit", "offload", "send_weights")
 """An engine that asks for the last two has made room already."""
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rltrain.backends.protocol import Outputs, T
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult, run_pass
+from rltrain.config.schema.model import Recomputation
 from rltrain.errors import RunStoppedError
 from rltrain.models.upload import upload
 from rltrain.types import Trajectory
@@ -32,6 +33,9 @@ class ModelPart(ABC):
     @abstractmethod
     def offload(self) -> None:
         """Gives up its GPU memory until the next call."""
+
+    def refit(self, micro_batch_tokens: int, recomputation: Recomputation) -> None:  # noqa: B027
+        """Takes a changed memory plan, between passes. All of the model's workers must call it together."""
 
     def score(self, trajectories: Sequence[Trajectory]) -> Tensor:
         return run_pass([self.input_spec()], lambda shares: [self.score_share(shares[0])], trajectories).scores

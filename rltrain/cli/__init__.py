@@ -11,7 +11,7 @@ from rltrain.redaction import redact
 
 _USAGE = """\
 usage: rltrain train [CONFIG.yaml] [key=value ...]    also: python -m rltrain.main_ppo ...; takes verl's keys too
-       rltrain rehearse CONFIG.yaml [key=value ...]   tries a GPU recipe on the CPU, and estimates its memory
+       rltrain rehearse CONFIG.yaml [key=value ...]   tries a GPU recipe on the CPU; plans its memory for --gpu-gib N
        rltrain report RUN... [--step N] [--to FILE]   writes one HTML page: curves, warnings and rollouts
        rltrain eval MODEL [key=value ...] [--to FILE] scores a model, a run or a checkpoint
        rltrain export SOURCE --to DIR [--merge]       writes a checkpoint as a model or an adapter

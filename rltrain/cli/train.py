@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 
-from rltrain.cli.arguments import import_from_here
+from rltrain.cli.arguments import Parser, import_from_here
 from rltrain.compat.verl import Machine, is_verl, translate
 from rltrain.config.load import AnyConfig, load_config
 from rltrain.errors import InputError
+
+_LARGEST_GPU_GIB = 4096
 
 
 def train(arguments: Sequence[str]) -> None:
@@ -17,14 +19,20 @@ def train(arguments: Sequence[str]) -> None:
 
 
 def rehearse(arguments: Sequence[str]) -> None:
+    usage = "rltrain rehearse CONFIG.yaml [--gpu-gib N] [key=value ...]"
+    parser = Parser(usage)
+    parser.add_argument("--gpu-gib", type=float)
+    given, arguments = parser.parse_known_args(arguments)
+    if given.gpu_gib is not None and not 1 <= given.gpu_gib <= _LARGEST_GPU_GIB:
+        raise InputError(f"--gpu-gib is one GPU's memory in GiB, such as 80, and not {given.gpu_gib:g}.")
     if not arguments:
-        raise InputError("rehearse needs a config: rltrain rehearse CONFIG.yaml [key=value ...]")
+        raise InputError(f"rehearse needs a config: {usage}")
     if config := _load(arguments, for_gpus=True):
         if config.kind == "control":
             raise InputError("rehearse is for language models. Try a control run with trainer.total_env_steps=1.")
         from rltrain.tools.rehearsal.rehearse import rehearse
 
-        rehearse(config)
+        rehearse(config, given.gpu_gib)
 
 
 def _load(arguments: Sequence[str], for_gpus: bool) -> AnyConfig | None:

@@ -7,7 +7,7 @@ each combination that cannot work, and a `NoEffect` for settings that nothing wo
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rltrain.config.keys import flatten, within
+from rltrain.config.keys import flatten, is_planned_off, within
 from rltrain.config.section import Section
 from rltrain.errors import InputError
 
@@ -32,7 +32,7 @@ class RootConfig(Section):
             if isinstance(rule, str):
                 raise InputError(rule)
             unread.append(rule)
-        changed = self.changed_settings()
+        changed = [key for key, value in self.changed_settings().items() if not is_planned_off(key, value)]
         for rule in unread:
             for key in changed:
                 if within(key, *rule.keys):

@@ -1,10 +1,11 @@
 """Reads the `config.yaml` of a run or a checkpoint, whichever release wrote it."""
 
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from rltrain.config import secrets, yaml_text
-from rltrain.config.keys import flatten
+from rltrain.config.keys import PLANNED_SWITCHES, flatten
 from rltrain.errors import InputError
 
 
@@ -15,6 +16,7 @@ def read_stored(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} should hold settings, such as `model: {{path: ...}}`.")
     if settings.get("kind") == "language" and "test" not in _section(settings, "data"):
         _upgrade_version_1(settings)
+    _unset_old_defaults(settings)
     adopted: dict[str, Any] = secrets.adopt(settings)
     return adopted
 
@@ -29,7 +31,6 @@ def defaults_of_version_1(settings: dict[str, Any]) -> dict[str, Any]:
         "reward.on_timeout": "drop",
         "optim.lr": 1e-5 if values["model.lora.rank"] else 1e-6,
         "data.epochs": 1,
-        "model.gradient_checkpointing": False,
         "data.fill_last_batch": values["data.fill_last_batch"],
         "chat.date": values["chat.date"],
         "model.lora.use_tokenizer": values["model.lora.use_tokenizer"],
@@ -48,6 +49,14 @@ def _upgrade_version_1(settings: dict[str, Any]) -> None:
             judge["api_key_env"] = None
         if secrets.has_key_in_query(address := str(judge.get("base_url"))):
             judge["base_url"] = address.partition("?")[0]
+
+
+def _unset_old_defaults(settings: dict[str, Any]) -> None:
+    """A run from before the memory plan has a value for each of its switches, where false was the default."""
+    places = [(reduce(_section, path, settings), name) for *path, name in (k.split(".") for k in PLANNED_SWITCHES)]
+    if all(isinstance(section.get(name), bool) for section, name in places):
+        for section, name in places:
+            section[name] = section[name] or None
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import ray
 
+from rltrain.distributed.hardware import AvailableMemory, host_memory
 from rltrain.errors import describe
 from rltrain.rpc.client import ProcessClient, RpcClient, complete, in_background
 from rltrain.rpc.messages import DiedError
@@ -26,13 +27,15 @@ class DeviceSlot:
     interface: str | None
     gpu: str | None
     sees_folder: bool
+    host_memory: AvailableMemory
 
 
 def inspect_slot(marker: str | None) -> DeviceSlot:
     host = ray.util.get_node_ip_address()
     names = [name for name, found in psutil.net_if_addrs().items() if any(entry.address == host for entry in found)]
     gpu = next(map(str, ray.get_gpu_ids()), None)
-    return DeviceSlot(host, min(names, default=None), gpu, sees_folder=marker is None or Path(marker).exists())
+    sees_folder = marker is None or Path(marker).exists()
+    return DeviceSlot(host, min(names, default=None), gpu, sees_folder, host_memory())
 
 
 def _adopt(environment: Mapping[str, str], defaults: Mapping[str, str], import_path: list[str]) -> None:

@@ -1,6 +1,7 @@
 """Where a run's processes live: in and beside the driver, on a private Ray, or on a cluster that it joins."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -14,6 +15,7 @@ from rltrain.backends.megatron.plan import check_run
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.config.schema import Config
 from rltrain.distributed import ray_runtime
+from rltrain.distributed.hardware import AvailableMemory, gpu_memory, host_memory, process_memory
 from rltrain.distributed.layout import ProcessLayout, assign_devices
 from rltrain.models.loading import choose_device, choose_dtype
 from rltrain.rpc.client import ProcessClient, RpcClient
@@ -67,7 +69,7 @@ class Cluster:
 
     def reserve(self, marker: Path | None = None) -> None:
         """`marker` is a file in the run's folder, if there is one."""
-        if not self.uses_ray:
+        if self._placement or not self.uses_ray:
             return
         devices = self.layout.devices
         if not self._address:
@@ -87,6 +89,29 @@ class Cluster:
         if self._placement and self._address and self.device == "cuda":  # The driver may have no GPU to ask.
             return self._placement.run_on(range(1), choose_dtype, setting, torch.device("cuda"))[0]
         return choose_dtype(setting, torch.device(self.device))
+
+    def memory(self) -> tuple[AvailableMemory, AvailableMemory | None]:
+        """`Hardware.memory` and `Hardware.host`, as the reserved devices' own nodes see them."""
+        devices, placement = self.layout.devices, self._placement
+        host = host_memory().scaled(1 / devices)
+        if placement:
+            on_node = Counter(self._plan.nodes)
+            shares = zip(placement.slots, self._plan.nodes, strict=True)
+            host = AvailableMemory.least(slot.host_memory.scaled(1 / on_node[node]) for slot, node in shares)
+        if self.device == "cuda":
+            return AvailableMemory.least(
+                placement.run_on(range(devices), gpu_memory)
+            ) if placement else gpu_memory(), host
+        if self._address:
+            return host.scaled(devices), None
+        # Each process inherits the driver's limits, and has them to itself.
+        processes = self.layout.workers + len(self.layout.engines) if placement else 1
+        return AvailableMemory.least([host.scaled(devices), process_memory().scaled(processes)]), None
+
+    def adopt(self, config: Config) -> None:
+        """Takes the same settings with a memory plan's values. Offloading may need Ray, and so another `reserve`."""
+        self._trainer, self.layout = config.trainer, ProcessLayout.of(config, self.device == "cuda")
+        self.uses_ray = self.uses_ray or bool(config.trainer.fsdp.cpu_offload)
 
     def describe(self) -> str:
         if not self.uses_ray:

@@ -21,6 +21,7 @@ from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig, ModelConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed.cluster import Cluster
+from rltrain.distributed.hardware import Hardware
 from rltrain.distributed.teacher import ServedTeacher
 from rltrain.engines.launch import make_server
 from rltrain.engines.pool import EnginePool
@@ -70,8 +71,6 @@ class Deployment:
         self._kind: Literal["torch", "vllm"] = "vllm" if wants_vllm and find_spec("vllm") else "torch"
         groups = self._layout.engines.values()
         self.samples_ahead = config.rollout.max_staleness > 0 and not config.rollout.load
-        apart = self._cluster.uses_ray or self.samples_ahead or any(group.model for group in groups)
-        self._shares_tensors = self._kind == "torch" and not apart
         self.samples_in_fp8 = any(config.rollout.is_fp8(group) for group in groups if not group.frozen)
         self.uses_vllm, on_gpu = self._kind == "vllm", self._cluster.device == "cuda"
         config.enforce(
@@ -80,6 +79,15 @@ class Deployment:
         self._check_teacher()
         self._check_base()
         self._check_engines()
+
+    @property
+    def uses_ray(self) -> bool:
+        return self._cluster.uses_ray
+
+    @property
+    def _shares_tensors(self) -> bool:
+        apart = self.uses_ray or self.samples_ahead or any(group.model for group in self._layout.engines.values())
+        return self._kind == "torch" and not apart
 
     def _check_teacher(self) -> None:
         """Models with one tokenizer may pad their embeddings differently. The policy can sample its padding too."""
@@ -124,11 +132,19 @@ class Deployment:
         lora = model.lora if model.lora.init or self._is_updated(group) else LoraConfig()
         return model.model_copy(update={"path": group.model or model.path, "lora": lora})
 
-    def start(self, marker: Path | None, max_length: MaxLength, decode: Callable[[list[int]], str]) -> Parts:
-        """`marker` is a file in the run's folder."""
-        config, rollout, cluster = self._config, self._config.rollout, self._cluster
+    def reserve(self, marker: Path | None) -> Hardware:
+        """Takes the devices, and asks what they are. `marker` is a file in the run's folder."""
+        config, cluster, self._marker = self._config, self._cluster, marker
         cluster.reserve(marker)
-        dtype = cluster.dtype(config.model.dtype_setting(config.rollout.on_policy, self.uses_vllm))
+        self._dtype = cluster.dtype(config.model.dtype_setting(config.rollout.on_policy, self.uses_vllm))
+        return Hardware(cluster.device, self._dtype.itemsize, self.uses_vllm, *cluster.memory())
+
+    def start(self, config: Config, max_length: MaxLength, decode: Callable[[list[int]], str]) -> Parts:
+        """After `reserve`. `config` has the same settings as before, with the values of a memory plan."""
+        rollout, cluster, dtype = config.rollout, self._cluster, self._dtype
+        cluster.adopt(config)
+        cluster.reserve(self._marker)
+        self._config, self._layout = config, cluster.layout
         device, tokens = torch.device(cluster.device), config.trainer.micro_batch_tokens
         compute = Compute(device, dtype, rollout.temperature, tokens, rollout.on_policy, rollout.routing_replay)
         precision = str(dtype).removeprefix("torch.")

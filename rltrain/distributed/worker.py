@@ -80,6 +80,10 @@ class Worker(RpcServer):
         inputs = {role: model.input_spec() for role, model in self._models.items()}
         return inputs, [(record.levelno, record.getMessage()) for record in kept.buffer]
 
+    def input_spec(self, role: str) -> InputSpec:
+        spec: InputSpec = self._models[role].input_spec()
+        return spec
+
     def run(self, role: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int) -> Any:
         """All workers have the same result, so only the first returns it."""
         with seeded(seed):

@@ -20,6 +20,7 @@ from torch import Tensor
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Loss, PassResult
 from rltrain.backends.shares import InputSpec, Share, ShareResult, run_pass
+from rltrain.config.schema.model import Recomputation
 from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.distributed.actors import ActorClient
 from rltrain.errors import LostError, RltrainError, RunStoppedError, describe
@@ -57,6 +58,9 @@ class Workers:
         for level, line in logs[0]:
             log.log(level, line)
         return {role: RemoteModel(self, role, [own[role] for own in inputs]) for role in inputs[0]}
+
+    def input_specs(self, role: str) -> list[InputSpec]:
+        return self._all(f"the {role}'s refit", "input_spec", role)
 
     def run(self, role: str, method: str, *args: Any, **kwargs: Any) -> Any:
         """Calls that method of the model on every worker, and returns the first one's result."""
@@ -175,6 +179,10 @@ class RemoteModel:
             with suppress(RunStoppedError):  # Workers that have failed apply no gradient any more.
                 self.zero_grad()
             raise
+
+    def refit(self, micro_batch_tokens: int, recomputation: Recomputation) -> None:
+        self.workers.run(self.role, "refit", micro_batch_tokens, recomputation)
+        self.specs[:] = self.workers.input_specs(self.role)
 
     def halt(self) -> int:
         return int(max(self.workers.run_aside(f"the {self.role}'s halt", "halt", self.role)))

@@ -76,7 +76,10 @@ class LanguageRun:
         # Before the engines, so that it outlasts the episodes that are still running when they end.
         agent = self._stack.enter_context(closing(Agent(self._inputs.episodes, config.agent)))
         model, images = prompts.model, prompts.image_settings
-        setup = SessionSetup(config, self._deployment, model, chat, self._max_length, images, folder.record, steps)
+        # A run that starts anew plans anew, unless it has already found that it needs smaller pieces.
+        earlier = folder.memory_plan if start or folder.memory_plan.get("reduced") else None
+        lengths = self._max_length, prompts.workload()
+        setup = SessionSetup(config, self._deployment, model, chat, *lengths, images, folder.record, steps, earlier)
         runners = EpisodeRunners(config, prompts, agent, self._rewards, self._plan.progress)
         trainer = self._trainer(Session(setup), runners, folder, start, started, callbacks)
         session, recorder = trainer.session, trainer.run_log
@@ -90,6 +93,8 @@ class LanguageRun:
             recorder.opened(kept, ranked_on),
             explaining_memory(setup.memory_advice),
         ):
+            folder.remember_plan(session.fitter.record)
+            session.fitter.remember = folder.remember_plan
             recorder.keep_tokenizer(chat.tokenizer)
             if config.chat.template:
                 atomic.write_text(folder.chat_template, chat.tokenizer.chat_template)
@@ -206,7 +211,8 @@ def evaluate_once(
     deployment, prompts = Deployment(config, stack), Prompts(config, inputs)
     # Before the engines, so that it outlasts the episodes that are still running when they end.
     agent = stack.enter_context(closing(Agent(inputs.episodes, config.agent)))
-    setup = SessionSetup(config, deployment, prompts.model, prompts.chat, prompts.max_length, dict, scratch)
+    lengths = prompts.max_length, prompts.workload()
+    setup = SessionSetup(config, deployment, prompts.model, prompts.chat, *lengths, dict, scratch)
     session = Session(setup)
     evaluator = EpisodeRunners(config, prompts, agent, rewards).evaluator(session.parts)
     assert evaluator

@@ -15,6 +15,7 @@ from rltrain.data.prompts import MAX_PROMPT_CHARACTERS, Prompt, TokenizedPrompt,
 from rltrain.distributed.ray_runtime import named_address
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.launch.inputs import Inputs
+from rltrain.memory.terms import Workload
 from rltrain.models.chat import Chat
 from rltrain.models.image_processor import image_settings
 from rltrain.models.loading import ModelInfo, inspect_model
@@ -89,12 +90,20 @@ class Prompts:
                 raise InputError(f"{key}: {other} has another tokenizer than the policy.")
             self._check_reader(key, self.training, model, other)
 
-    def longest(self, engine_group: str | None) -> int:
-        """Of the prompts that a frozen group or, for None, the policy is likely to read."""
-        return max((given.likely_longest for given in self._sets(engine_group)), default=0)
+    def workload(self) -> Workload:
+        """For the memory plan. Saved rollouts, and prompts that are longer than the checked ones, are met later."""
+        evaluated = max(self._sets(None), key=lambda one: one.likely_length)
+        given = evaluated if self._config.rollout.only else self.training
+        prompt = max(1, given.likely_longest)
+        length = max(given.likely_length, prompt + 1) if given.prompts else prompt + given.max_new_tokens
+        checked = max((len(one.token_ids) for one in given.prompts), default=1)
+        certain = min(length, checked + given.max_new_tokens)
+        groups = [None, *self._config.rollout.frozen_groups]
+        has_images = any(message.get("images") for one in given.prompts for message in one.messages)
+        return Workload(prompt, length, certain, 1 + max(map(self.max_length, groups)), has_images)
 
     def max_length(self, engine_group: str | None) -> int:
-        """Of the whole contexts that it may get."""
+        """Of the whole contexts that a frozen group or, for None, the policy may get."""
         return max((given.max_length for given in self._sets(engine_group)), default=0)
 
     def _sets(self, engine_group: str | None) -> list[PromptSet]:

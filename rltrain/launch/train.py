@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from time import monotonic
 
@@ -14,6 +15,7 @@ from rltrain.config.paths import model_places, named_in, text_places
 from rltrain.config.schema import Config
 from rltrain.data import hub
 from rltrain.data.fingerprint import of_rows
+from rltrain.errors import WorkersOutOfMemoryError
 from rltrain.launch.inputs import Inputs, read_inputs
 from rltrain.launch.user_code import pinned_code, watch_objects
 from rltrain.rewards.scoring import Rewards
@@ -63,11 +65,17 @@ def run(config: AnyConfig, kept: bool = True, callbacks: Iterable[Callback] | No
 
         from rltrain.launch.language import LanguageRun  # Loads torch.
 
-        with ExitStack() as processes:
-            language_run = LanguageRun(config, inputs, rewards, processes)
-            _note_sources(folder.provenance, config, inputs)
-            stack.enter_context(folder.claim(config))  # Held until those processes have ended.
-            language_run.run(folder, started, kept, after_step)
+        for attempt in count():
+            try:
+                with ExitStack() as processes:
+                    language_run = LanguageRun(config, inputs, rewards, processes)
+                    if not attempt:
+                        _note_sources(folder.provenance, config, inputs)
+                        stack.enter_context(folder.claim(config))  # Held until those processes have ended.
+                    language_run.run(folder, started, kept, after_step)
+                break
+            except WorkersOutOfMemoryError:  # The folder now has the last step, and a smaller plan.
+                log.warning("A worker ran out of memory, so new workers do the step again in smaller pieces.")
     return folder.path
 
 

@@ -3,22 +3,19 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 
 from rltrain.backends.protocol import CHECKPOINT_BYTES, Backend
+from rltrain.distributed.hardware import host_memory
 from rltrain.errors import RunStoppedError
 from rltrain.runs import atomic
 
 log = logging.getLogger(__name__)
 
 _SMALL_BYTES = 2**28
-_MEMORY_LIMITS = (("", "memory.max"), ("memory", "memory.limit_in_bytes"))
-"""The folder and the file of a control group's limit, in versions 2 and 1."""
 
 
 class Rollback:
@@ -75,23 +72,10 @@ class Rollback:
     def _fits_the_hosts(self, size: int) -> bool:
         """This node stands for the others."""
         here = min(1.0, (torch.cuda.device_count() or self._gpus) / self._gpus)
-        return size * here <= _available_memory() / 2
+        return size * here <= host_memory().free / 2
 
 
 def _save_unless_updated(model: Backend, updates: int, folder: Path) -> None:
     if model.halt() != updates:
         raise RunStoppedError("The next step had already begun to change the weights.")
     model.save(folder)
-
-
-def _available_memory() -> int:
-    """Within the limits that a container or a scheduler has set on this process's control groups."""
-    memory, limits = psutil.virtual_memory(), []
-    with suppress(OSError):
-        own = {Path(line.split(":", 2)[2].lstrip("/")) for line in Path("/proc/self/cgroup").read_text().splitlines()}
-        for group in (each for path in own for each in (path, *path.parents)):
-            for folder, name in _MEMORY_LIMITS:
-                with suppress(OSError, ValueError):
-                    limits.append(int(Path("/sys/fs/cgroup", folder, group, name).read_text()))
-    used = memory.total - memory.available
-    return int(min([memory.total, *limits]) - used)

@@ -3,24 +3,28 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import cached_property
+from math import prod
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.architecture import model_class
+from rltrain.models.cache_size import token_bytes
 from rltrain.models.configs import read_config
 from rltrain.models.downloads import loading
+from rltrain.models.linear_attention import linear_attention_layers
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.vision import is_vision_language
 
-Kind = Literal["vocabulary", "attention", "mlp", "experts", "adapter", "other"]
+Kind = Literal["vocabulary", "attention", "recurrent", "mlp", "experts", "adapter", "other"]
 # Megatron keeps these matrices whole on every worker: routers, and latent attention's first projections.
 _UNDIVIDED = ("mlp.gate.weight", "q_a_proj", "kv_a_proj")
-# With one of these, a model computes something that packed attention does not.
-_PLAIN_ONLY = ("final_logit_softcapping", "attn_logit_softcapping", "logits_scaling", "logit_scale")
+_PACKED_LAYERS = {"full_attention", "sliding_attention", "linear_attention"}
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,23 @@ class ParameterShape:
     kind: Kind
     trained: bool
 
-    @property
+    @cached_property
     def size(self) -> int:
-        return torch.Size(self.shape).numel()
+        return prod(self.shape)
+
+
+Layer = list[ParameterShape]
+
+
+class LinearAttention(NamedTuple):
+    """The widths of a layer of linear attention."""
+
+    heads: int
+    key_width: int
+    value_width: int
+    channels: int
+    """Of its convolution."""
+    kernel: int
 
 
 def count(params: Iterable[ParameterShape], *kinds: Kind) -> int:
@@ -46,15 +64,19 @@ def count(params: Iterable[ParameterShape], *kinds: Kind) -> int:
 class ModelShape:
     """A model's parameters by layer, and its widths."""
 
+    whole_config: Any
     config: Any
     """transformers', of the text model. Where the layers each have their own, the first's."""
-    layers: list[list[ParameterShape]]
+    layers: list[Layer]
     embedding: ParameterShape
     head: ParameterShape
     """The embedding itself where they are tied."""
     rest: list[ParameterShape]
     packed: bool
     """Whether it is likely to use packed attention. Only a probe of the real weights decides that."""
+    chunked_head: bool
+    """Whether its logits are made a chunk at a time."""
+    recomputable: bool
 
     @classmethod
     def of(cls, path: str, settings: ModelConfig, critic: bool = False) -> "ModelShape":
@@ -79,19 +101,26 @@ class ModelShape:
         layers = [[params.pop(p) for p in layer.parameters() if p in params] for layer in stack]
         text = config.get_text_config()
         text = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
-        packed = (
-            model.is_backend_compatible()
-            and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-            and all(getattr(text, name, None) in (None, 1) for name in _PLAIN_ONLY)
+        is_replaceable = model.is_backend_compatible() or bool(linear_attention_layers(model))
+        packed = is_replaceable and set(getattr(text, "layer_types", None) or ()) <= _PACKED_LAYERS
+        return cls(
+            whole_config=config,
+            config=text,
+            layers=layers,
+            embedding=ends[0],
+            head=ends[1],
+            rest=[*params.values()],
+            packed=packed and settings.forward != "plain",
+            chunked_head=isinstance(model.get_output_embeddings(), nn.Linear),
+            recomputable=any(isinstance(module, GradientCheckpointingLayer) for module in model.modules()),
         )
-        return cls(text, layers, ends[0], ends[1], [*params.values()], packed and settings.forward != "plain")
 
     @property
     def outside(self) -> list[ParameterShape]:
         """All that is in no layer."""
         return [*dict.fromkeys([self.embedding, self.head]), *self.rest]
 
-    @property
+    @cached_property
     def params(self) -> list[ParameterShape]:
         return [*self.outside, *(param for layer in self.layers for param in layer)]
 
@@ -124,17 +153,60 @@ class ModelShape:
         return self._first("kv_lora_rank") + self._first("qk_rope_head_dim") if self._first("kv_lora_rank") else 0
 
     @property
+    def attention_layers(self) -> int:
+        return sum(bool(count(layer, "attention")) for layer in self.layers)
+
+    @cached_property
+    def cached_values(self) -> int:
+        """A token's keys and values, in all layers."""
+        return token_bytes(self.whole_config, torch.uint8)
+
+    @property
+    def caps_attention(self) -> bool:
+        return bool(getattr(self.config, "attn_logit_softcapping", None))
+
+    @property
+    def linear_attention(self) -> LinearAttention | None:
+        heads, key_heads = self._first("linear_num_value_heads"), self._first("linear_num_key_heads")
+        key, value = self._first("linear_key_head_dim"), self._first("linear_value_head_dim")
+        channels, kernel = 2 * key_heads * key + heads * value, self._first("linear_conv_kernel_dim")
+        return LinearAttention(heads, key, value, channels, kernel) if heads else None
+
+    @property
+    def state_bytes(self) -> int:
+        """What linear attention carries for one sequence, in all layers. It is always in fp32."""
+        if not (linear := self.linear_attention):
+            return 0
+        each = 4 * (linear.heads * linear.key_width * linear.value_width + linear.channels * (linear.kernel - 1))
+        return each * sum(bool(count(layer, "recurrent")) for layer in self.layers)
+
+    @property
+    def working_values(self) -> float:
+        """How many values of a token a forward pass without gradients holds at once."""
+        return 4 * self.hidden + 3 * max(map(self.mlp_width, self.layers))
+
+    @property
+    def tower(self) -> tuple[int, int, int]:
+        """A vision tower's layers, and for one token of an image the values of a layer's input and of all it saves."""
+        if (tower := getattr(self.whole_config, "vision_config", None)) is None:
+            return 0, 0, 0
+        side = getattr(tower, "spatial_merge_size", None) or getattr(self.whole_config, "scale_factor", 1)
+        hidden, inner = (getattr(tower, name, 0) for name in ("hidden_size", "intermediate_size"))
+        layers = getattr(tower, "depth", None) or getattr(tower, "num_hidden_layers", 0)
+        return layers, side**2 * hidden, side**2 * (10 * hidden + 2 * inner)
+
+    @property
     def experts(self) -> tuple[int, int]:
         """How many of a layer's experts a token goes to, and how many there are."""
         total = self._first("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts") or 1
         return self._first("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1, total
 
-    def mlp_width(self, layer: list[ParameterShape]) -> float:
+    def mlp_width(self, layer: Layer) -> float:
         """The inner width of a gated MLP with as many parameters as a token meets in the layer's MLP and experts."""
         chosen, total = self.experts
         return (count(layer, "mlp") + count(layer, "experts") * chosen / total) / (3 * self.hidden)
 
-    def norm_widths(self, layer: list[ParameterShape]) -> tuple[int, int]:
+    def norm_widths(self, layer: Layer) -> tuple[int, int]:
         """How many values of a token pass through the layer's norms: whole, and a head at a time."""
         norms = [b for b in layer if b.kind == "other" and len(b.shape) == 1 and "bias" not in b.name]
         by_head = [norm for norm in norms if norm.size == self.head_widths[0] != self.hidden]
@@ -154,6 +226,8 @@ def _kind(name: str, parameter: nn.Parameter) -> Kind:
     is_norm = parameter.ndim == 1 and ("norm" in name or ".ln_" in name)
     if is_norm or any(part in name.replace(".base_layer", "") for part in _UNDIVIDED):
         return "other"
+    if ".linear_attn." in name:
+        return "recurrent"
     if re.search(r"attn|attention|\.[qkvo]_proj", name):
         return "attention"
     return "mlp" if parameter.ndim > 1 else "other"

@@ -1,42 +1,15 @@
-"""What a training worker holds at the peak of an update, on either backend. docs/memory.md gives the method."""
+"""What a training worker holds at the peak of an update, on either backend."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from math import ceil
 
-import torch
-
-from rltrain.algorithms.registry import needs_critic, needs_reference
-from rltrain.backends.batching import token_budget
-from rltrain.backends.megatron.arguments import with_recomputation
-from rltrain.backends.model_specs import critic_model
-from rltrain.backends.protocol import Compute
-from rltrain.config.adapter import model_at
 from rltrain.config.schema import Config
-from rltrain.memory.model_shape import ModelShape, ParameterShape, count
-from rltrain.models.head import CHUNK_LOGITS
+from rltrain.distributed.hardware import Hardware
+from rltrain.memory.activations import ActivationEstimator
+from rltrain.memory.model_shape import Layer, ModelShape, ParameterShape, count
+from rltrain.memory.terms import MemoryTerm, Workload, amount, total
 
-# The backward pass holds a chunk's logits, scaled logits and log-probs, and the last chunk's gradient.
-_BYTES_PER_LOGIT = 16
 _FROZEN = ("reference", "teacher")
-
-
-@dataclass(frozen=True)
-class MemoryTerm:
-    """One line of an estimate: what takes the memory, how much, and the arithmetic in words."""
-
-    name: str
-    bytes: float
-    how: str
-
-
-def total(terms: Iterable[MemoryTerm]) -> float:
-    return sum(term.bytes for term in terms)
-
-
-def amount(number: float) -> str:
-    unit, suffix = next((pair for pair in [(1e9, " B"), (1e6, " M"), (1e3, " k")] if number >= pair[0]), (1, ""))
-    return f"{number / unit:.3g}{suffix}"
 
 
 @dataclass(frozen=True)
@@ -59,27 +32,16 @@ class WorkerMemory:
 
 
 class WorkerEstimator:
-    """Estimates a run's training workers.
+    """Estimates a run's training workers, which hold `models` by role."""
 
-    `width` is the bytes of a value that the models compute with. `length` is the longest prompt with its response.
-    """
-
-    def __init__(self, config: Config, width: int, length: int) -> None:
-        self._config, self._width, self._length = config, width, length
-        self._trainer, model = config.trainer, config.model
+    def __init__(
+        self, config: Config, models: Mapping[str, ModelShape], hardware: Hardware, workload: Workload
+    ) -> None:
+        self._config, self._models, self._width, self._trainer = config, models, hardware.width, config.trainer
+        self._activations, self._accumulates = ActivationEstimator(config, hardware, workload), workload.accumulates
         self._megatron = config.trainer.backend == "megatron"
-        self._sharded = config.trainer.workers > 1 or config.trainer.fsdp.cpu_offload
-        assert model.path
-        self.models = {"policy": ModelShape.of(model.path, model)}
-        if needs_critic(config.algorithm):
-            critic = critic_model(model, config.critic.path or model.path)
-            self.models["critic"] = ModelShape.of(str(critic.path), critic, critic=True)
-        self._learners = [role for role in self.models if role == "critic" or not config.critic.only]
-        if needs_reference(config.algorithm) and (model.lora.init or not model.lora.rank):
-            self.models["reference"] = self.models["policy"]
-        if config.distill.teacher:
-            teacher = model_at(model, config.distill.teacher)
-            self.models["teacher"] = ModelShape.of(str(teacher.path), teacher)
+        self._sharded = config.trainer.workers > 1 or bool(config.trainer.fsdp.cpu_offload)
+        self._learners = [role for role in models if role == "critic" or (role == "policy" and not config.critic.only)]
 
     def each(self) -> list[WorkerMemory]:
         """One for each place in the pipeline."""
@@ -94,42 +56,34 @@ class WorkerEstimator:
         # One worker keeps a rounded copy beside each master. FSDP makes those only as it gathers.
         weight = 4 + width * (width < 4 and not lora and not self._sharded)
         states, gradients = [], {}
-        for role, model in self.models.items():
+        for role, model in self._models.items():
             trained = _trained(model.params) * (role not in _FROZEN)
             each = weight + 8 * (role in self._learners)
             parts = [(trained, "trained", each), (count(model.params) - trained, "frozen", width)]
             how = " + ".join(f"{amount(n)} {kind} x {size} bytes" for n, kind, size in parts if n)
             how = f"({how})" if divided and "+" in how else how
-            states.append(MemoryTerm(role, sum(n * size for n, _, size in parts) / shards, how + divided))
-            gradients[role] = MemoryTerm("gradients", 4 * trained / shards, f"{amount(trained)} x 4 bytes{divided}")
+            states.append(MemoryTerm(role, sum(n * size for n, _, size in parts) / shards, how + divided, exact=True))
+            how = f"{amount(trained)} x 4 bytes{divided}"
+            gradients[role] = MemoryTerm("gradients", 4 * trained / shards, how, exact=True)
 
         def update(role: str) -> list[MemoryTerm]:
-            model = self.models[role]
+            model = self._models[role]
             terms = [] if fsdp.cpu_offload else [gradients[role]]
             terms += [self._gathered(model)] if self._sharded else []
-            return [*terms, self._activations(model, model.layers), *self._head(role)]
+            return [*terms, *self._activations.layers(model, model.layers), *self._head(role)]
 
         title = f"Each FSDP worker of {self._trainer.workers}" if self._trainer.workers > 1 else "The FSDP worker"
         phases = [update(role) for role in self._learners]
-        if "teacher" in self.models:  # It may be much the larger model.
-            gathered = [self._gathered(self.models["teacher"], trains=False)] if self._sharded else []
+        if "teacher" in self._models:  # It may be much the larger model.
+            gathered = [self._gathered(self._models["teacher"], trains=False)] if self._sharded else []
             phases.append([*gathered, self._teaching()])
         updating = max(phases, key=total)
         if fsdp.cpu_offload:
             held = total(states) + max(gradients[role].bytes for role in self._learners)
-            host = MemoryTerm("cpu_offload", held, "weights, optimizer and gradients")
+            host = MemoryTerm("cpu_offload", held, "weights, optimizer and gradients", exact=True)
             return WorkerMemory(title, [], updating, [host], 0)
-        sent = _trained(self.models["policy"].params) * (4 if self._sharded or lora else width) / shards
+        sent = _trained(self._models["policy"].params) * (4 if self._sharded or lora else width) / shards
         return WorkerMemory(title, states, updating, [], sent)
-
-    def _teaching(self) -> MemoryTerm:
-        """Without gradients, a forward pass holds one layer's values at a time."""
-        model, tokens = self.models["teacher"], self._tokens()
-        per_token = self._width * (4 * model.hidden + 3 * max(map(model.mlp_width, model.layers)))
-        per_token /= self._trainer.parallel.tp
-        logits = min(tokens * model.vocabulary, CHUNK_LOGITS["cuda"]) if model.packed else tokens * model.vocabulary
-        how = f"{tokens} tokens x {per_token / 1024:.0f} KiB + {amount(logits)} logits x {_BYTES_PER_LOGIT} bytes"
-        return MemoryTerm("the teacher's pass", tokens * per_token + logits * _BYTES_PER_LOGIT, how)
 
     def _gathered(self, model: ModelShape, trains: bool = True) -> MemoryTerm:
         width, layer = self._width, max(model.layers, key=count)
@@ -140,7 +94,7 @@ class WorkerEstimator:
             weights, trained, each, what = count(model.params), _trained(model.params), 4, ("all", "gradients")
         how = f"{amount(weights)} ({what[0]}) x {width} bytes"
         how += f" + {amount(trained)} ({what[1]}) x {each} bytes" * trains
-        return MemoryTerm("gathered", weights * width + trained * each * trains, how)
+        return MemoryTerm("gathered", weights * width + trained * each * trains, how, exact=True)
 
     def _on_megatron(self, rank: int) -> WorkerMemory:
         trainer, width, own, parallel = self._trainer, self._width, self._trainer.megatron, self._trainer.parallel
@@ -156,12 +110,15 @@ class WorkerEstimator:
             return held([param]) * per_copy / trainer.workers
 
         states, updates, optimizers, sent = {}, {}, 0.0, 0.0
-        for role, model in self.models.items():
+        for role, model in self._models.items():
             stages, ends = self._stages(role, rank)
             params = [*ends, *(param for stage in stages for layer in stage for param in layer)]
             trained = [param for param in params if param.trained and role not in _FROZEN]
             # In float32 on the GPU, the weights are their own masters.
-            each, optimized = 4 * (width < 4 or own.cpu_adam) + 8 * (role in self._learners), sum(map(sliced, trained))
+            each, optimized = (
+                4 * bool(width < 4 or own.cpu_adam) + 8 * (role in self._learners),
+                sum(map(sliced, trained)),
+            )
             size, how = held(params) * width, f"its {amount(held(params))} parameters x {width} bytes"
             if own.cpu_adam:
                 optimizers += optimized * each
@@ -170,30 +127,34 @@ class WorkerEstimator:
             if own.fp8:
                 matrices = held(param for param in params if param.kind in ("attention", "mlp", "experts"))
                 size, how = size + 2 * matrices, f"{how} + {amount(matrices)} x 2 in FP8"
-            states[role], sent = MemoryTerm(role, size, how), sent or held(trained) * width
+            states[role], sent = MemoryTerm(role, size, how, exact=True), sent or held(trained) * width
             if role in self._learners:
                 # The schedule's forward passes before this worker's first backward pass.
                 later, virtual = parallel.pp - 1 - rank, own.virtual_stages
                 waiting = 1 + (later if virtual == 1 else 2 * later + (virtual - 1) * parallel.pp)
+                how = f"its {amount(held(trained))} trained x 4 bytes"
                 updates[role] = [
-                    MemoryTerm("gradients", 4 * held(trained), f"its {amount(held(trained))} trained x 4 bytes"),
-                    max((self._activations(model, stage, waiting) for stage in stages), key=lambda term: term.bytes),
+                    MemoryTerm("gradients", 4 * held(trained), how, exact=True),
+                    *max((self._activations.layers(model, stage, waiting) for stage in stages), key=total),
                     *(() if later else self._head(role)),
                 ]
-        if "teacher" in self.models:
+                if self._accumulates and not own.cpu_adam:
+                    how = f"its optimizer's {amount(optimized)} x 4 bytes, from earlier calls"
+                    updates[role].append(MemoryTerm("accumulated", 4 * optimized, how))
+        if "teacher" in self._models:
             updates["teacher"] = [self._teaching()]
-        host = [MemoryTerm("cpu_adam", optimizers, "masters and moments")] * own.cpu_adam
+        host = [MemoryTerm("cpu_adam", optimizers, "masters and moments", exact=True)] if own.cpu_adam else []
         place = f"The fullest Megatron worker, number {rank + 1} of {parallel.pp} in its pipeline"
         title = place if parallel.pp > 1 else f"Each Megatron worker of {trainer.workers}"
         if not own.offload:
             return WorkerMemory(title, [*states.values()], max(updates.values(), key=total), host, sent)
         role = max(updates, key=lambda role: states[role].bytes + total(updates[role]))
-        host.append(MemoryTerm("offload", total(states.values()), " and ".join(states)))
+        host.append(MemoryTerm("offload", total(states.values()), " and ".join(states), exact=True))
         return WorkerMemory(title, [states[role]], updates[role], host, sent)
 
-    def _stages(self, role: str, rank: int) -> tuple[list[list[list[ParameterShape]]], list[ParameterShape]]:
+    def _stages(self, role: str, rank: int) -> tuple[list[list[Layer]], list[ParameterShape]]:
         """A pipeline worker's layers, by stage, and its other tensors."""
-        model, own, depth = self.models[role], self._trainer.megatron, self._trainer.parallel.pp
+        model, own, depth = self._models[role], self._trainer.megatron, self._trainer.parallel.pp
         number = depth * own.virtual_stages
         given = own.stage_layers if sum(own.stage_layers) == len(model.layers) else []
         sizes = given or [len(model.layers[stage::number]) for stage in range(number)]
@@ -208,71 +169,11 @@ class WorkerEstimator:
                 ends.append(model.embedding)
         return stages, [*dict.fromkeys(ends)]
 
-    def _tokens(self) -> int:
-        """A worker's, in its largest micro-batch."""
-        trainer, rollout, cp = self._trainer, self._config.rollout, self._trainer.parallel.cp
-        tokens = token_budget(Compute(torch.device("cuda"), torch.float32, 1.0, trainer.micro_batch_tokens)) * cp
-        if not rollout.load:
-            responses = (self._config.algorithm.minibatch_size or rollout.prompts_per_step) * rollout.group_size
-            own_responses = ceil(responses * cp * trainer.parallel.tp / trainer.workers)
-            tokens = min(tokens, own_responses * self._length)
-        return ceil(max(tokens, self._length) / cp)
-
-    def _activations(self, model: ModelShape, layers: list[list[ParameterShape]], micro_batches: int = 1) -> MemoryTerm:
-        tokens, own, checkpoints = self._tokens(), self._trainer.megatron, self._config.model.gradient_checkpointing
-        if self._megatron:
-            checkpoints = with_recomputation(own.args, checkpoints).get("recompute_method") == "uniform"
-        saved = [self._saved(model, layer, tokens) / tokens for layer in layers]
-        waiting = f" x {micro_batches} micro-batches" * (micro_batches > 1)
-        if not checkpoints:
-            how = f"{tokens} tokens x {len(layers)} layers x {sum(saved) / len(layers) / 1024:.0f} KiB{waiting}"
-            return MemoryTerm("activations", tokens * sum(saved) * micro_batches, how)
-        state = model.hidden * self._width / (self._trainer.parallel.tp if own.sequence_parallel else 1)
-        how = f"{len(layers)} layers x {state / 1024:.3g} KiB{waiting} + {max(saved) / 1024:.0f} KiB to recompute one"
-        size = tokens * (len(layers) * state * micro_batches + max(saved))
-        return MemoryTerm("activations", size, f"{tokens} tokens x ({how})")
-
-    def _saved(self, model: ModelShape, layer: list[ParameterShape], tokens: int) -> float:
-        """The bytes that a layer's forward pass keeps for its backward pass."""
-        width, hidden, own, tp = self._width, model.hidden, self._trainer.megatron, self._trainer.parallel.tp
-        key, value = (model.heads * each * bool(count(layer, "attention")) for each in model.head_widths)
-        normed, by_head = model.norm_widths(layer)
-        inner, routed = model.mlp_width(layer), hidden * model.experts[0] * bool(count(layer, "experts"))
-        # Each block of tree attention also has its ancestors' keys and values: on average, half a sequence's.
-        attention = (key + value) * (2 + self._length / 2 / max(2048, self._length / 4))
-        if self._megatron:
-            divided = by_head + attention + value + 5 * inner + 2 * routed * own.expert_tp
-            return tokens * width * (2 * normed / (tp if own.sequence_parallel else 1) + divided / tp)
-        # transformers' norms keep their input in fp32.
-        size = 4 * (normed + by_head) + width * (attention + 3 * inner + routed)
-        # Only the gradients of weights need the inputs of the matrices, and those of the norms' scales.
-        inputs = width * (2 * hidden + value + inner + routed)
-        if not self._config.model.lora.rank:
-            return tokens * (size + inputs + width * (normed + by_head))
-        # PEFT copies an input for each adapter of another dtype, and makes a whole adapted copy of fused experts.
-        adapters = [param for param in layer if ".lora_A." in param.name]
-        read = sum(param.shape[1] for param in adapters if ".experts." not in param.name)
-        inputs = 4 * read if width < 4 and not self._sharded else min(width * read, inputs)
-        merged = count(layer, "experts") * any(".experts." in param.name for param in adapters)
-        return tokens * (size + inputs) + width * merged
-
     def _head(self, role: str) -> list[MemoryTerm]:
-        model, width = self.models[role], self._width
-        if role == "critic":
-            return []
-        rows, tokens = ceil(model.vocabulary / self._trainer.parallel.tp), self._tokens()
-        which = "without packed attention"
-        if model.packed or self._megatron:
-            tokens, which = min(tokens, CHUNK_LOGITS["cuda"] // rows), "in a chunk"
-        how = f"{tokens} tokens {which} x {rows} logits x {_BYTES_PER_LOGIT} bytes"
-        terms = [MemoryTerm("logits", tokens * rows * _BYTES_PER_LOGIT, how)]
-        # Its gradient is summed over the chunks in fp32, and then rounded. On-policy mode also copies it to fp32.
-        each = (4 + width * (width < 4)) * model.head.trained + 4 * (self._config.rollout.on_policy and width < 4)
-        if each:
-            size = rows * model.head.shape[1]
-            how = f"{amount(size)} x {each} bytes, while it is differentiated"
-            terms.append(MemoryTerm("output head", size * each, how))
-        return terms
+        return [] if role == "critic" else self._activations.head(self._models[role])
+
+    def _teaching(self) -> MemoryTerm:
+        return self._activations.scoring(self._models["teacher"], "the teacher's pass")
 
 
 def _trained(params: Iterable[ParameterShape]) -> int:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from rltrain.models.rlimit import is_rlimited
+
 _LEAST_SIDE = 16
 _LEAST_WEIGHT = 2**16
 _BLOCK_VALUES = 2**20
@@ -24,6 +26,8 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "24")
 
 @cache
 def onednn_is_faster() -> bool:
+    if is_rlimited():  # oneDNN crashes the process where it has no room for a new shape's code.
+        return False
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return bool(has_both and has_avx512 and "AMD" in torch.cpu.get_capabilities()["cpu_name"])

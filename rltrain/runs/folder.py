@@ -126,6 +126,16 @@ class RunFolder:
         record = self._read_record()
         return record.get("finished_at") if (self.path / "model").is_dir() or record.get("exported") == [] else None
 
+    @property
+    def memory_plan(self) -> dict[str, Any]:
+        """The one that the run last had, if any."""
+        plan = self._read_record().get("memory_plan")
+        return plan if isinstance(plan, dict) else {}
+
+    def remember_plan(self, plan: dict[str, Any]) -> None:
+        self.confirm_claim()
+        self._update_record(memory_plan=plan)
+
     def _has_trained(self) -> bool:
         return (
             bool(self.checkpoints.steps())

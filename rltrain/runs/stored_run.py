@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from rltrain.config import identity, secrets
-from rltrain.config.keys import flatten
+from rltrain.config.keys import flatten, is_planned_off
 from rltrain.config.load import KINDS, AnyConfig
 from rltrain.config.objects import DATA_IS_NAMED, object_names
 from rltrain.config.stored import read_stored
@@ -50,6 +50,8 @@ class StoredRun:
     def changes(self, config: AnyConfig) -> list[Change]:
         """Among the settings that may change."""
         changes = self._compare(identity.values_of(self.config), identity.values_of(config))
+        # `read_stored` cannot tell an old default from a choice.
+        changes = [one for one in changes if not (one.before is None and is_planned_off(one.what, one.after))]
         return [one for one in changes if one.what not in ("run.dir", "run.resume") and not is_edited_object(one)]
 
     def _compare(self, old: dict[str, Any], new: dict[str, Any]) -> list[Change]:

@@ -26,6 +26,7 @@ WARM_CLUSTER = pytest.StashKey()
 # A test that needs one of these has its name as a mark. Each maps to what it needs, and whether this machine has it.
 NEEDS = {
     "posix": ("POSIX signals, forks or a shell", sys.platform != "win32"),
+    "rlimit": ("a limit on memory that the kernel enforces: Linux", sys.platform == "linux"),
     "ray": ("Ray on Linux", sys.platform == "linux"),
     "vllm": ("vLLM: Linux", sys.platform == "linux"),
     "megatron": ("Megatron-Core: Linux and Python 3.12", sys.platform == "linux" and sys.version_info >= (3, 12)),

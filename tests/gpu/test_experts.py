@@ -31,7 +31,7 @@ def reroute(run, folder):
 @scenario("megatron", gpus=8, recipe="qwen3_30b_a3b", minutes=120)
 def test_qwen3_30b_a3b(stage):
     stage.need_on_gpus("transformer_engine", "deep_ep")
-    run = stage.train("run", {"trainer.steps": 3})
+    run = stage.train("run", {"trainer.steps": 3, "trainer.megatron.cpu_adam": True})
     checks.assert_megatron_kernels(stage, run)
     if stage.on_gpus("trainer.megatron.fp8: it needs a GPU"):
         assert "TransformerEngine's layers in FP8" in run.log

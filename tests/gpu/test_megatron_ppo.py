@@ -9,7 +9,8 @@ SOMETHING_TO_PREDICT = {"reward.function": f"{REWARDS}:always_one", "reward.nois
 @scenario("megatron", gpus=4, recipe="qwen3_4b_ppo", minutes=45)
 def test_qwen3_4b_ppo(stage):
     stage.need_on_gpus("transformer_engine")
-    run = stage.train("run", {"trainer.steps": 5, "optim.lr": 5e-6}, in_rehearsal=SOMETHING_TO_PREDICT)
+    settings = {"trainer.steps": 5, "optim.lr": 5e-6, "trainer.megatron.offload": True}
+    run = stage.train("run", settings, in_rehearsal=SOMETHING_TO_PREDICT)
     checks.assert_megatron_kernels(stage, run, ["policy", "critic", "reference"])
     waits = run.config.critic.warmup_steps
     assert waits and run.column("grad_norm")[:waits] == [None] * waits, "the policy did not wait for the critic"

@@ -17,7 +17,7 @@ from rltrain.backends.protocol import Compute, Loss, NamedTensors, PassResult, T
 from rltrain.backends.shares import Share, ShareResult, run_pass
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
 from rltrain.config.schema.algorithm import OptimConfig
-from rltrain.config.schema.model import ModelConfig
+from rltrain.config.schema.model import ModelConfig, Recomputation
 from rltrain.models.adapters import InitialAdapter
 from rltrain.models.architecture import kept_in_fp32
 from rltrain.models.export import export_model, load_value_head
@@ -105,6 +105,10 @@ class FsdpBackend(FsdpScorer):
     def zero_grad(self) -> None:
         self._optimizer.zero_grad()
         self._loss = 0.0
+
+    def refit(self, micro_batch_tokens: int, recomputation: Recomputation) -> None:
+        super().refit(micro_batch_tokens, recomputation)
+        checkpoint_layers(self.network, recomputation)
 
     def trained_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self._optimizer.parameters.values())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from rltrain.backends.fsdp.shard_group import FsdpShardGroup, RootModule, ShardG
 from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder
 from rltrain.backends.protocol import Compute
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
-from rltrain.config.schema.model import ModelConfig
+from rltrain.config.schema.model import ModelConfig, Recomputation
 from rltrain.errors import InputError
 from rltrain.models.capabilities import choose_forward, try_shared_prefix, watch_routers
 from rltrain.models.cpu_matmul import use_onednn
@@ -95,6 +96,9 @@ class FsdpScorer(ModelPart):
 
     def without_adapter(self) -> AdapterOff:
         return AdapterOff(self, self.network.adapter.disable_adapter)
+
+    def refit(self, micro_batch_tokens: int, recomputation: Recomputation) -> None:
+        self._compute = replace(self._compute, micro_batch_tokens=micro_batch_tokens)
 
     def offload(self) -> None:
         self._offload.offload(tensor for tensor in self._tensors() if tensor.is_cuda)

@@ -45,7 +45,7 @@ class MegatronBackend(MegatronScorer):
                 for tensor in weight.tensors:
                     tensor.requires_grad_(False)
         own, self._max_norm = dims.trainer.megatron, optim.max_grad_norm
-        self._optimizer = DistributedAdamW(self.stages, optim, own.cpu_adam, buffer_config(own))
+        self._optimizer = DistributedAdamW(self.stages, optim, bool(own.cpu_adam), buffer_config(own))
         self._start()
         self._initial = InitialAdapter(config.lora.init if dims.rank == 0 else None)
         self._trained = [weight for weight in self._weights if weight.trained]

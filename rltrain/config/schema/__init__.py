@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Literal
 
-from rltrain.config.keys import within
+from rltrain.config.keys import PLANNED_SWITCHES, within
 from rltrain.config.rules import NoEffect, RootConfig, Rules
 from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, DistillConfig, FunctionSignature, OptimConfig
 from rltrain.config.schema.data import ChatConfig, DataConfig
@@ -114,6 +114,7 @@ class Config(RootConfig):
             if not (self.eval.datasets or self.distill.engine_group):
                 sections += [f"rollout.{key}" for key in engines]
         derived = {"model.lora.alpha": 2.0 * self.model.lora.rank}
+        derived |= dict.fromkeys(PLANNED_SWITCHES, False)
         changed = [key for key, value in self.changed_settings().items() if value != derived.get(key)]
         unused = [key for key in changed if within(key, *sections)]
         return [key for key in unused if key != "algorithm.timeout_s" or not self.rollout.filter]

@@ -30,8 +30,8 @@ class FsdpConfig(Section):
     """Workers that hold one copy of the model between them, such as one node's. Unset: all."""
     reshard: bool = True
     """Free each layer's gathered weights after use. `false` gathers once per update: faster, if the model fits."""
-    cpu_offload: bool = False
-    """Keep weights, gradients and the optimizer in host memory, and bring each layer to the GPU as it is needed."""
+    cpu_offload: bool | None = None
+    """Keep weights, gradients and the optimizer in host memory, and fetch each layer in turn. Unset: as needed."""
 
 
 class MegatronConfig(Section):
@@ -45,10 +45,10 @@ class MegatronConfig(Section):
     """How many layers each stage has, in the model's order. Empty: as even as can be."""
     expert_tp: PositiveInt = 1
     """Workers that divide each expert. `tp` does not."""
-    offload: bool = False
-    """Keep only one of the policy, the critic and the reference on the GPU at a time."""
-    cpu_adam: bool = False
-    """Keep the fp32 weights and AdamW's moments in host memory, and update them there."""
+    offload: bool | None = None
+    """Keep only one of the policy, the critic and the reference on the GPU at a time. Unset: as needed."""
+    cpu_adam: bool | None = None
+    """Keep the fp32 weights and AdamW's moments in host memory, and update them there. Unset: as needed."""
     train_mtp: bool = False
     """Also train the model's multi-token prediction layers. That does not change how the policy trains."""
     fp8: bool = False
@@ -87,7 +87,7 @@ class TrainerConfig(Section):
     steps: PositiveInt | None = None
     """The run's length; the data repeats as needed. Unset: `data.epochs` decides."""
     micro_batch_tokens: PositiveInt | None = None
-    """A worker's tokens per forward pass. It changes memory, not the gradient. Unset: 512 on a CPU, 8192 on a GPU."""
+    """The most tokens in a worker's pass, besides a group's prompt. It changes no gradient. Unset: as many as fit."""
     parallel: ParallelConfig = ParallelConfig()
     fsdp: FsdpConfig = FsdpConfig()
     megatron: MegatronConfig = MegatronConfig()

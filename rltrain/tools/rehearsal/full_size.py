@@ -1,5 +1,6 @@
-"""Refuses what would stop a recipe on GPUs, but not once it is shrunk. Reads only the models' configs."""
+"""Checks and plans a recipe as it would run on GPUs, before it is shrunk. Reads only the models' configs."""
 
+import logging
 from importlib.util import find_spec
 
 from rltrain.backends.megatron.arguments import ENGINE, OF_MODEL
@@ -11,8 +12,16 @@ from rltrain.config.schema.rollout import EngineGroupConfig
 from rltrain.distributed.layout import ProcessLayout
 from rltrain.engines.vllm.arguments import check_arguments, check_updates
 from rltrain.errors import InputError
+from rltrain.memory.estimate import ASSUMED_GPU_GIB, assumed_gpus
+from rltrain.memory.fitter import announce
+from rltrain.memory.planner import MemoryPlanner
+from rltrain.memory.refusal import refuse_what_cannot_fit
+from rltrain.memory.run_models import RunModels
+from rltrain.memory.terms import Workload
 from rltrain.models.configs import read_config
 from rltrain.models.quantization import stored_quantization
+
+log = logging.getLogger(__name__)
 
 
 def samples_with_vllm(config: Config) -> bool:
@@ -40,6 +49,26 @@ def check_layout(config: Config) -> None:
     for what, given in needing_bf16.items():
         if given and dtype == "float32":
             raise InputError(f"On a GPU, {what} needs model.dtype=bfloat16, and this run would be in float32.")
+
+
+def plan_memory(config: Config, workload: Workload, gpu_gib: float | None) -> None:
+    """Shows the plan and its estimate, and gives `config` the plan's recomputation and offloading, to be rehearsed."""
+    planner = MemoryPlanner(config, workload, assumed_gpus(config, gpu_gib or ASSUMED_GPU_GIB), RunModels.of(config))
+    plan = planner.choose()
+    log.info(f"\n{planner.estimate(plan).render()}\n")
+    try:
+        refuse_what_cannot_fit(planner)
+        announce(planner, plan)
+    except InputError as refusal:
+        if gpu_gib:
+            raise
+        log.warning(str(refusal))
+    if not gpu_gib:
+        log.info(f"That is for GPUs of {ASSUMED_GPU_GIB} GiB. --gpu-gib gives another size.")
+    if not config.rollout.only:
+        trainer = config.trainer
+        config.model.gradient_checkpointing, trainer.fsdp.cpu_offload = plan.recomputation, plan.fsdp_offload
+        trainer.megatron.offload, trainer.megatron.cpu_adam = plan.megatron_offload, plan.cpu_adam
 
 
 def _check_engine(config: Config, group: EngineGroupConfig) -> None:

@@ -31,8 +31,8 @@ _IMAGE_SIDE = 512
 _ON_THIS_CPU = {"CUDA_VISIBLE_DEVICES": "", "RAY_ADDRESS": ""}
 
 
-def rehearse(config: Config) -> None:
-    """The run that it makes is in a temporary folder."""
+def rehearse(config: Config, gpu_gib: float | None = None) -> None:
+    """The run that it makes is in a temporary folder. `gpu_gib` is the size of the GPUs that the recipe is for."""
     started, recipe = monotonic(), RehearsalRecipe.of(config)
     with (
         unwinding_on_sigterm(),
@@ -41,7 +41,7 @@ def rehearse(config: Config) -> None:
     ):
         try:
             with logging_to_console():
-                small = _prepare(recipe, Path(folder))
+                small = _prepare(recipe, Path(folder), gpu_gib)
             _check_run(_train(recipe, small), small, recipe)
         except RltrainError as error:
             error.args = (recipe.in_the_users_words(str(error)),)
@@ -51,7 +51,7 @@ def rehearse(config: Config) -> None:
         log.info(f"\nThe rehearsal passed in {monotonic() - started:.0f} s.")
 
 
-def _prepare(recipe: RehearsalRecipe, folder: Path) -> Config:
+def _prepare(recipe: RehearsalRecipe, folder: Path, gpu_gib: float | None) -> Config:
     """Checks the recipe, cheapest first, and returns its shrunk form."""
     config, real_folder = recipe.config, RunFolder.choose(recipe.config)
     real_folder.check(config)
@@ -69,13 +69,12 @@ def _prepare(recipe: RehearsalRecipe, folder: Path) -> Config:
     stand_in_for_models(recipe, folder, offline=False)
 
     from rltrain.launch.prompts import Prompts  # Loads torch.
-    from rltrain.memory.estimate import estimate
-    from rltrain.tools.rehearsal.full_size import check_layout
+    from rltrain.tools.rehearsal.full_size import check_layout, plan_memory
     from rltrain.tools.rehearsal.shrink import shrink
 
     check_layout(config)
     prompts, cache = Prompts(config, inputs), config.rollout.cache_tokens
-    longest, plan = prompts.longest(None), StepPlan(config, prompts.train, inputs.saved_steps)
+    plan = StepPlan(config, prompts.train, inputs.saved_steps)
     if cache and cache < (length := prompts.max_length(None)):
         raise InputError(f"rollout.cache_tokens={cache} is less than a prompt and its response, {length}.")
     start = real_folder.likely_starting_point(config.run.resume)
@@ -84,9 +83,7 @@ def _prepare(recipe: RehearsalRecipe, folder: Path) -> Config:
         plan.check_start(real_folder, start)
     if start:
         recipe.leave_out(f"Loading {start.path}, which the run would start from")
-    has_turns = inputs.train and inputs.has_turns(inputs.train)
-    context = max(prompts.training.likely_length, longest + 1) if has_turns else None
-    log.info(f"\n{estimate(config, longest, context).render()}\n")
+    plan_memory(config, prompts.workload(), gpu_gib)
 
     shrink(recipe, folder)
     _shrink_images(recipe, inputs)

@@ -81,7 +81,7 @@ def is_gone(pid):
     ("recipe", "fault", "status", "cause"),
     [
         ("one update", ("loss", "nan gradient"), 1, "loss or gradient is not finite"),
-        ("one update", ("loss", "memory"), 1, "ran out of memory. Lower trainer.micro_batch_tokens"),
+        ("one update", ("loss", "memory"), 1, "ran out of memory. Lower rollout.max_new_tokens"),
         ("one update", ("advantage", "raise"), 2, "algorithm.advantage: KeyError: 'no such thing'"),
         ("one update", ("advantage", float("nan")), 1, "algorithm.advantage: its result for row 0 is nan"),
         ("one update", ("loss", "exit"), 2, "algorithm.loss: SystemExit: 3"),

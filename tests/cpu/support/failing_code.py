@@ -36,14 +36,17 @@ def _spoil(who, value):
         return value
     CALLS[who] += 1
     group = sys.modules.get("torch.distributed")
-    if CALLS[who] != order["call"] or (group and group.is_initialized() and group.get_rank()):
+    is_due = CALLS[who] == order["call"] or order["how"] == "memory"  # That is retried, so it has to last.
+    if not is_due or (group and group.is_initialized() and group.get_rank()):
         return value
     match order["how"]:
         case "raise":
             raise KeyError("no such thing")
         case "exit":
             sys.exit(3)
-        case "memory":
+        case "memory" | "memory once":
+            if order["how"] == "memory once":
+                ORDER.write_text(json.dumps(order | {"who": None}))
             sys.modules["torch"].empty(2**60, dtype=sys.modules["torch"].uint8)
         case "nan gradient":
             return value + (value - value.detach()).sqrt()

@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 import subprocess
 from pathlib import Path
@@ -15,10 +16,10 @@ from transformers import AutoConfig
 
 from rltrain import cli
 from rltrain.config.load import load_config
-from rltrain.memory.estimate import estimate
+from rltrain.memory.terms import Workload
 from rltrain.models.loading import skeleton
 from rltrain.tools.rehearsal.catalogue import LISTED, write_outline
-from rltrain.tools.rehearsal.full_size import check_layout
+from rltrain.tools.rehearsal.full_size import check_layout, plan_memory
 from rltrain.tools.rehearsal.models import make_model
 from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 from rltrain.tools.rehearsal.shrink import shrink
@@ -87,6 +88,7 @@ def test_a_recipe_trains_with_its_own_data_reward_and_template_and_leaves_nothin
     assert status == 0 and "The rehearsal passed" in said
     assert "| hhhabc 0?" in said and "step 3/3" in said
     assert "6.7" in said.partition("Memory per GPU")[2], "the estimate is not for the 6.7 B parameters"
+    assert "Memory plan: trainer.micro_batch_tokens=" in said and "of 79.2 GiB on each GPU" in said
     assert "log.wandb" in said.partition("Not exercised")[2]
     assert [path for path in sorted(tmp_path.rglob("*")) if "__pycache__" not in path.parts] == before
 
@@ -100,6 +102,8 @@ def test_a_recipe_trains_with_its_own_data_reward_and_template_and_leaves_nothin
         ("trainer.workers=12 trainer.parallel.tp=3 trainer.parallel.ep=2", "tp=3 should divide the policy's 32 att"),
         ("trainer.workers=12 trainer.parallel.ep=6", "trainer.parallel.ep=6 should divide the policy's 128 experts"),
         ("trainer.workers=200 trainer.parallel.pp=50", "has 48 layers, too few for 50 stages"),
+        ("--gpu-gib 8", "on each GPU, which has 7.9"),
+        ("--gpu-gib=80GB", "--gpu-gib: invalid float value"),
         ("rollout.tp=3", "rollout.tp=3 should divide the model's 32 attention heads"),
         ("rollout.max_new_tokens=41000", "but Qwen/Qwen3-30B-A3B reads 40960 in all"),
         ("rollout.cache_tokens=1000", "rollout.cache_tokens=1000 is less than"),
@@ -184,7 +188,8 @@ def test_a_recipe_with_a_teacher_tools_and_a_strict_filter_still_rehearses_its_u
     status, said = rehearse(own, *settings, "agent={tools: calculator, max_tokens: 3000, timeout_s: 0.001}")
     assert status == 0, said
     estimated, _, gaps = said.partition("Memory per GPU")[2].partition("Not exercised")
-    assert "teacher" in estimated and "x 3000 tokens" in estimated
+    assert "teacher" in estimated
+    assert f"would take {64 * 8 * 3000 * 2**19 / 2**30:.1f} GiB" in " ".join(estimated.split())
     assert all(gap in gaps for gap in ["rollout.filter", "Calling the tools", "agent.timeout_s"])
 
 
@@ -210,16 +215,16 @@ def shrunk(path, folder, *overrides):
     stand_in_for_data(draft, folder, offline=True)
     stand_in_for_models(draft, folder, offline=True)
     check_layout(draft.config)
-    peak = estimate(draft.config, longest_prompt=256).peak_bytes
+    plan_memory(draft.config, Workload(256, 256 + draft.config.rollout.max_new_tokens), gpu_gib=80)
     shrink(draft, folder)
-    return load_config(draft.config), draft.gaps, peak
+    return load_config(draft.config), draft.gaps
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: f"{path.parent.name}/{path.name}")
 @pytest.mark.megatron
-def test_every_recipe_suits_its_real_model_and_an_80_gb_gpu_and_keeps_its_shape_when_shrunk(path, tmp_path):
-    real, (small, _, peak) = load_config(path), shrunk(path, tmp_path)
-    assert peak < 70 * 2**30
+def test_every_recipe_suits_its_real_model_and_an_80_gb_gpu_and_keeps_its_shape_when_shrunk(path, tmp_path, caplog):
+    real, (small, _) = load_config(path), shrunk(path, tmp_path)
+    assert float(re.search(r"It takes about (\S+) of", caplog.text)[1]) < 70 and "may run out" not in caplog.text
     assert [size > 1 for _, size in small.trainer.parallel] == [size > 1 for _, size in real.trainer.parallel]
     assert (small.trainer.workers > 1, small.rollout.tp > 1) == (real.trainer.workers > 1, real.rollout.tp > 1)
     assert (small.trainer.backend, small.rollout.engine) == (real.trainer.backend, "vllm")
@@ -254,7 +259,7 @@ def test_lengths_and_samples_shrink_in_step_with_the_answers(tmp_path, given, ex
 @pytest.mark.megatron
 def test_each_setting_that_needs_a_gpu_is_reported_and_the_others_stay(tmp_path):
     args = "trainer.megatron.args={moe_grouped_gemm: true, fp8_recipe: tensorwise, overlap_grad_reduce: true}"
-    small, gaps, _ = shrunk(LARGE, tmp_path, args, "model.flash_attn=true", "cluster.address=head:6379")
+    small, gaps = shrunk(LARGE, tmp_path, args, "model.flash_attn=true", "cluster.address=head:6379")
     assert small.trainer.megatron.args == {"overlap_grad_reduce": True} and small.cluster.address is None
     names = ["rollout.fp8", "megatron.fp8", "deepep", "moe_grouped_gemm", "fp8_recipe", "flash_attn", "head:6379"]
     assert [name for name in names if name not in " ".join(gaps)] == []

@@ -4,6 +4,7 @@ import asyncio
 import random
 import weakref
 from statistics import fmean
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -19,8 +20,11 @@ from rltrain.backends.fsdp.shard_group import ShardGroup
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Compute
 from rltrain.config.load import load_config
+from rltrain.distributed.hardware import AvailableMemory, Hardware
 from rltrain.engines.torch import TorchEngine
-from rltrain.memory.estimate import estimate
+from rltrain.memory.estimate import assumed_gpus, estimate
+from rltrain.memory.run_models import RunModels
+from rltrain.memory.terms import Workload
 from rltrain.memory.workers import WorkerEstimator
 from rltrain.models import head
 from rltrain.tools.rehearsal.catalogue import write_outline
@@ -46,7 +50,8 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)):
+        dense = (leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf) and not leaf.is_sparse)
+        for storage in (leaf.untyped_storage() for leaf in dense):
             if storage not in self.seen and storage not in self.alive:
                 self.alive.add(storage)
                 self._add(storage.nbytes())
@@ -64,6 +69,16 @@ def size_of(tensors):
 
 def configured(path, **changes):
     return load_config({**RUN, "model.path": path, **changes})
+
+
+def on_cpu(config):
+    """The estimate for the device that `built` uses."""
+    width = getattr(torch, config.model.dtype).itemsize
+    return estimate(config, PROMPT, Hardware("cpu", width, False, AvailableMemory(*[2**40] * 3)))
+
+
+def stages_of(config):
+    return WorkerEstimator(config, RunModels.of(config).by_role, assumed_gpus(config), Workload(1, 1000)).each()
 
 
 def terms(phase):
@@ -91,16 +106,20 @@ def state_of(model):
 
 
 def saved_for_backward(policy):
+    """By the layers: the head keeps no logits."""
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), lambda _: None):
+    with (
+        patch.dict(head.KEPT_LOGITS, cpu=0),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), lambda _: None),
+    ):
         policy.network.logprobs([trajectory.segments[0] for trajectory in unshared()], 1.0)
     return size_of([*saved, *state_of(policy)]) - size_of(state_of(policy))
 
 
 @pytest.fixture(scope="module")
 def small(models):
-    """Wide enough for the layers to outweigh what the estimate leaves out. A CPU does not repeat grouped keys."""
-    shape = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_key_value_heads": 4, "vocab_size": 2000}
+    """Wide enough for the layers to outweigh what the estimate leaves out."""
+    shape = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_key_value_heads": 2, "vocab_size": 2000}
     experts = {"num_experts": 8, "moe_intermediate_size": 64}
     return lambda family="qwen3": models(family, num_hidden_layers=4, **shape, **experts if "moe" in family else {})
 
@@ -134,7 +153,7 @@ def test_weights_optimizer_and_gradients_are_those_that_the_backend_holds(models
                 tiny.step(model, unshared(2), Total(), 0.0)
             if hasattr(model, "network"):  # A LoRA run's reference is the policy without its adapter.
                 held[role] = size_of(state_of(model))
-    estimated = terms(estimate(config, PROMPT).worker)
+    estimated = terms(on_cpu(config).worker)
     assert estimated.keys() & {"policy", "critic", "reference"} == held.keys()
     for name, size in {**held, "gradients": gradients[0]}.items():
         assert estimated[name] == pytest.approx(size, rel=0.01), name
@@ -143,14 +162,14 @@ def test_weights_optimizer_and_gradients_are_those_that_the_backend_holds(models
 def test_a_teacher_counts_with_its_own_size_and_no_adapter_or_optimizer(models, small):
     config = configured(models("qwen3"), **LORA, **BF16, **{"distill.teacher": small()})
     held = size_of(state_of(built(config)["teacher"]))
-    assert terms(estimate(config, PROMPT).worker)["teacher"] == pytest.approx(held, rel=0.01)
+    assert terms(on_cpu(config).worker)["teacher"] == pytest.approx(held, rel=0.01)
 
 
 def test_a_vision_tower_counts_among_the_weights(tmp_path):
     config = configured(tiny_vision.make_model(tmp_path))
     policy = built(config)["policy"]
     weights = sum(parameter.numel() for parameter in policy.network.model.parameters())
-    assert terms(estimate(config, PROMPT).worker)["policy"] == 12 * weights
+    assert terms(on_cpu(config).worker)["policy"] == 12 * weights
 
 
 @pytest.mark.parametrize("changes", [{}, BF16, LORA, LORA | BF16], ids=["full", "bf16", "lora", "lora in bf16"])
@@ -159,7 +178,7 @@ def test_activations_are_what_autograd_saves(small, family, changes):
     config = configured(small(family), **changes)
     saved = saved_for_backward(built(config)["policy"])
     # Most of the shortfall is what is outside the layers, which 4 of them do not outweigh.
-    assert 0.88 < terms(estimate(config, PROMPT).worker)["activations"] / saved < 1.02
+    assert 0.88 < terms(on_cpu(config).worker)["activations"] / saved < 1.02
 
 
 def test_checkpointing_keeps_each_layers_input_and_recomputes_one_layer(small):
@@ -169,7 +188,7 @@ def test_checkpointing_keeps_each_layers_input_and_recomputes_one_layer(small):
         saved_for_backward(built(configured(small()))["policy"]) / 4,
     )
     assert kept < one_layer / 2
-    assert 0.8 < terms(estimate(config, PROMPT).worker)["activations"] / (kept + one_layer) < 1.02
+    assert 0.8 < terms(on_cpu(config).worker)["activations"] / (kept + one_layer) < 1.02
 
 
 @pytest.mark.parametrize(
@@ -185,7 +204,7 @@ def test_the_peak_of_an_update_is_close_to_what_it_allocates(small, monkeypatch,
     tiny.step(policy, unshared(2), Total(), 0.0)
     with Allocations(state_of(policy)) as allocations:
         tiny.step(policy, unshared(32), Total(), 0.0)
-    ratio = estimate(config, PROMPT).worker.bytes / (size_of(state_of(policy)) + allocations.peak)
+    ratio = on_cpu(config).worker.bytes / (size_of(state_of(policy)) + allocations.peak)
     assert 0.95 < ratio < 1.1
 
 
@@ -199,7 +218,7 @@ def test_the_torch_engines_cache_is_the_one_that_it_allocates(models, family):
         return engine._scheduler._cache.layers.values()
 
     per_token = sum(layer.keys[0].nbytes + layer.values[0].nbytes for layer in asyncio.run(sample()))
-    result = estimate(config, PROMPT)
+    result = on_cpu(config)
     assert terms(result.engines["main"])["cache"] == ANSWERS * (PROMPT + ANSWER) * per_token
     assert result.weight_sync is None and not result.host
 
@@ -266,7 +285,7 @@ def test_fsdp_divides_the_state_among_its_shards_and_offloading_moves_it_to_the_
 @pytest.mark.megatron
 def test_megatrons_workers_have_one_optimizer_between_them_under_any_layout(outline, layout):
     trainer = {"backend": "megatron", "workers": 16, "megatron.cpu_adam": True, **layout}
-    stages = WorkerEstimator(configured(outline("Qwen/Qwen3-30B-A3B"), **BF16, trainer=trainer), 2, 1000).each()
+    stages = stages_of(configured(outline("Qwen/Qwen3-30B-A3B"), **BF16, trainer=trainer))
     assert 16 * fmean(worker.offloaded[0].bytes for worker in stages) == pytest.approx(12 * 30.5e9, rel=0.01)
 
 
@@ -274,7 +293,7 @@ def test_megatrons_workers_have_one_optimizer_between_them_under_any_layout(outl
 def test_megatrons_first_stage_waits_with_most_activations_and_its_last_has_the_head_and_the_drafts(outline):
     def stages(**own):
         trainer = {"backend": "megatron", "workers": 4, "parallel.pp": 4, "megatron": own}
-        return list(map(terms, WorkerEstimator(configured(path, **BF16, trainer=trainer), 2, 1000).each()))
+        return list(map(terms, stages_of(configured(path, **BF16, trainer=trainer))))
 
     path = outline("XiaomiMiMo/MiMo-7B-RL")
     plain, drafting = stages(), stages(train_mtp=True)
@@ -327,6 +346,4 @@ def test_any_family_has_its_files_size_and_a_table_that_fits_a_screen(models, fa
 
 def test_a_model_whose_layers_have_their_own_configs_has_an_estimate(tmp_path):
     AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
-    assert (
-        "without packed attention" in estimate(configured(str(tmp_path), **{"model.forward": "plain"}), PROMPT).render()
-    )
+    assert "tokens in a chunk x 262144 logits" in estimate(configured(str(tmp_path)), PROMPT).render()
