@@ -7,6 +7,7 @@ import torch
 from torch_engine import generate, make_engine, requests
 
 from rltrain.engines.torch import TorchEngine
+from rltrain.models import cpu_decoding
 from rltrain.models.kernels.cpu import library, llama_layer, operators, projection
 from rltrain.types import Sampling, Segment, StopReason, Trajectory
 
@@ -51,7 +52,7 @@ def test_a_wide_model_takes_every_kernel_and_sees_new_weights(tmp_path, launched
     assert not launched
 
 
-@pytest.mark.parametrize("family", tiny.TUNED)
+@pytest.mark.parametrize("family", [*tiny.TUNED, "qwen3_5", "qwen3_next"])
 def test_each_family_samples_as_transformers_does(models, family, any_size, launched, caplog):
     engine, _ = make_engine(models(family))
     launched.clear()
@@ -114,3 +115,10 @@ def test_a_narrow_or_bf16_model_loads_no_kernel(tmp_path, monkeypatch, width, dt
         monkeypatch.setattr(f"rltrain.{module}.kernels_load", None)
     engine, _ = make_engine(tiny.make_model(tmp_path, hidden_size=width), dtype=dtype)
     assert all(made.token_ids for made in generate(engine, requests(Sampling(2), samples=1)))
+
+
+@pytest.mark.parametrize(("rows", "width", "is_kernel"), [(64, 256, True), (65, 256, False), (3, 32, False)])
+def test_vllm_s_products_take_the_kernel_if_they_are_short_and_wide(launched, rows, width, is_kernel):
+    x, weight, bias = torch.randn(rows, width), torch.randn(19, width), torch.randn(19)
+    torch.testing.assert_close(cpu_decoding.linear(x, weight, bias), x @ weight.T + bias, atol=1e-4, rtol=0)
+    assert bool(launched) == is_kernel

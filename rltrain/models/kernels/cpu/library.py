@@ -23,7 +23,7 @@ import torch
 
 from rltrain.errors import describe
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
 _LOADING = threading.Lock()
@@ -58,7 +58,7 @@ def kernels_load() -> bool:
     try:
         kernel("linear")
     except Exception as error:
-        logger.warning("Sampling is slower, since the CPU's kernels did not load: %s", describe(error))
+        log.warning("Sampling is slower, since the CPU's kernels did not load: %s", describe(error))
         return False
     return True
 
@@ -76,7 +76,7 @@ def _engine() -> Any:
     try:
         code = zlib.decompress(path.read_bytes())  # Which also finds a damaged file.
     except (OSError, zlib.error):
-        logger.info("Compiling the kernels for this CPU. They are kept in %s.", path.parent)
+        log.info("Compiling the kernels for this CPU. They are kept in %s.", path.parent)
         from rltrain.models.kernels.cpu.source.build import object_code
 
         code = object_code(target)

@@ -164,7 +164,7 @@ def _softmax(scores: Floats, count: int, scale: float, softcap: float, peak: Flo
         weights = exp(load(scores, index, index + LANES) - splat(new_peak))
         store(scores, index, index + LANES, weights)
         added = added + weights
-    factor = lane(exp(splat(peak[0] - new_peak)), 0)
+    factor: float = lane(exp(splat(peak[0] - new_peak)), 0)
     peak[0], weight_sum[0] = new_peak, weight_sum[0] * factor + total(added)
     return factor
 

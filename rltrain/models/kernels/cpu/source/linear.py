@@ -50,6 +50,8 @@ def _multiply(
     """
     whole, passes = size // LANES * LANES, (rows + ROWS - 1) // ROWS
     share = (COLUMNS + passes - 1) // passes
+    # Memory is a sixth faster as one stream, which a share is where the rows are whole.
+    pace, apart = (share, LANES) if size == stride else (1, stride)
     for column in range(begin, end, COLUMNS):
         columns = column_pointers(at(weight, column * stride), stride, end - column)
         for turn in range(passes):
@@ -57,12 +59,12 @@ def _multiply(
             ahead = at(weight, (column + COLUMNS + min(turn * share, COLUMNS - share)) * stride)
             inputs, tile = row_pointers(at(x, row * stride), stride, rows - row), zero_tile()
             for index in range(0, whole, LANES):
-                prefetch(at(ahead, index))
+                prefetch(at(ahead, index * pace))
                 if share > 1:
-                    prefetch(at(ahead, stride + index))
+                    prefetch(at(ahead, index * pace + apart))
                     if share > 2:
                         for later in range(2, COLUMNS):
-                            prefetch(at(ahead, later * stride + index))
+                            prefetch(at(ahead, index * pace + later * apart))
                 tile = add_products(tile, inputs, columns, index)
             if whole < size:
                 tile = add_last_products(tile, inputs, columns, whole, size - whole)

@@ -64,7 +64,8 @@ def _block_weight(own: Floats, start: int, vocabulary: int, peak: float, tempera
     weights = splat(0)
     for index in range(start, min(start + _BLOCK, vocabulary), LANES):
         weights = weights + _weights(own, index, vocabulary, peak, temperature)
-    return total(weights)
+    weight: float = total(weights)
+    return weight
 
 
 @inlined

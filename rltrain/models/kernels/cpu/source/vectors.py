@@ -26,7 +26,7 @@ FLOATS = ir.VectorType(FLOAT, LANES)
 _INTS = ir.VectorType(INT32, LANES)
 
 
-class _VectorType(types.Type):
+class _VectorType(types.Type):  # type: ignore[misc]
     """`LANES` floats."""
 
 
