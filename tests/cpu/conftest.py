@@ -11,6 +11,7 @@ from pathlib import Path
 
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", CUDA_VISIBLE_DEVICES="")
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models only lose by more.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[2] / ".pytest_cache" / "numba"))
 # With a token of its own, Ray writes none into the home folder.
 os.environ.update(RAY_AUTH_TOKEN=secrets.token_hex(), RAY_ADDRESS="")
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # At Ray's 15, its workers would wait for every other test.

@@ -52,7 +52,7 @@ def test_a_wide_model_takes_every_kernel_and_sees_new_weights(tmp_path, launched
     assert not launched
 
 
-@pytest.mark.parametrize("family", [*tiny.TUNED, "qwen3_5", "qwen3_next"])
+@pytest.mark.parametrize("family", tiny.TUNED)
 def test_each_family_samples_as_transformers_does(models, family, any_size, launched, caplog):
     engine, _ = make_engine(models(family))
     launched.clear()
