@@ -144,7 +144,7 @@ class ContinuousScheduler:
         for sequence in row:
             if not sequence.token_ids:
                 sequence.cached = len(prefix)
-        return Prompt(index, np.array(row[0].context), len(prefix), row[0].request.images)
+        return Prompt(index, np.array(row[0].context, np.int32), len(prefix), row[0].request.images)
 
     def _add_checkpoints(self, branch_points: list[tuple[Prompt, Ints]]) -> None:
         """Saves the recurrent state where a prompt leaves what was read before, since later ones will get that far.

@@ -180,7 +180,8 @@ class KVCache:
             if own.writer is layer:
                 own.keys = _resized(own.keys, size)
                 own.values = _resized(own.values, size)
-        self._holders, self._kept = (np.pad(x, (0, size - len(x))) for x in (self._holders, self._kept))
+        added = (0, size - self.size)
+        self._holders, self._kept = np.pad(self._holders, added), np.pad(self._kept, added)
         self.moves += 1
 
     def _grow_table(self, rows: int, length: int) -> None:

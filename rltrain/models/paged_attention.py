@@ -50,7 +50,8 @@ def _attend(
         sinks = options.sinks.float().view(*grouped.shape[1:3], 1).expand(len(q), -1, -1, -1)
         scores = torch.cat([scores, sinks], dim=-1)
     weights = scores.softmax(-1)[..., : slots.shape[1]]
-    return (weights @ v.float()).flatten(1, 2).to(q.dtype)
+    output: Tensor = weights @ v.float()
+    return output.flatten(1, 2).to(q.dtype)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rltrain.models.attention import AttentionOptions
@@ -19,7 +20,7 @@ from rltrain.models.network import Network
 from rltrain.models.paged_attention import PagedKernels, choose_kernels
 from rltrain.models.recurrence import START, resumed
 from rltrain.models.state_pool import StatePool
-from rltrain.models.tree import Ints, PrefixTree
+from rltrain.models.tree import PrefixTree
 from rltrain.models.upload import upload
 from rltrain.models.vision_encoder import ImagePositions
 from rltrain.types import Experts, Images
@@ -49,7 +50,7 @@ class Prompt:
     """A row that has a slot for each of its tokens. Those before `cached` are filled, or will be by an earlier row."""
 
     row: int
-    tokens: Ints
+    tokens: NDArray[np.int32]
     cached: int = 0
     images: Images = ()
     checkpoints: dict[int, int] = field(default_factory=dict)
@@ -71,7 +72,7 @@ class _Span(NamedTuple):
     def tree(self) -> PrefixTree:
         """Of the prompt up to its end."""
         nodes = np.arange(self.end)
-        return PrefixTree(self.prompt.tokens[: self.end], nodes, np.full(self.end, self.end), [nodes])
+        return PrefixTree(self.prompt.tokens[: self.end].astype(np.int64), nodes, np.full(self.end, self.end), [nodes])
 
 
 class PagedDecoder:
@@ -142,7 +143,7 @@ class PagedDecoder:
         for row, prompt in zip(self._rows, prompts, strict=True):
             self.cache.extend(row, len(prompt))
         given = zip(self._rows, prompts, images or [()] * len(prompts), strict=True)
-        return self.prefill([Prompt(row, np.array(prompt), 0, shown) for row, prompt, shown in given])
+        return self.prefill([Prompt(row, np.array(prompt, np.int32), 0, shown) for row, prompt, shown in given])
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         old, self._rows = self._rows, [self.fork(self._rows[parent]) for parent in parents]
@@ -217,7 +218,7 @@ def _recurrence(states: StatePool, spans: list[_Span]) -> Recurrence:
     sizes = np.array([span.size for span in spans])
     ends, parents = sizes.cumsum(), np.arange(sizes.sum()) - 1
     parents[ends - sizes] = [resumed(span.prompt.row) if span.start else START for span in spans]
-    keep = {}
+    keep: dict[int, int] = {}
     for end, span in zip(ends.tolist(), spans, strict=True):
         saved = span.prompt.checkpoints.items()
         keep |= {end - 1 - (span.end - length): row for length, row in saved if span.start < length < span.end}
