@@ -1,10 +1,13 @@
 """The worker's side of a pass: what every backend does with its share, and with a micro-batch's flat scores."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,10 +16,12 @@ from torch import Tensor
 
 from rltrain.backends.protocol import Outputs, T
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult, run_pass
-from rltrain.config.schema.model import Recomputation
 from rltrain.errors import RunStoppedError
 from rltrain.models.upload import upload
 from rltrain.types import Trajectory
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.model import Recomputation
 
 
 class ModelPart(ABC):

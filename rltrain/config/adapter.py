@@ -1,13 +1,17 @@
 """A PEFT adapter's folder, and the settings of a run that starts from one. Loads no torch."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rltrain.config.schema.model import LoraConfig, ModelConfig
 from rltrain.errors import InputError, describe
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.model import ModelConfig
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS, PICKLED_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
@@ -58,7 +62,7 @@ def adopt_adapter(model: ModelConfig) -> None:
 
 def model_at(model: ModelConfig, path: str) -> ModelConfig:
     """These settings for another model or adapter, such as a teacher. It has no adapter but its own."""
-    other = model.model_copy(update={"path": path, "lora": LoraConfig()})
+    other = model.model_copy(update={"path": path, "lora": type(model.lora)()})
     adopt_adapter(other)
     return other
 

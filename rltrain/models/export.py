@@ -1,9 +1,11 @@
 """Writes trained tensors as a folder that transformers or PEFT loads."""
 
+from __future__ import annotations
+
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,7 +13,6 @@ from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 
 from rltrain.config.adapter import ADAPTER_WEIGHTS
-from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.adapters import BASE_CHECKSUM, merge_adapter, saved_embeddings
 from rltrain.models.architecture import drops_towers, put_language_model
@@ -22,6 +23,9 @@ from rltrain.models.loading import load_model, load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.mtp import mtp_tensors
 from rltrain.models.network import Network
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.model import ModelConfig
 
 _VALUE_HEAD = "value_head.safetensors"
 

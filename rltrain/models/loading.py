@@ -1,13 +1,14 @@
 """Loads a Hugging Face model: first what is cheap, so that input can be checked against it, and then the weights."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig
 
 from rltrain.config.adapter import model_at
-from rltrain.config.schema.model import LoraConfig, ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.adapters import embedding_rows, read_tensors
 from rltrain.models.architecture import drops_towers, model_class, named_for_multimodal
@@ -25,6 +26,9 @@ from rltrain.models.routing import experts_per_token
 from rltrain.models.tokenizer import load_tokenizer, load_vision, read_generation_config, tokenizer_folder
 from rltrain.models.vision import VisionProcessor
 from rltrain.models.vision_encoder import VisionEncoder
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.model import LoraConfig, ModelConfig
 
 register_mimo()
 
@@ -55,6 +59,8 @@ class ModelInfo:
 def inspect_model(path: str, trust_remote_code: bool, lora: LoraConfig | None = None) -> ModelInfo:
     """`path` is a model or an adapter. With `lora`, it is the base of any adapter that this names."""
     if not (lora and lora.init):
+        from rltrain.config.schema.model import ModelConfig  # Training and sampling alone need no pydantic.
+
         named = model_at(ModelConfig(), path)
         path, lora = str(named.path), named.lora
     adapter = tokenizer_folder(lora)

@@ -1,17 +1,21 @@
 """LoRA layers, new or from an existing adapter."""
 
+from __future__ import annotations
+
 import re
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import InputError, describe, suggest
 from rltrain.models.adapters import attach_adapter
 from rltrain.models.architecture import TOWERS
 from rltrain.models.network import Network
 from rltrain.models.vision import is_vision_language
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.model import LoraConfig
 
 
 def add_lora(network: Network, config: LoraConfig, seed: int) -> None:

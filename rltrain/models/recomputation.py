@@ -1,20 +1,24 @@
 """Gradient checkpointing: a layer keeps only its input for the backward pass, and computes the rest again."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rltrain.config.schema.model import Recomputation
 from rltrain.errors import InputError
 from rltrain.models.attention import TreeLayout
 from rltrain.models.network import Network
 from rltrain.models.shared_prefix import AfterPrefix
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.model import Recomputation
 
 _ATTENTION_KERNELS = [
     ("aten", "_flash_attention_forward"),

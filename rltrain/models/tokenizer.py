@@ -1,18 +1,22 @@
 """A model's tokenizer, processor and generation config. Those saved with an adapter replace its base's."""
 
+from __future__ import annotations
+
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import AutoTokenizer
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import InputError
 from rltrain.models.downloads import loading
 from rltrain.models.files import find_file
 from rltrain.models.vision import VisionProcessor, is_vision_language
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.model import LoraConfig
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json")

@@ -1,7 +1,10 @@
 """Fused AdamW on this worker's shard of the fp32 master weights."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +12,12 @@ from torch.distributed.tensor import DTensor
 
 from rltrain.backends.tensor_files import Piece, PieceReader
 from rltrain.backends.update_count import UpdateCount
-from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.models.cpu_tuning import release_freed_memory
 from rltrain.models.in_place_gradients import allow_in_place
 from rltrain.models.mapped_memory import mapped_zeros
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.algorithm import OptimConfig
 
 
 def local(tensor: Tensor) -> Tensor:

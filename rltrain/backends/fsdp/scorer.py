@@ -1,9 +1,12 @@
 """The forward pass of a transformers model, on one worker's share of the micro-batches."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +17,6 @@ from rltrain.backends.fsdp.shard_group import FsdpShardGroup, RootModule, ShardG
 from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder
 from rltrain.backends.protocol import Compute
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
-from rltrain.config.schema.model import ModelConfig, Recomputation
 from rltrain.errors import InputError
 from rltrain.models.capabilities import choose_forward, try_shared_prefix, watch_routers
 from rltrain.models.cpu_matmul import use_onednn
@@ -24,6 +26,9 @@ from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.on_policy import use_fp32_head
 from rltrain.models.shared_prefix import SharedPrefix
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.model import ModelConfig, Recomputation
 
 
 class FsdpScorer(ModelPart):
@@ -39,7 +44,7 @@ class FsdpScorer(ModelPart):
     @staticmethod
     def frozen(
         role: str, path: str, config: ModelConfig, compute: Compute, shard_group: ShardGroup | None = None
-    ) -> "FsdpScorer":
+    ) -> FsdpScorer:
         """The model as a run starts from it."""
         shard_group = shard_group or ShardGroup()
         network = load_for(shard_group, path, config, compute, trained=False)

@@ -1,8 +1,10 @@
 """The workers that hold a model together: how they divide it and its micro-batches."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,8 +14,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rltrain.backends.protocol import Compute
-from rltrain.config.schema.trainer import FsdpConfig
 from rltrain.models.architecture import kept_in_fp32
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.trainer import FsdpConfig
 
 T = TypeVar("T")
 
