@@ -93,8 +93,8 @@ class Backend(Scorer, Protocol):
     def optim_step(self, lr: float, grad_scale: float = 1.0) -> dict[str, float]:
         """One optimizer step on `grad_scale` times the accumulated gradient, which is zero afterwards.
 
-        Returns `grad_norm`, before clipping, and the same of any layers that are clipped apart. If a loss or the
-        gradient is not finite, changes no weight and raises `RunStoppedError`.
+        Returns `grad_norm`, before clipping, and the same of any layers that are clipped apart, and a policy's
+        experts' load. If a loss or the gradient is not finite, changes no weight and raises `RunStoppedError`.
         """
 
     def zero_grad(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from rltrain.backends.expert_load import ExpertLoad
 from rltrain.backends.fsdp.optimizer import ShardedAdamW, local, whole
 from rltrain.backends.fsdp.scorer import FsdpScorer, load_for
 from rltrain.backends.fsdp.shard_group import ShardGroup
@@ -20,6 +22,7 @@ from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig, Recomputation
 from rltrain.models.adapters import InitialAdapter
 from rltrain.models.architecture import kept_in_fp32
+from rltrain.models.expert_choices import ExpertChoices
 from rltrain.models.export import export_model, load_value_head
 from rltrain.models.in_place_gradients import add_rows_only
 from rltrain.models.lora import add_lora
@@ -51,6 +54,8 @@ class FsdpBackend(FsdpScorer):
         # FSDP makes its own bf16 copies as it gathers.
         reduces = compute.dtype != torch.float32 and not config.lora.rank and not self._is_sharded
         masters = _reduce(network.model, compute.dtype) if reduces else {}
+        network.expert_choices = choices = ExpertChoices.of(network.model) if role == "policy" else None
+        self._expert_load = ExpertLoad(choices.routing.experts if choices else 0)
         self._prepare(config, role)
         checkpoint_layers(network, config.gradient_checkpointing or False)
         heads = () if self._value_head is None else self._value_head.named_parameters("value_head")
@@ -72,13 +77,16 @@ class FsdpBackend(FsdpScorer):
     def train_share(self, share: Share) -> ShareResult:
         """This worker's part in `forward_backward`."""
         recorder = ShareRecorder(self._shard_group.reports)
-        with self._working(), self._replaying(share):
+        choices = self.network.expert_choices
+        with self._working(), self._replaying(share), choices.watching() if choices else nullcontext():
             self._optimizer.prepare_gradients()
             for opening, batches in share.stretches():
                 ends_share = batches[-1] is share.micro_batches[-1]
                 with self._holding(opening) as (prefix, scores):
                     for batch in batches:
                         loss = recorder.record(batch, *self._forward(batch, prefix))
+                        if choices and batch.rows:
+                            self._expert_load.add(choices.sampled)
                         last = ends_share and batch is batches[-1] and not prefix
                         self._shard_group.before_backward(self._root, last)
                         # FSDP averages the workers' gradients, and shares are meant to be added.
@@ -97,13 +105,15 @@ class FsdpBackend(FsdpScorer):
                 loss, squares = map(sum, zip(*gather(own), strict=True)) if self._is_sharded else own
                 grad_norm = abs(grad_scale) * math.sqrt(squares / self._shard_group.copies)
                 check_finite(self._role, grad_scale * loss, grad_norm)
+                load = self._expert_load.metrics(self._is_sharded) if self.network.expert_choices else {}
                 self._optimizer.step(lr, grad_scale, grad_norm)
         finally:
             self.zero_grad()
-        return {"grad_norm": grad_norm}
+        return {"grad_norm": grad_norm} | load
 
     def zero_grad(self) -> None:
         self._optimizer.zero_grad()
+        self._expert_load.clear()
         self._loss = 0.0
 
     def refit(self, micro_batch_tokens: int, recomputation: Recomputation) -> None:

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from rltrain.backends.expert_load import ExpertLoad
 from rltrain.backends.megatron.configs import buffer_config
 from rltrain.backends.megatron.export import export_adapter, export_whole
 from rltrain.backends.megatron.optimizer import MOMENTS, DistributedAdamW
@@ -58,6 +59,8 @@ class MegatronBackend(MegatronScorer):
         """This worker's share of the losses whose gradient has accumulated."""
         self._token_counts: list[int] = []
         """How many sampled tokens each of those passes had."""
+        experts = self.stages[0].config.num_moe_experts
+        self._expert_load = ExpertLoad(experts) if experts and role == "policy" else None
 
     def _assign(self, tensor: Tensor, value: Tensor) -> None:
         super()._assign(tensor, value)
@@ -83,7 +86,7 @@ class MegatronBackend(MegatronScorer):
             self._restore()
             self._token_counts.append(share.pass_tokens)
             with self._optimizer.accumulating():
-                self._run(self._optimizer.wrapped, share.micro_batches, loss_of)
+                self._run(self._optimizer.wrapped, share.micro_batches, loss_of, self._expert_load)
         self._loss += share.weight * recorder.loss
         return recorder.result
 
@@ -98,10 +101,11 @@ class MegatronBackend(MegatronScorer):
             scale, norm = self._clip(grad_scale, squares)
             mtp_scale, mtp_norm = self._clip(counts[0] / sum(counts), mtp_squares)
             check_finite(self._role, grad_scale * loss, norm + mtp_norm)
+            metrics = {"grad_norm": norm} | (self._expert_load.metrics(over_workers=True) if self._expert_load else {})
             self._optimizer.step(lr, {t: mtp_scale if w.is_mtp else scale for w in self._trained for t in w.tensors})
         finally:
             self.zero_grad()
-        return {"grad_norm": norm} | ({"mtp/grad_norm": mtp_norm} if "mtp_num_layers" in self._plan.settings else {})
+        return metrics | ({"mtp/grad_norm": mtp_norm} if "mtp_num_layers" in self._plan.settings else {})
 
     def _clip(self, scale: float, squares: float) -> tuple[float, float]:
         """The factor that scales a gradient and then clips it, and its norm between the two."""
@@ -111,6 +115,8 @@ class MegatronBackend(MegatronScorer):
     def zero_grad(self) -> None:
         self._optimizer.zero_grad()
         self._loss, self._token_counts = 0.0, []
+        if self._expert_load:
+            self._expert_load.clear()
 
     def offload(self) -> None:
         self._optimizer.free_buffers()

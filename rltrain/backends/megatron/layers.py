@@ -145,16 +145,21 @@ class Router(TopKRouter):  # type: ignore[misc]
 
     def routing(self, logits: Tensor, packed_seq_params: RowLayout, **others: Any) -> Any:
         recorded = None if self.is_mtp_layer else packed_seq_params.experts.get(self.layer_number)
-        self.router_replay: _Choice | None = _Choice(None if recorded is None else recorded.long())
+        choice = _Choice(None if recorded is None else recorded.long())
+        self.router_replay: _Choice | None = choice
         try:
-            return super().routing(logits, packed_seq_params=packed_seq_params, **others)
+            routed = super().routing(logits, packed_seq_params=packed_seq_params, **others)
         finally:
             self.router_replay = None
+        if choice.made is not None and not self.is_mtp_layer:
+            packed_seq_params.chosen[self.layer_number] = choice.made
+        return routed
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Choice:
     recorded: Tensor | None
+    made: Tensor | None = None
 
     def get_replay_topk(self, scores: Tensor, k: int, groups: int | None, kept: int, _: Any) -> tuple[Tensor, Tensor]:
         ranked = scores.detach()
@@ -167,4 +172,5 @@ class _Choice:
         chosen = ranked.topk(k).indices
         if self.recorded is not None:
             chosen = torch.where(self.recorded >= 0, self.recorded, chosen)
+        self.made = chosen
         return scores.gather(1, chosen), chosen

@@ -14,6 +14,7 @@ from rltrain.backends.batching import Packing
 from rltrain.backends.shares import MicroBatch
 from rltrain.models.attention import TreeLayout
 from rltrain.models.tree import Ints, build_tree
+from rltrain.models.upload import upload
 from rltrain.types import Experts, Segment
 
 
@@ -30,6 +31,8 @@ class RowLayout(PackedSeqParams):  # type: ignore[misc]
     """With context parallelism: where each of the row's tokens is, once the workers' parts are put end to end."""
     experts: dict[int, Tensor] = field(default_factory=dict)
     """By layer number, [this worker's tokens, top k]: the experts to replay, or -1."""
+    chosen: dict[int, Tensor] = field(default_factory=dict)
+    """Likewise, the experts that the routers have used."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,17 @@ class PackedRow:
         held = rows >= 0
         found = [torch.from_numpy(values).to(self.tokens.device) for values in (rows[held], ids[held], held)]
         return found[0], found[1], found[2]
+
+    def sampled_experts(self, tp_rank: int) -> dict[int, Tensor]:
+        """By layer number, the experts that predicted the sampled tokens in this worker's part of the sequence."""
+        if not (chosen := self.layout.chosen):
+            return {}
+        size = len(next(iter(chosen.values())))
+        rows = np.concatenate(
+            [place[s.sampled_positions - 1] for place, s in zip(self.places, self.segments, strict=True)]
+        )
+        own = upload(rows[rows // size == tp_rank] % size, self.tokens.device)
+        return {number: experts.index_select(0, own) for number, experts in chosen.items()}
 
 
 class Packer:

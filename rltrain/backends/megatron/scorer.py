@@ -11,6 +11,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from rltrain.backends.batching import token_budget
+from rltrain.backends.expert_load import ExpertLoad
 from rltrain.backends.megatron.arguments import without_recomputation
 from rltrain.backends.megatron.configs import model_config
 from rltrain.backends.megatron.files import ModelFiles
@@ -148,7 +149,11 @@ class MegatronScorer(ModelPart):
         self._offload.restore(needed)
 
     def _run(
-        self, models: list[Any], batches: list[MicroBatch], loss_of: Callable[[MicroBatch, TokenScores], Tensor]
+        self,
+        models: list[Any],
+        batches: list[MicroBatch],
+        loss_of: Callable[[MicroBatch, TokenScores], Tensor],
+        load: ExpertLoad | None = None,
     ) -> None:
         """With the backward pass, unless gradients are off. `models` are the stages, or their wrappers."""
         if not batches:
@@ -163,7 +168,10 @@ class MegatronScorer(ModelPart):
                 share = loss_of(batch, stage.score(hidden, row, batch.needs_entropy))
                 return share.clone(), torch.tensor(0), None  # Given a count of tokens, Megatron leaves it unscaled.
 
-            return stage.run(row), loss
+            hidden = stage.run(row)
+            if load and batch.rows:
+                load.add(row.sampled_experts(self._dims.groups.tp.rank()))
+            return hidden, loss
 
         for stage in self.stages:
             stage.train(trains)  # Recomputation depends on it. There is no dropout.
