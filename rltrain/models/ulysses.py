@@ -71,7 +71,7 @@ class UlyssesLayout:
 
     def own_heads(self, x: Tensor) -> Tensor:
         """This worker's part of [heads, n, dim] values that all workers have."""
-        return pad(x, (0, 0, 0, 0, 0, -len(x) % self._size)).unflatten(0, (self._size, -1))[self._group.rank()]
+        return pad(x, (0, 0, 0, 0, 0, -len(x) % self._size)).chunk(self._size)[self._group.rank()]
 
     def to_heads(self, x: Tensor) -> Tensor:
         """From [1, heads, own tokens, dim] to [1, own heads, tokens, dim]. Heads are padded to divide evenly."""
@@ -111,4 +111,4 @@ class _UlyssesRecurrence:
         own = DeltaRuleInputs(as_channels(qkv), as_channels(conv_weight).T, *gates, len(qkv), dim)
         mixed = self._whole.mix(layer, own)
         mixed_by_head = mixed.reshape(len(mixed), len(qkv), -1).transpose(0, 1)
-        return side_by_side(split.to_tokens(mixed_by_head[None])[0, :heads]).unflatten(1, (-1, mixed.shape[2]))
+        return torch.unflatten(side_by_side(split.to_tokens(mixed_by_head[None])[0, :heads]), 1, (-1, mixed.shape[2]))
