@@ -1,6 +1,5 @@
 """The chunked gated delta rule over sequences laid end to end: flash-linear-attention's, or else transformers'."""
 
-import inspect
 import logging
 from collections.abc import Callable
 from functools import cache
@@ -43,8 +42,7 @@ def fla_kernel(device: torch.device) -> Callable[..., Any] | None:
 def _torch_kernel() -> Callable[..., Any]:
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-    # Its wrapper in transformers 5.17 hands even a CPU's tensors to flash-linear-attention.
-    kernel: Callable[..., Any] = inspect.unwrap(torch_chunk_gated_delta_rule)
+    kernel: Callable[..., Any] = torch_chunk_gated_delta_rule
     return kernel
 
 

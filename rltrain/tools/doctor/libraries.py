@@ -24,6 +24,7 @@ _OPTIONAL = {
     "ray": "several workers or engines, on Linux or macOS: pip install ray",
     "torchvision": "vision-language models: the vision extra",
     "vllm": "fast sampling on a GPU, on Linux: the vllm extra",
+    "fla-core": "Qwen3.5 and Qwen3-Next on a GPU: the linear-attention extra",
     "flash-attn": "faster attention on a GPU: the flash-attn extra",
     "transformer-engine": "Megatron's fused layers and FP8 on a GPU: the flash-attn extra",
     "megatron-core": "trainer.backend=megatron, on Linux with Python 3.12: the megatron extra",

@@ -79,6 +79,7 @@ PROBES: dict[str, Callable[[], dict[str, Any] | None]] = {
     "ray": _importing("ray"),
     "torchvision": _importing("torchvision"),
     "vllm": _vllm,
+    "fla-core": _importing("fla.ops.gated_delta_rule"),
     "flash-attn": _importing("flash_attn"),
     "transformer-engine": _importing("transformer_engine.pytorch"),
     "megatron-core": _megatron,  # It changes torch for good, so nothing that uses torch follows.

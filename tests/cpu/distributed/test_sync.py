@@ -5,7 +5,6 @@ from functools import partial
 import peft
 import pytest
 import tiny
-import tiny_hybrids
 import tiny_vision
 import torch
 
@@ -45,7 +44,7 @@ def test_in_bf16_the_checksums_hold_and_the_gap_is_small(train, settings):
 
 
 def test_qwen3_5_s_language_model_reaches_its_place_in_vllm_s_multimodal_one(train, tmp_path):
-    path = tiny_hybrids.make_model(tmp_path / "base", "qwen3_5")
+    path = tiny_vision.make_hybrid(tmp_path / "base", "qwen3_5")
     folder = train(**VLLM, **{"model.path": path, "optim.lr": 0.02, "algorithm.kl.coef": 1e-6})
     assert max(gaps(folder)) < 1e-4
     assert tiny.read_metrics(folder)[-1]["kl"] > 0.01

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-import tiny_hybrids
+import tiny_vision
 import torch
 from routing_oracle import biased, own_experts
 from safetensors.torch import load_file, save_file
@@ -295,7 +295,7 @@ def test_other_families_take_updates_under_transformers_names(host, models, tmp_
 
 def serve_hybrid(host, folder, family, targets=None):
     """On two ranks, with prompts read in chunks and the smallest cache that is allowed."""
-    path = tiny_hybrids.make_model(folder, family, linear_num_key_heads=2, linear_num_value_heads=4)
+    path = tiny_vision.make_hybrid(folder, family, linear_num_key_heads=2, linear_num_value_heads=4)
     lora = LoraConfig(rank=LORA.rank, alpha=LORA.alpha, target_modules=targets) if targets else None
     chunked = {"max_num_batched_tokens": 24, "max_num_seqs": 8}
     spec = replace(spec_for(path, lora, tp=2, cache_tokens=128, arguments=chunked), max_length=128)

@@ -36,6 +36,7 @@ RECIPES = {
     "sinks": {"family": "gpt_oss"},
     # Its sharp attention amplifies rounding from one update to the next.
     "shared keys": {"family": "gemma4_text", "model.gradient_checkpointing": True, "optim.lr": 1e-3},
+    "linear attention": {"family": "qwen3_5", "model.gradient_checkpointing": True, "optim.lr": 1e-3},
     "a sliding window": {"family": "mistral", "model.gradient_checkpointing": True},
 }
 LAYOUTS = {
@@ -84,6 +85,7 @@ def replay(models, tmp_path_factory):
         ("the plain path", "2"),
         ("a path that fails in a layer", "gathered once"),
         ("a sliding window", "2 in sequence"),
+        ("linear attention", "2 in sequence"),  # It has three key heads.
         ("sinks", "3 in sequence"),
         ("shared keys", "2"),
     ],

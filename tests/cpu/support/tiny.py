@@ -6,6 +6,7 @@ import string
 from pathlib import Path
 from types import SimpleNamespace
 
+import tiny_hybrids
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -128,6 +129,9 @@ def make_tokenizer(template=TEMPLATE):
 
 
 def make_model(folder, family="llama", template=TEMPLATE, **changes):
+    if family in tiny_hybrids.FAMILIES:
+        make_tokenizer(template).save_pretrained(folder)
+        return tiny_hybrids.save_weights(folder, family, vocab_size=len(TOKENS), **changes)
     torch.manual_seed(0)
     settings = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": END, "pad_token_id": None}
     kind = "deepseek_v3" if family == "moonlight" else family

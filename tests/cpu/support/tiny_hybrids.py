@@ -21,7 +21,7 @@ _TEXT = {
     "linear_num_key_heads": 3,
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 8,
-    "linear_value_head_dim": 4,
+    "linear_value_head_dim": 12,
 }
 _EXPERTS = {
     "num_experts": 4,
@@ -41,19 +41,6 @@ def make_config(family, **changes):
     rope |= {"mrope_section": [text["head_dim"] * part // 16 for part in (2, 1, 1)], "mrope_interleaved": True}
     tower = _TOWER | {"patch_size": 4, "out_hidden_size": text["hidden_size"]}
     return AutoConfig.for_model(family, text_config=text | {"rope_parameters": rope}, vision_config=tower)
-
-
-def make_model(folder, family, **changes):
-    """With `tiny`'s tokenizer and, for Qwen3.5, a processor, which vLLM asks for."""
-    import tiny
-    import tiny_vision
-
-    if family != "qwen3_next":
-        tiny_vision.make_text_only(folder, "qwen3_5")
-    tokenizer = tiny_vision.make_tokenizer("qwen3_vl")
-    tokenizer.chat_template = tiny.TEMPLATE
-    tokenizer.save_pretrained(folder)
-    return save_weights(folder, family, vocab_size=len(tokenizer), **changes)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from io import BytesIO
 
 import tiny
+import tiny_hybrids
 import torch
 import transformers
 from PIL import Image
@@ -104,6 +105,16 @@ def _mistral(folder, text, tower, tokenizer):
         image_token_index=tokenizer.convert_tokens_to_ids(marks["image_token"]),
         tie_word_embeddings=False,
     )
+
+
+def make_hybrid(folder, family, **changes):
+    """One of `tiny_hybrids`, with the processor that vLLM asks of a multimodal model."""
+    tokenizer = make_tokenizer("qwen3_vl")
+    tokenizer.chat_template = tiny.TEMPLATE
+    tokenizer.save_pretrained(folder)
+    if family != "qwen3_next":
+        make_text_only(folder, "qwen3_5")
+    return tiny_hybrids.save_weights(folder, family, vocab_size=len(tokenizer), **changes)
 
 
 def _qwen(family, text, tokenizer, chat_template):

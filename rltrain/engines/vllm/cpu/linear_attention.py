@@ -9,6 +9,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import _resolve_layer_name
 
+from rltrain.models.downloads import quiet_transformers
 from rltrain.models.linear_attention import DeltaRuleInputs
 from rltrain.models.recurrence import START, TreeRecurrence, resumed
 
@@ -33,6 +34,7 @@ def gated_delta_core(qkv: Tensor, b: Tensor, a: Tensor, output: Tensor, layer_na
     log_decay = -layer.A_log.float().exp() * softplus(a[:count].float() + layer.dt_bias)
     heads = layer.num_k_heads // layer.tp_size, layer.head_k_dim
     inputs = DeltaRuleInputs(qkv[:count], layer.conv1d.weight[:, 0], log_decay, b[:count].sigmoid(), *heads)
-    output[:count] = recurrence.mix(layer, inputs)
+    with quiet_transformers():  # It would recommend kernels for a GPU.
+        output[:count] = recurrence.mix(layer, inputs)
     for store, state in zip((conv, matrix), recurrence.final[layer], strict=True):
         store[slots] = state.to(store.dtype)

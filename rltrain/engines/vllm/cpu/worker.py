@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from vllm import _cpu_ops
 from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.model_executor.layers import utils as layers
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
@@ -91,7 +92,7 @@ def _keep_weights_plain() -> None:
     """vLLM 0.35 pads and repacks weights for its C++ kernels, and has no hook for a platform that lacks them."""
     layers.check_cpu_sgl_kernel = lambda n, k, dtype: False
     layers.cpu_unquantized_gemm = _linear
-    vars(layers.cpu_ops).pop("causal_conv1d_weight_pack", None)
+    vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
     experts: Any = CPUUnquantizedExperts
     experts.process_weights_after_loading = lambda self, layer: None
     experts._supports_grouped_gemm = classmethod(lambda cls, moe_config: (True, None))
@@ -100,7 +101,7 @@ def _keep_weights_plain() -> None:
 def _replace_kernels() -> None:
     """vLLM 0.35 has linear attention only in C++, and with LoRA asks for Triton's experts even if none is adapted."""
     gdn_attention.register_cpu_gdn_attention_ops = lambda: None
-    torch.ops.vllm.cpu_gdn_attention_core = gated_delta_core
+    vars(torch.ops.vllm)["cpu_gdn_attention_core"] = gated_delta_core
     methods: Any = unquantized_fused_moe_method
     select = methods.select_unquantized_moe_backend
 
