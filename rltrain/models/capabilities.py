@@ -18,6 +18,7 @@ from rltrain.models.attention import IMPLEMENTATION, UnsupportedAttentionError, 
 from rltrain.models.attention_trace import trace_attention
 from rltrain.models.cpu_decoding import cpu_kernels, suits_cpu_kernels
 from rltrain.models.decoding import BatchDecoder, CachedDecoder, UncachedDecoder
+from rltrain.models.delta_rule import fla_kernel
 from rltrain.models.downloads import quiet_transformers
 from rltrain.models.flash import flash_obstacle, has_flash_kernel
 from rltrain.models.fusion import fused_forwards
@@ -46,6 +47,8 @@ def choose_forward(network: Network, config: ModelConfig, role: str) -> None:
         obstacle = "model.forward=plain" if config.forward == "plain" else _try_packed(network, untraced)
     if obstacle and config.forward == "tuned":
         raise InputError(f"model.forward=tuned, but the {role} cannot use packed attention: {obstacle}.")
+    if linear_attention_layers(network.model):
+        fla_kernel(network.device)  # For its warning, on either path: the trials have used up transformers' own.
     if not obstacle:
         _choose_kernels(network, role)
     if config.flash_attn and (no_flash := obstacle or _try_flash(network)) and config.flash_attn is True:
