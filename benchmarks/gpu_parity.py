@@ -55,10 +55,10 @@ def check_parity(families: Sequence[str], dtypes: Sequence[torch.dtype], device:
 
 
 def _check(folder: Path, compute: Compute) -> bool:
-    """Groups take several micro-batches, sequences pass the window, and two prompts begin alike."""
+    """A prompt is held across micro-batches, sequences pass the window, and two prompts begin alike."""
     backend, draw = load_backend(folder, compute), random.Random(0)
     network, opening = backend.network, draw.choices(range(1024), k=40)
-    prompts = [opening + draw.choices(range(1024), k=length) for length in (130, 9)]
+    prompts = [opening + draw.choices(range(1024), k=length) for length in (400, 9)]
     trajectories = sample(TorchEngine(network, str), prompts, group_size=4, new_tokens=48)
     weights = [draw.gauss(0, 1) for _ in trajectories]
     scores = backend.forward_backward(trajectories, PolicyGradient(weights)).scores.flatten()

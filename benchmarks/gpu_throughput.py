@@ -129,6 +129,18 @@ def measured_limits(compute: Compute) -> tuple[float, float]:
     return 20 * 2 * size**3 / product, 20 * 2 * source.nbytes / copying
 
 
+def check_count(step: Callable[[], None], expected: int) -> None:
+    """Against PyTorch's count of the matrix products that ran."""
+    aten, onednn = torch.ops.aten, getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    formulas = {aten.addmm_: lambda _, a, b, **unused: 2 * a[0] * a[1] * b[1]}
+    formulas |= {onednn: lambda a, b, *rest, **unused: 2 * a[0] * a[1] * b[0]} if onednn else {}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        step()
+    counted = sum(counter.get_flop_counts()["Global"].get(kind, 0) for kind in (aten.mm, aten.addmm, *formulas))
+    if counted != expected:
+        sys.exit(f"The formula gives {expected} FLOPs in matrices, but PyTorch counts {counted}.")
+
+
 def train_rltrain(work: Workload, trajectories: list[Trajectory]) -> list[float]:
     backend = load_backend(work.folder, work.compute, work.given.recomputation)
     loss = PolicyGradient([float(trajectory.reward or 0) for trajectory in trajectories])
@@ -138,13 +150,7 @@ def train_rltrain(work: Workload, trajectories: list[Trajectory]) -> list[float]
         assert backend.optim_step(_LR)["grad_norm"]
 
     if work.given.small and not work.given.recomputation:
-        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **unused: 2 * a[0] * a[1] * b[1]}
-        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-            step()
-        counts = counter.get_flop_counts()["Global"]
-        counted = sum(counts.get(getattr(torch.ops.aten, name), 0) for name in ("mm", "addmm", "addmm_"))
-        if counted != (expected := work.training_flops(trajectories)[0]):
-            sys.exit(f"The formula gives {expected} FLOPs in matrices, but PyTorch counts {counted}.")
+        check_count(step, work.training_flops(trajectories)[0])
     return timed(step, work.given.steps, warm_up=True)
 
 
