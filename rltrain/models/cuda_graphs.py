@@ -49,9 +49,8 @@ class StepGraphs:
         self._addresses: list[int] = []
 
     def clear(self) -> None:
-        """Frees the graphs and their memory."""
+        """Drops the graphs, as when their KV cache goes."""
         self._graphs, self._weights = {}, []
-        self._pool.release()
 
     def run(self, forward: Forward, inputs: Tensor, moves: int) -> Tensor:
         """`forward(inputs)`, good until the next call. `moves` must change when any other tensor that it uses moves."""
@@ -113,21 +112,23 @@ def _log_obstacle(obstacle: str) -> None:
 
 
 class GraphPool:
-    """The memory that a model's graphs share, and the stream that they are captured on."""
+    """The memory that a model's graphs share, and the stream that they are captured on. Both outlast the graphs."""
 
     def __init__(self, device: torch.device) -> None:
-        # cuBLAS has a workspace for each stream, which torch 2.11 keeps for ever and 2.14 frees with any graph of that
-        # stream. So a model keeps to one stream of its own, and its graphs are dropped together.
-        self._stream = torch.cuda.Stream(device)
-        self.release()
-
-    def release(self) -> None:
-        """Once its graphs are gone, a pool cannot be used again."""
-        self._memory = torch.cuda.graph_pool_handle()
+        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._first: torch.cuda.CUDAGraph | None = None
+        """torch retires a pool with its last graph. A new one for each rollout would pile up in the allocator."""
 
     def capture(self, forward: Forward, inputs: Tensor) -> tuple[Callable[[], None], Tensor]:
-        """Runs no kernel. Not by `torch.cuda.graph`, which waits for the device and empties the allocator's cache."""
+        """Runs no kernel. Not by `torch.cuda.graph`, which always waits for the device and empties the allocator."""
+        with suppress(torch.OutOfMemoryError):
+            return self._capture(forward, inputs)
+        torch.cuda.empty_cache()  # During a capture, the allocator cannot free what training left in its cache.
+        return self._capture(forward, inputs)
+
+    def _capture(self, forward: Forward, inputs: Tensor) -> tuple[Callable[[], None], Tensor]:
         graph = torch.cuda.CUDAGraph()
+        self._first = self._first or graph
         with torch.cuda.stream(self._stream), _without_collection():
             graph.capture_begin(self._memory, capture_error_mode="thread_local")
             try:

@@ -57,9 +57,6 @@ class Pool:
     def __init__(self):
         self.captures = self.replays = 0
 
-    def release(self):
-        pass
-
     def capture(self, forward, inputs):
         with _Recorder() as recorder:
             output = forward(inputs)

@@ -2,7 +2,9 @@
 
 import asyncio
 
+import pytest
 import tiny
+import torch
 
 from rltrain.engines.torch import TorchEngine
 from rltrain.types import Request, Trajectory
@@ -29,6 +31,13 @@ def generate(engine, batch):
 def as_trajectory(request, completion):
     segment = completion.segment(request.token_ids, request.images)
     return Trajectory([segment], 0.0, completion.stop_reason, request.group, 0)
+
+
+def assert_sampled_from(oracle, batch, completions):
+    for request, completion in zip(batch, completions, strict=True):
+        with torch.no_grad():
+            expected = tiny.oracle_scores(oracle, as_trajectory(request, completion))[0]
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def count_tokens(backend):

@@ -7,19 +7,19 @@ import subprocess
 import sys
 import weakref
 from importlib.util import find_spec
+from unittest.mock import MagicMock
 
 import graph_stand_in
 import pytest
 import tiny
-import tiny_hybrids
 import tiny_vision
 import torch
-from torch_engine import PROMPTS, generate, make_engine, requests
+from torch_engine import PROMPTS, assert_sampled_from, generate, make_engine, requests
 
 from rltrain import RunStoppedError
 from rltrain.engines.sequence import NextTokens
 from rltrain.engines.torch import TorchEngine
-from rltrain.models.cuda_graphs import padded_size
+from rltrain.models.cuda_graphs import GraphPool, padded_size
 from rltrain.models.paged_decoder import PagedDecoder
 from rltrain.types import Request, Sampling
 
@@ -29,14 +29,6 @@ BATCH = requests(Sampling(14, 1.0, frozenset({1, 6})), samples=4)
 @pytest.fixture
 def pool(monkeypatch):
     return graph_stand_in.decode_as_on_a_gpu(monkeypatch)
-
-
-def assert_sampled_from(oracle, batch, completions):
-    for request, completion in zip(batch, completions, strict=True):
-        logits = oracle(torch.tensor([request.token_ids + completion.token_ids])).logits[0]
-        distribution = logits[len(request.token_ids) - 1 : -1].log_softmax(1)
-        expected = distribution.gather(1, torch.tensor(completion.token_ids)[:, None])[:, 0]
-        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is for Linux")
@@ -51,9 +43,9 @@ def test_tritons_attention_and_sampling_equal_their_formulas():
     ("family", "cache_tokens"),
     [("qwen3", None), ("qwen3", 60), ("gpt2", None), ("gemma4_text", None), ("qwen3_5", None)],
 )
-def test_graphs_and_early_steps_change_no_token(models, tmp_path, monkeypatch, family, cache_tokens):
+def test_graphs_and_early_steps_change_no_token(models, monkeypatch, family, cache_tokens):
     """Rows end, wait and are preempted, the batch changes its padded size, and the cache moves as it grows."""
-    path = str(tiny_hybrids.make_model(tmp_path, family) if family == "qwen3_5" else models(family))
+    path = models(family)
     engine, backend = make_engine(path, cache_tokens)
     expected = generate(engine, BATCH)
     pool = graph_stand_in.decode_as_on_a_gpu(monkeypatch)
@@ -73,8 +65,8 @@ def test_a_step_is_launched_before_the_host_reads_the_tokens_for_it(models, pool
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-def test_the_next_turn_goes_on_from_a_response_whose_last_token_was_read_early(models, tmp_path, pool, family):
-    path = str(tiny_hybrids.make_model(tmp_path, family) if family == "qwen3_5" else models(family))
+def test_the_next_turn_goes_on_from_a_response_whose_last_token_was_read_early(models, pool, family):
+    path = models(family)
     engine, sampling = make_engine(path)[0], Sampling(30, 1.0, frozenset(range(4)))
 
     async def episode(first):
@@ -149,6 +141,16 @@ def test_a_model_that_cannot_be_captured_says_so_once_and_samples_without(models
         assert_sampled_from(tiny.load_oracle(path), BATCH, generate(engine, BATCH))
     [line] = [line for line in caplog.messages if "CUDA graphs" in line]
     assert cause in line
+
+
+def test_a_capture_that_runs_out_of_memory_is_ended_and_tried_again_once_the_allocator_is_emptied(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    cuda.stream().__exit__.return_value = False
+    forward = MagicMock(side_effect=[torch.OutOfMemoryError(), "output"])
+    assert GraphPool("cuda").capture(forward, "inputs")[1] == "output"
+    calls = [name.rpartition(".")[2] for name, *_ in cuda.mock_calls if "capture" in name or "cache" in name]
+    assert calls == ["capture_begin", "capture_end", "empty_cache", "capture_begin", "capture_end"]
+    assert gc.isenabled()
 
 
 def test_broken_logits_stop_the_run_though_their_tokens_were_launched(models, pool):
