@@ -63,6 +63,7 @@ on:
           - "weights_reach_a_colocated_engine"
           - "on_policy_on_one_gpu"
           - "training_kernels_equal_their_formulas"
+          - "decoding_kernels_and_graphs"
           - "control_on_one_gpu"
       infinite_run:
         description: Repeat with new seeds until a round fails, for up to 20 hours
@@ -164,6 +165,7 @@ jobs:
               {"name": "weights_reach_a_colocated_engine", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_weights_reach_a_colocated_engine", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null},
               {"name": "on_policy_on_one_gpu", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_on_policy_on_one_gpu", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null},
               {"name": "training_kernels_equal_their_formulas", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_training_kernels_equal_their_formulas", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null},
+              {"name": "decoding_kernels_and_graphs", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_decoding_kernels_and_graphs", "files": ["tests/gpu/test_one_gpu.py", "examples/gsm8k_grpo.yaml"], "prepared": null},
               {"name": "control_on_one_gpu", "gpus": 1, "minutes": 8, "node_id": "tests/gpu/test_one_gpu.py::test_control_on_one_gpu", "files": ["tests/gpu/test_one_gpu.py", "examples/control/ppo_cartpole.yaml"], "prepared": null}
             ]
             }

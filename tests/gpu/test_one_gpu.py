@@ -8,9 +8,15 @@ import yaml
 from checks import COMPARABLE, VISIBLE_UPDATES, WITH_LORA
 from scenarios import scenario
 from stage import REWARDS
+from torch_engine import assert_sampled_from, generate, requests
 
 import rltrain
+from rltrain.config.schema.model import ModelConfig
+from rltrain.engines.torch import TorchEngine
 from rltrain.models import softmax
+from rltrain.models.capabilities import choose_forward
+from rltrain.models.loading import load_network
+from rltrain.types import Sampling
 
 SMALL = {"rollout.engine": "torch", "rollout.prompts_per_step": 8, "rollout.max_new_tokens": 32}
 OFFLINE = {"evaluate": False, "in_rehearsal": {"model.dtype": "bfloat16"}}
@@ -90,6 +96,33 @@ def test_training_kernels_equal_their_formulas(stage):
     for dtype in (torch.float32, torch.bfloat16):
         kernel_parity.check_layers("cuda", dtype, tokens=9001)
         kernel_parity.check_softmax(triton_softmax, "cuda", dtype)
+
+
+@scenario("one_gpu", gpus=1, recipe="gsm8k_grpo", minutes=8)
+def test_decoding_kernels_and_graphs(stage, caplog):
+    torch.manual_seed(0)
+    device = "cuda" if stage.on_gpus("Triton's paged attention and sampling, and CUDA graphs") else "cpu"
+    if device == "cuda":
+        import decode_kernel_checks
+        import delta_rule_parity
+
+        from rltrain.models.kernels import triton_delta_rule
+
+        decode_kernel_checks.check_all_on_a_gpu()
+        for dtype in (torch.float32, torch.bfloat16):
+            delta_rule_parity.check_step(triton_delta_rule.step, "cuda", dtype, key_dim=128, value_dim=128)
+    # Dynamic RoPE reads the longest position on the host, which rules out graphs.
+    batch, path = requests(Sampling(40, 1.0, frozenset({tiny.END}))), stage.folder / "model"
+    for rope in ({"rope_type": "default"}, {"rope_type": "dynamic", "factor": 2.0}):
+        tiny.make_model(path, rope_parameters={"rope_theta": 1e4, **rope})
+        network = load_network(str(path), ModelConfig(), torch.device(device), torch.float32)
+        choose_forward(network, ModelConfig(), "engine")
+        engine, oracle = TorchEngine(network, str), tiny.load_oracle(path)
+        for _ in range(2):
+            assert_sampled_from(oracle, batch, generate(engine, batch))
+            for weight in (*network.model.parameters(), *oracle.parameters()):
+                weight.data = 1.1 * weight.data
+        assert caplog.text.count("without CUDA graphs") == (device == "cuda" and rope["rope_type"] == "dynamic")
 
 
 @scenario("one_gpu", gpus=1, recipe="control/ppo_cartpole", minutes=8)

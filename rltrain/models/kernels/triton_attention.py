@@ -27,7 +27,7 @@ class Tuning:
     stages: int = 3
     programs: int = 2048
     """About how many to launch: several for each multiprocessor, so that long rows do not end last and alone."""
-    min_split_keys: int = 256
+    min_split_keys: int = 128
     max_splits: int = 32
 
 

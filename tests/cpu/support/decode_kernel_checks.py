@@ -107,6 +107,17 @@ def check_broken_logits(device):
     assert tokens[4] == 0
 
 
+def check_all_on_a_gpu():
+    for layer in LAYERS:
+        for dtype in (torch.float32, torch.bfloat16):
+            check_attention("cuda", dtype, layer, [1, 33, 150, 257, 3000])
+    check_attention("cuda", torch.bfloat16, LAYERS[0], [700, 5], unused_slots=2**23)  # Offsets pass 32 bits.
+    check_sampling("cuda", 151936, 512)
+    check_sampling("cuda", 50, 64)
+    check_rare_tokens("cuda")
+    check_broken_logits("cuda")
+
+
 def mend_the_interpreter():
     """Triton 3.6's takes a loop's bounds by `int()` of an array, which NumPy 2.5 refuses."""
     patch = interpreter._patch_lang_tensor
