@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,12 +21,14 @@ from rltrain.types import Failure
 # For a worker's imports and a model's download, which do not count against a call's deadline.
 _START_TIMEOUT_S = 300.0
 _MODEL_START_TIMEOUT_S = 3600.0
+_WAIT_S = 0.25
+"""For a busy worker, before another is started. A start takes longer than that, and 50 MiB."""
 
 
 class WorkerPool:
     """The worker processes of one reward.
 
-    `start` starts one, to refuse a reward that cannot load. The others start when they are needed.
+    `start` starts one, to refuse a reward that cannot load. The others start when calls have to wait.
     A call that has a worker to itself holds one of `slots`, which several pools may share.
     """
 
@@ -37,6 +40,7 @@ class WorkerPool:
         self._startup = pack_startup("env.id", RewardWorker, source, timeout_s=start_timeout_s + 2)
         self._workers = [_RewardProcess(self._startup, start_timeout_s, self._closed) for _ in range(workers)]
         self._idle: queue.LifoQueue[_RewardProcess] = queue.LifoQueue()
+        self._unused = self._workers[:-1]
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="reward")
         self._lock = threading.Lock()
         self._shared: list[_SharedRewardProcess] = []
@@ -51,8 +55,7 @@ class WorkerPool:
         self.per_group, self._is_async = first.start()
         if self._is_async and first.client:
             self._shared, first.client = [_SharedRewardProcess(first.client, self._timeout_s)], None
-        for worker in self._workers:
-            self._idle.put(worker)
+        self._idle.put(first)
 
     async def score(self, calls: Sequence[RewardCall]) -> list[RewardOutcome]:
         """One call, or those of a group if it is `per_group`."""
@@ -70,12 +73,19 @@ class WorkerPool:
             return self._shared[-1].send(calls)
 
     def _call(self, calls: Sequence[RewardCall]) -> list[RewardOutcome]:
-        worker = self._idle.get()
+        worker = self._take()
         try:
             with self._slots:
                 return worker.score(calls, self._timeout_s * (len(calls) if self.is_model else 1))
         finally:
             self._idle.put(worker)
+
+    def _take(self) -> "_RewardProcess":
+        with suppress(queue.Empty):
+            return self._idle.get(timeout=_WAIT_S)
+        with suppress(IndexError):
+            return self._unused.pop()
+        return self._idle.get()
 
     def stop(self) -> None:
         """Ends the calls that are running, and so frees their slots."""

@@ -139,6 +139,11 @@ def test_a_killed_run_leaves_no_reward_process_behind(base, tmp_path):
     assert len(children) == 2 + (sys.platform == "linux") and not any(map(running, children))
 
 
+def test_quick_calls_start_no_second_worker(monkeypatch):
+    monkeypatch.setattr("rltrain.rewards.pool._WAIT_S", 20)  # Even on a busy machine.
+    assert len({outcome.score for outcome in score("obeys", *["os.getpid()"] * 8, workers=4)}) == 1
+
+
 def test_waiting_for_a_worker_does_not_count_against_the_deadline():
     outcomes = score("obeys", *["__import__('time').sleep(0.4) or os.getpid()"] * 8, timeout_s=1, workers=2)
     pids = {outcome.score for outcome in outcomes}
