@@ -8,12 +8,14 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 
 import torch
 from torch import nn
 
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError, describe
+from rltrain.models import cpu_layers
 from rltrain.models.attention import IMPLEMENTATION, UnsupportedAttentionError, set_window
 from rltrain.models.attention_trace import trace_attention
 from rltrain.models.cpu_decoding import cpu_kernels, suits_cpu_kernels
@@ -204,10 +206,14 @@ def _try_packed(network: Network, untraced: str | None) -> str | None:
 
 
 def _choose_kernels(network: Network, role: str) -> None:
-    """A GPU's faster kernels, each if it leaves the results as they are."""
+    """The device's faster kernels, each if it leaves the results as they are."""
     if has_flash_kernel(network.device, network.dtype) and (obstacle := _try_varlen(network)):
         log.warning(f"The {role}'s attention goes by masks, which is slower. PyTorch's flash attention: {obstacle}.")
-    if network.device.type == "cuda" and (obstacle := triton_obstacle() or _try_fused(network)):
+    if network.device.type == "cuda":
+        obstacle = triton_obstacle() or _try_fused(network)
+    else:
+        obstacle = _try_fused(network, cpu_layers) if suits_cpu_kernels(network) and kernels_load() else None
+    if obstacle:
         log.warning(f"The {role}'s layers are not fused, which is slower: {obstacle.rstrip('.')}.")
 
 
@@ -229,8 +235,8 @@ def _try_flash(network: Network) -> str | None:
     return flash_obstacle(network.device, network.dtype) or _try_switch(network, partial(setattr, network, "flash"))
 
 
-def _try_fused(network: Network) -> str | None:
-    forwards = fused_forwards(network.language)
+def _try_fused(network: Network, kernels: ModuleType | None = None) -> str | None:
+    forwards = fused_forwards(network.language, kernels)
 
     def switch(on: bool) -> None:
         network.fused = on and bool(forwards)

@@ -1,6 +1,6 @@
 """Which of a model's modules decode with the CPU's kernels, and their `forward` for that.
 
-The replacements are in place only during a forward pass of the decoder, so training never meets them. They read the
+The replacements are in place only during a forward pass of the decoder, since they have no gradients. They read the
 modules' own weights at each call, and keep no copy.
 """
 

@@ -2,12 +2,16 @@
 
 import itertools
 import math
+from functools import partial
+from itertools import product
 
 import torch
 from torch.nn import functional
 
+from rltrain.models import cpu_layers
 from rltrain.models.attention import AttentionOptions
 from rltrain.models.cpu_attention import CpuTreeLayout
+from rltrain.models.fusion import ACTIVATIONS
 from rltrain.models.kernels.cpu import operators
 from rltrain.models.tree import build_tree
 
@@ -110,6 +114,37 @@ def check_sampling():
         assert logprobs.isnan().all() and ((tokens >= 0) & (tokens < 40)).all()
 
 
+def check_layers_gradients():
+    """Against autograd on each formula, in float64."""
+    cos, sin = torch.randn(2, 1, 5, 22)
+
+    def turn(x):
+        first, second = x[..., :22].chunk(2, -1)
+        return torch.cat([x[..., :22] * cos + torch.cat([-second, first], -1) * sin, x[..., 22:]], -1)
+
+    cases = [
+        (
+            [(2, 5, 37), (37,)],
+            lambda x, weight: cpu_layers.rms_norm(x.transpose(0, 1), weight, 0.5, 1.0),
+            lambda x, weight: torch.nn.functional.rms_norm(x.transpose(0, 1), (37,), 1 + weight, 0.5),
+        ),
+        (
+            [(1, 4, 5, 30), (1, 2, 5, 30)],
+            lambda q, k: torch.cat(cpu_layers.rotary(q, k, cos, sin), 1),
+            lambda q, k: torch.cat([turn(q), turn(k)], 1),
+        ),
+    ]
+    for name, activate in ACTIVATIONS.items():
+        fused = partial(cpu_layers.gated_activation, activation=name)
+        cases.append(([(3, 41), (3, 41)], fused, lambda gate, up, activate=activate: activate(gate) * up))
+    for (shapes, fused, formula), size in product(cases, (1, 60)):
+        inputs = [(torch.randn(shapes[0]) * size).requires_grad_(), torch.randn(shapes[1], requires_grad=True)]
+        actual, expected = fused(*inputs), formula(*(x.double() for x in inputs)).float()
+        d_output = torch.randn_like(expected)
+        results = ([result, *torch.autograd.grad(result, inputs, d_output)] for result in (actual, expected))
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
 def check_tree_attention():
     """Against attention over the whole tree in float64, with a mask read from the sequences' paths."""
     prompt, tokens = list(range(70)), iter(range(100, 1000))
@@ -138,7 +173,7 @@ def check_tree_attention():
         )
 
 
-CHECKS = [check_linear, check_layers, check_attention, check_tree_attention, check_sampling]
+CHECKS = [check_linear, check_layers, check_layers_gradients, check_attention, check_tree_attention, check_sampling]
 
 if __name__ == "__main__":
     torch.manual_seed(0)

@@ -49,7 +49,7 @@ def test_a_wide_model_takes_every_kernel_and_sees_new_weights(tmp_path, launched
 
     launched.clear()
     backend.score(tiny.make_trajectories(0, groups=1, size=1))
-    assert not launched
+    assert "linear" not in launched  # It has no gradient.
 
 
 @pytest.mark.parametrize("family", tiny.TUNED)

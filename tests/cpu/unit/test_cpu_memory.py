@@ -1,7 +1,9 @@
 """What saves memory in a CPU's update, and that it changes no gradient."""
 
 import errno
+import json
 import mmap
+import subprocess
 import sys
 from collections import Counter
 
@@ -27,6 +29,7 @@ def assert_gradients_are_transformers_own(path, folder, **settings):
     backend = tiny.make_backend(path, optim={"max_grad_norm": None}, **settings)
     actual = tiny.take_gradients(backend, lambda: tiny.step(backend, trajectories, Weighted(True), 0.0), folder)
     tiny.assert_same_tensors(actual, {name: parameter.grad for name, parameter in oracle.named_parameters()})
+    return backend
 
 
 @pytest.mark.parametrize(("family", "skips"), [("qwen2", True), ("gpt_oss", True), ("gemma4_text", False)])
@@ -52,7 +55,7 @@ def test_a_whole_update_by_onednn_and_in_blocks_gives_transformers_gradients(mod
 
 
 @pytest.mark.parametrize(("family", "mode"), [("llama", False), ("mistral", True), ("gemma4_text", "selective")])
-def test_an_update_by_the_attention_kernels_gives_transformers_gradients(models, tmp_path, monkeypatch, family, mode):
+def test_an_update_by_the_kernels_gives_transformers_gradients(models, tmp_path, monkeypatch, family, mode):
     run, calls = cpu_attention._run, Counter()
 
     def noting(name, *args):
@@ -61,7 +64,8 @@ def test_an_update_by_the_attention_kernels_gives_transformers_gradients(models,
 
     monkeypatch.setattr(operators, "LEAST_WIDTH", 1)
     monkeypatch.setattr(cpu_attention, "_run", noting)
-    assert_gradients_are_transformers_own(models(family), tmp_path, gradient_checkpointing=mode, tokens=60)
+    backend = assert_gradients_are_transformers_own(models(family), tmp_path, gradient_checkpointing=mode, tokens=60)
+    assert backend.network.fused
     assert calls["tree_attention_backward", True] and bool(calls["tree_attention", True]) == (mode is True)
 
 
@@ -130,3 +134,11 @@ def test_a_bf16_file_is_converted_for_an_export_only_if_some_of_it_stays(models,
     assert types == [torch.float32 if frozen else None]
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="auto")
     torch.testing.assert_close(exported.state_dict(), backend.network.model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="A GPU needs Triton.")
+def test_a_run_without_a_gpu_never_loads_triton_which_stays_importable(models, tmp_path):
+    pytest.importorskip("triton")
+    settings = {**tiny.digits_task(tmp_path), "model.path": models(), "trainer.steps": 1, "run.dir": tmp_path / "run"}
+    code = "import json, sys, rltrain; rltrain.train(json.loads(sys.argv[1])); assert 'triton' not in sys.modules"
+    subprocess.run([sys.executable, "-c", f"{code}; import triton", json.dumps(settings, default=str)], check=True)
