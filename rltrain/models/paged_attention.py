@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
 from rltrain.models.attention import AttentionOptions
 from rltrain.models.kernels.triton_support import triton_obstacle
 
-# The most keys' elements that are gathered at once.
-_GATHERED = 2**22
+# The most keys' elements that are gathered at once. On a CPU, they then stay in its cache.
+_GATHERED = {"cpu": 2**19, "cuda": 2**26}
 
 
 def write(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
@@ -27,25 +28,33 @@ def paged_attention(
 
     `keys` and `values` are [slots, key heads, dim]. Several queries may have the same row.
     """
-    width = min(int(lengths.max()), options.window or table.shape[1])
-    columns = lengths[:, None] + torch.arange(-width, 0, device=q.device)
-    # A shorter row repeats its first slot, which is masked. An unwritten slot may hold NaN, which no mask hides.
-    slots = table[rows[:, None], columns.clamp(min=0)]
-    block = max(1, _GATHERED // (width * keys[0].numel()))
-    blocks = zip(q.split(block), slots.split(block), (columns < 0).split(block), strict=True)
-    return torch.cat([_attend(part, keys, values, own, masked, options) for part, own, masked in blocks])
+    # Rows of about one length go together, so that little padding is gathered.
+    lengths, order = lengths.sort(descending=True, stable=True)
+    widths = lengths.clamp(max=options.window or table.shape[1]).tolist()
+    output, start = q.new_empty(*q.shape[:2], values.shape[2]), 0
+    while start < len(q):
+        width = widths[start]
+        block = slice(start, start + max(1, _GATHERED[q.device.type] // (width * keys[0].numel())))
+        own, columns = order[block], lengths[block, None] + torch.arange(-width, 0, device=q.device)
+        # A shorter row repeats its first slot, which is masked. An unwritten slot may hold NaN, which no mask hides.
+        slots = table[rows[own, None], columns.clamp(min=0)]
+        output[own] = _attend(q[own], keys, values, slots, (columns >= 0)[:, None, None], options)
+        start = block.stop
+    return output
 
 
 def _attend(
-    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, masked: Tensor, options: AttentionOptions
+    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, visible: Tensor, options: AttentionOptions
 ) -> Tensor:
     k, v = (x.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2) for x in (keys, values))
     # The heads that share a key head act as its queries, so no key is repeated.
     grouped = q.unflatten(1, (k.shape[1], -1))
+    if options.softcap is None and options.sinks is None:
+        return scaled_dot_product_attention(grouped, k, v, visible, scale=options.scale).flatten(1, 2)
     scores = grouped.float() @ k.float().mT * (q.shape[-1] ** -0.5 if options.scale is None else options.scale)
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
-    scores.masked_fill_(masked[:, None, None], -torch.inf)
+    scores.masked_fill_(~visible, -torch.inf)
     if options.sinks is not None:
         sinks = options.sinks.float().view(*grouped.shape[1:3], 1).expand(len(q), -1, -1, -1)
         scores = torch.cat([scores, sinks], dim=-1)
