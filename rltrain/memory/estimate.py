@@ -1,4 +1,4 @@
-"""Estimates the memory that a run needs, from its models' configs. docs/memory.md gives the method."""
+"""Estimates the memory that a run needs, from its models' configs. docs/memory-estimate.md gives the method."""
 
 from dataclasses import dataclass
 from textwrap import fill

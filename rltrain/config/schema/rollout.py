@@ -74,7 +74,7 @@ class RolloutConfig(Section):
     stop: Texts = []
     """Strings that end a response, beside the model's end tokens. The response includes the string."""
     cache_tokens: PositiveInt | None = None
-    """Each engine's key-value cache, in tokens. Unset: up to 2 GiB on a CPU; on a GPU, a quarter, or vLLM's choice."""
+    """Each engine's key-value cache, in tokens. Unset: up to 2 GiB on a CPU; on a GPU, as much as helps and fits."""
     max_staleness: NonNegativeInt = 0
     """How many steps old a sample may be. Above 0, the next batches are sampled while this one trains."""
     save: bool = False

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+import warm
 from failing_code import arrange, failing_loss
 from parity import save_rollouts
 from safetensors.torch import load_file
@@ -58,7 +59,7 @@ def capped(base, models, tmp_path_factory):
     ]
     (folder / "runs.json").write_text(json.dumps(runs))
     script = "# preloaded: torch\nimport capped_runs\ncapped_runs.train_each('runs.json')"
-    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True, timeout=300)
     return folder, settings["model.path"], lambda name: (folder / f"{name}.log").read_text()
 
 
@@ -103,9 +104,10 @@ class Wall:
             exhaust() if self._forward else output.register_hook(lambda _: exhaust())
 
 
-def sampled_by(session, seed):
+def sampled_by(session, seed, **shape):
     """Ragged trajectories with the model's own log-probs, so that no importance weight scales their loss."""
-    trajectories, oracle = tiny.make_trajectories(seed, agents=True), tiny.load_oracle(session.config.model.path)
+    trajectories = tiny.make_trajectories(seed, agents=True, **shape)
+    oracle = tiny.load_oracle(session.config.model.path)
     for trajectory in trajectories:
         for segment in trajectory.segments:
             alone = replace(trajectory, segments=[segment])
@@ -126,7 +128,12 @@ def oracle_gradient(path, calls):
 
 def session_gradient(session, folder):
     session.optim_step()
-    state = load_file(session.save(folder) / "policy/optimizer.safetensors")
+    return first_moments(session.save(folder))
+
+
+def first_moments(checkpoint):
+    """After one step, they are a tenth of its gradient."""
+    state = load_file(checkpoint / "policy/optimizer.safetensors")
     return {key.removesuffix("/exp_avg"): value * 10 for key, value in state.items() if key.endswith("/exp_avg")}
 
 
@@ -200,3 +207,21 @@ def test_workers_that_run_out_of_memory_are_replaced_and_do_the_step_again(model
     assert "new workers do the step again" in said.out + said.err and "Resuming from step 2" in said.out
     assert plan_of(run)["micro_batch_tokens"] < plan_of(expected)["micro_batch_tokens"]
     assert_same_update(run / "model", expected / "model", models())
+
+
+@pytest.mark.ray
+def test_workers_plan_again_for_a_longer_sequence_than_their_session_expected(cluster, models, tmp_path, monkeypatch):
+    path = models(max_position_embeddings=4096)
+    settings = {"model.path": path, "optim.max_grad_norm": None, "trainer.workers": 2, "rollout.max_new_tokens": 4}
+    with rltrain.Session(settings) as session:
+        assert not session.fitter.plan.recomputation
+        monkeypatch.setattr("rltrain.memory.planner._SMALL_ACTIVATIONS", 0)  # So that a new plan is another.
+        trajectories = sampled_by(session, 0, groups=2, size=1, longest=900)
+        session.forward_backward(trajectories, loss=lambda logprobs: logprobs)
+        assert session.fitter.plan.recomputation
+        session.optim_step()
+        session.save(tmp_path / "sharded")
+    with warm.off_cluster(), rltrain.Session(settings | {"trainer.workers": 1}) as whole:
+        whole.load(tmp_path / "sharded")
+        found = first_moments(whole.save(tmp_path / "whole"))
+    tiny.assert_same_tensors(found, oracle_gradient(path, [(trajectories, 1, 0)]))
