@@ -7,6 +7,7 @@ memory, for SmolLM2. A mapping goes back to the system whole, so that sampling c
 import mmap
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 import torch
@@ -24,6 +25,8 @@ def mapped_zeros(like: Sequence[Tensor]) -> list[Tensor]:
         pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"Cannot map {size:,} bytes: {error.strerror}.") from None
+    with suppress(OSError):  # The kernel may be built without them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return [
         torch.frombuffer(pages, dtype=tensor.dtype, count=tensor.numel(), offset=start).view(tensor.shape)
         if tensor.numel()
