@@ -37,6 +37,7 @@ TUNED_ALLOCATOR = "TRL, micro-batch 4, rltrain's allocator setting"
 VARIANTS: dict[str, dict[str, Any]] = {
     "rltrain": {},
     "rltrain, no checkpointing": {"model.gradient_checkpointing": False},
+    "rltrain, 1,024 tokens a pass": {"trainer.micro_batch_tokens": 1024},
     "TRL, micro-batch 8": {"micro_batch": 8},
     "TRL, micro-batch 4": {"micro_batch": 4},
     "TRL, micro-batch 2": {"micro_batch": 2},
