@@ -3,17 +3,19 @@
 Each is tried on a few tokens, against the model's own forward pass.
 """
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError, describe
 from rltrain.models import cpu_layers
 from rltrain.models.attention import IMPLEMENTATION, UnsupportedAttentionError, set_window
@@ -35,6 +37,9 @@ from rltrain.models.probe import ProbeBatch, agree
 from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported
 from rltrain.models.shared_prefix import SharedPrefix
 from rltrain.types import Segment
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.model import ModelConfig
 
 log = logging.getLogger(__name__)
 

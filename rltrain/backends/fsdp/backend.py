@@ -1,11 +1,13 @@
 """A model that trains: the policy or the critic."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +20,6 @@ from rltrain.backends.model_part import ShareRecorder, check_finite, gather
 from rltrain.backends.protocol import Compute, Loss, NamedTensors, PassResult, T
 from rltrain.backends.shares import Share, ShareResult, run_pass
 from rltrain.backends.tensor_files import Piece, frozen_checksum, open_shards, write_shard
-from rltrain.config.schema.algorithm import OptimConfig
-from rltrain.config.schema.model import ModelConfig, Recomputation
 from rltrain.models.adapters import InitialAdapter
 from rltrain.models.architecture import kept_in_fp32
 from rltrain.models.expert_choices import ExpertChoices
@@ -29,6 +29,10 @@ from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.recomputation import checkpoint_layers
 from rltrain.types import Trajectory
+
+if TYPE_CHECKING:
+    from rltrain.config.schema.algorithm import OptimConfig
+    from rltrain.config.schema.model import ModelConfig, Recomputation
 
 
 class FsdpBackend(FsdpScorer):
