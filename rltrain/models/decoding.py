@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.models.attention_temperature import tempered_layers, tempering_by_position
 from rltrain.models.network import Network
 from rltrain.models.tree import Ints
 from rltrain.models.vision_encoder import ImagePositions
@@ -41,7 +40,6 @@ class CachedDecoder:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._accepted = inspect.signature(network.model.forward).parameters
-        self._tempered = tempered_layers(network.model)
         self._cache: dict[str, Any] = {}
 
     def start(self, prompts: Sequence[list[int]], images: Sequence[Images] = ()) -> Tensor:
@@ -72,8 +70,7 @@ class CachedDecoder:
         else:
             optional = {"position_ids": positions + self._lags[:, None], "logits_to_keep": 1}
             optional = {name: value for name, value in optional.items() if name in self._accepted}
-            with tempering_by_position(self._tempered, positions, self._mask.shape[1]):
-                output = model(input_ids=tokens, attention_mask=self._mask, use_cache=True, **optional, **self._cache)
+            output = model(input_ids=tokens, attention_mask=self._mask, use_cache=True, **optional, **self._cache)
         # The cache's name differs between models and between releases of transformers.
         name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output.keys())  # noqa: SIM118
         self._cache = {name: output[name]}
