@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rltrain.models.cpu_matmul import matmul
+from rltrain.models.cpu.matmul import matmul
 from rltrain.models.tree import build_tree
 
 FP32_BYTES = 4

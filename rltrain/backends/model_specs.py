@@ -16,7 +16,7 @@ from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.config.schema.trainer import TrainerConfig
 from rltrain.models.adapters import saved_embeddings
-from rltrain.models.cpu_tuning import keep_freed_memory
+from rltrain.models.cpu.allocator import keep_freed_memory
 
 Maker = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 import psutil
 
-from rltrain.models.rlimit import rlimit_room
+from rltrain.models.cpu.rlimit import rlimit_room
 
 PROCESS_BYTES = 3 * 2**28
 """What Python, torch and transformers take before a model is loaded."""

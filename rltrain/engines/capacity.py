@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rltrain.models.cache_size import token_bytes
+from rltrain.models.decoding.cache_size import token_bytes
 
 _CPU_CACHE_BYTES = 2**31
 MAX_SEQUENCES = 512

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from rltrain.engines.capacity import Capacity
 from rltrain.engines.sequence import Detokenize, NextTokens, Row, SequenceState, branches, into_rows
-from rltrain.models.cuda_graphs import StepGraphs
+from rltrain.models.decoding.cuda_graphs import StepGraphs
+from rltrain.models.decoding.paged_attention import PagedKernels
+from rltrain.models.decoding.paged_decoder import PREFILL_TOKENS, PagedDecoder, Prompt
+from rltrain.models.decoding.prefix_cache import Match, PrefixCache
 from rltrain.models.network import Network
-from rltrain.models.paged_attention import PagedKernels
-from rltrain.models.paged_decoder import PREFILL_TOKENS, PagedDecoder, Prompt
-from rltrain.models.prefix_cache import Match, PrefixCache
 from rltrain.models.tree import Ints
 
 # A row is admitted if every sequence then has room for this many more tokens. Most end far below their limit.

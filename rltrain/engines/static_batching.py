@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rltrain.engines.capacity import Capacity
 from rltrain.engines.sequence import Detokenize, NextTokens, Row, SequenceState, branches, into_rows
-from rltrain.models.decoding import BatchDecoder
+from rltrain.models.decoding.batch_decoder import BatchDecoder
 from rltrain.models.network import Network
 
 PROMPT_TOKENS = 2**15

@@ -9,9 +9,9 @@ from rltrain.engines.prompt_scores import score_prompts, scoring_batches
 from rltrain.engines.sequence import Detokenize, Scheduler, SequenceState
 from rltrain.engines.static_batching import StaticScheduler
 from rltrain.models.capabilities import choose_cpu_kernels, choose_decoder
-from rltrain.models.cuda_graphs import choose_graphs
+from rltrain.models.decoding.cuda_graphs import choose_graphs
+from rltrain.models.decoding.state_pool import state_bytes
 from rltrain.models.network import Network
-from rltrain.models.state_pool import state_bytes
 from rltrain.types import Completion, Request
 
 _LOOP_TURNS = 16

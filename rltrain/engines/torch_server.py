@@ -9,8 +9,8 @@ from rltrain.engines.server import EngineServer, ServerSpec
 from rltrain.engines.torch import TorchEngine
 from rltrain.errors import InputError
 from rltrain.models.capabilities import choose_forward, watch_routers
+from rltrain.models.cpu.allocator import keep_freed_memory
 from rltrain.models.cpu_offload import CpuOffload
-from rltrain.models.cpu_tuning import keep_freed_memory
 from rltrain.models.experts import slice_of
 from rltrain.models.loading import inspect_model, load_network
 from rltrain.models.lora import add_lora

@@ -63,7 +63,7 @@ def run(config: AnyConfig, kept: bool = True, callbacks: Iterable[Callback] | No
         for warning in config.warnings():
             log.warning(warning)
 
-        from rltrain.models.without_triton import import_dynamo_without_triton  # Loads torch.
+        from rltrain.models.cpu.without_triton import import_dynamo_without_triton  # Loads torch.
 
         import_dynamo_without_triton()
         from rltrain.launch.language import LanguageRun

@@ -15,7 +15,7 @@ from rltrain.engines.static_batching import PROMPT_TOKENS
 from rltrain.engines.vllm.arguments import gpu_share
 from rltrain.memory.model_shape import ModelShape, count
 from rltrain.memory.terms import MemoryTerm, Workload, amount, gib, total
-from rltrain.models.paged_decoder import PREFILL_TOKENS
+from rltrain.models.decoding.paged_decoder import PREFILL_TOKENS
 
 _VLLM_LIMITS = ("max_num_batched_tokens", "max_num_seqs")
 _VLLM_LARGE_GPU = 70 * 2**30

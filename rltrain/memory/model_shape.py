@@ -13,10 +13,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.architecture import model_class
-from rltrain.models.cache_size import token_bytes
 from rltrain.models.configs import read_config
+from rltrain.models.decoding.cache_size import token_bytes
 from rltrain.models.downloads import loading
-from rltrain.models.linear_attention import linear_attention_layers
+from rltrain.models.linear_attention.layer import linear_attention_layers
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
 from rltrain.models.vision import is_vision_language

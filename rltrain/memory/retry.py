@@ -17,7 +17,7 @@ from rltrain.engines.torch import TorchEngine
 from rltrain.errors import WorkersOutOfMemoryError, is_out_of_memory
 from rltrain.memory.fitter import Fitter
 from rltrain.memory.replay import RecordedLoss, RecordingLoss
-from rltrain.models.cpu_tuning import release_freed_memory
+from rltrain.models.cpu.allocator import release_freed_memory
 from rltrain.types import Completion, Request, Trajectory
 
 log = logging.getLogger(__name__)

@@ -17,22 +17,22 @@ import torch
 from torch import nn
 
 from rltrain.errors import InputError, describe
-from rltrain.models import cpu_layers
 from rltrain.models.attention import IMPLEMENTATION, UnsupportedAttentionError, set_window
 from rltrain.models.attention_trace import trace_attention
-from rltrain.models.cpu_decoding import cpu_kernels, suits_cpu_kernels
-from rltrain.models.decoding import BatchDecoder, CachedDecoder, UncachedDecoder
-from rltrain.models.delta_rule import fla_kernel
+from rltrain.models.cpu import layers as cpu_layers
+from rltrain.models.decoding.batch_decoder import BatchDecoder, CachedDecoder, UncachedDecoder
+from rltrain.models.decoding.cpu_kernels import cpu_kernels, suits_cpu_kernels
+from rltrain.models.decoding.paged_attention import PagedKernels
+from rltrain.models.decoding.paged_decoder import PagedDecoder
 from rltrain.models.downloads import quiet_transformers
 from rltrain.models.flash import flash_obstacle, has_flash_kernel
 from rltrain.models.fusion import fused_forwards
 from rltrain.models.head_trace import trace_head
 from rltrain.models.kernels.cpu.library import kernels_load
 from rltrain.models.kernels.triton_support import triton_obstacle
-from rltrain.models.linear_attention import accept_recurrence, linear_attention_layers
+from rltrain.models.linear_attention.delta_rule import fla_kernel
+from rltrain.models.linear_attention.layer import accept_recurrence, linear_attention_layers
 from rltrain.models.network import Network
-from rltrain.models.paged_attention import PagedKernels
-from rltrain.models.paged_decoder import PagedDecoder
 from rltrain.models.probe import ProbeBatch, agree
 from rltrain.models.routing import Routers, UnsupportedRouterError, unsupported
 from rltrain.models.shared_prefix import SharedPrefix

@@ -16,7 +16,7 @@ from rltrain.config.adapter import ADAPTER_WEIGHTS
 from rltrain.errors import InputError
 from rltrain.models.adapters import BASE_CHECKSUM, merge_adapter, saved_embeddings
 from rltrain.models.architecture import drops_towers, put_language_model
-from rltrain.models.cpu_tuning import release_freed_memory
+from rltrain.models.cpu.allocator import release_freed_memory
 from rltrain.models.downloads import loading, quiet_transformers
 from rltrain.models.files import find_file, weights_checksum
 from rltrain.models.loading import load_model, load_network

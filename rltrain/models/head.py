@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rltrain.models import softmax
-from rltrain.models.cpu_matmul import add_matmul_, linear, matmul
+from rltrain.models.cpu.matmul import add_matmul_, linear, matmul
 from rltrain.models.in_place_gradients import gradient_holder, running_gradient
 from rltrain.models.kernels.triton_support import triton_obstacle
 from rltrain.models.softmax import LogitTransform, RowStatistics, tempered

@@ -17,8 +17,8 @@ from rltrain.models.cpu_attention import CpuTreeLayout
 from rltrain.models.expert_choices import ExpertChoices
 from rltrain.models.flash import FlashLayout
 from rltrain.models.head import OutputHead, chunked_logprobs, raw_logits
-from rltrain.models.linear_attention import Recurrence
-from rltrain.models.recurrence import TreeRecurrence, parents_in
+from rltrain.models.linear_attention.layer import Recurrence
+from rltrain.models.linear_attention.recurrence import TreeRecurrence, parents_in
 from rltrain.models.routing import Routers
 from rltrain.models.shared_prefix import SharedPrefix
 from rltrain.models.softmax import LogitTransform, entropy_of, log_distribution

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rltrain.models.decoding import Decoder
+from rltrain.models.decoding.batch_decoder import Decoder
 from rltrain.models.network import Network
 from rltrain.types import Segment
 

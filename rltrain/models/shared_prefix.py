@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.models.attention import AttentionLayout, AttentionOptions
-from rltrain.models.recurrence import TreeRecurrence, resumed
+from rltrain.models.linear_attention.recurrence import TreeRecurrence, resumed
 from rltrain.models.tree import Ints
 from rltrain.types import Segment
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from rltrain.models.attention import AttentionLayout, AttentionOptions
-from rltrain.models.linear_attention import DeltaRuleInputs, Recurrence
+from rltrain.models.linear_attention.layer import DeltaRuleInputs, Recurrence
 from rltrain.models.tree import Ints
 
 

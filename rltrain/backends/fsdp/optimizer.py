@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from rltrain.backends.tensor_files import Piece, PieceReader
 from rltrain.backends.update_count import UpdateCount
-from rltrain.models.cpu_tuning import release_freed_memory
+from rltrain.models.cpu.allocator import release_freed_memory
+from rltrain.models.cpu.mapped_memory import mapped_zeros
 from rltrain.models.in_place_gradients import allow_in_place
-from rltrain.models.mapped_memory import mapped_zeros
 
 if TYPE_CHECKING:
     from rltrain.config.schema.algorithm import OptimConfig

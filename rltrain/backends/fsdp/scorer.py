@@ -19,7 +19,7 @@ from rltrain.backends.protocol import Compute
 from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
 from rltrain.errors import InputError
 from rltrain.models.capabilities import choose_forward, try_shared_prefix, watch_routers
-from rltrain.models.cpu_matmul import use_onednn
+from rltrain.models.cpu.matmul import use_onednn
 from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.loading import load_network
 from rltrain.models.lora import add_lora

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rltrain.models.linear_attention import NORM_EPSILON, DeltaRuleInputs, RecurrentState
+from rltrain.models.linear_attention.layer import NORM_EPSILON, DeltaRuleInputs, RecurrentState
 
 _CHANNELS_PER_PROGRAM = 512
 _VALUES_PER_PROGRAM = 32

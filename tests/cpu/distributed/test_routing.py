@@ -19,7 +19,7 @@ from rltrain.backends.fsdp import Compute, FsdpBackend, FsdpScorer
 from rltrain.config.schema.algorithm import OptimConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.engines.torch import TorchEngine
-from rltrain.models.decoding import CachedDecoder, UncachedDecoder
+from rltrain.models.decoding.batch_decoder import CachedDecoder, UncachedDecoder
 from rltrain.models.routing import inspect_routing
 from rltrain.runs import rollout_files
 from rltrain.types import Routing, Sampling, Trajectory

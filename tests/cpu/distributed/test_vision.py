@@ -24,9 +24,9 @@ from rltrain.backends.fsdp import Compute, FsdpScorer
 from rltrain.config.load import load_config
 from rltrain.config.schema.model import ModelConfig
 from rltrain.models.capabilities import choose_decoder
-from rltrain.models.decoding import CachedDecoder, UncachedDecoder
+from rltrain.models.decoding.batch_decoder import CachedDecoder, UncachedDecoder
+from rltrain.models.decoding.paged_decoder import PagedDecoder
 from rltrain.models.loading import inspect_model
-from rltrain.models.paged_decoder import PagedDecoder
 from rltrain.runs import rollout_files
 from rltrain.types import Segment, StopReason, Trajectory
 

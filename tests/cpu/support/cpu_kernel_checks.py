@@ -8,8 +8,8 @@ from itertools import product
 import torch
 from torch.nn import functional
 
-from rltrain.models import cpu_layers
 from rltrain.models.attention import AttentionOptions
+from rltrain.models.cpu import layers as cpu_layers
 from rltrain.models.cpu_attention import CpuTreeLayout
 from rltrain.models.fusion import ACTIVATIONS
 from rltrain.models.kernels.cpu import operators

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import silu
 
-from rltrain.models.linear_attention import DeltaRuleInputs, RecurrentState
+from rltrain.models.linear_attention.layer import DeltaRuleInputs, RecurrentState
 
 
 def check_step(step, device, dtype, key_heads=2, heads=4, key_dim=12, value_dim=40):

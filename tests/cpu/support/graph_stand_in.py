@@ -6,9 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rltrain.models import cuda_graphs
 from rltrain.models.attention import AttentionOptions
-from rltrain.models.paged_attention import PagedKernels, paged_attention
+from rltrain.models.decoding import cuda_graphs
+from rltrain.models.decoding.paged_attention import PagedKernels, paged_attention
 
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -88,5 +88,5 @@ def decode_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(
         "rltrain.engines.torch.choose_graphs", lambda network: cuda_graphs.StepGraphs(network.model, pool)
     )
-    monkeypatch.setattr("rltrain.models.paged_decoder.choose_kernels", lambda device: KERNELS)
+    monkeypatch.setattr("rltrain.models.decoding.paged_decoder.choose_kernels", lambda device: KERNELS)
     return pool

@@ -194,7 +194,7 @@ def test_memory_that_training_freed_is_returned_before_the_final_model_is_loaded
     code = f"""
 import pathlib, psutil, torch
 from rltrain.config.schema.model import ModelConfig
-from rltrain.models.cpu_tuning import keep_freed_memory
+from rltrain.models.cpu.allocator import keep_freed_memory
 from rltrain.models.export import export_model
 
 keep_freed_memory()

@@ -7,7 +7,7 @@ import torch
 from torch_engine import generate, make_engine, requests
 
 from rltrain.engines.torch import TorchEngine
-from rltrain.models import cpu_decoding
+from rltrain.models.decoding import cpu_kernels as cpu_decoding
 from rltrain.models.kernels.cpu import library, llama_layer, operators, projection
 from rltrain.types import Sampling, Segment, StopReason, Trajectory
 

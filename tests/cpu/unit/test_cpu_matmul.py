@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from rltrain.models import cpu_matmul
-from rltrain.models.cpu_matmul import add_matmul_, matmul, use_onednn
+from rltrain.models.cpu import matmul as cpu_matmul
+from rltrain.models.cpu.matmul import add_matmul_, matmul, use_onednn
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This PyTorch lacks oneDNN.")
 

@@ -15,9 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 from weighted_loss import Weighted
 
-from rltrain.models import cpu_attention, cpu_matmul, export, recomputation, softmax
+from rltrain.models import cpu_attention, export, recomputation, softmax
+from rltrain.models.cpu import matmul as cpu_matmul
+from rltrain.models.cpu.mapped_memory import mapped_zeros
 from rltrain.models.kernels.cpu import operators
-from rltrain.models.mapped_memory import mapped_zeros
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere nothing is mapped.")
 

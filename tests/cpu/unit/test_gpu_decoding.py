@@ -19,8 +19,8 @@ from torch_engine import PROMPTS, assert_sampled_from, generate, make_engine, re
 from rltrain import RunStoppedError
 from rltrain.engines.sequence import NextTokens
 from rltrain.engines.torch import TorchEngine
-from rltrain.models.cuda_graphs import GraphPool, padded_size
-from rltrain.models.paged_decoder import PagedDecoder
+from rltrain.models.decoding.cuda_graphs import GraphPool, padded_size
+from rltrain.models.decoding.paged_decoder import PagedDecoder
 from rltrain.types import Request, Sampling
 
 BATCH = requests(Sampling(14, 1.0, frozenset({1, 6})), samples=4)

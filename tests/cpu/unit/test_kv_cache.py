@@ -17,11 +17,11 @@ from torch_engine import PROMPTS, as_trajectory, count_tokens, generate, make_en
 
 from rltrain import InputError
 from rltrain.engines.capacity import Capacity
-from rltrain.models.cache_size import token_bytes
 from rltrain.models.capabilities import watch_routers
-from rltrain.models.kv_cache import KVCache
-from rltrain.models.paged_decoder import PREFILL_TOKENS
-from rltrain.models.prefix_cache import PrefixCache
+from rltrain.models.decoding.cache_size import token_bytes
+from rltrain.models.decoding.kv_cache import KVCache
+from rltrain.models.decoding.paged_decoder import PREFILL_TOKENS
+from rltrain.models.decoding.prefix_cache import PrefixCache
 from rltrain.types import Request, Sampling
 
 ENDS = frozenset({1, 6})

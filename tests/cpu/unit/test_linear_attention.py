@@ -22,10 +22,10 @@ from transformers import AutoModelForCausalLM
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 from weighted_loss import Weighted
 
-from rltrain.models import delta_rule
 from rltrain.models.attention import TreeLayout, UnsupportedAttentionError
-from rltrain.models.recurrence import START, resumed
-from rltrain.models.state_pool import StatePool, step
+from rltrain.models.decoding.state_pool import StatePool, step
+from rltrain.models.linear_attention import delta_rule
+from rltrain.models.linear_attention.recurrence import START, resumed
 from rltrain.models.tree import build_tree
 from rltrain.types import Request, Sampling
 

@@ -10,8 +10,8 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import _resolve_layer_name
 
 from rltrain.models.downloads import quiet_transformers
-from rltrain.models.linear_attention import DeltaRuleInputs
-from rltrain.models.recurrence import START, TreeRecurrence, resumed
+from rltrain.models.linear_attention.layer import DeltaRuleInputs
+from rltrain.models.linear_attention.recurrence import START, TreeRecurrence, resumed
 
 
 def gated_delta_core(qkv: Tensor, b: Tensor, a: Tensor, output: Tensor, layer_name: Any) -> None:

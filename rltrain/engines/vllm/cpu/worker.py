@@ -22,8 +22,8 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from rltrain.engines.vllm.cpu.linear_attention import gated_delta_core
 from rltrain.engines.vllm.cpu.platform import spin_briefly
-from rltrain.models.cpu_decoding import linear
-from rltrain.models.cpu_tuning import keep_freed_memory
+from rltrain.models.cpu.allocator import keep_freed_memory
+from rltrain.models.decoding.cpu_kernels import linear
 
 
 class TorchCpuWorker(Worker):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from rltrain.models.rlimit import is_rlimited
+from rltrain.models.cpu.rlimit import is_rlimited
 
 _LEAST_SIDE = 16
 _LEAST_WEIGHT = 2**16

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rltrain.models.attention import AttentionOptions
-from rltrain.models.cuda_graphs import StepGraphs, padded_size
-from rltrain.models.kv_cache import KVCache, LayerCache, Slots
-from rltrain.models.linear_attention import Recurrence
+from rltrain.models.decoding.cuda_graphs import StepGraphs, padded_size
+from rltrain.models.decoding.kv_cache import KVCache, LayerCache, Slots
+from rltrain.models.decoding.paged_attention import PagedKernels, choose_kernels
+from rltrain.models.decoding.state_pool import StatePool
+from rltrain.models.linear_attention.layer import Recurrence
+from rltrain.models.linear_attention.recurrence import START, resumed
 from rltrain.models.network import Network
-from rltrain.models.paged_attention import PagedKernels, choose_kernels
-from rltrain.models.recurrence import START, resumed
-from rltrain.models.state_pool import StatePool
 from rltrain.models.tree import PrefixTree
 from rltrain.models.upload import upload
 from rltrain.models.vision_encoder import ImagePositions

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rltrain.models import cpu_matmul
+from rltrain.models.cpu import matmul as cpu_matmul
+from rltrain.models.decoding.paged_attention import PagedKernels
 from rltrain.models.fusion import fused_forwards
 from rltrain.models.kernels.cpu import operators
 from rltrain.models.kernels.cpu.library import kernels_load
 from rltrain.models.kernels.cpu.llama_layer import LlamaLayer
 from rltrain.models.kernels.cpu.projection import Projection
 from rltrain.models.network import Network
-from rltrain.models.paged_attention import PagedKernels
 
 _FEW_ROWS = 64
 

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 
-from rltrain.models.rlimit import is_rlimited
+from rltrain.models.cpu.rlimit import is_rlimited
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MAPPED_BYTES = 2**18

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
 from rltrain.models.kernels.triton_support import triton_obstacle
-from rltrain.models.linear_attention import NORM_EPSILON, DeltaRuleInputs, Recurrence, RecurrentState
-from rltrain.models.recurrence import TreeRecurrence
+from rltrain.models.linear_attention.layer import NORM_EPSILON, DeltaRuleInputs, Recurrence, RecurrentState
+from rltrain.models.linear_attention.recurrence import TreeRecurrence
 from rltrain.models.tree import Ints
 from rltrain.models.upload import upload
 

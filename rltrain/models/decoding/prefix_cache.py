@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rltrain.models.kv_cache import KVCache, Slots
+from rltrain.models.decoding.kv_cache import KVCache, Slots
 from rltrain.models.tree import Ints
 
 

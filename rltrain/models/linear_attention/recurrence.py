@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, silu
 
-from rltrain.models.delta_rule import ChunkedDeltaRule
-from rltrain.models.linear_attention import DeltaRuleInputs, RecurrentState
+from rltrain.models.linear_attention.delta_rule import ChunkedDeltaRule
+from rltrain.models.linear_attention.layer import DeltaRuleInputs, RecurrentState
 from rltrain.models.tree import Ints, PrefixTree
 from rltrain.models.upload import upload
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from rltrain.models.state_pool import StatePool
+from rltrain.models.decoding.state_pool import StatePool
 from rltrain.models.upload import upload
 
 Slots = NDArray[np.int32]

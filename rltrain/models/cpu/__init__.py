@@ -1,0 +1,1 @@
+"""What a model that trains on a CPU does for speed and memory."""
