@@ -10,6 +10,7 @@ from rltrain.config.schema import Config
 from rltrain.config.schema.model import Recomputation
 from rltrain.distributed.hardware import PROCESS_BYTES, Hardware
 from rltrain.distributed.layout import ProcessLayout
+from rltrain.engines.vllm.arguments import gpu_share
 from rltrain.memory.activations import default_tokens
 from rltrain.memory.estimate import MemoryEstimate, engine_estimators, estimate_for
 from rltrain.memory.plan import GPU_SHARE, RECOMPUTATION, MemoryPlan
@@ -55,11 +56,14 @@ class MemoryPlanner:
         """
         memory = self.hardware.memory
         plan = self._fastest(_USED_SHARE * memory.total, memory.total, earlier)
-        if self.needs(plan) > memory.free or self._takes_more_than_is_free(plan):
+        if min(self.needs(plan), _USED_SHARE * memory.total) > memory.free or self._takes_more_than_is_free(plan):
             step = memory.total / _FREE_STEPS
             room = min(_USED_SHARE * memory.total, memory.free - memory.free % step) if step > 0 else 0
             plan = self._fastest(room, room, plan)
         if earlier and (plan.offloads or not earlier.offloads):
+            # The same share of a smaller GPU, or of one that a worker now shares, would leave too little beside it.
+            shares = {name: min(share, earlier.gpu_shares.get(name, 1)) for name, share in plan.gpu_shares.items()}
+            earlier = replace(earlier, gpu_shares=shares)
             is_same_size = self.needs(earlier) <= max(self.needs(plan), min(memory.free, _USED_SHARE * memory.total))
             if is_same_size and not self._takes_more_than_is_free(earlier):
                 return earlier
@@ -176,19 +180,19 @@ class MemoryPlanner:
                 if GPU_SHARE not in config.rollout.vllm | group.vllm:
                     # A resting worker keeps its context, and gathers the buckets that it sends.
                     worker = _CONTEXT_BYTES + _NCCL_BYTES + 4 * BUCKET_BYTES["cuda"]
-                    beside = (
-                        _RESTING_ENGINE_BYTES + BUCKET_BYTES["cuda"] + worker * (layout.shares and not group.frozen)
-                    )
+                    is_colocated = layout.shares and not group.frozen
+                    beside = _RESTING_ENGINE_BYTES + BUCKET_BYTES["cuda"] + worker * is_colocated
                     share = min(_MOST_GPU_SHARE, (_USED_SHARE * gpu_bytes - beside) / hardware.memory.total)
+                    # Those sizes are generous, and on a small GPU they would leave the engine next to nothing.
+                    share = max(share, gpu_share(is_colocated) * (gpu_bytes / hardware.memory.total))
                     shares[group.name] = max(1, floor(share * _GPU_SHARE_STEPS)) / _GPU_SHARE_STEPS
         return replace(plan, cache_tokens=cache_tokens, gpu_shares=shares)
 
     def _takes_more_than_is_free(self, plan: MemoryPlan) -> bool:
         """vLLM does not start unless its whole share is free."""
         memory = self.hardware.memory
-        return any(
-            share * memory.total + _NCCL_BYTES + _CONTEXT_BYTES > memory.free for share in plan.gpu_shares.values()
-        )
+        margin = min(_NCCL_BYTES + _CONTEXT_BYTES, memory.total / _FREE_STEPS)
+        return any(share * memory.total + margin > memory.free for share in plan.gpu_shares.values())
 
     def _training_needs(self, plan: MemoryPlan) -> float:
         """Infinite for offloading that the host has no room for."""

@@ -20,6 +20,7 @@ from rltrain.memory.terms import Workload
 GIB, PROMPT = 2**30, 1024
 QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
 SHAPES = {
+    "0.6B": {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16},
     "1.7B": {"num_hidden_layers": 28, "hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16},
     "8B": {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32},
 }
@@ -29,7 +30,7 @@ SHAPES = {
 def configured(tmp_path):
     def configure(size, length, **changes):
         (folder := tmp_path / size).mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(QWEN3 | SHAPES[size] | {"tie_word_embeddings": size == "1.7B"}))
+        (folder / "config.json").write_text(json.dumps(QWEN3 | SHAPES[size] | {"tie_word_embeddings": size != "8B"}))
         return load_config({"model.path": folder, "env.id": "compare", "rollout.max_new_tokens": length, **changes})
 
     return configure
@@ -65,6 +66,18 @@ def test_less_memory_gives_up_speed_in_order_and_each_plan_fits(configured):
     assert recomputing.recomputation and not recomputing.offloads
     assert offloading.offloads == ["trainer.fsdp.cpu_offload"]
     assert offloading.gpu_shares["main"] < roomy.gpu_shares["main"]
+
+
+@pytest.mark.parametrize(("size", "gib"), [("0.6B", 8), ("1.7B", 12), ("8B", 24)])
+def test_a_small_gpu_leaves_vllm_room_for_its_weights(configured, size, gib):
+    config = configured(size, 512, **{"model.lora.rank": 16})
+    assert fitted(config, gib, free=gib - 0.5).plan.gpu_shares == {"main": 0.7}
+
+
+def test_a_run_that_resumes_on_a_smaller_gpu_leaves_its_worker_as_much_as_a_new_one(configured):
+    config = configured("0.6B", 512, **{"model.lora.rank": 16, "model.gradient_checkpointing": True})
+    first, new = fitted(config), fitted(config, 32)
+    assert first.plan.gpu_shares != new.plan.gpu_shares == fitted(config, 32, earlier=first.record).plan.gpu_shares
 
 
 @pytest.mark.megatron
