@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,27 +31,32 @@ _VALUE_HEAD = "value_head.safetensors"
 
 
 def export_model(
-    path: str, config: ModelConfig, trained: Iterable[tuple[str, Tensor]], folder: Path, is_critic: bool
+    path: str,
+    config: ModelConfig,
+    names: Collection[str],
+    trained: Iterable[tuple[str, Tensor]],
+    folder: Path,
+    is_critic: bool,
 ) -> None:
     """The model at `path`, with `trained` in place of its own. In fp32: bf16 would lose most of what RL changed.
 
+    `names` are those of `trained`, which is read a tensor at a time, so that the host never holds the model twice.
     A critic is written whole, with its value head beside it, so that `critic.path` can load it.
     """
     whole = is_critic or not config.lora.rank
     release_freed_memory()  # transformers loads in threads.
-    tensors = {name: tensor.cpu() for name, tensor in trained}
-    network = _load_unread(path, config, tensors) or load_untrained(path, config, whole)
-    write_trained(network, path, config, tensors.items(), folder, whole)
+    network = _load_unread(path, config, names) or load_untrained(path, config, whole)
+    write_trained(network, path, config, trained, folder, whole)
 
 
-def _load_unread(path: str, config: ModelConfig, trained: Mapping[str, Tensor]) -> Network | None:
-    """The model with its weights still mapped from their files, if `trained` replaces every one of them."""
+def _load_unread(path: str, config: ModelConfig, trained: Collection[str]) -> Network | None:
+    """The model with its weights still mapped from their files, if `trained` names every one of them."""
     if config.lora.rank or config.lora.init or config.freeze_embeddings:
         return None
     network = load_network(path, config, torch.device("cpu"), None)
     model = network.model
     has_stored_buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
-    if has_stored_buffers or model.config.sub_configs or dict(model.named_parameters()).keys() != trained.keys():
+    if has_stored_buffers or model.config.sub_configs or dict(model.named_parameters()).keys() != set(trained):
         return None
     model.config.dtype = torch.float32
     return network

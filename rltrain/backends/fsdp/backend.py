@@ -165,7 +165,8 @@ class FsdpBackend(FsdpScorer):
         with self._working():
             trained = self._optimizer.whole_masters(self._compute.device)
             if self._shard_group.writes and self._shard_group.shard == 0:
-                export_model(self._path, self._config, trained, folder, is_critic=self._value_head is not None)
+                names, is_critic = self._optimizer.parameters.keys(), self._value_head is not None
+                export_model(self._path, self._config, names, trained, folder, is_critic)
             else:
                 for _ in trained:  # The first worker cannot gather without the others.
                     pass

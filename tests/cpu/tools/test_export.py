@@ -200,7 +200,7 @@ from rltrain.models.export import export_model
 keep_freed_memory()
 torch.ones(2**29, dtype=torch.uint8)
 held = psutil.Process().memory_info().rss
-export_model({models("llama")!r}, ModelConfig(), [], pathlib.Path("out"), is_critic=False)
+export_model({models("llama")!r}, ModelConfig(), [], [], pathlib.Path("out"), is_critic=False)
 print(held - psutil.Process().memory_info().rss)
 """
     # In a process of its own: in this one, the result depends on what earlier tests have allocated.

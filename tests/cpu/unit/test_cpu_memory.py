@@ -137,6 +137,23 @@ def test_a_bf16_file_is_converted_for_an_export_only_if_some_of_it_stays(models,
     torch.testing.assert_close(exported.state_dict(), backend.network.model.state_dict(), atol=0, rtol=0)
 
 
+def test_an_export_gathers_each_tensor_only_when_it_can_replace_the_old_one(models, tmp_path, monkeypatch):
+    backend, load, loaded = tiny.make_backend(models(), "critic"), export.load_network, []
+    masters, gathered = backend._optimizer.whole_masters, []
+
+    def gathering(device):
+        for name, tensor in masters(device):
+            held = {parameter.data_ptr() for parameter in loaded[-1].model.parameters()}
+            assert all(address in held for own, address in gathered if not own.startswith("value_head"))
+            gathered.append((name, tensor.data_ptr()))
+            yield name, tensor
+
+    monkeypatch.setattr(export, "load_network", lambda *args: loaded.append(load(*args)) or loaded[-1])
+    monkeypatch.setattr(backend._optimizer, "whole_masters", gathering)
+    backend.export(tmp_path)
+    assert len(gathered) > 10
+
+
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="A GPU needs Triton.")
 def test_a_run_without_a_gpu_never_loads_triton_which_stays_importable(models, tmp_path):
     pytest.importorskip("triton")
