@@ -1,5 +1,6 @@
 """`Session`: a model that samples, computes gradients, steps and saves, wherever its processes are."""
 
+import gc
 import os
 import threading
 import uuid
@@ -190,6 +191,7 @@ class Session:
         if self._close.alive:
             self._close()
             del self.parts, self.weight_sync, self.fitter
+            gc.collect()  # A layer whose `forward` was replaced refers to itself.
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """Starts a run's models and engines on its cluster, and connects them."""
 
+import gc
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -135,6 +136,7 @@ class Deployment:
     def reserve(self, marker: Path | None) -> Hardware:
         """Takes the devices, and asks what they are. `marker` is a file in the run's folder."""
         config, cluster, self._marker = self._config, self._cluster, marker
+        gc.collect()  # The models of this process's earlier runs would count as memory that is taken.
         cluster.reserve(marker)
         self._dtype = cluster.dtype(config.model.dtype_setting(config.rollout.on_policy, self.uses_vllm))
         return Hardware(cluster.device, self._dtype.itemsize, self.uses_vllm, *cluster.memory())

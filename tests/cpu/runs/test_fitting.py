@@ -1,8 +1,10 @@
 """A run or a session that is short of memory ends with the weights of one that is not."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -194,6 +196,22 @@ def test_sampling_goes_on_with_a_smaller_cache(session):
 
     expected, wall = sample(), Wall(session, most=20, forward=True)
     assert sample() == expected and wall.hits
+
+
+def test_a_model_is_freed_when_its_session_closes_and_before_the_next_one_plans(models):
+    def opened():
+        session = rltrain.Session({"model.path": models(), "model.gradient_checkpointing": True})
+        return session, [weakref.ref(weight) for weight in session.policy.network.model.parameters()]
+
+    gc.disable()
+    try:
+        dropped = opened()[1]
+        session, closed = opened()
+        assert all(weight() is None for weight in dropped)
+        session.close()
+        assert all(weight() is None for weight in closed)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.ray
