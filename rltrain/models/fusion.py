@@ -4,7 +4,6 @@ Families differ in small ways under the same names, so each part is tried on ran
 differs keeps its own code. Only this model's modules change, not their classes.
 """
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -66,8 +65,8 @@ def _random(*shape: int) -> Tensor:
 
 def _with(module: nn.Module, **members: dict[str, Any]) -> nn.Module:
     """A copy with some parameters or submodules replaced."""
-    trial = copy.copy(module)
-    vars(trial).update({kind: {**getattr(module, kind), **own} for kind, own in members.items()})
+    trial = object.__new__(type(module))  # Not `copy.copy`: FSDP's `__new__` calls `__init__`, without arguments.
+    vars(trial).update(vars(module) | {kind: {**getattr(module, kind), **own} for kind, own in members.items()})
     return trial
 
 

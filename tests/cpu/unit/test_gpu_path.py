@@ -11,6 +11,7 @@ import kernel_parity
 import pytest
 import tiny
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from weighted_loss import Weighted
@@ -118,6 +119,13 @@ def test_norms_and_mlps_are_recognised_by_what_they_compute(models):
     assert (as_gated_mlp(llama.mlp), as_gated_mlp(gemma.mlp)) == ("silu", "gelu_tanh")
     llama.mlp.act_fn = torch.nn.Sequential(torch.nn.Hardtanh(-1000, 30), torch.nn.SiLU())
     assert as_gated_mlp(llama.mlp) is as_rms_norm(llama.mlp) is as_rms_norm(torch.nn.LayerNorm(4)) is None
+
+
+def test_a_norm_that_fsdp_gathers_apart_is_recognised(models):
+    """As where a model keeps its norms in fp32. `fully_shard` changes the module's class like this."""
+    norm = tiny.load_oracle(models()).model.norm
+    norm.__class__ = type(f"FSDP{type(norm).__name__}", (FSDPModule, type(norm)), {})
+    assert as_rms_norm(norm) == (1e-6, 0)
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is for Linux")
