@@ -92,7 +92,8 @@ class Network:
 
     @property
     def device(self) -> torch.device:
-        device: torch.device = self.model.device
+        """Where it computes. `model.device` is that of the first parameter, which may be a tower's offloaded shard."""
+        device: torch.device = self.model.get_input_embeddings().weight.device
         return device
 
     @property

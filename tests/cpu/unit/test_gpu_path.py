@@ -19,6 +19,7 @@ from weighted_loss import Weighted
 from rltrain import InputError
 from rltrain.models import flash, head
 from rltrain.models.fusion import as_gated_mlp, as_rms_norm
+from rltrain.models.network import Network
 from rltrain.models.recomputation import checkpoint_layers
 
 
@@ -126,6 +127,12 @@ def test_a_norm_that_fsdp_gathers_apart_is_recognised(models):
     norm = tiny.load_oracle(models()).model.norm
     norm.__class__ = type(f"FSDP{type(norm).__name__}", (FSDPModule, type(norm)), {})
     assert as_rms_norm(norm) == (1e-6, 0)
+
+
+def test_inputs_go_where_the_model_computes_though_a_tower_is_offloaded(models):
+    model = tiny.load_oracle(models())
+    model.model._modules = {"tower": torch.nn.Linear(1, 1, device="meta"), **model.model._modules}
+    assert model.device.type == "meta" and Network(model).tensor([1]).is_cpu
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is for Linux")
