@@ -35,10 +35,17 @@ class OutputHead:
     """Whether to spend memory, up to `KEPT_LOGITS`, on not making logits twice."""
 
 
+def _returns_fp32_sums(x: Tensor) -> bool:
+    """Whether a product of bf16 matrices can have an fp32 result. Before Ampere, PyTorch refuses `out_dtype`."""
+    return x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)
+
+
 def raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Not differentiable. On a GPU, the product's fp32 sums are returned as they are, at no cost in speed."""
     if not (hidden.is_cuda and weight.dtype == torch.bfloat16):
         return linear(hidden, weight, bias)
+    if not _returns_fp32_sums(hidden):
+        return linear(hidden.float(), weight.float(), None if bias is None else bias.float())
     logits = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32).view(*hidden.shape[:-1], len(weight))
     return logits if bias is None else logits.add_(bias)
 
@@ -47,7 +54,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total` is fp32."""
     if a.dtype == torch.float32:
         add_matmul_(total, a, b)
-    elif a.is_cuda:
+    elif _returns_fp32_sums(a):
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     else:
         total += a @ b

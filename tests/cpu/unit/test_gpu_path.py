@@ -135,6 +135,28 @@ def test_inputs_go_where_the_model_computes_though_a_tower_is_offloaded(models):
     assert model.device.type == "meta" and Network(model).tensor([1]).is_cpu
 
 
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+def test_a_gpus_bf16_head_has_fp32_logits_and_needs_no_ampere(monkeypatch, capability):
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            kwargs = dict(kwargs or {})
+            if dtype := kwargs.pop("out_dtype", None):
+                assert capability >= (8, 0)
+                args = [x.to(dtype) for x in args]
+            return super().__torch_function__(function, types, args, kwargs)
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(shape).bfloat16().as_subclass(OnGpu) for shape in [(5, 8), (50, 8), (50,)])
+    exact, total = hidden.float() @ weight.float().T, torch.ones(5, 50)
+    assert torch.allclose(head.raw_logits(hidden, weight, bias), exact + bias, atol=1e-5)
+    head._add_product(total, hidden, weight.T)
+    assert torch.allclose(total - 1, exact, rtol=1e-2, atol=1e-5)
+
+
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is for Linux")
 def test_tritons_kernels_equal_their_formulas_and_leave_each_family_as_it_is(models):
     """In another process, since Triton decides at import whether to interpret."""
