@@ -2,11 +2,12 @@
 
 import gc
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -166,14 +167,18 @@ def _without_collection() -> Iterator[None]:
 
 @contextmanager
 def device_waits() -> Iterator[list[str]]:
-    """Yields a list that, afterwards, has the file and line of each call that waited for the GPU."""
-    places: list[str] = []
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        mode = torch.cuda.get_sync_debug_mode()
+    """Yields a list that gets the file and line of each call in this thread that waits for the GPU."""
+    places, thread = list[str](), threading.get_ident()
+
+    def note(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
+        # The mode and the warnings are the whole process's, and a user's tool may use the GPU in another thread.
+        if threading.get_ident() == thread and "called a synchronizing" in str(message):
+            places.append(f"{Path(filename).name}:{lineno}")
+
+    with warnings.catch_warnings(action="always"):
+        mode, warnings.showwarning = torch.cuda.get_sync_debug_mode(), cast(Any, note)
         torch.cuda.set_sync_debug_mode("warn")
         try:
             yield places
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    waits = (warning for warning in caught or [] if "called a synchronizing" in str(warning.message))
-    places += (f"{Path(wait.filename).name}:{wait.lineno}" for wait in waits)

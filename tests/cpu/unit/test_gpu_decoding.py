@@ -5,7 +5,10 @@ import gc
 import os
 import subprocess
 import sys
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from unittest.mock import MagicMock
 
@@ -19,7 +22,7 @@ from torch_engine import PROMPTS, assert_sampled_from, generate, make_engine, re
 from rltrain import RunStoppedError
 from rltrain.engines.sequence import NextTokens
 from rltrain.engines.torch import TorchEngine
-from rltrain.models.decoding.cuda_graphs import GraphPool, padded_size
+from rltrain.models.decoding.cuda_graphs import GraphPool, device_waits, padded_size
 from rltrain.models.decoding.paged_decoder import PagedDecoder
 from rltrain.types import Request, Sampling
 
@@ -141,6 +144,16 @@ def test_a_model_that_cannot_be_captured_says_so_once_and_samples_without(models
         assert_sampled_from(tiny.load_oracle(path), BATCH, generate(engine, BATCH))
     [line] = [line for line in caplog.messages if "CUDA graphs" in line]
     assert cause in line
+
+
+def test_another_threads_wait_for_the_gpu_is_not_taken_for_the_models(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", MagicMock())
+    wait = partial(warnings.warn_explicit, "called a synchronizing CUDA operation", UserWarning)
+    with device_waits() as places, ThreadPoolExecutor(1) as thread:
+        thread.submit(wait, "tool.py", 1).result()
+        wait("models/rope.py", 2)
+        warnings.warn("Another matter", stacklevel=1)
+    assert places == ["rope.py:2"]
 
 
 def test_a_capture_that_runs_out_of_memory_is_ended_and_tried_again_once_the_allocator_is_emptied(monkeypatch):
