@@ -13,7 +13,7 @@ from rltrain.callbacks import Callbacks
 from rltrain.config.schema import Config
 from rltrain.data.prompts import fingerprint
 from rltrain.distributed.deployment import Deployment, Parts
-from rltrain.errors import InputError
+from rltrain.errors import InputError, WorkersOutOfMemoryError
 from rltrain.launch.inputs import Inputs
 from rltrain.launch.prompts import Prompts
 from rltrain.launch.runners import EpisodeRunners
@@ -100,7 +100,13 @@ class LanguageRun:
                 atomic.write_text(folder.chat_template, chat.tokenizer.chat_template)
             if model.vision:
                 atomic.write_text(folder.path / IMAGE_SETTINGS, json.dumps(images()))
-            trainer.run()
+            began_after = recorder.step
+            try:
+                trainer.run()
+            except WorkersOutOfMemoryError as error:
+                if trainer.stop():  # New workers would go on as if nobody had asked.
+                    raise trainer.stop.error(recorder.step, began_after) from error
+                raise
             names = ["model" if role == "policy" else role for role in session.parts.trained]
             folder.finish(recorder.step, names, export)
         if kept and config.rollout.only:

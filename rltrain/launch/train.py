@@ -77,8 +77,9 @@ def run(config: AnyConfig, kept: bool = True, callbacks: Iterable[Callback] | No
                         stack.enter_context(folder.claim(config))  # Held until those processes have ended.
                     language_run.run(folder, started, kept, after_step)
                 break
-            except WorkersOutOfMemoryError:  # The folder now has the last step, and a smaller plan.
-                log.warning("A worker ran out of memory, so new workers do the step again in smaller pieces.")
+            except WorkersOutOfMemoryError as error:  # The folder now has a smaller plan.
+                log.warning(str(error))  # It says if the last step could not be saved.
+                log.warning("The run goes on by itself: new workers do the step again in smaller pieces.")
     return folder.path
 
 

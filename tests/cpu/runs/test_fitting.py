@@ -2,6 +2,7 @@
 
 import gc
 import json
+import signal
 import subprocess
 import sys
 import weakref
@@ -17,7 +18,9 @@ from parity import save_rollouts
 from safetensors.torch import load_file
 
 import rltrain
-from rltrain import RunStoppedError
+from rltrain import RunInterruptedError, RunStoppedError
+from rltrain.errors import WorkersOutOfMemoryError
+from rltrain.trainer import Trainer
 
 MIB = 2**20
 # With this eps, an update is in proportion to the gradient, so a wrong gradient shows in the weights.
@@ -212,6 +215,22 @@ def test_a_model_is_freed_when_its_session_closes_and_before_the_next_one_plans(
         assert all(weight() is None for weight in closed)
     finally:
         gc.enable()
+
+
+def test_a_signal_stops_a_run_whose_workers_then_run_out_of_memory(base, models, tmp_path, monkeypatch):
+    update, steps = Trainer.update, []
+
+    def failing(trainer, batch, step):
+        steps.append(step)
+        if steps == [1, 2]:
+            signal.raise_signal(signal.SIGTERM)
+            raise WorkersOutOfMemoryError("A worker ran out of memory.")
+        return update(trainer, batch, step)
+
+    monkeypatch.setattr(Trainer, "update", failing)
+    with pytest.raises(RunInterruptedError, match=r"after step 1\. The run received SIGTERM"):
+        rltrain.train(base | {"model.path": models(), "trainer.steps": 3, "run.dir": tmp_path / "run"})
+    assert steps == [1, 2] and (tmp_path / "run/checkpoints/step_1").is_dir()
 
 
 @pytest.mark.ray
