@@ -72,7 +72,9 @@ class Fitter:
             tokens = self._config.trainer.micro_batch_tokens or int(state["micro_batch_tokens"])
             mode = RECOMPUTATION[int(state["recomputation"])]
             saved = MemoryPlan(tokens, mode if mode in self._modes else self.plan.recomputation)
-            self.adopt(replace(self.plan.within(saved), reduced=True))
+            if (plan := self.plan.within(saved)) != self.plan:
+                log.info(f"Memory plan, as the checkpoint's session had reduced it: {plan.describe_pieces()}.")
+            self.adopt(replace(plan, reduced=True))
 
     def adopt(self, plan: MemoryPlan) -> None:
         before, self.plan = self.plan, plan
@@ -100,7 +102,11 @@ class Fitter:
         if len(trajectories) > 1 and tokens > max(1, longest // (2 * cp)):
             return replace(plan, micro_batch_tokens=tokens // 2)
         further = [mode for mode in self._modes if RECOMPUTATION.index(mode) > RECOMPUTATION.index(plan.recomputation)]
-        return replace(plan, recomputation=further[0]) if trains and further else None
+        if trains and further:
+            return replace(plan, recomputation=further[0])
+        # Beside a long prompt that is held, there may still be several responses in a micro-batch.
+        is_divisible = len(trajectories) > 1 and tokens > max(1, max(map(_longest_response, trajectories)) // cp)
+        return replace(plan, micro_batch_tokens=tokens // 2) if is_divisible and self._can_refit else None
 
     @property
     def _modes(self) -> Sequence[Recomputation]:
@@ -151,3 +157,8 @@ def _read(record: PlanRecord | None, made_for: str) -> MemoryPlan | None:
 
 def _longest_segment(trajectory: Trajectory) -> int:
     return max((len(segment.token_ids) for segment in trajectory.segments), default=0)
+
+
+def _longest_response(trajectory: Trajectory) -> int:
+    """With all that follows it in its segment."""
+    return max((len(s.token_ids) - int(s.loss_mask.argmax()) for s in trajectory.segments), default=0)

@@ -14,8 +14,10 @@ import tiny
 import torch
 import warm
 from failing_code import arrange, failing_loss
+from long_prompts import make_groups
 from parity import save_rollouts
 from safetensors.torch import load_file
+from weighted_loss import Weighted
 
 import rltrain
 from rltrain import RunInterruptedError, RunStoppedError
@@ -190,6 +192,20 @@ def test_a_pass_that_fits_in_no_pieces_leaves_the_plan_and_the_session_as_they_w
     session.forward_backward(trajectories, loss=lambda logprobs: logprobs)
     expected = oracle_gradient(session.config.model.path, [(trajectories, 1, 0)])
     tiny.assert_same_tensors(session_gradient(session, tmp_path / "saved"), expected)
+
+
+def test_beside_a_long_prompt_micro_batches_come_down_to_one_response(session):
+    trajectories, most = make_groups(prompts=[200], size=8, agents=False), 12
+
+    def wall(module, inputs, output):
+        if most < inputs[0].numel() != 202:  # That is the held prompt.
+            exhaust()
+
+    session.policy.network.model.get_input_embeddings().register_forward_hook(wall)
+    scores = session.policy.forward_backward(trajectories, Weighted()).scores
+    oracle = tiny.load_oracle(session.config.model.path)
+    for found, trajectory in zip(scores, trajectories, strict=True):
+        torch.testing.assert_close(found[: trajectory.sampled_count], tiny.oracle_scores(oracle, trajectory)[0])
 
 
 def test_sampling_goes_on_with_a_smaller_cache(session):
