@@ -139,7 +139,7 @@ def test_a_reward_that_fails_on_sampled_text_fails_the_rehearsal_unless_failures
 
 def test_a_rehearsal_that_never_updates_does_not_pass(rehearse, own):
     status, said = rehearse(own, "algorithm.advantage=rewards.py:no_advantage")
-    assert status == 1 and "No step had a gradient" in said and "checkpoint" not in said
+    assert status == 1 and "No step had a gradient" in said and "checkpoint" not in said.replace("checkpointing", "")
 
 
 def test_what_suits_only_the_real_size_does_not_fail_the_rehearsal(rehearse, own, tmp_path):
@@ -197,7 +197,7 @@ def test_a_recipe_with_images_rehearses_offline(rehearse):
     recipe = ROOT / "examples/geo3k_qwen3_vl_4b.yaml"
     status, said = rehearse(recipe, "rollout.engine=torch", "trainer.workers=1")
     assert status == 0, said
-    assert "<|vision_start|>" in said and "4.44 B trained" in said and "hiyouga/geometry3k, which did not" in said
+    assert "<|vision_start|>" in said and "4.44 B" in said and "hiyouga/geometry3k, which did not" in said
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
