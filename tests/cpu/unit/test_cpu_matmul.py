@@ -63,7 +63,7 @@ def test_a_linear_layer_keeps_its_output_and_gradients_and_leaves_mkl_out(frozen
 def test_shapes_that_never_repeat_do_not_fill_the_memory():
     code = """
 import psutil, torch
-from rltrain.models import cpu_matmul
+from rltrain.models.cpu import matmul as cpu_matmul
 cpu_matmul.onednn_is_faster = lambda: True
 x, weight, sizes = torch.randn(600, 576), torch.randn(192, 576), []
 for rows in range(600, 200, -1):

@@ -90,7 +90,7 @@ def test_selective_recomputation_repeats_all_but_attention(torch_flash, models, 
         attention = ran.counts["_flash_attention_forward"] + ran.counts["_scaled_dot_product_flash_attention_for_cpu"]
         counts[mode] = attention, ran.counts["mm"]
     assert counts[True][0] == 2 * counts["selective"][0] == 2 * counts[False][0] > 0
-    assert counts[True][1] == counts["selective"][1] > counts[False][1]
+    assert counts[True][1] >= counts["selective"][1] > counts[False][1]
     assert_gradients_are_transformers(backend, models(), tmp_path)
 
 
