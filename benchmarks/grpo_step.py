@@ -43,6 +43,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "TRL, micro-batch 2": {"micro_batch": 2},
     "TRL, micro-batch 1": {"micro_batch": 1},
     "TRL, micro-batch 4, static cache": {"micro_batch": 4, "cache_implementation": "static"},
+    "TRL, micro-batch 2, static cache": {"micro_batch": 2, "cache_implementation": "static"},
     "TRL, micro-batch 4, continuous batching": {"micro_batch": 4, **CONTINUOUS_BATCHING},
     "TRL, micro-batch 1, checkpointing": {"micro_batch": 1, "activation_checkpointing": True},
     TUNED_ALLOCATOR: {"micro_batch": 4},
