@@ -26,6 +26,7 @@ from rltrain.data.order import derive_seed
 from rltrain.errors import InputError
 from rltrain.learning.accumulation import Accumulation
 from rltrain.learning.comparison import logprob_gaps, sampled_by, score_some
+from rltrain.learning.examples import Example, examples_of
 from rltrain.learning.given import batch_of, check_trajectories, per_token
 from rltrain.learning.objectives import PolicyLoss, skips_zero_advantages
 from rltrain.learning.rates import scheduled_rate
@@ -96,6 +97,21 @@ class Session:
                 seed = derive_seed(self.config.seed, "sample", self._sample_calls)
             assert self.parts.engine
             return sample_groups(self.parts.engine, chat, requests, n, int(seed), self._id, self.weight_sync.mend)
+
+    def tokenize(self, rows: Sequence[list[Message] | Mapping[str, Any]]) -> list[Trajectory]:
+        """For each conversation, a trajectory whose loss mask holds the assistant's turns and their end tokens.
+
+        A conversation is a list of messages, or a row in any layout that `kind: sft` reads.
+        """
+        return [one for (one,) in self._tokenize(rows, paired=False)]
+
+    def tokenize_pairs(self, rows: Sequence[Mapping[str, Any]]) -> list[tuple[Trajectory, Trajectory]]:
+        """The same for rows that `kind: dpo` reads: the chosen side of each, and the rejected one."""
+        return [(chosen, rejected) for chosen, rejected in self._tokenize(rows, paired=True)]
+
+    def _tokenize(self, rows: Any, paired: bool) -> list[Example]:
+        with self._working(interruptible=True):
+            return examples_of(rows, paired, self._setup.chat, self._setup.model, self.config.data)
 
     def logprobs(
         self, trajectories: Sequence[Trajectory], model: Literal["policy", "reference", "teacher"] = "policy"

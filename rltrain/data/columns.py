@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 PROMPTS = ("prompt", "messages", "question", "problem")
 ANSWERS = ("reward_model.ground_truth", "reward_spec.ground_truth", "answer", "ground_truth", "label", "solution")
 OPTIONAL_ANSWERS = ("reward_model.ground_truth", "reward_spec.ground_truth", "label", "solution")
 """Those of verl, SkyRL, slime and TRL, which all let a row go without."""
 TOOLS = ("tools", "extra_info.tools")
+IMAGES = ("images", "image")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class ColumnKeys:
     prompt: str | None = None
     answer: str | None = None
     env: str | None = None
+    is_graded: ClassVar[bool] = True
+    """Whether a reward compares the answers, so that white space around one and a comma in a number matter."""
 
     @property
     def prompts(self) -> tuple[str, ...]:

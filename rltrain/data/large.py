@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import overload
 
@@ -15,7 +15,7 @@ from rltrain.errors import InputError, RunStoppedError
 log = logging.getLogger(__name__)
 
 _SAMPLE, _SAMPLE_PER_SOURCE = 2000, 100
-_DRAWS = 1000
+DRAWS = 1000
 FEWEST_USABLE = 0.02
 """The share of rows at which those draws are still sure to find one."""
 
@@ -25,16 +25,26 @@ def is_large(sources: Sequence[RowSource]) -> bool:
 
 
 def rows_to_check(sources: Sequence[RowSource]) -> list[list[DataRow]]:
-    """Of each source. The same for every seed, so that a resumed run is refused nothing new."""
+    """Of each source."""
+    return [[rows[index] for index in own] for rows, own in zip(sources, indices_to_check(sources), strict=True)]
+
+
+def indices_to_check(sources: Sequence[RowSource]) -> list[list[int]]:
+    """In each source. The same for every seed, so that a resumed run is refused nothing new."""
     if not is_large(sources):
-        return [rows[:] for rows in sources]
+        return [list(range(len(rows))) for rows in sources]
     total, chosen = sum(map(len, sources)), []
     for rows in sources:
         stride = max(1, len(rows) // max(_SAMPLE_PER_SOURCE, _SAMPLE * len(rows) // total))
         # Not evenly spaced, which would see only one kind of rows that take turns.
         spread = (min(start + derive_seed(start) % stride, len(rows) - 1) for start in range(0, len(rows), stride))
-        chosen.append([rows[index] for index in sorted({0, len(rows) - 1, *spread, *rows.first_of_kind.values()})])
+        chosen.append(sorted({0, len(rows) - 1, *spread, *rows.first_of_kind.values()}))
     return chosen
+
+
+def with_stand_ins(index: int, size: int) -> Iterator[int]:
+    """A row, and then those to try in its place. They depend on `index` alone."""
+    return (derive_seed("stand-in", index, draw) % size if draw else index for draw in range(DRAWS))
 
 
 @dataclass(frozen=True)
@@ -87,8 +97,7 @@ class LazyPrompts(Sequence[TokenizedPrompt]):
 
     def _usable(self, index: int) -> TokenizedPrompt:
         cause = "It is over data.max_prompt_tokens."
-        for draw in range(_DRAWS):
-            row = derive_seed("stand-in", index, draw) % len(self) if draw else index
+        for draw, row in enumerate(with_stand_ins(index, len(self))):
             try:
                 with self._lock:
                     if prompt := self._admit(row, self._data.render(row)):
@@ -97,7 +106,7 @@ class LazyPrompts(Sequence[TokenizedPrompt]):
                 cause = str(error)
                 if not draw:
                     log.warning(f"{cause.rstrip('.')}. Another row is trained in its place.")
-        raise RunStoppedError(f"None of {_DRAWS} rows drawn from data.train can be trained. One of them: {cause}")
+        raise RunStoppedError(f"None of {DRAWS} rows drawn from data.train can be trained. One of them: {cause}")
 
     def fingerprint(self) -> str:
         """Changes when a file does, or the way that rows become tokens."""

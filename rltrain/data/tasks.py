@@ -1,26 +1,23 @@
 """Finds the prompt, the images, the tools and the reference answer in each row."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import permutations
 from typing import Any
 
 from rlgym import Task
 from rlgym.text.env import Message
-from rltrain.data.columns import ANSWERS, OPTIONAL_ANSWERS, PROMPTS, TOOLS, spelling
+from rltrain.data.columns import ANSWERS, IMAGES, OPTIONAL_ANSWERS, PROMPTS, TOOLS, spelling
 from rltrain.data.images import encode, is_address, is_embedded, is_image, listed
 from rltrain.data.messages import MARK, as_chat, with_images
+from rltrain.data.row_values import ABSENT, alike, column_names, is_blank, is_filled, lookup, present, replaced
 from rltrain.data.source import DataRow
 from rltrain.data.tool_use import Schema, schemas_in
 from rltrain.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
-_IMAGE_KEYS = ("images", "image")
-_ABSENT = object()
 
 _VERL_SOURCES = {
     "openai/gsm8k": "gsm8k",
@@ -56,21 +53,23 @@ class TaskReader:
     ) -> "TaskReader":
         """Refuses a setting that names no column. Rows need not have answers, unless `answer_key` is set."""
         for setting, key in [("prompt", prompt_key), ("answer", answer_key), ("image", image_key)]:
-            if key and not any(_present(row, f"data.{setting}_key", [key]) for row in rows):
-                hint = suggest(key, rows[0].values)
+            if key and not any(present(row, f"data.{setting}_key", [key]) for row in rows):
+                columns, hint = column_names(rows[0]), suggest(key, rows[0].values)
                 raise InputError(
-                    f'{rows[0].place}: data.{setting}_key is "{key}", but the columns are {_columns(rows[0])}.{hint}'
+                    f'{rows[0].place}: data.{setting}_key is "{key}", but the columns are {columns}.{hint}'
                 )
         prompts = _alternatives(rows, "data.prompt_key", () if prompt_key else PROMPTS)
         alternatives = prompts | _alternatives(rows, "data.answer_key", () if answer_key else ANSWERS)
         layout = TaskReader(prompt_key, answer_key, image_key, answer_key, alternatives=alternatives)
         if not any(map(layout._prompt_column, rows)):
-            raise InputError(f"{rows[0].place}: no prompt among the columns {_columns(rows[0])}. Set data.prompt_key.")
+            raise InputError(
+                f"{rows[0].place}: no prompt among the columns {column_names(rows[0])}. Set data.prompt_key."
+            )
         answers = list(map(layout._answer_column, rows))
         _warn_of_several(rows, answers)
         needed = answer_key or next((key for key in answers if key and key.lower() not in OPTIONAL_ANSWERS), None)
         if not needed and (key := next(filter(None, answers), None)):
-            blank = [row for row, own in zip(rows, answers, strict=True) if _is_blank(_lookup(row.values, own or key))]
+            blank = [row for row, own in zip(rows, answers, strict=True) if is_blank(lookup(row.values, own or key))]
             if blank:
                 log.warning(f'{blank[0].place}: column "{key}" is empty, as in {len(blank)} of {len(rows)} rows.')
         if not (image_columns := frozenset(filter(None, map(layout._image_column, rows)))):
@@ -84,10 +83,10 @@ class TaskReader:
         messages, values = _messages(row, prompt_key, column if column or self.image_columns else None), row.values
         if given := [image for message in messages for image in message.get("images", ())]:
             if image_key and any(map(is_embedded, column)):
-                values = _replaced(values, image_key, None)
+                values = replaced(values, image_key, None)
             if len(given) > len(column):
                 texts = [{name: item for name, item in message.items() if name != "images"} for message in messages]
-                values = _replaced(values, prompt_key, texts)
+                values = replaced(values, prompt_key, texts)
             _encode_images(row, messages, max_image_side, encoded)
         return Task(messages, self._answer(row), values, tools=_tools(row))
 
@@ -99,10 +98,10 @@ class TaskReader:
 
     def _column(self, row: DataRow, setting: str, names: Sequence[str]) -> str | None:
         """The first of these that the row has. A blank one gives way only to its alternative."""
-        if not (keys := _present(row, setting, names)):
+        if not (keys := present(row, setting, names)):
             return None
         allowed = [keys[0], *(key for key in keys if (keys[0], key) in self.alternatives)]
-        return next((key for key in allowed if _is_filled(row, key)), keys[0])
+        return next((key for key in allowed if is_filled(row, key)), keys[0])
 
     def _image_column(self, row: DataRow) -> str | None:
         """A usual name is not enough: such a column may name containers."""
@@ -116,15 +115,15 @@ class TaskReader:
         return None
 
     def _has_mark(self, row: DataRow) -> bool:
-        return MARK in str(_lookup(row.values, self._prompt_column(row) or ""))
+        return MARK in str(lookup(row.values, self._prompt_column(row) or ""))
 
     def _answer(self, row: DataRow) -> Any:
         if (key := self._answer_column(row) or self.needed_answer) is None:
             return None
         if self.needed_answer or key.lower() not in OPTIONAL_ANSWERS:
             return _cell(row, key, "data.answer_key")
-        value = _lookup(row.values, key)
-        return None if _is_blank(value) and not isinstance(value, str) else value
+        value = lookup(row.values, key)
+        return None if is_blank(value) and not isinstance(value, str) else value
 
 
 def to_tasks(
@@ -153,38 +152,9 @@ def env_of_source(row: DataRow) -> str | None:
     return "math" if source.startswith("aime") else _VERL_SOURCES.get(source)
 
 
-def _columns(row: DataRow) -> str:
-    return ", ".join(f'"{name!s:.60}"' for name in list(row.values)[:30])
-
-
-def _lookup(values: Any, key: str) -> Any:
-    if key in values:
-        return values[key]
-    for part in key.split("."):
-        values = values.get(part, _ABSENT) if isinstance(values, dict) else _ABSENT
-    return values
-
-
-def _present(row: DataRow, setting: str, names: Sequence[str]) -> list[str]:
-    """Those of these columns that the row has, as it spells them."""
-    found, columns = [], tuple(row.values)
-    for name in names:
-        alike = _alike(name, columns)
-        key = alike[0] if len(alike) == 1 else name
-        if _lookup(row.values, key) is not _ABSENT:
-            found.append(key)
-        elif len(alike) > 1 and not found:
-            raise InputError(f'{row.place}: both "{alike[0]}" and "{alike[1]}" could be meant. Set {setting} to one.')
-    return found
-
-
-def _is_filled(row: DataRow, key: str) -> bool:
-    return not _is_blank(_lookup(row.values, key))
-
-
 def _alternatives(rows: Sequence[DataRow], setting: str, names: Sequence[str]) -> frozenset[tuple[str, str]]:
     """Columns that one row fills both of mean different things, such as an answer and a topic's label."""
-    filled = {tuple(key for key in _present(row, setting, names) if _is_filled(row, key)) for row in rows}
+    filled = {tuple(key for key in present(row, setting, names) if is_filled(row, key)) for row in rows}
     together = {pair for keys in filled for pair in permutations(keys, 2)}
     return frozenset(permutations({keys[0] for keys in filled if keys}, 2)) - together
 
@@ -197,28 +167,10 @@ def _warn_of_several(rows: Sequence[DataRow], answers: Sequence[str | None]) -> 
             return
 
 
-@lru_cache(maxsize=1024)  # Most rows have the same columns.
-def _alike(name: str, columns: tuple[str, ...]) -> list[str]:
-    return [column for column in columns if spelling(name, [column])]
-
-
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is _ABSENT or value is None or (isinstance(value, float) and math.isnan(value))
-
-
 def _cell(row: DataRow, key: str, setting: str) -> Any:
-    if _is_blank(value := _lookup(row.values, key)):
+    if is_blank(value := lookup(row.values, key)):
         raise InputError(f'{row.place}: column "{key}" is empty. Fill it in, or set {setting}.')
     return value
-
-
-def _replaced(values: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    if key in values:
-        return {**values, key: value}
-    first, _, rest = key.partition(".")
-    return {**values, first: _replaced(values[first], rest, value)}
 
 
 def _messages(row: DataRow, key: str, images: list[Any] | None) -> list[Message]:
@@ -238,9 +190,9 @@ def _messages(row: DataRow, key: str, images: list[Any] | None) -> list[Message]
 
 def _tools(row: DataRow) -> list[Schema]:
     for name in TOOLS:
-        key = spelling(name, _alike(name, tuple(row.values))) or name
+        key = spelling(name, alike(name, tuple(row.values))) or name
         try:
-            if not _is_blank(cell := _lookup(row.values, key)) and (schemas := schemas_in(cell, row.padded)):
+            if not is_blank(cell := lookup(row.values, key)) and (schemas := schemas_in(cell, row.padded)):
                 return schemas
         except ValueError as error:
             raise InputError(f'{row.place}: column "{key}": {error}.') from None
@@ -248,11 +200,11 @@ def _tools(row: DataRow) -> list[Schema]:
 
 
 def _images_in(row: DataRow, key: str) -> list[Any]:
-    return [] if (cell := _lookup(row.values, key)) is _ABSENT else listed(cell)
+    return [] if (cell := lookup(row.values, key)) is ABSENT else listed(cell)
 
 
 def _image_keys(row: DataRow) -> list[str]:
-    return [name for usual in _IMAGE_KEYS for name in row.values if str(name).lower() == usual]
+    return [name for usual in IMAGES for name in row.values if str(name).lower() == usual]
 
 
 def _warn_of_addresses(rows: Sequence[DataRow]) -> None:

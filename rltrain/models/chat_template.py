@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from rlgym.text.env import Message
@@ -37,6 +38,12 @@ class Template:
         self.special = {token.content for token in added.values() if token.special} & self.added.keys()
         self._any_added = re.compile("|".join(map(re.escape, sorted(self.added, key=len, reverse=True))) or "(?!)")
         self._left_out: dict[tuple[str, ...], str | None] = {}
+
+    def with_args(self, args: Mapping[str, Any]) -> "Template":
+        """With more variables. Those that it never reads are left out: transformers would take some for its own."""
+        template = copy(self)
+        template._args = {**self._args, **{name: args[name] for name in args if name in _variables(self.source)}}
+        return template
 
     def apply(self, messages: Sequence[Message], tools: Schemas = (), prompts: bool = True) -> str:
         """`prompts` adds the beginning of the model's next turn."""
@@ -101,6 +108,24 @@ class Template:
         last, followed = self.trial([QUESTION, RESPONSE], prompts=False), self.trial([QUESTION, RESPONSE, _FOLLOW_UP])
         return _between(last, RESPONSE), _between(followed, RESPONSE, _FOLLOW_UP)
 
+    def after_last_turn(self, has_calls: bool) -> str:
+        """What the next turn adds behind the model's. It holds the end, where the template writes none before."""
+        last, followed = self._after_response
+        return (has_calls and self._end_of_call()) or followed.removeprefix(last)
+
+    @cached_property
+    def end_of_reasoning(self) -> str:
+        """What it writes between the model's reasoning and its answer. Empty if it shows no reasoning."""
+        text = self.trial([QUESTION, _REASONED], prompts=False).partition("trial_reasoning")[2]
+        return text.partition(RESPONSE["content"])[0]
+
+    @cached_property
+    def repeats_reasoning_tags(self) -> bool:
+        """Whether it reads reasoning from a key alone, and writes empty tags before a content that has its own."""
+        inline = {**RESPONSE, "content": f"<think>trial_reasoning</think>{RESPONSE['content']}"}
+        is_repeated = _between(self.trial([QUESTION, inline], prompts=False), QUESTION).count("</think>") > 1
+        return is_repeated and bool(self.end_of_reasoning)
+
     def first_token(self, text: str) -> str:
         """Of the added tokens that `text` begins with. A special one goes before a tag that only closes the content."""
         tokens = []
@@ -128,8 +153,7 @@ class Template:
 
     @cached_property
     def _after_reasoning(self) -> list[str]:
-        text = self.trial([QUESTION, _REASONED], prompts=False).partition("trial_reasoning")[2]
-        return self.tokens_in(text.partition(RESPONSE["content"])[0])
+        return self.tokens_in(self.end_of_reasoning)
 
     @cached_property
     def turn_tokens(self) -> set[str]:
@@ -173,6 +197,11 @@ class Template:
         earlier = _between(self.trial([QUESTION, RESPONSE, _FOLLOW_UP]), QUESTION, RESPONSE) or prompt
         closing = _between(self.trial([QUESTION], prompts=False), QUESTION)
         return closing.strip(), "".join(shared_start(earlier, prompt).split())
+
+
+@lru_cache(maxsize=16)
+def _variables(source: str) -> set[str]:
+    return set(re.findall(r"\w+", source)) - {"messages", "tools", "add_generation_prompt"}
 
 
 def shared_start(one: str, other: str) -> str:

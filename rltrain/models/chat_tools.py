@@ -78,6 +78,19 @@ class ToolDisplay:
         return plain
 
 
+class NativeToolDisplay(ToolDisplay):
+    """For calls that come as `tool_calls`, which the template writes in its own syntax."""
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        called = [QUESTION, self._template.calling(1)]
+        text = self._template.trial([*called, TOOL_RESULT], [{"type": "function", "function": _TRIAL_TOOL}])
+        shows_calls = "trial_call" in self._template.trial(called, prompts=False)
+        if not (knows := shows_calls and "trial_tool" in text and TOOL_RESULT["content"] in text):
+            log.info("The chat template does not show tools, calls and results, so they are written as plain text.")
+        return knows
+
+
 def _with_text_arguments(message: Message) -> Message:
     if not message.get("tool_calls"):
         return message

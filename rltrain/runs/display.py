@@ -29,6 +29,8 @@ from rltrain.types import Metrics
 
 log = logging.getLogger(__name__)
 
+_REPEATED_TAG = re.compile(r"(<[^<>]+>)\1{3,}")
+
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -59,6 +61,11 @@ def logging_to_console() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+def with_repeats_counted(text: str) -> str:
+    """With a count in place of a run of one tag, such as the placeholders of an image."""
+    return _REPEATED_TAG.sub(lambda run: f"{run[1]} x {run[0].count(run[1])} ", text)
 
 
 def excerpt(text: str, width: int) -> str:

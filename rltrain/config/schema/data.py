@@ -3,7 +3,7 @@
 from datetime import date, datetime
 from typing import Any
 
-from pydantic import PositiveInt, field_validator
+from pydantic import FiniteFloat, PositiveInt, field_validator
 
 from rltrain.config.objects import Sources
 from rltrain.config.rules import NoEffect, Rules
@@ -51,6 +51,10 @@ class DataConfig(Section):
     """The column of prompts, as text or chat messages. Unset: `prompt`, `messages`, `question` or `problem`."""
     answer_key: Text | None = None
     """The column of reference answers; dots reach into it. Unset: `answer`, `ground_truth`, or verl's and TRL's."""
+    completion_key: Text | None = None
+    """For SFT: the column of responses. Unset: `completion`, `response`, `output`, `solution` or `answer`."""
+    min_reward: FiniteFloat | None = None
+    """For SFT on [a run's saved rollouts](conversations.md#saved-rollouts): the least reward of those to train on."""
     shuffle: bool = True
     """Take the rows in a new order each epoch."""
     epochs: PositiveInt | None = None
@@ -59,6 +63,8 @@ class DataConfig(Section):
     """Fill an epoch's short last batch from the next epoch, skipping no row. Unset: derived as the run starts."""
     max_prompt_tokens: PositiveInt | None = None
     """Rows whose rendered prompt, with its tools and images, is longer are left out, and counted in the log."""
+    max_tokens: PositiveInt | None = None
+    """For SFT and DPO: longer rows are left out, and counted in the log. Unset: what the model can read."""
     image_key: Text | None = None
     """The column of images, as files, bytes or lists of them. Unset: `images` or `image`."""
     max_image_side: PositiveInt | None = None
@@ -71,6 +77,12 @@ class DataConfig(Section):
             yield "data.train is not set. Name a file of prompts, or an env.id that has its own tasks."
         if not self.train:
             yield NoEffect("data.subset", condition="without data.train")
+
+    def example_rules(self, kind: str) -> Rules:
+        if kind != "sft":
+            yield NoEffect("data.completion_key", "data.min_reward", condition="without kind=sft")
+        if kind not in ("sft", "dpo"):
+            yield NoEffect("data.max_tokens", condition="without kind=sft or kind=dpo")
 
     def image_rules(self, has_images: bool) -> Rules:
         if not has_images:

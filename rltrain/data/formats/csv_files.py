@@ -64,7 +64,7 @@ def _without_decimal_commas(
     rows: Iterable[tuple[int, list[str]]], header: tables.Header
 ) -> Iterator[tuple[int, list[str]]]:
     """Spreadsheets write semicolons where the comma is the decimal mark, and a reward would read 1,250 as 1250."""
-    place = header.answer
+    place = header.answer if header.is_graded else None
     for number, cells in rows:
         if place is not None and place < len(cells) and _DECIMAL_COMMA.fullmatch(cells[place]):
             cause = f'the comma in the answer "{cells[place]:.40}" may be a decimal mark'

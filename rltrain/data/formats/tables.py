@@ -27,6 +27,8 @@ class Header:
     prompt: int | None
     answer: int | None
     """The places of those columns."""
+    is_graded: bool
+    """As `ColumnKeys.is_graded`."""
 
     @property
     def names(self) -> list[str]:
@@ -47,7 +49,8 @@ def find_header(top: Sequence[list[str]], keys: ColumnKeys) -> Header | None:
     widest_above = 0
     for number, cells in enumerate(top, 1):
         names = list(map(_name, cells))
-        header = Header(number, cells, bool(found), _place(keys.prompts, names), _place(keys.answers, names))
+        prompt, answer = _place(keys.prompts, names), _place(keys.answers, names)
+        header = Header(number, cells, bool(found), prompt, answer, keys.is_graded)
         if header.width > widest_above or None not in (header.prompt, header.answer):
             found.append(header)
         widest_above = max(header.width, widest_above) if header.width else 0
@@ -91,7 +94,7 @@ def _named(header: Header, rows: Iterable[tuple[int, list[str]]]) -> Iterator[tu
         for place in read:
             if cells[place] in _FORMULA_ERRORS:
                 raise RowError(number, f'column "{names[place]}" holds the error {cells[place]}. Mend its formula')
-        if answer is not None:
+        if answer is not None and header.is_graded:
             cells[answer] = cells[answer].strip()
         row = dict(zip(names, cells, strict=False))
         row.pop("", None)

@@ -294,3 +294,26 @@ def test_bad_input_is_named_and_changes_nothing(open_session):
 def test_settings_that_only_a_run_acts_on_are_named(open_session, base, capsys):
     open_session(**base, **{"algorithm.advantage": "gae"})
     assert "no effect: algorithm.advantage, data.train, reward, rollout.group_size," in capsys.readouterr().err
+
+
+def test_conversations_become_trajectories_whose_cross_entropy_is_that_of_transformers(open_session, models):
+    session, model = open_session(), tiny.load_oracle(models())
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "a1b2", strict=True)]
+    whole, last = session.tokenize([turns, {"prompt": turns[:3], "completion": "2"}])
+    [(chosen, rejected)] = session.tokenize_pairs([{"prompt": turns[:3], "chosen": "2", "rejected": "3"}])
+    assert last.segments == chosen.segments and (last.row, rejected.response) == (1, "3")
+
+    ids = torch.tensor([session.tokenizer.apply_chat_template(turns)["input_ids"]])
+    labels = torch.full_like(ids, -100)
+    labels[0, [5, 6, 11, 12]] = ids[0, [5, 6, 11, 12]]
+    expected = model(ids, labels=labels).loss
+    expected.backward()
+    assert -session.logprobs([whole])[0].mean() == pytest.approx(expected.item(), rel=1e-5)
+    session.forward_backward([whole], loss=lambda logprobs: -logprobs)
+    norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
+    assert session.optim_step()["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+    with pytest.raises(InputError, match=r"rows\[1\]: it has no assistant turn"):
+        session.tokenize([turns, turns[:1]])
+    with pytest.raises(InputError, match=r"write \[messages\]"):
+        session.tokenize(turns)
