@@ -1,6 +1,7 @@
 """`Session`: a model that samples, computes gradients, steps and saves, wherever its processes are."""
 
 import gc
+import logging
 import os
 import threading
 import uuid
@@ -27,18 +28,20 @@ from rltrain.errors import InputError
 from rltrain.learning.accumulation import Accumulation
 from rltrain.learning.comparison import logprob_gaps, sampled_by, score_some
 from rltrain.learning.examples import Example, examples_of
-from rltrain.learning.given import batch_of, check_trajectories, per_token
+from rltrain.learning.given import as_given, batch_of, check_trajectories, per_token
 from rltrain.learning.objectives import PolicyLoss, skips_zero_advantages
 from rltrain.learning.rates import scheduled_rate
 from rltrain.models.export_tokenizer import save_tokenizer
 from rltrain.rollout.single_turn import requests_of, sample_groups, sampling_of
 from rltrain.runs import session_files
-from rltrain.runs.checkpoints import Manifest
+from rltrain.runs.checkpoints import Checkpoint, Manifest
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.endings import explaining_memory
 from rltrain.runs.signals import deferring_first_interrupt
 from rltrain.session_setup import SessionSetup
 from rltrain.types import Metrics, Trajectory
+
+log = logging.getLogger(__name__)
 
 Folder = str | os.PathLike[str]
 
@@ -135,13 +138,18 @@ class Session:
 
         `advantages` has, for each trajectory, one number or one per token. `loss` is a name or a function, by
         default `algorithm.loss`. The ratio is against `old_logprobs`, by default those of the weights that sampled.
+        `cross_entropy` has no ratio and no sampler check, and takes `advantages` as weights, by default 1.
         """
         with self._working():
             is_usual = loss is None and loss_args is None
             function = self._loss if is_usual else find_loss(self.config.algorithm, loss, loss_args)
             if isinstance(trajectories, Batch):  # A run's own, which is complete, and is checked step by step.
                 return self._accumulate(trajectories, function)
-            checked = check_trajectories(trajectories, self._setup.limits, self.config.rollout.temperature)
+            if (loss or self.config.algorithm.loss) == "cross_entropy":
+                checked = list(map(as_given, check_trajectories(trajectories, self._setup.limits)))
+                advantages = [1.0] * len(checked) if advantages is None else advantages
+            else:
+                checked = check_trajectories(trajectories, self._setup.limits, self.config.rollout.temperature)
             if advantages is None and "advantages" in function.takes:
                 raise InputError("forward_backward: the loss needs advantages, one for each trajectory.")
             batch = batch_of(checked, advantages)
@@ -242,6 +250,18 @@ class Session:
         if not skips_zero_advantages(algorithm, function or self._loss):
             return list(range(len(advantages)))
         return advantages.any(1).nonzero().flatten().tolist()
+
+    def load_run(self, checkpoint: Checkpoint) -> None:
+        """Loads each model that a run's checkpoint holds. The loop keeps the step."""
+        for role, backend in self.parts.trained.items():
+            if (checkpoint.path / role).is_dir():
+                backend.load(checkpoint.path / role)
+                log.info(f"The {role}'s trained weights come from the checkpoint.")
+            elif role == "policy":
+                raise InputError(f"{checkpoint.path} holds no weights: its run only sampled.")
+            else:
+                log.info(f"The checkpoint has no {role}, so it starts untrained.")
+        self.sampler_check.restore(checkpoint.manifest.health)
 
     def sync_weights(self, version: int) -> None:
         """Has the engines sample from the present weights, under a number above any that they have had."""

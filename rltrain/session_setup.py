@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rltrain.config.derived import default_lr
+from rltrain.config.derived import default_lr, supervised_lr
 from rltrain.config.identity import chosen_keys
 from rltrain.config.keys import within
 from rltrain.config.load import Source, load_config, require_secrets
@@ -40,7 +40,7 @@ _OPEN_ENDED_STEPS = 500
 """The length that the default rate is for, where `trainer.steps` is unset."""
 _SECTIONS_OF_A_RUN = ("critic", "env", "reward", "eval", "run", "log")
 _LEFT_TO_THE_LOOP = (
-    *(*_SECTIONS_OF_A_RUN, "data", "agent", "distill.coef", "distill.only"),
+    *(*_SECTIONS_OF_A_RUN, "data", "agent", "distill.coef", "distill.only", "trainer.batch_size"),
     *(f"algorithm.{key}" for key in ("advantage", "advantage_args", "normalize", "gamma", "gae_lambda")),
     *(f"algorithm.{key}" for key in ("minibatch_size", "update_epochs")),
     *(f"rollout.{key}" for key in ("prompts_per_step", "group_size", "function", "args", "filter")),
@@ -70,15 +70,15 @@ class SessionSetup:
     @classmethod
     def alone(cls, settings: Source, overrides: Sequence[str], stack: ExitStack) -> "SessionSetup":
         """For a loop of one's own. It loads no weights. `stack` ends the processes that the session starts."""
-        config = _read(settings, overrides)
+        config, kind = _read(settings, overrides)
         assert config.model.path
         deployment = Deployment(config, stack)
         model = inspect_model(config.model.path, config.model.trust_remote_code, config.model.lora)
         chat = Chat(model.tokenizer, config.chat, model.stop_ids, model.vision)
         if config.optim.lr is None and not config.rollout.only:
-            config.optim.fill(
-                "lr", default_lr(model.width, config.trainer.steps or _OPEN_ENDED_STEPS, config.model.lora.alpha)
-            )
+            width, steps, alpha = model.width, config.trainer.steps or _OPEN_ENDED_STEPS, config.model.lora.alpha
+            rate = default_lr(width, steps, alpha) if kind == "language" else supervised_lr(kind, width, alpha)
+            config.optim.fill("lr", rate)
             log.info(f"optim.lr is {config.optim.lr:g}, the default for this model.")
         own_limit = config.agent.max_tokens or (_VLLM_CONTEXT if deployment.uses_vllm else None)
         limits = [own_limit, model.context_length, model.rescales_after, config.rollout.cache_tokens]
@@ -102,7 +102,8 @@ class SessionSetup:
         if self.config.rollout.only:
             return "Lower rollout.max_new_tokens or rollout.cache_tokens."
         model = self.config.model
-        ways = ["Lower rollout.max_new_tokens", *["set model.lora.rank"] * (not model.lora.rank)]
+        shorter = "data.max_tokens" if self.config.is_supervised else "rollout.max_new_tokens"
+        ways = [f"Lower {shorter}", *["set model.lora.rank"] * (not model.lora.rank)]
         ways += ["leave model.gradient_checkpointing unset"] * (model.gradient_checkpointing not in (None, True))
         return f"{', '.join(ways)}, or give it more memory."
 
@@ -170,8 +171,8 @@ def _expected(config: Config, longest: int, with_vllm: bool) -> Workload:
     return Workload(prompt, length, certain=response + 1, longest_request=longest * with_vllm, accumulates=True)
 
 
-def _read(settings: Source, overrides: Sequence[str]) -> Config:
-    """A copy of the settings, less those that only a run acts on."""
+def _read(settings: Source, overrides: Sequence[str]) -> tuple[Config, str]:
+    """A copy of the settings, less those that only a run acts on, and the kind that they named."""
     config = load_config(settings, overrides, needs_data=False).model_copy(deep=True)
     if config.kind == "control":
         raise InputError("A session holds a language model. Train a control policy with rltrain.train.")
@@ -183,9 +184,21 @@ def _read(settings: Source, overrides: Sequence[str]) -> Config:
     for warning in config.warnings():
         log.warning(warning)
     config.algorithm.advantage, config.rollout.max_staleness, config.rollout.load = "grpo", 0, None
+    kind = config.kind
+    if config.is_supervised:
+        _keep_only_defaults_of_kind(config)
     require_secrets(config)
     if not config.trainer.steps and (config.optim.schedule != "constant" or config.optim.warmup_ratio):
         raise InputError("optim.schedule and optim.warmup_ratio need trainer.steps, the number of optim_step calls.")
     if config.chat.date is None:
         config.chat.fill("date", datetime.now().isoformat(timespec="seconds"))
-    return config
+    return config, kind
+
+
+def _keep_only_defaults_of_kind(config: Config) -> None:
+    """Any session can sample, and leaves the batches to its loop. Without a length, its rate cannot decay."""
+    if config.kind == "sft":
+        config.algorithm.loss = "cross_entropy"
+    config.kind, config.trainer.batch_size = "language", None
+    for name in {"schedule", "warmup_ratio"} - config.optim.model_fields_set if not config.trainer.steps else ():
+        config.optim.fill(name, type(config.optim).model_fields[name].default)

@@ -141,9 +141,7 @@ class Trainer(Loop):
         self.session.weight_sync.mend()
 
     def evaluates(self, step: int) -> bool:
-        every = self.session.config.eval.every
-        is_due = self.is_last(step) or (every > 0 and step % every == 0) or self.run_log.ranks(step)
-        return self.evaluator is not None and (step == 0 or (is_due and self.estimator is not None))
+        return self.run_log.evaluates(step, self.is_last(step)) and (step == 0 or self.estimator is not None)
 
     def evaluate(self, step: int) -> Metrics:
         assert self.evaluator

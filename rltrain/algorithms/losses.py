@@ -74,6 +74,13 @@ def cispo(
     return -weight * advantages * logprobs.where(mask, 0), {"clip_fraction": (weight != ratio) & (advantages != 0)}
 
 
+@register_loss("cross_entropy")
+def cross_entropy(logprobs: Tensor, advantages: Tensor, mask: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss of supervised fine-tuning: -w log p, with the advantages as the weights w."""
+    check_tokens(mask, logprobs=logprobs, advantages=advantages)
+    return -advantages.where(mask, 0) * logprobs.where(mask, 0), {}
+
+
 def _ratio(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 

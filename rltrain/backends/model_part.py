@@ -132,6 +132,6 @@ def check_finite(role: str, loss: float, grad_norm: float) -> None:
     if not math.isfinite(loss + grad_norm):
         raise RunStoppedError(
             f"The {role}'s loss or gradient is not finite (loss {loss:.3g}, gradient norm "
-            f"{grad_norm:.3g}), so the update was not applied. Check the rewards' scale. "
+            f"{grad_norm:.3g}), so the update was not applied. In RL, check the rewards' scale. "
             "To go on with a lower optim.lr, set a new run.dir, and run.resume to a checkpoint."
         )

@@ -27,6 +27,7 @@ examples:
   rltrain train preset=quickstart seed=1
   rltrain train model.path=Qwen/Qwen2.5-0.5B-Instruct data.train=train.jsonl env.id=gsm8k
   rltrain train my.yaml reward.function=reward.py:score model.lora.rank=16 run.dir=runs/mine
+  rltrain train kind=sft model.path=Qwen/Qwen2.5-0.5B-Instruct data.train=chats.jsonl data.test=held_out.jsonl
   rltrain train env.id=gymnasium:CartPole-v1
 
 exit status: 0 finished, 1 stopped by a check, 2 bad input, 129, 130 or 143 interrupted, 138 out of time"""

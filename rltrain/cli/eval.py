@@ -31,13 +31,13 @@ def eval(arguments: Sequence[str]) -> None:
         scores = evaluate(model, file, overrides)
         _show(_language_table(scores) if scores.sets else _control_table(scores))
         for name, values in scores.sets.items():
-            if values["truncated"]:
+            if values.get("truncated"):
                 log.warning(f"{name}: {values['truncated']} responses were cut off at {limits_hit(values)}.")
         if destination:
             scores.write(destination)
             log.info(f"The scores are in {destination.path}")
     for name, values in scores.sets.items():
-        if values["reward"] is None:
+        if "reward" in values and values["reward"] is None:
             raise RunStoppedError(f"No response to {name} was scored: its reward failed, timed out or returned None.")
 
 
@@ -63,12 +63,16 @@ def _sort_out(words: list[str], parser: Parser) -> tuple[str, str | None, list[s
 def _language_table(scores: Scores) -> list[list[str]]:
     table = [["Set", "Metric", "Value", "95% interval", "Prompts", "Responses", "Unscored", "Tokens"]]
     for name, values in scores.sets.items():
+        if "loss" in values:
+            table.append([name, "loss", f"{values['loss']:.4f}"])
+        if "reward" not in values:
+            continue
         prompts = [response["row"] for response in scores.rows if response["dataset"] == name]
         counts = [len(set(prompts)), len(prompts), values["unscored"], f"{values['tokens']:.1f}"]
         table.append([name, "reward", *_estimate(values, "reward", ".3f"), *map(str, counts)])
         passes = [key for key in values if re.fullmatch(r"pass@\d+", key) and f"{key}_low" in values]
         table += [[name, key, *_estimate(values, key, ".3f")] for key in passes]
-    return table
+    return table if scores.rows else [row[:3] for row in table]
 
 
 def _control_table(scores: Scores) -> list[list[str]]:

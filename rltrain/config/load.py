@@ -21,13 +21,14 @@ from rltrain.config.objects import DATA_IS_NAMED, is_object, object_names, with_
 from rltrain.config.paths import absolute_code, make_paths_absolute
 from rltrain.config.schema import Config
 from rltrain.config.schema.evaluation import EvalSetConfig
+from rltrain.config.schema.supervised import KIND_DEFAULTS
 from rltrain.config.section import Section
 from rltrain.config.stored import read_stored
 from rltrain.errors import InputError, suggest
 
 AnyConfig = Config | ControlConfig
 Source = AnyConfig | Mapping[str, Any] | str | os.PathLike[str] | None
-KINDS: dict[str, type[AnyConfig]] = {"language": Config, "control": ControlConfig}
+KINDS: dict[str, type[AnyConfig]] = {"language": Config, "sft": Config, "control": ControlConfig}
 
 PRESETS = ("quickstart",)
 _TRUNCATION = "it would sample from a cut distribution while the trainer scores the whole one. Use rollout.temperature."
@@ -92,8 +93,8 @@ def _schema_for(given: Mapping[str, Any]) -> type[AnyConfig]:
     is_library = isinstance(env_id, str) and library_of(env_id)
     kind = str(given.get("kind") or ("control" if is_library else "language"))
     if kind not in KINDS:
-        raise InputError(f'kind: there is no "{kind}". Use language or control.')
-    if is_library and kind == "language":
+        raise InputError(f'kind: there is no "{kind}". Use one of {", ".join(KINDS)}.')
+    if is_library and kind != "control":
         raise InputError(f"env.id={env_id} needs kind=control.")
     return KINDS[kind]
 
@@ -281,9 +282,13 @@ def _unknown_key(parts: list[str], value: Any, known: list[str], schema: type[An
 
 
 def _complete_language(config: Config, needs_data: bool) -> None:
-    for section, name in settings_of(config).values():
+    settings = settings_of(config)
+    for section, name in settings.values():
         if getattr(section, name) is None is type(section).model_fields[name].default:
             section.fill(name, None)  # Null asks for the default.
+    for key, value in KIND_DEFAULTS.get(config.kind, {}).items():
+        if not (setting := settings[key]).is_chosen:
+            setting.section.fill(setting.name, value)
     adopt_adapter(config.model)
     _add_test_set(config)
     config.enforce(config.rules(needs_data))

@@ -56,6 +56,13 @@ class Order:
     def steps(self, epochs: int) -> int:
         return -(-self.rows * epochs // self.batch_size) if self.wraps else self.steps_per_epoch * epochs
 
+    def epochs(self, step: int) -> float:
+        """How many passes over the rows have been made by the end of that step."""
+        if self.wraps:
+            return step * self.batch_size / self.rows
+        whole, steps = divmod(step, self.steps_per_epoch)
+        return whole + steps * self.batch_size / self.rows
+
     def batch(self, step: int) -> list[int]:
         if self.wraps:
             positions = range((step - 1) * self.batch_size, step * self.batch_size)

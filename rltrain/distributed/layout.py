@@ -26,7 +26,7 @@ class ProcessLayout:
         replicas = rollout.replicas or (max(1, workers // rollout.tp) if shares and on_gpus else 1)
         groups = rollout.engine_groups or [EngineGroupConfig(name="main", replicas=replicas, tp=rollout.tp)]
         teacher = config.distill.engine_group
-        if rollout.load and not config.eval.datasets:
+        if not (config.samples_to_train or config.sampled_sets):
             groups = [group for group in groups if group.name == teacher]
         if rollout.only and all(dataset.engine_group != teacher for dataset in config.eval.datasets):
             groups = [group for group in groups if group.name != teacher]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from rltrain.data.source import DataRow, RowSource
 from rltrain.data.tasks import TaskReader
 from rltrain.errors import InputError
 from rltrain.launch.environments import Environments
+from rltrain.launch.example_rows import ExampleRows, has_responses, prompt_rows, read_examples
 from rltrain.rewards.scoring import RewardPlan
 from rltrain.rollout.episode_spec import EpisodeSpec, RolloutFunction
 from rltrain.rollout.filters import Filter, load_filter
@@ -37,14 +38,19 @@ class Inputs:
     """What a run has read and checked before it loads a model."""
 
     train: list[Prompt]
-    """The rows that have been checked: all, unless `large` is set. Empty when training from saved rollouts."""
+    """The rows that have been checked: all, unless `large` is set. Empty where nothing is sampled to train on."""
     evaluation: dict[str, list[Prompt]]
+    """The sets that are sampled."""
     reward: RewardPlan | None
     """None if nothing is sampled."""
     episodes: EpisodeSpec
     filter: Filter | None
     saved_steps: range | None
     large: LargeData | None = None
+    examples: ExampleRows | None = None
+    """The training rows of SFT or DPO."""
+    held_out: dict[str, ExampleRows] = field(default_factory=dict)
+    """The evaluation sets that have a loss."""
 
     def has_turns(self, prompts: Sequence[Prompt]) -> bool:
         """Whether an episode on one of these may have more than one."""
@@ -56,23 +62,26 @@ class Inputs:
 
 def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
     """Without a `run_dir` nothing trains, so only the evaluation sets are read."""
-    if run_dir:
+    if run_dir and not config.is_supervised:
         check_algorithm(config)
     load = config.rollout.load
-    saved_steps, samples = None, run_dir is not None and not load
+    saved_steps, samples = None, run_dir is not None and config.samples_to_train
     if load and run_dir:
         config.enforce(config.rollout.folder_rules(run_dir))
         saved_steps = rollout_files.check_folder(Path(load), config.trainer.steps, config.rollout.temperature)
         log.info(f"Training from {load}. It decides the prompts, the groups and the rewards, whatever else is set.")
     sources = _read(config, None) if samples else []
-    sets = {dataset.name: _read(config, dataset) for dataset in config.eval.datasets}
+    examples = read_examples(config.data, paired=config.kind == "dpo") if run_dir and config.is_supervised else None
+    held_out = _read_held_out(config) if config.is_supervised else {}
+    sampled = config.sampled_sets
+    sets = {s.name: prompt_rows(config.data, s) if config.is_supervised else _read(config, s) for s in sampled}
     checked = rows_to_check(sources)
 
     envs = Environments(config)
     envs.check_column([row for rows in checked for row in rows])
     reader = _PromptReader(config, envs, _episode_spec(config, envs))
     prompts, renderers = reader.render(checked) if samples else ([], [])
-    evaluation = {s.name: reader.render([rows[: s.limit] for rows in sets[s.name]], s)[0] for s in config.eval.datasets}
+    evaluation = {s.name: reader.render([rows[: s.limit] for rows in sets[s.name]], s)[0] for s in sampled}
     envs.closed = True
     everything = [item for items in (prompts, *evaluation.values()) for item in items]
     for key in filter(reader.episodes.may_keep_prompts_state, envs.built):
@@ -84,10 +93,21 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
 
     chosen = load_filter(config.rollout.filter, config.algorithm.timeout_s) if config.rollout.filter else None
     large = LargeData(sources, renderers) if is_large(sources) else None
-    inputs = Inputs(prompts, evaluation, reward, episodes, chosen, saved_steps, large)
-    if prompts:
+    inputs = Inputs(prompts, evaluation, reward, episodes, chosen, saved_steps, large, examples, held_out)
+    if prompts or (examples and everything):
         _refuse_idle_settings(config, inputs, everything)
     return inputs
+
+
+def _read_held_out(config: Config) -> dict[str, ExampleRows]:
+    """A set that is sampled need hold no responses. One that a frozen group samples is not about the policy."""
+    data, paired = config.data, config.kind == "dpo"
+    return {
+        dataset.name: read_examples(data, dataset, paired=paired)
+        for dataset in config.eval.datasets
+        if dataset not in config.sampled_sets
+        or (dataset.path and not dataset.engine_group and has_responses(data, dataset, paired=paired))
+    }
 
 
 def _keys(config: Config, dataset: EvalSetConfig | None) -> ColumnKeys:
@@ -138,10 +158,11 @@ def _refuse_idle_settings(config: Config, inputs: Inputs, prompts: Sequence[Prom
         function.takes if function else None,
         has_turns=inputs.has_turns(prompts),
         runs_tools=any(inputs.episodes.runs_tools(item.env) for item in prompts),
-        offers_tools=any(item.tools for item in prompts),
+        offers_tools=config.is_supervised or any(item.tools for item in prompts),
     )
     has_images = any(message.get("images") for item in prompts for message in item.messages)
-    config.enforce([*agent_rules, *config.data.image_rules(has_images)])
+    # The rows of SFT and DPO have images too, which are known once they are tokenised.
+    config.enforce([*agent_rules, *config.data.image_rules(has_images or config.is_supervised)])
     for name in config.env.named.keys() - {item.env for item in prompts}:
         log.warning(f'env.named.{name} is not used: no row has "{name}" in column "{config.data.env_key}".')
 

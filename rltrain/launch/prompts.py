@@ -10,8 +10,10 @@ import torch
 
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
+from rltrain.data import hub
+from rltrain.data.fingerprint import of_rows
 from rltrain.data.large import FEWEST_USABLE, LazyPrompts
-from rltrain.data.prompts import MAX_PROMPT_CHARACTERS, Prompt, TokenizedPrompt, tokenize, tokenize_prompt
+from rltrain.data.prompts import MAX_PROMPT_CHARACTERS, Prompt, TokenizedPrompt, fingerprint, tokenize, tokenize_prompt
 from rltrain.distributed.ray_runtime import named_address
 from rltrain.errors import InputError, RunStoppedError
 from rltrain.launch.inputs import Inputs
@@ -71,7 +73,7 @@ class Prompts:
             )
 
         self.evaluation: dict[str, PromptSet] = {}
-        for dataset in config.eval.datasets:
+        for dataset in config.sampled_sets:
             own_path = groups[dataset.engine_group].model if dataset.engine_group else None
             model = self._inspect(own_path) if own_path else self.model
             rendered, new = inputs.evaluation[dataset.name], dataset.max_new_tokens or config.rollout.max_new_tokens
@@ -79,7 +81,8 @@ class Prompts:
             self.evaluation[dataset.name] = self._read(dataset.name, rendered, new, own_chat, model, own_path or path)
 
         rows = [item for items in (inputs.train, *inputs.evaluation.values()) for item in items]
-        if config.chat.templated and rows and not any(chat.takes_as_it_is(item.messages) for item in rows):
+        must_be_used = config.chat.templated and rows and not config.is_supervised
+        if must_be_used and not any(chat.takes_as_it_is(item.messages) for item in rows):
             raise InputError(
                 "chat.templated has no effect: no prompt holds the chat template's tokens. To give the model plain "
                 "text as it is, set chat.template to {{ messages[0].content }}."
@@ -89,6 +92,13 @@ class Prompts:
             if model.tokenizer.get_vocab() != chat.tokenizer.get_vocab():
                 raise InputError(f"{key}: {other} has another tokenizer than the policy.")
             self._check_reader(key, self.training, model, other)
+
+    def fingerprint(self) -> str | None:
+        """Of the training prompts as the model sees them, and then of all that a reward may read."""
+        prompts = self.train
+        if isinstance(prompts, LazyPrompts):  # That covers whole files, but a data set on the Hub only by its size.
+            return f"{prompts.fingerprint()}-{of_rows([hub.revisions(self._config.data.train)])}"
+        return f"{fingerprint(prompts)}-{of_rows(prompt.task.row for prompt in prompts)}" if prompts else None
 
     def workload(self) -> Workload:
         """For the memory plan. Saved rollouts, and prompts that are longer than the checked ones, are met later."""
@@ -107,14 +117,18 @@ class Prompts:
         return max((given.max_length for given in self._sets(engine_group)), default=0)
 
     def _sets(self, engine_group: str | None) -> list[PromptSet]:
-        names = [dataset.name for dataset in self._config.eval.datasets if dataset.engine_group == engine_group]
+        names = [dataset.name for dataset in self._config.sampled_sets if dataset.engine_group == engine_group]
         trains = engine_group in (None, self._config.distill.engine_group)
         return [*([self.training] if trains else []), *(self.evaluation[name] for name in names)]
 
+    def images(self) -> list[bytes]:
+        """In the policy's prompts."""
+        prompts = (prompt for given in self._sets(None) for prompt in given.prompts)
+        return [image for prompt in prompts for message in prompt.messages for image in message.get("images", ())]
+
     def image_settings(self) -> dict[str, Any]:
         """For the exported processor. Empty if the model is shown no images."""
-        prompts = (prompt for given in self._sets(None) for prompt in given.prompts)
-        images = [image for prompt in prompts for message in prompt.messages for image in message.get("images", ())]
+        images = self.images()
         may_come_later = self._config.rollout.load or self._inputs.has_turns(self._inputs.train)
         if not (self.model.vision and (images or may_come_later)):
             return {}

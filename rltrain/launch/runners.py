@@ -35,7 +35,7 @@ class EpisodeRunners:
 
     def evaluator(self, parts: Parts) -> Evaluator | None:
         config, rollout, sets = self.config, self.config.rollout, {}
-        for dataset in config.eval.datasets:
+        for dataset in config.sampled_sets:
             given = self.prompts.evaluation[dataset.name]
             engine = parts.frozen[dataset.engine_group] if dataset.engine_group else parts.engine
             assert engine

@@ -1,16 +1,11 @@
 """Which steps a run takes, and whether it can take them from a given checkpoint."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
-from rltrain.config.derived import default_epochs, default_lr
+from rltrain.config.derived import default_epochs, default_lr, supervised_epochs, supervised_lr
 from rltrain.config.schema import Config
-from rltrain.data import hub
-from rltrain.data.fingerprint import of_rows
-from rltrain.data.large import LazyPrompts
 from rltrain.data.order import Order
-from rltrain.data.prompts import TokenizedPrompt, fingerprint
 from rltrain.errors import InputError
 from rltrain.models.loading import inspect_model
 from rltrain.rewards.call import RunProgress
@@ -23,22 +18,30 @@ log = logging.getLogger(__name__)
 class StepPlan:
     """A run's steps and the order of its rows. It fills in the settings that follow: the length and the rate."""
 
-    def __init__(self, config: Config, prompts: Sequence[TokenizedPrompt], saved_steps: range | None) -> None:
+    def __init__(self, config: Config, rows: int, fingerprint: str | None, saved_steps: range | None = None) -> None:
+        """`fingerprint` is of the training rows, as the model sees them."""
         data, steps, self._saved_steps = config.data, config.trainer.steps, saved_steps
-        self._sources, self.data = data.train, _fingerprint(prompts, config) if prompts else None
+        self._sources, self.data = data.train, fingerprint
         if data.fill_last_batch is None:
             data.fill("fill_last_batch", bool(steps))
-        size, wraps = config.rollout.prompts_per_step, bool(data.fill_last_batch)
-        self.order = Order(len(prompts), size, config.seed, data.shuffle, wraps)
-        if prompts and not (steps or data.epochs):
-            data.fill("epochs", 1 if config.rollout.only else default_epochs(self.order.steps_per_epoch))
+        self.order = Order(rows, config.batch_size, config.seed, data.shuffle, bool(data.fill_last_batch))
+        if rows and not (steps or data.epochs):
+            epochs = supervised_epochs if config.is_supervised else default_epochs
+            data.fill("epochs", 1 if config.rollout.only else epochs(self.order.steps_per_epoch))
         self.steps = saved_steps.stop - 1 if saved_steps is not None else steps or self.order.steps(data.epochs or 1)
         if config.optim.lr is None and not config.rollout.only:
             assert config.model.path
-            width = inspect_model(config.model.path, config.model.trust_remote_code).width
-            updates = self.steps * config.algorithm.updates_per_step(size)
-            config.optim.fill("lr", default_lr(width, updates, config.model.lora.alpha))
-            log.info(f"optim.lr is {config.optim.lr:g}, the default for this model and {self.steps} steps.")
+            width, alpha = (
+                inspect_model(config.model.path, config.model.trust_remote_code).width,
+                config.model.lora.alpha,
+            )
+            if config.is_supervised:
+                rate, basis = supervised_lr(config.kind, width, alpha), f"kind={config.kind}"
+            else:
+                updates = self.steps * config.algorithm.updates_per_step(config.batch_size)
+                rate, basis = default_lr(width, updates, alpha), f"{self.steps} steps"
+            config.optim.fill("lr", rate)
+            log.info(f"optim.lr is {rate:g}, the default for this model and {basis}.")
 
     @property
     def progress(self) -> RunProgress:
@@ -83,10 +86,3 @@ class StepPlan:
         if untouched := bool(files) and all(file.exists() and file.stat().st_mtime < written for file in files):
             log.warning("The data is as it was, but some prompts now have other tokens. CHANGELOG.md says which.")
         return untouched
-
-
-def _fingerprint(prompts: Sequence[TokenizedPrompt], config: Config) -> str:
-    """Of the prompts as the model sees them, and then of all that a reward may read."""
-    if isinstance(prompts, LazyPrompts):  # That covers whole files, but a data set on the Hub only by its size.
-        return f"{prompts.fingerprint()}-{of_rows([hub.revisions(config.data.train)])}"
-    return f"{fingerprint(prompts)}-{of_rows(prompt.task.row for prompt in prompts)}"

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from datetime import datetime
 from itertools import count
@@ -14,14 +14,13 @@ from rltrain.config.load import AnyConfig, Source, load_config, require_secrets
 from rltrain.config.paths import model_places, named_in, text_places
 from rltrain.config.schema import Config
 from rltrain.data import hub
-from rltrain.data.fingerprint import of_rows
 from rltrain.errors import WorkersOutOfMemoryError
-from rltrain.launch.inputs import Inputs, read_inputs
+from rltrain.launch.inputs import read_inputs
 from rltrain.launch.user_code import pinned_code, watch_objects
 from rltrain.rewards.scoring import Rewards
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.provenance import Provenance
+from rltrain.runs.provenance import Provenance, of_evaluation_set
 from rltrain.runs.signals import failing_on_early_warning
 
 log = logging.getLogger(__name__)
@@ -67,13 +66,15 @@ def run(config: AnyConfig, kept: bool = True, callbacks: Iterable[Callback] | No
 
         import_dynamo_without_triton()
         from rltrain.launch.language import LanguageRun
+        from rltrain.launch.supervised import SupervisedRun
 
+        make_run = SupervisedRun if config.is_supervised else LanguageRun
         for attempt in count():
             try:
                 with ExitStack() as processes:
-                    language_run = LanguageRun(config, inputs, rewards, processes)
+                    language_run = make_run(config, inputs, rewards, processes)
                     if not attempt:
-                        _note_sources(folder.provenance, config, inputs)
+                        _note_sources(folder.provenance, config, language_run.evaluation_versions())
                         stack.enter_context(folder.claim(config))  # Held until those processes have ended.
                     language_run.run(folder, started, kept, after_step)
                 break
@@ -83,11 +84,10 @@ def run(config: AnyConfig, kept: bool = True, callbacks: Iterable[Callback] | No
     return folder.path
 
 
-def _note_sources(provenance: Provenance, config: Config, inputs: Inputs) -> None:
+def _note_sources(provenance: Provenance, config: Config, evaluation_sets: Mapping[str, str]) -> None:
     texts = filter(os.path.isfile, named_in(text_places(config)))
     provenance.add_code({path: Path(path).read_bytes() for path in texts})
     for name in named_in(model_places(config)):
         provenance.add_model(name)
     provenance.versions |= hub.revisions([*config.data.train, *(p for one in config.eval.datasets for p in one.path)])
-    for name, prompts in inputs.evaluation.items():
-        provenance.versions[f"The evaluation set {name}"] = of_rows(item.task.row for item in prompts)
+    provenance.versions |= {of_evaluation_set(name): version for name, version in evaluation_sets.items()}

@@ -46,7 +46,7 @@ def watch_objects(config: AnyConfig) -> ChangeWatch:
 
 def _in_workers(config: AnyConfig) -> dict[str, PythonObject]:
     """The objects that are sent to worker processes once, as the run starts."""
-    if config.kind != "language":
+    if config.kind == "control":
         return {}
     here = ["algorithm"] if config.rollout.max_staleness else ["algorithm", "rollout.filter"]
     return {key: named for key, named in _code_objects(config).items() if not within(key, *here)}

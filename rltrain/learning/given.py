@@ -1,7 +1,7 @@
 """Checks the trajectories and numbers that a user's own loop gives a session, and makes a batch of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,16 @@ def _fault(segment: Segment, limits: ModelLimits) -> str | None:
     if limits.context_length and len(ids) > limits.context_length:
         return f"has {len(ids)} tokens, and the model reads {limits.context_length}"
     return None
+
+
+def as_given(trajectory: Trajectory) -> Trajectory:
+    """Its tokens, masks and images, without anything that a sampler recorded."""
+
+    def bare(segment: Segment) -> Segment:
+        ids = segment.token_ids
+        return Segment(ids, segment.loss_mask, np.zeros(len(ids)), np.full(len(ids), -1), images=segment.images)
+
+    return replace(trajectory, segments=list(map(bare, trajectory.segments)), temperature=None)
 
 
 def batch_of(trajectories: list[Trajectory], advantages: Any) -> Batch:

@@ -123,7 +123,7 @@ class ActivationEstimator:
     def _held_prefix(self, model: ModelShape) -> int:
         """The prompt of a group that takes several micro-batches stays beside each of them."""
         group, (prompt, response) = self.config.rollout.group_size, (self.workload.prompt, self.workload.response)
-        is_split = group > 1 and prompt + group * response > self._budget
+        is_split = not self.config.is_supervised and group > 1 and prompt + group * response > self._budget
         return prompt if is_split and model.packed and not self._on_megatron else 0
 
     def _tokens(self, model: ModelShape) -> int:
@@ -132,6 +132,7 @@ class ActivationEstimator:
         tokens = self._budget + self._held_prefix(model)
         if not rollout.load:
             responses = (self.config.algorithm.minibatch_size or rollout.prompts_per_step) * rollout.group_size
+            responses = trainer.batch_size or responses
             own_responses = ceil(responses * cp * trainer.parallel.tp / trainer.workers)
             tokens = min(tokens, own_responses * self.workload.length)
         return ceil(max(tokens, self.workload.length) / cp)

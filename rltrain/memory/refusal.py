@@ -41,12 +41,8 @@ def _what_would_fit(planner: MemoryPlanner) -> Iterator[str]:
     config, on_gpus = planner.config, planner.hardware.device == "cuda"
     if (held := _settings_in_the_way(config)) and _fits(planner, dict.fromkeys(held)):
         yield f"{' and '.join(held)} unset"
-    response = planner.workload.response
-    while (response := 1 << (response - 1).bit_length() >> 1) >= _SHORTEST_RESPONSE:
-        shorter = replace(planner.workload, length=planner.workload.prompt + response, longest_request=0)
-        if _fits(replace(planner, workload=shorter), {}):
-            yield f"rollout.max_new_tokens={response}"
-            break
+    if way := _shorter(planner):
+        yield way
     if on_gpus and (way := _more_gpus(planner)):
         yield way
     if not (config.model.lora.rank or config.rollout.only or config.trainer.megatron.train_mtp):
@@ -57,6 +53,19 @@ def _what_would_fit(planner: MemoryPlanner) -> Iterator[str]:
             return
         if _fits(adapted, {}):
             yield f"model.lora.rank={_LORA_RANK}"
+
+
+def _shorter(planner: MemoryPlanner) -> str | None:
+    """RL limits the response, and SFT and DPO the whole row."""
+    workload, is_supervised = planner.workload, planner.config.is_supervised
+    key, given = ("data.max_tokens", 0) if is_supervised else ("rollout.max_new_tokens", workload.prompt)
+    limit = workload.length - given
+    while (limit := 1 << (limit - 1).bit_length() >> 1) >= _SHORTEST_RESPONSE:
+        length = given + limit
+        shorter = replace(workload, prompt=min(workload.prompt, length - 1), length=length, longest_request=0)
+        if _fits(replace(planner, workload=shorter), {}):
+            return f"{key}={limit}"
+    return None
 
 
 def _settings_in_the_way(config: Config) -> list[str]:

@@ -112,6 +112,11 @@ class Display:
         details = f"entropy {metrics['entropy']:.2f}{extras}  {metrics['time/step']:.1f} s"
         self._show(step, metrics, reward, details, f'  "{excerpt(sample, 50)}"')
 
+    def supervised_step(self, step: int, metrics: Metrics, loss: str) -> None:
+        extras = "".join(f"{text}  " for text in _extras(metrics))
+        details = f"{extras}grad_norm {metrics['grad_norm']:.2f}  epoch {metrics['epoch']:.2f}"
+        self._show(step, metrics, f"loss {_number(metrics[loss])}", f"{details}  {metrics['time/step']:.1f} s")
+
     def control_step(self, step: int, metrics: Metrics, is_last: bool) -> None:
         """Steps can be very short, so only some get a line."""
         if (latest := metrics.get("episode/return")) is not None:
@@ -150,12 +155,14 @@ def show_evaluation(step: int, sets: Sequence[str], metrics: Metrics) -> None:
         prefix = f"eval/{name}/"
         values = {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
         passes = [key for key in values if re.fullmatch(r"pass@\d+", key) and f"{key}_low" in values]
-        shown = [f"{name} {_estimate(values, 'reward')}", *(f"{key} {_estimate(values, key)}" for key in passes)]
-        if values["unscored"]:
+        shown = [_estimate(values, "reward")] if "reward" in values else []
+        shown += [f"{key} {_estimate(values, key)}" for key in passes]
+        if values.get("unscored"):
             shown.append(f"{values['unscored']} unscored")
-        if values["truncated"]:
+        if values.get("truncated"):
             shown.append(f"{values['truncated']} cut off at {limits_hit(values)}")
-        log.info(f"Evaluation {when}: {', '.join(shown)}")
+        shown += [f"{key} {_number(values[key])}" for key in ("loss", "accuracy") if key in values and "loss" in values]
+        log.info(f"Evaluation {when}: {name} {', '.join(shown)}")
 
 
 def _estimate(values: Metrics, key: str) -> str:

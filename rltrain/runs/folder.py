@@ -34,8 +34,8 @@ _METRICS = "metrics.jsonl"
 
 
 def _subject(config: AnyConfig) -> str:
-    if config.kind == "language":
-        return Path(config.model.path or "").name
+    if config.kind != "control":
+        return Path(config.model.path or "").name + f"-{config.kind}" * config.is_supervised
     task = re.split(r"[:/\\]", without_fingerprints(config.env.id or config.data.train[0]))[-1]
     return re.sub(r"[^\w.-]", "_", f"{task}-{config.algorithm.name}")
 
@@ -131,6 +131,11 @@ class RunFolder:
         """The one that the run last had, if any."""
         plan = self._read_record().get("memory_plan")
         return plan if isinstance(plan, dict) else {}
+
+    def last_change(self, what: str) -> int | None:
+        """The step after which a resumed run last found that setting or source changed."""
+        changes = self._read_record().get("changes", ())
+        return max((change["step"] for change in changes if change["what"] == what), default=None)
 
     def remember_plan(self, plan: dict[str, Any]) -> None:
         self.confirm_claim()

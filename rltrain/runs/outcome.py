@@ -8,8 +8,10 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from rltrain.config.schema.supervised import SUPERVISED_KINDS
 from rltrain.runs import answers, remedies
 from rltrain.runs.folder import RunFolder
+from rltrain.runs.provenance import of_evaluation_set
 from rltrain.runs.remedies import Row
 
 _STANDARD_ERRORS = 2.5
@@ -21,10 +23,16 @@ _CURVES = {
     "reward/without_noise": "reward",
     "reward/mean": "reward",
     "episode/return": "return",
+    "loss/sft": "loss",
+    "loss/dpo": "loss",
 }
 """A run is judged by the first of these that it has."""
+_FALLING = ("distill/kl", "loss/sft", "loss/dpo")
+_SAME_LOSS = 0.01
+"""Held-out losses that differ by less than this share count as level. They are of the same tokens, with no sampling."""
 _UNKNOWN = "Nothing shows whether it improved. Give it held-out prompts, with data.test."
 _NARROW = "Train on more prompts like the evaluation's, or for fewer steps, and check that the reward cannot be gamed."
+_OVERFITTED = "Train on more rows like the evaluation's, or lower data.epochs or optim.lr."
 _TRAINING_ONLY = "Nothing improved in the evaluation, though training did."
 _UNCONFIRMED = "Training improved, but the evaluation cannot tell its own gain from noise. Evaluate on more prompts."
 
@@ -70,24 +78,33 @@ def assess(folder: RunFolder, settings: Mapping[str, Any]) -> Outcome:
                 evaluations[name] = change
         elif own:
             figures.append(f"{name}: reward {_score(own[0], name)} after step {own[0]['step']}.")
+        if len(losses := held_out_losses(folder, rows, name)) > 1:
+            figures.append((change := _held_out_loss(name, losses)).text)
+            # A loss can rise while the responses get better, so the reward has the say where it has moved.
+            if not (name in evaluations and (evaluations[name].rose or evaluations[name].fell)):
+                evaluations[name] = change
     # Replayed rewards are those of the run that sampled them.
     training = None if settings.get("rollout.load") else _training(rows, settings.get("rollout.prompts_per_step") or 0)
     if training and not any(change.rose for change in evaluations.values()):
         figures.insert(0, training.text)
     if not evaluations and not training:
         return Outcome(figures, "" if figures or settings.get("kind") == "control" else _UNKNOWN)
-    return Outcome(figures, _verdict(evaluations, training, partial(remedies.choose, folder.path, settings, rows)))
+    narrow = _OVERFITTED if settings.get("kind") in SUPERVISED_KINDS else _NARROW
+    remedy = partial(remedies.choose, folder.path, settings, rows)
+    return Outcome(figures, _verdict(evaluations, training, remedy, narrow))
 
 
-def _verdict(evaluations: Mapping[str, Trend], training: Trend | None, remedy: Callable[[bool], str]) -> str:
-    """`remedy` is told whether the run got worse."""
+def _verdict(
+    evaluations: Mapping[str, Trend], training: Trend | None, remedy: Callable[[bool], str], narrow: str
+) -> str:
+    """`remedy` is told whether the run got worse. `narrow` is the advice for a gain that does not carry over."""
     judged = [*evaluations.values()] or [*filter(None, [training])]
     worse_sets = [name for name, change in evaluations.items() if change.fell]
     if any(change.rose for change in judged):
-        return f"The run got worse on {', '.join(worse_sets)}. {_NARROW}" if worse_sets else ""
+        return f"The run got worse on {', '.join(worse_sets)}. {narrow}" if worse_sets else ""
     is_up, is_worse = any(change.gain > 0 for change in judged), any(change.fell for change in judged)
     if training and training.rose:
-        return _UNCONFIRMED if is_up and not is_worse else f"{_TRAINING_ONLY} {_NARROW}"
+        return _UNCONFIRMED if is_up and not is_worse else f"{_TRAINING_ONLY} {narrow}"
     finding = ": it got worse" if is_worse else " beyond the noise" if is_up else ""
     return f"Nothing improved{finding}. {remedy(is_worse)}"
 
@@ -105,6 +122,23 @@ def since_questions_changed(folder: RunFolder, rows: Sequence[Row], name: str) -
     if len(rows) > 1 and (last := questions(rows[-1])):
         rows = rows[next(place for place, row in enumerate(rows) if questions(row) in (last, set())) :]
     return list(rows)
+
+
+def held_out_losses(folder: RunFolder, rows: Sequence[Row], name: str) -> list[Row]:
+    """The rows with a set's loss, since that set last changed."""
+    changed = folder.last_change(of_evaluation_set(name))
+    own = [row for row in rows if f"eval/{name}/loss" in row]
+    return [row for row in own if changed is None or row["step"] > changed] or own[-1:]
+
+
+def _held_out_loss(name: str, rows: Sequence[Row]) -> Trend:
+    key, first, last = f"eval/{name}/loss", rows[0], rows[-1]
+    before, after = (f"after step {row['step']}" if first["step"] else "" for row in (first, last))
+    text = f"{name}: loss {first[key]:.3f} {before or 'before training'}, {last[key]:.3f} {after or 'after'}."
+    best, noise = min(rows, key=lambda row: row[key]), _SAME_LOSS * first[key]
+    if best is not first and last[key] - best[key] > noise:
+        text += f" It was {best[key]:.3f} after step {best['step']}, so the later steps overfitted."
+    return Trend(text, first[key] - last[key], noise)
 
 
 def _evaluation(name: str, rows: Sequence[Row]) -> Trend:
@@ -152,7 +186,7 @@ def _training(rows: Sequence[Row], groups: int) -> Trend | None:
     text = f"Training: {_CURVES[key]} {before:.3f} {_span(ends[0])}, {after:.3f} {_span(ends[1])}."
     if unscored := remedies.share(ends[1], "reward/unscored"):
         text += f" The last leaves out the {unscored:.0%} of responses that were unscored."
-    gain = before - after if key == "distill/kl" else after - before
+    gain = before - after if key in _FALLING else after - before
     return Trend(text, gain, _STANDARD_ERRORS * math.sqrt(2 * variance / window))
 
 

@@ -17,6 +17,11 @@ log = logging.getLogger(__name__)
 _EDGE_BYTES = 2**20
 
 
+def of_evaluation_set(name: str) -> str:
+    """Its key among the versions."""
+    return f"The evaluation set {name}"
+
+
 class Change(NamedTuple):
     """Something that differs from when the run last started."""
 

@@ -36,7 +36,9 @@ class Recorder(RunLog):
         describe: Callable[[Trajectory], str],
     ) -> None:
         self._describe, self._sets = describe, [dataset.name for dataset in config.eval.datasets]
-        best = f"eval/{self._sets[0]}/reward" if self._sets else "reward/mean"
+        best = "reward/mean"  # SFT and DPO have none, and a batch's loss says more of its rows than of the model.
+        if datasets := config.eval.datasets:
+            best = f"eval/{datasets[0].name}/{'reward' if datasets[0] in config.sampled_sets else 'loss'}"
         super().__init__(folder, config, steps, start, models, data, best, eval_metric=best)
 
     def keep_tokenizer(self, tokenizer: Any) -> None:
@@ -77,19 +79,30 @@ class Recorder(RunLog):
 
     def _explain_delay(self) -> None:
         if not self._has_shown_a_step:
-            rollout = self._config.rollout
-            log.info(
-                f"Step {self.step + 1} is still under way. For shorter steps, lower "
+            config, rollout = self._config, self._config.rollout
+            of_rl = (
                 f"rollout.prompts_per_step={rollout.prompts_per_step}, rollout.group_size={rollout.group_size} or "
-                f"rollout.max_new_tokens={rollout.max_new_tokens}."
+                f"rollout.max_new_tokens={rollout.max_new_tokens}"
             )
+            sizes = f"trainer.batch_size={config.batch_size}" if config.is_supervised else of_rl
+            log.info(f"Step {self.step + 1} is still under way. For shorter steps, lower {sizes}.")
 
     def progress(self, step: int, metrics: Metrics) -> None:
         self._has_shown_a_step = True
-        self.display.language_step(step, metrics, self._first_response)
+        if self._config.is_supervised:
+            self.display.supervised_step(step, metrics, f"loss/{self._config.kind}")
+        else:
+            self.display.language_step(step, metrics, self._first_response)
 
-    def evaluation(self, step: int, metrics: Metrics, responses: Sequence[answers.EvalResponse]) -> None:
-        answers.write(self._folder.answers, step, responses)
+    def evaluates(self, step: int, is_last: bool) -> bool:
+        """Whether the evaluation sets are scored after that step."""
+        every = self._config.eval.every
+        return bool(self._sets) and (step == 0 or is_last or (every > 0 and step % every == 0) or self.ranks(step))
+
+    def evaluation(self, step: int, metrics: Metrics, responses: Sequence[answers.EvalResponse] | None) -> None:
+        """`responses` is None where no set is sampled."""
+        if responses is not None:
+            answers.write(self._folder.answers, step, responses)
         display.show_evaluation(step, self._sets, metrics)
 
     def is_due(self, step: int) -> bool:

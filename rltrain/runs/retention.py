@@ -1,6 +1,7 @@
 """Which checkpoints `run.keep` deletes."""
 
 import json
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,12 +13,17 @@ from rltrain.config.objects import object_names
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoints, DamagedError, Manifest, read_manifest
 
-SCORES = ("reward/mean", "/reward", "/return")
-"""How the names end of the metrics that can rank a checkpoint."""
+_SCORES = ("reward/mean", "/reward", "/return")
+"""How the names end of the metrics that rank a checkpoint by their highest value."""
+HELD_OUT_LOSS = re.compile(r"eval/[^/]+/loss")
 SCORING = "scoring"
 """The entry of a manifest's `health` that holds `scoring_checksum`."""
 
 _FAILURE_SCORES = ("on_timeout", "on_error", "on_truncated")
+
+
+def can_rank(metric: str) -> bool:
+    return metric.endswith(_SCORES) or bool(HELD_OUT_LOSS.fullmatch(metric))
 
 
 def scoring_checksum(settings: Mapping[str, Any], metric: str, prompts: str | None) -> int:
@@ -52,7 +58,7 @@ def prune(checkpoints: Checkpoints, keep: int, metric: str, rows: Sequence[Mappi
             known = (r[name] for r in reversed(rows) if r["step"] < manifest.step and r.get(name) is not None)
             score = next(known, None)
         if score is not None:
-            rankings[own, name].append((score, manifest.step))
+            rankings[own, name].append((-score if HELD_OUT_LOSS.fullmatch(name) else score, manifest.step))
     best = {max(ranking)[1] for ranking in rankings.values()}
     for manifest in manifests[:-keep]:
         if manifest.step not in best:
@@ -61,4 +67,4 @@ def prune(checkpoints: Checkpoints, keep: int, metric: str, rows: Sequence[Mappi
 
 def _evaluation_in(row: Mapping[str, Any]) -> str | None:
     """The name of the first set's score."""
-    return next((name for name in row if name.startswith("eval/") and name.endswith(SCORES)), None)
+    return next((name for name in row if name.startswith("eval/") and can_rank(name)), None)

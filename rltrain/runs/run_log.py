@@ -33,7 +33,7 @@ class Saveable(Protocol):
 class RunLog:
     """Records a run's steps in its folder, and saves its checkpoints.
 
-    `best` is the metric whose highest checkpoint `run.keep` spares, and `eval_metric` one that each evaluation has.
+    `best` is the metric whose best checkpoint `run.keep` spares, and `eval_metric` one that each evaluation has.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ class RunLog:
         """From here on, `save` saves this step."""
         self._folder.confirm_claim()
         self._folder.metrics.append({"step": step, **metrics})
-        scores = {name: value for name, value in _known(metrics).items() if name.endswith(retention.SCORES)}
+        scores = {name: value for name, value in _known(metrics).items() if retention.can_rank(name)}
         self._manifest = Manifest(step, self._data, scores, {**health, retention.SCORING: self._scoring})
         self._savers = None
         # Last: their failure leads to a save, which must not label this step's weights as the step before.

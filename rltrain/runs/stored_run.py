@@ -73,5 +73,5 @@ def is_edited_object(change: Change) -> bool:
 
 def continue_order(config: AnyConfig, parent: Path) -> None:
     """A fork goes on through the data as its parent did, whichever setting gives its length."""
-    if config.kind == "language" and config.data.fill_last_batch is None and parent.is_file():
+    if config.kind != "control" and config.data.fill_last_batch is None and parent.is_file():
         config.data.fill("fill_last_batch", flatten(read_stored(parent)).get("data.fill_last_batch"))

@@ -140,8 +140,8 @@ def without(settings: Mapping[str, Any], *sections: str) -> Settings:
     return select(settings, lambda key: not within(key, *sections))
 
 
-def load_without_data(settings: Settings) -> AnyConfig:
+def load_without_data(settings: Settings, kind: str = "language") -> AnyConfig:
     """A language config for a command that trains nothing. The rules of a run would ask for its data."""
-    config = load_config(merge_settings(settings, {"kind": "language", "data.train": "none"}))
+    config = load_config(merge_settings(settings, {"kind": kind, "data.train": "none"}))
     config.data.train = []
     return config

@@ -10,6 +10,7 @@ from rltrain.config.control import ControlConfig
 from rltrain.config.control.defaults import algorithm_defaults
 from rltrain.config.load import fields
 from rltrain.config.schema import Config
+from rltrain.config.schema.supervised import KIND_DEFAULTS
 from rltrain.config.section import Section
 
 _INTRODUCTION = """\
@@ -23,7 +24,8 @@ python -m rltrain.main_ppo [CONFIG.yaml] [key=value ...]
 
 Settings come from the defaults below, then `preset=quickstart` if it is given, then the file, then the overrides. With
 no arguments at all, the preset applies. Lists and mappings are written as YAML: `'rollout.stop=["\\n\\n"]'`. Relative
-paths start from the current folder. An unknown key, or one that would have no effect, is refused.
+paths start from the current folder. An unknown key, or one that would have no effect, is refused. A default
+with kinds in brackets is for those.
 """
 _CONTROL_INTRODUCTION = """\
 # Settings of control runs
@@ -35,7 +37,7 @@ They are given as [a language run's](settings.md) are. Where a default names alg
 
 
 def render() -> str:
-    return _render(Config, _INTRODUCTION, _default)
+    return _render(Config, _INTRODUCTION, _default_by_kind)
 
 
 def render_control() -> str:
@@ -57,12 +59,21 @@ def _default(key: str, field: FieldInfo) -> str:
     return "" if field.is_required() else _shown(field.default)
 
 
+def _default_by_kind(key: str, field: FieldInfo) -> str:
+    return "; ".join(filter(None, [_default(key, field), _by_name(key, KIND_DEFAULTS)]))
+
+
 def _default_by_algorithm(key: str, field: FieldInfo) -> str:
+    return _by_name(key, algorithm_defaults()) or _default(key, field)
+
+
+def _by_name(key: str, table: dict[str, dict[str, Any]]) -> str:
+    """Each default that the table has for the key, with the kinds or algorithms that have it."""
     names: dict[str, list[str]] = {}
-    for name, defaults in algorithm_defaults().items():
+    for name, defaults in table.items():
         if key in defaults:
             names.setdefault(_shown(defaults[key]), []).append(name)
-    return "; ".join(f"{value} ({', '.join(same)})".lstrip() for value, same in names.items()) or _default(key, field)
+    return "; ".join(f"{value} ({', '.join(same)})".lstrip() for value, same in names.items())
 
 
 def _shown(value: Any) -> str:

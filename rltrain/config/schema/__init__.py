@@ -1,14 +1,15 @@
 """Every setting of a language run, with its type, default, meaning and rules. docs/settings.md is made from these."""
 
 from collections.abc import Collection, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from rltrain.config.keys import PLANNED_SWITCHES, within
 from rltrain.config.rules import NoEffect, RootConfig, Rules
+from rltrain.config.schema import supervised
 from rltrain.config.schema.algorithm import AlgorithmConfig, CriticConfig, DistillConfig, FunctionSignature, OptimConfig
 from rltrain.config.schema.data import ChatConfig, DataConfig
 from rltrain.config.schema.episodes import AgentConfig, EnvConfig
-from rltrain.config.schema.evaluation import EvalConfig
+from rltrain.config.schema.evaluation import EvalConfig, EvalSetConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.config.schema.reward import RewardConfig
 from rltrain.config.schema.rollout import EngineGroupConfig, RolloutConfig
@@ -18,10 +19,10 @@ from rltrain.config.section import Seed
 
 
 class Config(RootConfig):
-    """A whole run of `kind: language`."""
+    """A whole run on a language model."""
 
-    kind: Literal["language"] = "language"
-    """Or `control`, for games and robots, which has [settings of its own](control-settings.md)."""
+    kind: Literal["language", "sft", "dpo"] = "language"
+    """RL, or [`sft`](sft.md) or `dpo`. `control`, for games and robots, has [its own settings](control-settings.md)."""
     seed: Seed = 0
     """Decides the data's order, sampling and new weights."""
     model: ModelConfig = ModelConfig()
@@ -42,15 +43,39 @@ class Config(RootConfig):
     run: RunConfig = RunConfig()
     log: LogConfig = LogConfig()
 
+    @property
+    def is_supervised(self) -> bool:
+        """Whether it trains on responses that the data holds, as SFT and DPO do."""
+        return self.kind in supervised.SUPERVISED_KINDS
+
+    @property
+    def batch_size(self) -> int:
+        """The rows of the data that a step takes."""
+        return self.trainer.batch_size or self.rollout.prompts_per_step
+
+    @property
+    def sampled_sets(self) -> list[EvalSetConfig]:
+        """The evaluation sets whose responses are sampled, and scored by a reward. In RL, all are."""
+        has_reward = self.env.id or self.data.env_key or self.reward.function or self.reward.terms
+        return [dataset for dataset in self.eval.datasets if not self.is_supervised or has_reward or dataset.env]
+
+    @property
+    def samples_to_train(self) -> bool:
+        return not (self.is_supervised or self.rollout.load)
+
+    def _defaults(self) -> dict[str, Any]:
+        return super()._defaults() | supervised.KIND_DEFAULTS.get(self.kind, {})
+
     def rules(self, needs_data: bool = True) -> Rules:
         """The rules that need only the settings. Without `needs_data`, the caller brings prompts and rewards."""
         rollout, algorithm, distill, lora = self.rollout, self.algorithm, self.distill, self.model.lora
         yield from self.model.rules(has_env=bool(self.env.id))
+        yield from self._kind_rules(needs_data)
         yield from self.data.rules(is_required=needs_data and not (self.env.id or rollout.load))
         yield from self.env.rules(self.data.env_key)
         yield from distill.rules(algorithm, rollout)
         yield from algorithm.rules()
-        if needs_data:
+        if needs_data and not self.is_supervised:
             yield from algorithm.batch_rules(rollout)
             yield from rollout.batch_rules()
         yield from self.critic.rules(algorithm.kl, has_teacher=distill.on)
@@ -68,6 +93,17 @@ class Config(RootConfig):
         yield from self.check.rules(rollout.on_policy)
         yield from self.run.rules(samples_only=rollout.only)
         yield from self.log.rules()
+
+    def _kind_rules(self, needs_data: bool) -> Rules:
+        yield from self.data.example_rules(self.kind)
+        if not self.is_supervised:
+            yield NoEffect("trainer.batch_size", condition="in RL. Set rollout.prompts_per_step, or kind=sft or dpo")
+            return
+        yield from supervised.kind_rules(self.kind, self.rollout)
+        if needs_data:
+            if not self.data.train:
+                yield f"data.train is not set. Name a file of rows with responses, which kind={self.kind} learns from."
+            yield from supervised.sampling_rules(self.kind, self.eval, {dataset.name for dataset in self.sampled_sets})
 
     def function_rules(self, advantage: FunctionSignature, loss: FunctionSignature) -> Rules:
         """The rules that follow from what the run's advantage and loss ask for."""
@@ -89,6 +125,8 @@ class Config(RootConfig):
         yield from self.rollout.engine_rules(groups, with_vllm=with_vllm, on_gpu=on_gpu, shares_tensors=shares_tensors)
         if with_vllm and groups:
             yield from self.eval.vllm_rules()
+        if self.is_supervised and shares_tensors:
+            yield NoEffect("check", condition=f"with kind={self.kind}, where the trainer's own tensors sample")
         yield from self.model.device_rules(on_gpu)
 
     def warnings(self) -> Iterator[str]:

@@ -93,6 +93,8 @@ class AlgorithmConfig(Section):
 
     def batch_rules(self, rollout: RolloutConfig) -> Rules:
         """These hold where the settings decide each step's batch and loss, and not a loop of the user's own."""
+        if self.loss == "cross_entropy":
+            yield "algorithm.loss=cross_entropy is for a loop of your own. For supervised training, set kind=sft."
         if (self.minibatch_size or 0) > rollout.prompts_per_step and not rollout.load:
             yield f"algorithm.minibatch_size counts prompts, and a step has only {rollout.prompts_per_step}."
 

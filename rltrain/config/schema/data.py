@@ -58,7 +58,7 @@ class DataConfig(Section):
     shuffle: bool = True
     """Take the rows in a new order each epoch."""
     epochs: PositiveInt | None = None
-    """Passes over the data, where `trainer.steps` is unset. Unset: 1, or enough for 30 steps."""
+    """Passes over the data, where `trainer.steps` is unset. Unset: 1, or more of small data."""
     fill_last_batch: bool | None = None
     """Fill an epoch's short last batch from the next epoch, skipping no row. Unset: derived as the run starts."""
     max_prompt_tokens: PositiveInt | None = None

@@ -86,6 +86,8 @@ class TrainerConfig(Section):
     """`auto`: a CUDA GPU where there is one."""
     steps: PositiveInt | None = None
     """The run's length; the data repeats as needed. Unset: `data.epochs` decides."""
+    batch_size: PositiveInt | None = None
+    """Rows in each step of [SFT](sft.md) or DPO, over all workers. RL has `rollout.prompts_per_step`."""
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in a worker's pass, besides a group's prompt. It changes no gradient. Unset: as many as fit."""
     parallel: ParallelConfig = ParallelConfig()

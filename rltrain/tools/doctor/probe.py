@@ -75,7 +75,7 @@ PROBES: dict[str, Callable[[], dict[str, Any] | None]] = {
     "datasets": _importing("pyarrow.parquet", "datasets"),
     "gymnasium": _importing("gymnasium"),
     "math-verify": _importing("math_verify"),
-    "rltrain": _importing("rltrain.launch.train", "rltrain.launch.language", "rltrain.launch.control"),
+    "rltrain": _importing(*(f"rltrain.launch.{name}" for name in ("train", "language", "supervised", "control"))),
     "ray": _importing("ray"),
     "torchvision": _importing("torchvision"),
     "vllm": _vllm,

@@ -87,8 +87,9 @@ def _score_control(saved: SavedModel, config: ControlConfig, scratch: Path) -> t
 
 def _score_language(saved: SavedModel, config: Config, scratch: Path, stack: ExitStack) -> tuple[Metrics, Rows]:
     inputs, model = read_inputs(config, None), config.model
-    assert inputs.reward
-    rewards = stack.enter_context(closing(Rewards(inputs.reward, config.reward, config.rollout.max_new_tokens)))
+    rewards = None
+    if inputs.reward:
+        rewards = stack.enter_context(closing(Rewards(inputs.reward, config.reward, config.rollout.max_new_tokens)))
     if saved.form == "checkpoint":
         own = {"path": model.path, "trust_remote_code": model.trust_remote_code}
         folder = _exported(saved, {"model": own, "chat": {"template": config.chat.template}}, scratch)
@@ -96,6 +97,8 @@ def _score_language(saved: SavedModel, config: Config, scratch: Path, stack: Exi
         adopt_adapter(model)
 
     from rltrain.launch.language import evaluate_once  # Loads torch.
+    from rltrain.tools.eval.held_out import score_losses
 
-    metrics, responses = evaluate_once(config, inputs, rewards, scratch, stack)
-    return metrics, [response._asdict() for response in responses]
+    losses = score_losses(config, inputs) if config.kind == "sft" and inputs.held_out else {}
+    metrics, responses = evaluate_once(config, inputs, rewards, scratch, stack) if rewards else ({}, [])
+    return metrics | losses, [response._asdict() for response in responses]

@@ -10,7 +10,7 @@ from rltrain.tools.saved import SavedModel, Settings, load_without_data, select,
 _TRAINING = {
     "": "algorithm buffer critic distill optim trainer check run log",
     "model.": "lora flash_attn gradient_checkpointing freeze_embeddings",
-    "data.": "train subset split shuffle epochs fill_last_batch",
+    "data.": "train subset split shuffle epochs fill_last_batch min_reward",
     "reward.": "length_penalty noise max_failure_rate patience",
     "rollout.": "prompts_per_step group_size temperature filter max_oversampling max_staleness routing_replay save "
     "only load",
@@ -39,8 +39,8 @@ def eval_config(saved: SavedModel, source: Source, overrides: Sequence[str]) -> 
         if not reads(key):
             raise InputError(f"{key} has no effect on an evaluation. {_INSTEAD.get(key, '')}".rstrip())
     stored, given = without(select(saved.settings, reads), *_PLACE), given_settings(source, overrides)
-    kind = "control" if saved.is_control else "language"
-    if (given.get("kind") or kind) != kind:
+    kind = "control" if saved.is_control else stored.get("kind", "language")
+    if ((given.get("kind") or kind) == "control") != saved.is_control:
         raise InputError(f"kind={given['kind']} does not fit {saved.name}, which is of kind={kind}.")
     if (env_id := flatten(given).get("env.id")) and not saved.trained_on(env_id):
         stored = without(stored, "env.args")
@@ -92,7 +92,17 @@ def _language(settings: Settings, groups_are_typed: bool) -> AnyConfig:
         groups = _entries(flat.get("rollout.engine_groups"))
         kept = [group for group in groups if not group.get("frozen") or group.get("name") in asked]
         settings = merge_settings(settings, {"rollout.engine_groups": kept})
-    return load_without_data(merge_settings(settings, {"rollout.only": True}))
+    if (kind := str(flat.get("kind") or "language")) == "language":
+        return load_without_data(merge_settings(settings, {"rollout.only": True}))
+    config = load_without_data(settings, kind)
+    assert config.kind != "control"
+    config.rollout.only = True  # After the rules, which are those of a run that trains.
+    if kind == "dpo" and (unscored := [one.name for one in config.eval.datasets if one not in config.sampled_sets]):
+        raise InputError(
+            f"Nothing scores {unscored[0]}: DPO's held-out loss is against the model that its run began with, and is "
+            "in that run's metrics.jsonl. Set env.id or reward.function."
+        )
+    return config
 
 
 def _entries(value: object) -> list[Settings]:

@@ -69,12 +69,14 @@ def _prepare(recipe: RehearsalRecipe, folder: Path, gpu_gib: float | None) -> Co
     stand_in_for_models(recipe, folder, offline=False)
 
     from rltrain.launch.prompts import Prompts  # Loads torch.
+    from rltrain.launch.supervised import SupervisedData
     from rltrain.tools.rehearsal.full_size import check_layout, plan_memory
     from rltrain.tools.rehearsal.shrink import shrink
 
     check_layout(config)
     prompts, cache = Prompts(config, inputs), config.rollout.cache_tokens
-    plan = StepPlan(config, prompts.train, inputs.saved_steps)
+    data = SupervisedData(config, inputs, prompts) if config.is_supervised else None
+    plan = data.plan() if data else StepPlan(config, len(prompts.train), prompts.fingerprint(), inputs.saved_steps)
     if cache and cache < (length := prompts.max_length(None)):
         raise InputError(f"rollout.cache_tokens={cache} is less than a prompt and its response, {length}.")
     start = real_folder.likely_starting_point(config.run.resume)
@@ -83,24 +85,32 @@ def _prepare(recipe: RehearsalRecipe, folder: Path, gpu_gib: float | None) -> Co
         plan.check_start(real_folder, start)
     if start:
         recipe.leave_out(f"Loading {start.path}, which the run would start from")
-    plan_memory(config, prompts.workload(), gpu_gib)
+    plan_memory(config, (data or prompts).workload(), gpu_gib)
 
     shrink(recipe, folder)
-    _shrink_images(recipe, inputs)
-    for dataset in config.eval.datasets:  # A limit counts the rows that are too long as well.
-        dataset.limit = prompts.evaluation[dataset.name].prompts[: dataset.limit][-1].row + 1
+    _shrink_images(recipe, bool(data.images) if data else _has_images(inputs))
+    for dataset in config.eval.datasets:  # A limit counts the rows that are left out as well.
+        sampled, held_out = prompts.evaluation.get(dataset.name), data.held_out.get(dataset.name) if data else None
+        kept = [prompt.row for prompt in sampled.prompts[: dataset.limit]] if sampled else []
+        kept += [example[0].row for example in held_out[: dataset.limit]] if held_out else []
+        dataset.limit = max(kept) + 1
     _shorten(recipe, plan.steps, folder / "run")
     sizes = [f"{kind} {size}" for kind, size in config.trainer.parallel if size > 1]
     layout = f", with {', '.join(sizes)} on {config.trainer.backend}" if sizes else ""
-    log.info(f"Rehearsing with a tiny model of the same architecture and noise on the rewards{layout}.")
+    noise = " and noise on the rewards" * (not config.is_supervised)
+    log.info(f"Rehearsing with a tiny model of the same architecture{noise}{layout}.")
     checked = load_config(config)
     assert isinstance(checked, Config)
     return checked
 
 
-def _shrink_images(recipe: RehearsalRecipe, inputs: Inputs) -> None:
-    data, sets = recipe.config.data, [inputs.train, *inputs.evaluation.values()]
-    has_images = any(message.get("images") for prompts in sets for item in prompts for message in item.task.messages)
+def _has_images(inputs: Inputs) -> bool:
+    sets = [inputs.train, *inputs.evaluation.values()]
+    return any(message.get("images") for prompts in sets for item in prompts for message in item.task.messages)
+
+
+def _shrink_images(recipe: RehearsalRecipe, has_images: bool) -> None:
+    data = recipe.config.data
     if has_images and (data.max_image_side is None or data.max_image_side > _IMAGE_SIDE):
         recipe.leave_out(f"Images of more than {_IMAGE_SIDE} pixels a side: any were scaled down")
         data.max_image_side = _IMAGE_SIDE

@@ -10,6 +10,7 @@ from rltrain.algorithms.registry import needs_critic
 from rltrain.backends.megatron.arguments import ENGINE, OF_MODEL
 from rltrain.config.schema.episodes import AgentConfig
 from rltrain.config.schema.rollout import EngineGroupConfig, RolloutConfig
+from rltrain.config.schema.run import CheckConfig
 from rltrain.config.schema.trainer import MegatronConfig, TrainerConfig
 from rltrain.models.loading import inspect_model
 from rltrain.tools.rehearsal.full_size import samples_with_vllm
@@ -34,7 +35,8 @@ def shrink(recipe: RehearsalRecipe, folder: Path) -> None:
     recipe.leave_out("CUDA, NCCL, bfloat16 and GPU kernels such as flash-attn: it ran on the CPU")
     _engines(recipe)
     _workers(recipe)
-    _episodes(recipe)
+    if recipe.config.sampled_sets or not recipe.config.is_supervised:
+        _episodes(recipe)
     _batch(recipe)
     _models(recipe, folder)
     _update(recipe)
@@ -52,7 +54,7 @@ def shrink(recipe: RehearsalRecipe, folder: Path) -> None:
 
 def _engines(recipe: RehearsalRecipe) -> None:
     config, rollout = recipe.config, recipe.config.rollout
-    if rollout.load and not (config.eval.datasets or config.distill.engine_group):
+    if not (config.samples_to_train or config.sampled_sets or config.distill.engine_group):
         return
     assert config.model.path
     vllm, groups = samples_with_vllm(config), rollout.engine_groups
@@ -134,16 +136,19 @@ def _episodes(recipe: RehearsalRecipe) -> None:
 
 def _batch(recipe: RehearsalRecipe) -> None:
     config, rollout, algorithm = recipe.config, recipe.config.rollout, recipe.config.algorithm
-    split = (algorithm.minibatch_size or rollout.prompts_per_step) < rollout.prompts_per_step
-    rollout.prompts_per_step = min(rollout.prompts_per_step, _PROMPTS)
-    algorithm.minibatch_size = rollout.prompts_per_step // 2 if split else None
-    algorithm.update_epochs = min(algorithm.update_epochs, 2)
-    rollout.group_size = min(rollout.group_size, _GROUP)
     for dataset in config.eval.datasets:
         dataset.limit = min(dataset.limit or _EVAL_ROWS, _EVAL_ROWS)
         dataset.samples = min(dataset.samples, _GROUP)
         dataset.pass_at = sorted({min(k, dataset.samples) for k in dataset.pass_at})
         dataset.max_new_tokens = dataset.max_new_tokens and min(dataset.max_new_tokens, _NEW_TOKENS)
+    if config.is_supervised:
+        config.trainer.batch_size = min(config.batch_size, _PROMPTS)
+        return
+    split = (algorithm.minibatch_size or rollout.prompts_per_step) < rollout.prompts_per_step
+    rollout.prompts_per_step = min(rollout.prompts_per_step, _PROMPTS)
+    algorithm.minibatch_size = rollout.prompts_per_step // 2 if split else None
+    algorithm.update_epochs = min(algorithm.update_epochs, 2)
+    rollout.group_size = min(rollout.group_size, _GROUP)
     config.reward.workers, config.reward.noise = 1, _NOISE
     config.reward.max_failure_rate = 1.0  # A random model's responses run on more often than the real one's.
 
@@ -188,4 +193,8 @@ def _update(recipe: RehearsalRecipe) -> None:
     config.optim.lr, config.optim.warmup_steps = _LR, min(config.optim.warmup_steps, 1)
     if needs_critic(config.algorithm):
         config.critic.lr, config.critic.warmup_steps = _LR, min(config.critic.warmup_steps, 1)
-    config.check.max_logprob_gap, config.check.patience, config.check.on_breach = None, 1, "stop"
+    # SFT and DPO have a sampler to check only where an evaluation's engine has its own copy of the weights.
+    if not config.is_supervised or (config.sampled_sets and config.rollout.engine == "vllm"):
+        config.check.max_logprob_gap, config.check.patience, config.check.on_breach = None, 1, "stop"
+    else:
+        config.check = CheckConfig()

@@ -51,7 +51,9 @@ def stand_in_for_models(recipe: RehearsalRecipe, folder: Path, offline: bool) ->
             setattr(section, key, outline)
             if config.data.max_prompt_tokens:
                 recipe.leave_out("data.max_prompt_tokens: it would have counted bytes")
-            config.data.max_prompt_tokens = None
+            if config.data.max_tokens:
+                recipe.leave_out("data.max_tokens: it would have counted bytes")
+            config.data.max_prompt_tokens = config.data.max_tokens = None
 
 
 def outline_for(recipe: RehearsalRecipe, name: str, folder: Path, offline: bool) -> str | None:

@@ -8,6 +8,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from rltrain.config.schema.supervised import SUPERVISED_KINDS
 from rltrain.errors import describe
 from rltrain.runs.samples import fair_order, mean_reward
 from rltrain.tools.report import advice, episodes
@@ -127,6 +128,8 @@ def _spread(steps: list[int], count: int, wanted: Iterable[int]) -> list[int]:
 def _why_no_rollouts(run: ReportedRun) -> str:
     if run.is_control:
         return "A control run saves no rollouts. To watch its policy, use: rltrain video RUN"
+    if (kind := run.settings.get("kind")) in SUPERVISED_KINDS:
+        return f"With kind={kind}, training samples nothing: it learns from the responses in data.train."
     if not run.last_step:
         return "No step has been trained."
     if source := run.settings.get("rollout.load"):

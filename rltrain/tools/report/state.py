@@ -14,7 +14,10 @@ from rltrain.tools.report.run import Json, ReportedRun, Row
 
 _UNNAMED_SIGNAL = re.compile(r"Stopped after step \d+\.")
 """All that a folder of format version 1 holds of a signal."""
-_SCORE = re.compile(r"reward/mean|distill/kl|episode/return|eval/return|eval/(?P<set>.+)/(reward|pass@\d+)")
+_SCORE = re.compile(
+    r"reward/mean|distill/kl|loss/(sft|dpo)|episode/return|eval/return|eval/(?P<set>.+)/(reward|pass@\d+)"
+    r"|eval/(?P<held_out>[^/]+)/loss"
+)
 _FAULTS = {"unscored": "unscored", "errors": "failed", "timeouts": "timed out", "truncated": "cut off"}
 
 
@@ -87,10 +90,10 @@ def scores(run: ReportedRun) -> list[Json]:
     names = dict.fromkeys(chain(*run.rows, run.nulls))
     found = [score for name in names if (score := _SCORE.fullmatch(name))]
     found.sort(key=lambda score: not score[0].startswith("eval/"))
-    return [_score(run, score[0], score["set"]) for score in found]
+    return [_score(run, score[0], score["set"], score["held_out"]) for score in found]
 
 
-def _score(run: ReportedRun, name: str, eval_set: str | None) -> Json:
+def _score(run: ReportedRun, name: str, eval_set: str | None, held_out: str | None) -> Json:
     section, remarks = name.rpartition("/")[0], []
     # A step at which nothing was scored counts, or an earlier value would stand for it.
     rows = [row for row in run.rows if name in row or f"{section}/unscored" in row]
@@ -101,12 +104,17 @@ def _score(run: ReportedRun, name: str, eval_set: str | None) -> Json:
         datasets = run.settings.get("eval.datasets") or ()
         if group := next((one.get("engine_group") for one in datasets if one["name"] == eval_set), None):
             remarks.append(f"by the frozen group {group}, not the policy")
+    if held_out:
+        if len(comparable := outcome.held_out_losses(run.folder, rows, held_out)) < len(rows):
+            remarks.append("since its rows changed")
+        rows = comparable
     ends = [rows[0], rows[-1]] if len(rows) > 1 else rows
     return {"name": name, "about": ", ".join(remarks), "values": [_value(run, name, row) for row in ends]}
 
 
 def _value(run: ReportedRun, name: str, row: Row) -> Json:
-    section, step = name.rpartition("/")[0], int(row["step"])
+    step = int(row["step"])
+    section = "" if name.endswith("/loss") else name.rpartition("/")[0]  # A loss has no faults: nothing is sampled.
     return {
         "value": row.get(name),
         "when": f"at {run.moment(step)}" if step else "before training",

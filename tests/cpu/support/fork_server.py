@@ -27,6 +27,7 @@ MODULES = {
     "plain": ["rltrain.rpc.server", "rltrain.rewards.worker", "rltrain.rollout.episode_worker", "openai"],
     "torch": [
         "rltrain.launch.language",
+        "rltrain.launch.supervised",
         "rltrain.distributed.worker",
         "rltrain.engines.torch_server",
         "rltrain.launch.train",

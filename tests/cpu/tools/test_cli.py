@@ -62,7 +62,7 @@ def arguments(settings):
         ("model.lora.init=nowhere", "has no adapter_config.json"),
         ("cluster.address=ray://127.0.0.1:1", "use `ray job submit`"),
         ("trainer.parallel.tp=2", "needs trainer.backend=megatron"),
-        ("kind=robot", "Use language or control"),
+        ("kind=robot", "Use one of language, sft"),
         ("model.flash_attn=true", "needs a CUDA GPU"),
         ("trainer.device=cuda", "no CUDA GPU"),
         ("preset=quick_start", "Did you mean quickstart?"),

@@ -13,15 +13,19 @@ from peft import PeftConfig
 PAGE = (Path(__file__).parents[3] / "docs/trl.md").read_text(encoding="utf-8")
 
 
-def test_the_table_has_trls_own_fields_and_defaults(tmp_path):
+@pytest.mark.parametrize(
+    ("heading", "kind", "fields", "defaults"),
+    [("GRPOConfig's fields", "GRPOConfig", 40, 10), ("SFTTrainer", "SFTConfig", 10, 5)],
+)
+def test_the_table_has_trls_own_fields_and_defaults(tmp_path, heading, kind, fields, defaults):
     assert f"TRL {trl.__version__}." in PAGE
-    table = PAGE.partition("## GRPOConfig's fields")[2].partition("\n## ")[0]
+    table = PAGE.partition(f"## {heading}")[2].partition("\n## ")[0]
     _, *rows = re.findall(r"^\| (`.*?) \|(.*?)\|", table, re.M)
     named = [name for names, _ in rows for name in re.findall(r"`(\w+)`", names)]
-    assert len(named) > 40 and set(named) <= {field.name for field in dataclasses.fields(trl.GRPOConfig)}
+    assert len(named) > fields and set(named) <= {field.name for field in dataclasses.fields(getattr(trl, kind))}
     stated = {name.strip("`"): literal_eval(default.strip("` ")) for name, default in rows if default.strip()}
-    config = trl.GRPOConfig(tmp_path, use_cpu=True)
-    assert len(stated) > 10 and stated == {name: getattr(config, name) for name in stated}
+    config = getattr(trl, kind)(tmp_path, use_cpu=True)
+    assert len(stated) > defaults and stated == {name: getattr(config, name) for name in stated}
 
 
 def test_the_scripts_train_the_adapter_that_trls_describes_and_the_callback_ends_a_run(models, tmp_path, monkeypatch):

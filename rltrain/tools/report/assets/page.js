@@ -20,7 +20,7 @@ function runCard(run) {
   const { settings, state } = run;
   const about = settings.kind === "control"
     ? [settings["algorithm.name"], settings["env.id"]]
-    : [settings["model.path"], settings["env.id"], settings["algorithm.advantage"]];
+    : [settings["model.path"], settings["env.id"], settings.kind === "language" ? settings["algorithm.advantage"] : settings.kind];
   return painted(el("div.card.summary",
     el("h1", run.name, " ", el(`span.badge.${state.word}`, state.word)),
     el("div.dim", about.filter((text) => text && text !== "null").join(" · ")),
