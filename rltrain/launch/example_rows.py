@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rlgym import names
 from rltrain.config.schema.data import DataConfig
 from rltrain.config.schema.evaluation import EvalSetConfig
+from rltrain.data.columns import ANSWERS
 from rltrain.data.large import indices_to_check
 from rltrain.data.layouts import ExampleKeys, RowLayout, Side
 from rltrain.data.order import LARGE
@@ -106,12 +107,22 @@ def read_examples(data: DataConfig, dataset: EvalSetConfig | None = None, *, pai
     raise none_usable(rows.name, bad)
 
 
-def has_responses(data: DataConfig, dataset: EvalSetConfig, *, paired: bool) -> bool:
-    """Whether an evaluation set has examples to take a loss on, and not only prompts."""
-    if not dataset.path:
+def has_responses(data: DataConfig, dataset: EvalSetConfig, *, paired: bool, train: ExampleRows | None = None) -> bool:
+    """Whether a set that a reward scores also has responses to take a loss on.
+
+    A column of reference answers counts only if the training rows' responses come from one of that name too.
+    """
+    if not (dataset.path and (first := _first_read(ExampleRows(data, dataset, paired)))):
         return False
-    rows = ExampleRows(data, dataset, paired)
-    return any(isinstance(rows.read(index, {}), ReadRow) for index in rows.to_check()[:_ROWS_TRIED])
+    if data.completion_key or not (train and (trained := _first_read(train))):
+        return True
+    only_here = {*map(str.lower, first.columns)} - {*map(str.lower, trained.columns)}
+    return only_here.isdisjoint(ANSWERS)
+
+
+def _first_read(rows: ExampleRows) -> ReadRow | None:
+    read = (rows.read(index, {}) for index in rows.to_check()[:_ROWS_TRIED])
+    return next((row for row in read if isinstance(row, ReadRow)), None)
 
 
 def prompt_rows(data: DataConfig, dataset: EvalSetConfig) -> list[list[DataRow]]:
@@ -141,7 +152,7 @@ def by_cause(bad: Sequence[BadRow]) -> str:
         named = ", ".join(row.place for row in rest[: _NAMED_ROWS - 1])
         unnamed = len(rest) - (_NAMED_ROWS - 1)
         also = f" Also {named}{f', and {unnamed:,} more' * (unnamed > 0)}." if rest else ""
-        lines.append(f"{1 + len(rest):,} row{'s' * bool(rest)}, {'such as' if rest else 'which is'} {first}{also}")
+        lines.append(f"{1 + len(rest):,} rows, such as {first}{also}" if rest else str(first))
     if others := list(chain.from_iterable(ordered[_NAMED_CAUSES:])):
         lines.append(f"{len(others):,} for other causes, such as {', '.join(r.place for r in islice(others, 3))}.")
     return "\n".join(lines)

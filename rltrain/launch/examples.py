@@ -134,7 +134,7 @@ class Examples(Sequence[Example]):
                 row = BadRow(number, place, cause)
             if not isinstance(tokens := row if isinstance(row, BadRow) else self._tokenize(row), BadRow):
                 return as_example(tokens, number)
-            if number == index and not tokens.cause.startswith(("it is longer than data.", "its prompt is longer")):
+            if number == index and "than data.max_" not in tokens.cause:  # The user's own limits may leave out many.
                 log.warning(f"{tokens} Another row is used in its place.")
         raise RunStoppedError(f"None of {DRAWS} rows drawn from {self._rows.name} can be used. One of them: {tokens}")
 

@@ -260,6 +260,14 @@ def test_an_evaluation_set_is_sampled_without_its_last_response_which_is_its_ref
     assert has_responses(data, dataset, paired=False) and not has_responses(data, dataset, paired=True)
 
 
+def test_reference_answers_are_no_held_out_responses_unless_the_training_rows_are_read_from_that_column_too():
+    asked = tiny.write_jsonl(Path("test.jsonl"), [{"prompt": "Why?", "answer": "4"}])
+    for column, expected in [("completion", False), ("Answer", True)]:
+        data = DataConfig(train=[tiny.write_jsonl(Path("train.jsonl"), [{"prompt": "Why?", column: "So 4."}])])
+        train = read_examples(data, paired=False)
+        assert has_responses(data, EvalSetConfig(name="test", path=[asked]), paired=False, train=train) == expected
+
+
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
 def test_images_fill_the_tokens_that_the_processor_gives_them_and_are_not_trained(family, tmp_path, caplog):
     model = inspect_model(tiny_vision.make_model(tmp_path / "model", family), False)
@@ -307,6 +315,14 @@ def test_finished_rollouts_that_reach_the_reward_are_trained_token_for_token(rol
     for source, count in [("run", 4), ("run/rollouts", 4), ("run/rollouts/step_2.parquet", 2)]:
         assert [one.segments for (one,) in read(source, min_reward=0.5)] == [[expected]] * count
     assert "6 of 12 rollouts" in caplog.text and "step_1.parquet row 5: it was cut off" in caplog.text
+
+
+def test_a_real_runs_folder_gives_the_responses_that_it_finished(train, models):
+    folder = train(**{"rollout.save": True, "rollout.max_new_tokens": 40, "trainer.steps": 1})
+    rows = pd.read_parquet(folder / "rollouts/step_1.parquet").query("stop_reason == 'stop' and reward >= 0.2")
+    examples = read(folder, model=inspect_model(models(), False), min_reward=0.2)
+    assert 0 < len(rows) < 12
+    assert [one.segments[0].token_ids.tolist() for (one,) in examples] == list(map(list, rows.token_ids))
 
 
 def test_rollouts_are_refused_where_their_tokens_or_their_choice_could_be_wrong(rollouts, models):
