@@ -25,7 +25,8 @@ _CONTEXT_BYTES, _NCCL_BYTES, _RESTING_ENGINE_BYTES = 2**30, 3 * 2**29, 2 * 2**30
 """What lies on a GPU outside PyTorch's allocator."""
 _KERNELS_BYTES = 2**27
 """What a process on a CPU goes on to take for compiled kernels and for threads."""
-_SMALL_ACTIVATIONS = 2**28
+_SMALL_ACTIVATIONS = 2**30
+"""Saving less than this is not worth a quarter of a step's speed."""
 _FREE_STEPS = 16
 """Free memory counts in so many steps of the total."""
 _WORTH_SAVING = 1.1

@@ -17,6 +17,7 @@ from rltrain.models.cpu.rlimit import is_rlimited
 _LEAST_SIDE = 16
 _LEAST_WEIGHT = 2**16
 _BLOCK_VALUES = 2**20
+_LEAST_WIDE_OUTPUTS, _WIDE_BLOCK = 2**14, 2**10
 
 # PyTorch and oneDNN each keep the kernels of the last 1,024 shapes, at 0.5 MiB apiece. A micro-batch has about 20
 # shapes, which the next one does not repeat. Both read their variable when they first run.
@@ -75,10 +76,27 @@ class _Linear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear`, with `matmul` for its product and for the two of its backward pass."""
     rows = x.reshape(-1, x.shape[-1])
-    if weight.numel() < _LEAST_WEIGHT or not _suits(rows, weight.T):
+    if weight.numel() >= _LEAST_WEIGHT and _suits(rows, weight.T):
+        output: Tensor = _Linear.apply(rows, weight)
+    elif _is_wide(rows, weight) and not torch.is_grad_enabled():
+        output = _linear_in_blocks(rows, weight)
+    else:
         return nn.functional.linear(x, weight, bias)
-    output: Tensor = _Linear.apply(rows, weight).unflatten(0, x.shape[:-1])
+    output = output.unflatten(0, x.shape[:-1])
     return output if bias is None else output + bias
+
+
+def _is_wide(rows: Tensor, weight: Tensor) -> bool:
+    is_fp32 = rows.is_cpu and rows.dtype == weight.dtype == torch.float32
+    return is_fp32 and len(rows) >= _LEAST_SIDE and len(weight) >= _LEAST_WIDE_OUTPUTS
+
+
+def _linear_in_blocks(rows: Tensor, weight: Tensor) -> Tensor:
+    """MKL 2024.2 makes a vocabulary's logits a third faster in blocks than at once."""
+    output = rows.new_empty(len(rows), len(weight))
+    for part, block in zip(weight.split(_WIDE_BLOCK), output.split(_WIDE_BLOCK, 1), strict=True):
+        torch.mm(rows, part.T, out=block)
+    return output
 
 
 def use_onednn(model: nn.Module) -> None:

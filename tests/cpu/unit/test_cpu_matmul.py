@@ -72,3 +72,11 @@ for rows in range(600, 200, -1):
 print((sizes[-1] - sizes[50]) // 2**20)
 """
     assert int(subprocess.check_output([sys.executable, "-c", code])) < 40
+
+
+@torch.no_grad()
+def test_a_wide_layer_in_blocks_gives_the_whole_product(monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "onednn_is_faster", lambda: False)
+    x, weight, bias = torch.randn(2, 9, 24), torch.randn(2**14 + 5, 24), torch.randn(2**14 + 5)
+    expected = x.double() @ weight.double().T + bias
+    assert_close(cpu_matmul.linear(x, weight, bias), expected)
