@@ -36,7 +36,7 @@ TUNED_ALLOCATOR = "TRL, micro-batch 4, rltrain's allocator setting"
 """No setting of TRL's, so it is compared apart. It shows how much of the margin is glibc's page faults."""
 VARIANTS: dict[str, dict[str, Any]] = {
     "rltrain": {},
-    "rltrain, no checkpointing": {"model.gradient_checkpointing": False},
+    "rltrain, checkpointing": {"model.gradient_checkpointing": True},
     "rltrain, 1,024 tokens a pass": {"trainer.micro_batch_tokens": 1024},
     "TRL, micro-batch 8": {"micro_batch": 8},
     "TRL, micro-batch 4": {"micro_batch": 4},
