@@ -35,7 +35,7 @@ ARG MAX_JOBS=8
 RUN --mount=type=cache,id=rltrain-uv-$CUDA_ARCHS,target=/root/.cache/uv \
     .ci/check-lock \
     && FLASH_ATTN_CUDA_ARCHS="$CUDA_ARCHS" uv sync --no-install-project --no-dev --group test \
-        --extra vllm --extra megatron --extra flash-attn --extra linear-attention --extra wandb \
+        --extra vllm --extra megatron --extra flash-attn --extra linear-attention --extra bitsandbytes --extra wandb \
     && cp requirements.lock /opt/requirements.lock
 
 # DeepEP 2.1.0, for compute capability 9.0. Megatron-Core 0.21's `deepep` dispatcher uses its older `Buffer` interface.

@@ -104,6 +104,7 @@ class SessionSetup:
         model = self.config.model
         shorter = "data.max_tokens" if self.config.is_supervised else "rollout.max_new_tokens"
         ways = [f"Lower {shorter}", *["set model.lora.rank"] * (not model.lora.rank)]
+        ways += ["set model.quantization=nf4"] * (model.lora.rank > 0 and model.quantization != "nf4")
         ways += ["leave model.gradient_checkpointing unset"] * (model.gradient_checkpointing not in (None, True))
         return f"{', '.join(ways)}, or give it more memory."
 

@@ -53,6 +53,7 @@ on:
           - "ppo_with_lora"
           - "grpo_with_a_function_reward"
           - "grpo_with_lora"
+          - "grpo_with_qlora"
           - "ppo_with_a_reward_model"
           - "grpo_with_lora_on_geo3k"
           - "bf16_at_a_real_size"
@@ -153,6 +154,7 @@ jobs:
               {"name": "ppo_with_lora", "gpus": 1, "minutes": 30, "node_id": "tests/gpu/test_ppo_trainer.py::test_ppo_with_lora", "files": ["tests/gpu/test_ppo_trainer.py", "examples/gsm8k_ppo.yaml"], "prepared": "gsm8k"},
               {"name": "grpo_with_a_function_reward", "gpus": 1, "minutes": 30, "node_id": "tests/gpu/test_ppo_trainer.py::test_grpo_with_a_function_reward", "files": ["tests/gpu/test_ppo_trainer.py", "examples/gsm8k_grpo.yaml"], "prepared": "gsm8k"},
               {"name": "grpo_with_lora", "gpus": 2, "minutes": 30, "node_id": "tests/gpu/test_ppo_trainer.py::test_grpo_with_lora", "files": ["tests/gpu/test_ppo_trainer.py", "examples/gsm8k_grpo_lora.yaml"], "prepared": "gsm8k"},
+              {"name": "grpo_with_qlora", "gpus": 1, "minutes": 30, "node_id": "tests/gpu/test_ppo_trainer.py::test_grpo_with_qlora", "files": ["tests/gpu/test_ppo_trainer.py", "examples/gsm8k_grpo_lora.yaml"], "prepared": "gsm8k"},
               {"name": "ppo_with_a_reward_model", "gpus": 1, "minutes": 30, "node_id": "tests/gpu/test_ppo_trainer.py::test_ppo_with_a_reward_model", "files": ["tests/gpu/test_ppo_trainer.py", "examples/gsm8k_ppo_reward_model.yaml"], "prepared": "gsm8k"},
               {"name": "grpo_with_lora_on_geo3k", "gpus": 2, "minutes": 60, "node_id": "tests/gpu/test_ppo_trainer.py::test_grpo_with_lora_on_geo3k", "files": ["tests/gpu/test_ppo_trainer.py", "examples/geo3k_qwen3_vl_4b.yaml"], "prepared": "geo3k"}
             ],

@@ -73,9 +73,13 @@ class ModelSpecs:
 
 
 def critic_model(model: ModelConfig, path: str) -> ModelConfig:
-    """It trains a new adapter of the policy's shape, unless `path` is an adapter or it needs the policy's tokens."""
+    """It trains a new adapter of the policy's shape, unless `path` is an adapter or it needs the policy's tokens.
+
+    Only the policy's base is quantised. An earlier run's critic would lose what it learnt to the rounding.
+    """
     if (named := model_at(model, path)).lora.init:
         return named
     has_new_tokens = path == model.path and model.lora.init and saved_embeddings(model.lora.init)
     lora = model.lora if has_new_tokens else model.lora.model_copy(update={"init": None})
-    return model.model_copy(update={"path": path, "lora": lora})
+    quantization = model.quantization if path == model.path else None
+    return model.model_copy(update={"path": path, "lora": lora, "quantization": quantization})

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from rltrain.errors import InputError
 from rltrain.models.architecture import TOWERS, named_for_multimodal
+from rltrain.models.nf4.weights import without_codes
 
 _FROZEN = "frozen.crc32"
 
@@ -61,7 +62,8 @@ class PieceReader:
 
 def frozen_checksum(tensors: Iterable[Tensor]) -> int:
     """Of a sample of each tensor that a checkpoint leaves out. Checksums add up, and the dtype does not matter."""
-    parts = (tensor[0] if tensor.ndim == 3 else tensor for tensor in tensors)  # One expert stands for its layer's.
+    # One expert stands for its layer's.
+    parts = (tensor[0] if tensor.ndim == 3 else tensor for tensor in without_codes(tensors))
     samples = (part.detach().flatten()[:: part.numel() // 4096 + 1] for part in parts)
     return sum(zlib.crc32(sample.bfloat16().float().cpu().numpy().tobytes()) for sample in samples)
 
@@ -92,5 +94,8 @@ def open_shards(folder: Path, shapes: Mapping[str, tuple[int, ...]], frozen: int
             f"they differ at {min(differing)[0]}."
         )
     if (folder / _FROZEN).read_text() != f"{frozen % 2**32:08x}":
-        raise InputError(f"{folder} was trained on top of other frozen weights than the {folder.name} now loads.")
+        raise InputError(
+            f"{folder} was trained on top of other frozen weights than the {folder.name} now loads. "
+            "Check model.path and model.quantization."
+        )
     return weights, state

@@ -6,7 +6,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from rltrain.errors import InputError, describe
 
@@ -17,6 +17,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS, PICKLED_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 ADAPTER_FILES = ("adapter_model.*", "*.json", "*.jinja", "*.txt", "*.model", "*.crc32")
 """With its tokenizer, and without a trainer's state."""
+BASE_QUANTIZATION = "base_quantization.json"
+"""Beside what was trained on a quantised base: the arguments of transformers' `BitsAndBytesConfig` for that base."""
+_NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 
 _ANY_VALUE = {
     # Which layers have adapters, and their sizes and scales.
@@ -58,13 +61,41 @@ def adopt_adapter(model: ModelConfig) -> None:
     if stored.get("use_rslora"):
         alpha *= math.sqrt(rank)  # It scales by alpha / sqrt(rank).
     lora.continue_adapter(rank, alpha)
+    if model.quantization is None:
+        model.fill("quantization", base_quantization(lora.init))
+
+
+def record_nf4_base(folder: Path) -> None:
+    (folder / BASE_QUANTIZATION).write_text(json.dumps(_NF4) + "\n")
+
+
+def base_quantization(folder: str) -> Literal["nf4"] | None:
+    """Of the base that an adapter, or a merged model, is known to have been trained on."""
+    if not (file := Path(os.path.expanduser(folder), BASE_QUANTIZATION)).is_file():
+        return None
+    try:
+        if json.loads(file.read_bytes()) == _NF4:
+            return "nf4"
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {file}. {describe(error)}") from None
+    raise InputError(f"{file} should hold {json.dumps(_NF4)}, the only quantisation that rltrain trains on.")
 
 
 def model_at(model: ModelConfig, path: str) -> ModelConfig:
-    """These settings for another model or adapter, such as a teacher. It has no adapter but its own."""
-    other = model.model_copy(update={"path": path, "lora": type(model.lora)()})
+    """These settings for another model or adapter, such as a teacher. Its adapter and its quantisation are its own."""
+    other = model.model_copy(update={"path": path, "lora": type(model.lora)(), "quantization": None})
     adopt_adapter(other)
     return other
+
+
+def frozen_model(model: ModelConfig, path: str | None, teaches: bool) -> ModelConfig:
+    """What a frozen engine group serves. The policy's own base is quantised as the policy's is, but as a teacher."""
+    if not path:
+        return model
+    named = model_at(model, path)
+    if path == model.path and not teaches:
+        named.quantization = model.quantization
+    return named
 
 
 def read_options(folder: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from rltrain.backends.colocated import Colocated
 from rltrain.backends.fsdp import FsdpScorer
 from rltrain.backends.model_specs import ModelSpecs
 from rltrain.backends.protocol import Backend, Compute, Scorer
-from rltrain.config.adapter import is_adapter, merge_advice, model_at, read_options
+from rltrain.config.adapter import base_quantization, frozen_model, is_adapter, merge_advice, read_options
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig, ModelConfig
 from rltrain.config.schema.rollout import EngineGroupConfig
@@ -67,7 +67,7 @@ class Deployment:
 
     def __init__(self, config: Config, stack: ExitStack) -> None:
         self._config, self._stack, self._cluster = config, stack, Cluster(config, stack)
-        self._layout, engine = self._cluster.layout, config.rollout.engine
+        self._layout, engine = self._cluster.layout, config.engine
         wants_vllm = engine == "vllm" or (engine == "auto" and self._cluster.device == "cuda")
         self._kind: Literal["torch", "vllm"] = "vllm" if wants_vllm and find_spec("vllm") else "torch"
         groups = self._layout.engines.values()
@@ -112,6 +112,8 @@ class Deployment:
             check_base(adapter, base)
         elif adapter and is_other_base(adapter, base):
             log.warning(f"{adapter} was trained on other weights than those of {base}, and is now put on these.")
+        if adapter and base_quantization(adapter) and self._config.model.quantization != "nf4":
+            log.warning(f"{adapter} was trained on a base in nf4, and is now put on one that is not quantised.")
 
     def _check_engines(self) -> None:
         for group in self._layout.engines.values():
@@ -120,6 +122,7 @@ class Deployment:
                 raise InputError(f"rollout.engine_groups: only a frozen group can serve {group.model}. {advice}")
             if self.uses_vllm:
                 model = self._served(group)
+                self._config.enforce(model.quantization_rules(None, "vllm"))
                 info = inspect_model(str(model.path), model.trust_remote_code, model.lora)
                 check_updates(model.lora, info.has_experts, info.quantization if self._is_updated(group) else None)
 
@@ -129,7 +132,7 @@ class Deployment:
     def _served(self, group: EngineGroupConfig) -> ModelConfig:
         model = self._config.model
         if group.frozen and group.model:
-            return model_at(model, group.model)
+            return frozen_model(model, group.model, teaches=group.name == self._config.distill.engine_group)
         lora = model.lora if model.lora.init or self._is_updated(group) else LoraConfig()
         return model.model_copy(update={"path": group.model or model.path, "lora": lora})
 
@@ -150,6 +153,7 @@ class Deployment:
         device, tokens = torch.device(cluster.device), config.trainer.micro_batch_tokens
         compute = Compute(device, dtype, rollout.temperature, tokens, rollout.on_policy, rollout.routing_replay)
         precision = str(dtype).removeprefix("torch.")
+        precision += " with the base in nf4" * (config.model.quantization == "nf4")
         log.info(f"Running on {device} in {precision}, {cluster.describe()}: {self._describe()}.")
         if rollout.on_policy and not cluster.uses_ray:
             self._stack.enter_context(deterministic_kernels())

@@ -268,8 +268,8 @@ def _check_nothing_appended(item: Prompt, chat: Chat) -> None:
 
 def _may_use_vllm(config: Config) -> bool:
     """Before a cluster is joined, which may have GPUs where this machine has none."""
-    if config.rollout.engine != "auto":
-        return config.rollout.engine == "vllm"
+    if config.engine != "auto":
+        return config.engine == "vllm"
     may_have_gpu = config.trainer.device != "cpu" and (
         torch.cuda.is_available() or bool(named_address(config.cluster.address))
     )

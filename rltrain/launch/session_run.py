@@ -121,6 +121,8 @@ class SessionRun(ABC):
         elif kept:
             recorder.show_result()
             log.info(f"The trained {'adapter' if config.model.lora.rank else 'model'} is in {folder.path / 'model'}")
+            if config.model.quantization == "nf4":
+                log.info("Its base is in nf4. Elsewhere, load the base so too, or use `rltrain export --merge`.")
 
     def evaluation_versions(self) -> dict[str, str]:
         """For each evaluation set, a hash that changes when it does."""

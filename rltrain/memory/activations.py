@@ -11,7 +11,7 @@ from rltrain.backends.protocol import Compute
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import Recomputation
 from rltrain.distributed.hardware import Hardware
-from rltrain.memory.model_shape import Layer, ModelShape, count
+from rltrain.memory.model_shape import Layer, ModelShape, count, count_nf4
 from rltrain.memory.terms import MemoryTerm, Workload, amount
 from rltrain.models.head import CHUNK_LOGITS, KEPT_LOGITS
 
@@ -169,7 +169,8 @@ class ActivationEstimator:
         read = sum(param.shape[1] for param in adapters if ".experts." not in param.name)
         inputs = 4 * read if width < 4 and not self._is_sharded else min(width * read, inputs)
         merged = count(layer, "experts") * any(".experts." in param.name for param in adapters)
-        return tokens * (size + inputs) + width * merged
+        # Experts in NF4 are kept as they were dequantised.
+        return tokens * (size + inputs) + width * max(merged, count_nf4(layer, "experts"))
 
     def _attention(self, model: ModelShape) -> float:
         """How many values attention keeps for a token: its query and output, and its key and value."""

@@ -13,9 +13,10 @@ from rltrain.distributed.layout import ProcessLayout
 from rltrain.engines.capacity import BYTES_PER_LOGIT, Capacity, default_cache_tokens
 from rltrain.engines.static_batching import PROMPT_TOKENS
 from rltrain.engines.vllm.arguments import gpu_share
-from rltrain.memory.model_shape import ModelShape, count
-from rltrain.memory.terms import MemoryTerm, Workload, amount, gib, total
+from rltrain.memory.model_shape import ModelShape, count, count_nf4
+from rltrain.memory.terms import MemoryTerm, Workload, amount, dequantized, gib, total
 from rltrain.models.decoding.paged_decoder import PREFILL_TOKENS
+from rltrain.models.nf4.weights import BYTES_PER_WEIGHT
 
 _VLLM_LIMITS = ("max_num_batched_tokens", "max_num_seqs")
 _VLLM_LARGE_GPU = 70 * 2**30
@@ -41,6 +42,8 @@ class EngineEstimator:
         fp8 = self.config.rollout.is_fp8(group) or stored.get("quant_method") == "fp8"
         bits = 8 if fp8 else 4 if stored.get("quant_method") == "mxfp4" else stored.get("bits")
         small = count(params, "attention", "recurrent", "mlp", "experts") if bits else 0
+        if count_nf4(params):
+            small, bits = count_nf4(params), 8 * BYTES_PER_WEIGHT
         size, how = (count(params) - small) * width, f"{amount(count(params) - small)} x {width} bytes"
         if bits:
             size, how = size + small * bits // 8, f"({amount(small)} x {bits} bits + {how})"
@@ -82,7 +85,7 @@ class EngineEstimator:
             terms.append(MemoryTerm("recurrent states", states * state, f"{states} x {state / 2**20:.3g} MiB"))
         at_once = PREFILL_TOKENS[self.hardware.device] if model.packed else PROMPT_TOKENS
         read = min(at_once, tokens, (self._prompts if model.packed else rows) * workload.prompt)
-        return [*terms, self._forward_pass(read, rows, BYTES_PER_LOGIT)]
+        return [*terms, *dequantized(model.dequantized_values, width), self._forward_pass(read, rows, BYTES_PER_LOGIT)]
 
     @property
     def default_tokens(self) -> int:

@@ -7,10 +7,11 @@ from rltrain.config.schema import Config
 from rltrain.distributed.hardware import AvailableMemory, Hardware
 from rltrain.distributed.layout import ProcessLayout
 from rltrain.memory.engines import EngineEstimator
-from rltrain.memory.model_shape import count
+from rltrain.memory.model_shape import count, count_nf4
 from rltrain.memory.run_models import RunModels
 from rltrain.memory.terms import MemoryTerm, Workload, amount, gib, total
 from rltrain.memory.workers import WorkerEstimator
+from rltrain.models.nf4.weights import BYTES_PER_WEIGHT
 from rltrain.weight_sync.buckets import BUCKET_BYTES
 
 ASSUMED_GPU_GIB = 80
@@ -86,7 +87,7 @@ class MemoryEstimate:
 
 def assumed_gpus(config: Config, size_gib: float = ASSUMED_GPU_GIB) -> Hardware:
     """GPUs that have bfloat16, with vLLM installed. About 1% of what a GPU is sold with is not a program's to use."""
-    with_vllm, size = config.rollout.engine != "torch", 0.99 * size_gib * 2**30
+    with_vllm, size = config.engine != "torch", 0.99 * size_gib * 2**30
     width = 4 if config.model.dtype_setting(config.rollout.on_policy, with_vllm) == "float32" else 2
     return Hardware("cuda", width, with_vllm, AvailableMemory(size, size, size))
 
@@ -145,7 +146,10 @@ def engine_estimators(
 
 
 def _loading(config: Config, models: RunModels) -> MemoryTerm | None:
-    """Workers map a model's files and so share them, but each makes its own copy of the experts that it fuses."""
+    """Workers map a model's files and so share them, but each makes its own copy of what it fuses or quantises."""
+    if small := max(count_nf4(model.params) for model in models.by_role.values()):
+        how = f"In host memory, for each GPU: {amount(small)} in nf4 x {BYTES_PER_WEIGHT} bytes"
+        return MemoryTerm("Loading", small * BYTES_PER_WEIGHT, how)
     experts = max(count(model.params, "experts") for model in models.by_role.values())
     if not experts or config.trainer.backend == "megatron":
         return None

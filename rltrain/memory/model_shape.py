@@ -19,6 +19,9 @@ from rltrain.models.downloads import loading
 from rltrain.models.linear_attention.layer import linear_attention_layers
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
+from rltrain.models.nf4.conversion import nf4_places
+from rltrain.models.nf4.weights import BYTES_PER_WEIGHT
+from rltrain.models.quantization import stored_quantization
 from rltrain.models.vision import is_vision_language
 
 Kind = Literal["vocabulary", "attention", "recurrent", "mlp", "experts", "adapter", "other"]
@@ -35,6 +38,7 @@ class ParameterShape:
     shape: tuple[int, ...]
     kind: Kind
     trained: bool
+    in_nf4: bool = False
 
     @cached_property
     def size(self) -> int:
@@ -58,6 +62,15 @@ class LinearAttention(NamedTuple):
 def count(params: Iterable[ParameterShape], *kinds: Kind) -> int:
     """The parameters of those kinds, or of all."""
     return sum(param.size for param in params if not kinds or param.kind in kinds)
+
+
+def count_nf4(params: Iterable[ParameterShape], *kinds: Kind) -> int:
+    return count((param for param in params if param.in_nf4), *kinds)
+
+
+def weight_bytes(params: list[ParameterShape], width: int) -> float:
+    """At `width` bytes each, but for those in NF4."""
+    return count(params) * width - count_nf4(params) * (width - BYTES_PER_WEIGHT)
 
 
 @dataclass(frozen=True)
@@ -85,14 +98,18 @@ class ModelShape:
             config = read_config(path, trust)
             model = model_class(config).from_config(config, trust_remote_code=trust)
             embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+            places = nf4_places(model, stored_quantization(config)) if settings.quantization == "nf4" else []
+            in_nf4 = {module.get_parameter(name) for module, name in places}
             if settings.lora.rank:
                 add_lora(Network(model), settings.lora, seed=0)
         if critic and head is not embedding:
             head.requires_grad_(False)
         if settings.freeze_embeddings:
             embedding.requires_grad = head.requires_grad = False
-        named = model.named_parameters()
-        params = {p: ParameterShape(name, (*p.shape,), _kind(name, p), p.requires_grad) for name, p in named}
+        params = {
+            p: ParameterShape(name, (*p.shape,), _kind(name, p), p.requires_grad and p not in in_nf4, p in in_nf4)
+            for name, p in model.named_parameters()
+        }
         ends = [replace(params[parameter], kind="vocabulary") for parameter in (embedding, head)]
         language = model.get_decoder() if is_vision_language(config) else model  # A vision tower counts among the rest.
         stacks = [module for module in language.modules() if isinstance(module, nn.ModuleList)]
@@ -184,6 +201,12 @@ class ModelShape:
     def working_values(self) -> float:
         """How many values of a token a forward pass without gradients holds at once."""
         return 4 * self.hidden + 3 * max(map(self.mlp_width, self.layers))
+
+    @cached_property
+    def dequantized_values(self) -> int:
+        """The most weights that a forward pass has dequantised at once: a matrix, or a layer's experts."""
+        matrices = [param.size for param in self.params if param.in_nf4]
+        return max([*matrices, *(count_nf4(layer, "experts") for layer in self.layers)])
 
     @property
     def tower(self) -> tuple[int, int, int]:

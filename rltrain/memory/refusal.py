@@ -45,14 +45,29 @@ def _what_would_fit(planner: MemoryPlanner) -> Iterator[str]:
         yield way
     if on_gpus and (way := _more_gpus(planner)):
         yield way
-    if not (config.model.lora.rank or config.rollout.only or config.trainer.megatron.train_mtp):
-        with_lora = _changed(config, {"model.lora.rank": _LORA_RANK, "model.lora.alpha": 2 * _LORA_RANK})
+    if way := _smaller_weights(planner):
+        yield way
+
+
+def _smaller_weights(planner: MemoryPlanner) -> str | None:
+    """LoRA or, if that is not enough, QLoRA."""
+    config, hardware = planner.config, planner.hardware
+    lora = {} if config.model.lora.rank or config.rollout.only else {"model.lora.rank": _LORA_RANK}
+    ways: list[dict[str, Any]] = [lora] if lora and not config.trainer.megatron.train_mtp else []
+    needs_vllm = config.rollout.tp > 1 or config.rollout.fp8 or config.rollout.vllm or config.rollout.engine_groups
+    if config.model.quantization != "nf4" and config.trainer.backend == "fsdp" and not needs_vllm:
+        engine = {"rollout.engine": "torch"} if config.rollout.engine == "vllm" else {}
+        ways.append(lora | {"model.quantization": "nf4"} | engine)
+    for changes in ways:
+        changed = _changed(config, changes | ({"model.lora.alpha": 2 * _LORA_RANK} if lora else {}))
+        hardware = replace(hardware, with_vllm=False) if "model.quantization" in changes else hardware
         try:
-            adapted = replace(planner, config=with_lora, models=RunModels.of(with_lora))
+            other = replace(planner, config=changed, hardware=hardware, models=RunModels.of(changed))
         except InputError:  # PEFT finds no layers to adapt.
-            return
-        if _fits(adapted, {}):
-            yield f"model.lora.rank={_LORA_RANK}"
+            return None
+        if _fits(other, {}):
+            return " and ".join(f"{key}={value}" for key, value in changes.items())
+    return None
 
 
 def _shorter(planner: MemoryPlanner) -> str | None:

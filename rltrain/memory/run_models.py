@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rltrain.algorithms.registry import needs_critic, needs_reference
 from rltrain.backends.model_specs import critic_model
-from rltrain.config.adapter import model_at
+from rltrain.config.adapter import frozen_model, model_at
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import LoraConfig
 from rltrain.memory.model_shape import ModelShape
@@ -33,11 +33,14 @@ class RunModels:
                 teacher = model_at(model, config.distill.teacher)
                 by_role["teacher"] = ModelShape.of(str(teacher.path), teacher)
         plain = model.model_copy(update={"lora": LoraConfig()})
-        by_group = {
-            group.name: ModelShape.of(group.model or path, plain if group.frozen else model)
-            for group in config.rollout.engine_groups
-            if group.model or (group.frozen and model.lora.rank)
-        }
+        by_group = {}
+        for group in config.rollout.engine_groups:
+            if group.frozen and (group.model or model.lora.rank):
+                served = frozen_model(model, group.model, teaches=group.name == config.distill.engine_group)
+                own = plain.model_copy(update={"quantization": served.quantization})
+                by_group[group.name] = ModelShape.of(group.model or path, own)
+            elif group.model:
+                by_group[group.name] = ModelShape.of(group.model, model)
         return cls(by_role, by_group)
 
     def served_by(self, group: str) -> ModelShape:

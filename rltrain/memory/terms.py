@@ -35,6 +35,11 @@ class MemoryTerm:
     """Whether it follows from the parameters' count. The others depend on the model's code and on what is sampled."""
 
 
+def dequantized(values: int, width: int) -> list[MemoryTerm]:
+    """The weights that are in use, of a base in NF4. No term for any other."""
+    return [MemoryTerm("dequantised", values * width, f"{amount(values)} at once x {width} bytes")] * bool(values)
+
+
 def total(terms: Iterable[MemoryTerm], rough: float = 1.0) -> float:
     """`rough` multiplies the terms that are not exact."""
     return sum(term.bytes * (1 if term.exact else rough) for term in terms)

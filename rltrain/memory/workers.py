@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from rltrain.config.schema import Config
 from rltrain.distributed.hardware import Hardware
 from rltrain.memory.activations import ActivationEstimator
-from rltrain.memory.model_shape import Layer, ModelShape, ParameterShape, count
-from rltrain.memory.terms import MemoryTerm, Workload, amount, total
+from rltrain.memory.model_shape import Layer, ModelShape, ParameterShape, count, count_nf4, weight_bytes
+from rltrain.memory.terms import MemoryTerm, Workload, amount, dequantized, total
+from rltrain.models.nf4.weights import BYTES_PER_WEIGHT
 
 _FROZEN = ("reference", "teacher")
 
@@ -59,8 +60,10 @@ class WorkerEstimator:
         for role, model in self._models.items():
             trained = _trained(model.params) * (role not in _FROZEN)
             each = weight + 8 * (role in self._learners)
-            parts = [(trained, "trained", each), (count(model.params) - trained, "frozen", width)]
-            how = " + ".join(f"{amount(n)} {kind} x {size} bytes" for n, kind, size in parts if n)
+            small = count_nf4(model.params)
+            parts = [(trained, "trained", each), (count(model.params) - trained - small, "frozen", float(width))]
+            parts.append((small, "in nf4", BYTES_PER_WEIGHT))
+            how = " + ".join(f"{amount(n)} {kind} x {size:g} bytes" for n, kind, size in parts if n)
             how = f"({how})" if divided and "+" in how else how
             states.append(MemoryTerm(role, sum(n * size for n, _, size in parts) / shards, how + divided, exact=True))
             how = f"{amount(trained)} x 4 bytes{divided}"
@@ -70,6 +73,7 @@ class WorkerEstimator:
             model = self._models[role]
             terms = [] if fsdp.cpu_offload else [gradients[role]]
             terms += [self._gathered(model)] if self._sharded else []
+            terms += dequantized(model.dequantized_values, width)
             return [*terms, *self._activations.layers(model, model.layers), *self._head(role)]
 
         title = f"Each FSDP worker of {self._trainer.workers}" if self._trainer.workers > 1 else "The FSDP worker"
@@ -88,13 +92,13 @@ class WorkerEstimator:
     def _gathered(self, model: ModelShape, trains: bool = True) -> MemoryTerm:
         width, layer = self._width, max(model.layers, key=count)
         if self._trainer.fsdp.reshard:
-            weights, trained, each = count(model.outside) + 2 * count(layer), _trained(layer), width + 4
+            weights, trained, each = [*model.outside, *layer, *layer], _trained(layer), width + 4
             what = "embeddings, 2 layers", "a layer's gradient"
         else:
-            weights, trained, each, what = count(model.params), _trained(model.params), 4, ("all", "gradients")
-        how = f"{amount(weights)} ({what[0]}) x {width} bytes"
+            weights, trained, each, what = model.params, _trained(model.params), 4, ("all", "gradients")
+        how = f"{amount(count(weights))} ({what[0]}) x {width} bytes" + ", or in nf4" * bool(count_nf4(weights))
         how += f" + {amount(trained)} ({what[1]}) x {each} bytes" * trains
-        return MemoryTerm("gathered", weights * width + trained * each * trains, how, exact=True)
+        return MemoryTerm("gathered", weight_bytes(weights, width) + trained * each * trains, how, exact=True)
 
     def _on_megatron(self, rank: int) -> WorkerMemory:
         trainer, width, own, parallel = self._trainer, self._width, self._trainer.megatron, self._trainer.parallel

@@ -16,6 +16,7 @@ from rltrain.models.architecture import is_tied
 from rltrain.models.downloads import quiet_transformers
 from rltrain.models.files import weights_checksum
 from rltrain.models.network import Network
+from rltrain.models.nf4.layers import dequantize
 from rltrain.models.probe import ProbeBatch
 
 PREFIX = "base_model.model."
@@ -97,6 +98,7 @@ def merge_adapter(network: Network) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
             expected = network.adapter(input_ids=tokens, use_cache=False).logits
+            dequantize(network.model)
             _untie_if_adapted(network.model)
             network.model, network.adapter = network.adapter.merge_and_unload(), None
     except (AttributeError, LookupError, ValueError, RuntimeError) as error:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 
-from rltrain.config.adapter import ADAPTER_WEIGHTS
+from rltrain.config.adapter import ADAPTER_WEIGHTS, record_nf4_base, untrainable_option
 from rltrain.errors import InputError
 from rltrain.models.adapters import BASE_CHECKSUM, merge_adapter, saved_embeddings
 from rltrain.models.architecture import drops_towers, put_language_model
@@ -23,6 +23,8 @@ from rltrain.models.loading import load_model, load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.mtp import mtp_tensors
 from rltrain.models.network import Network
+from rltrain.models.nf4.layers import dequantize
+from rltrain.models.nf4.weights import scales_only
 
 if TYPE_CHECKING:
     from rltrain.config.schema.model import ModelConfig
@@ -64,7 +66,10 @@ def _load_unread(path: str, config: ModelConfig, trained: Collection[str]) -> Ne
 
 def load_untrained(path: str, config: ModelConfig, whole: bool) -> Network:
     """On the CPU. For an adapter alone, the weights stay mapped from their files."""
-    network = load_network(path, config, torch.device("cpu"), torch.float32 if whole else None)
+    dtype, quantize = (torch.float32, None) if whole else (None, scales_only)
+    network = load_network(path, config, torch.device("cpu"), dtype, quantize)
+    if whole and config.lora.init and untrainable_option(config.lora.init):
+        dequantize(network.model)  # Such an adapter may rewrite its base, as PiSSA does.
     if config.lora.rank or config.lora.init:
         add_lora(network, config.lora, seed=0)
     return network
@@ -86,19 +91,27 @@ def write_trained(
             value_head[name] = tensor.cpu()
         else:
             parameters[name].data = tensor.cpu()
-    if not whole:
+    if whole:
+        _save_whole(network, path, config.trust_remote_code, trained_mtp or {}, folder)
+    else:
         save_adapter(network, path, config.lora.init, folder)
-        return
+    if value_head:
+        save_value_head(value_head, folder)
+    if config.quantization == "nf4":
+        record_nf4_base(folder)
+
+
+def _save_whole(
+    network: Network, path: str, trust_remote_code: bool, trained_mtp: Mapping[str, Tensor], folder: Path
+) -> None:
     if network.adapter:
         merge_adapter(network)
-    model = _with_towers(network.model, path, config.trust_remote_code)
-    extra = {**mtp_tensors(path, model), **(trained_mtp or {})}
+    model = _with_towers(network.model, path, trust_remote_code)
+    extra = {**mtp_tensors(path, model), **trained_mtp}
     model.generation_config = GenerationConfig()  # `save_tokenizer` writes it. transformers refuses some that it read.
     with quiet_transformers():
         model.save_pretrained(folder, state_dict={**model.state_dict(), **extra} if extra else None)
     copy_code(path, getattr(model.config, "auto_map", {}), folder)
-    if value_head:
-        save_value_head(value_head, folder)
 
 
 def _with_towers(model: Any, path: str, trust_remote_code: bool) -> Any:

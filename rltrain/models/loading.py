@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,10 +13,12 @@ from rltrain.config.adapter import model_at
 from rltrain.errors import InputError
 from rltrain.models.adapters import embedding_rows, read_tensors
 from rltrain.models.architecture import drops_towers, model_class, named_for_multimodal
+from rltrain.models.bitsandbytes_import import import_bitsandbytes
 from rltrain.models.downloads import fetch_optional_files, loading, quiet_transformers
 from rltrain.models.llama4 import scale_queries_by_position
 from rltrain.models.mimo import register_mimo
 from rltrain.models.network import Network
+from rltrain.models.nf4 import conversion, weights
 from rltrain.models.quantization import (
     asking_to_dequantize,
     check_quantization,
@@ -108,17 +111,28 @@ def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[setting]
 
 
-def load_network(path: str, config: ModelConfig, device: torch.device, dtype: torch.dtype | None) -> Network:
+def load_network(
+    path: str,
+    config: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    quantize: conversion.Quantize | None = None,
+) -> Network:
     """In evaluation mode for good: with dropout, the trainer would score another policy than the one that sampled.
 
     Without a `dtype` the file's is kept, and the weights stay mapped from it: a node's workers then share one copy.
+    A base in NF4 is made by `quantize`, which by default computes on `device`.
     """
     trust, lora = config.trust_remote_code, config.lora
     with loading(path):
         outline = AutoConfig.from_pretrained(path, trust_remote_code=trust)
     vision = load_vision(path, outline, trust, tokenizer_folder(lora))
     with_towers = bool(lora.init and drops_towers(outline) and named_for_multimodal(read_tensors(lora.init)))
-    model, missing = load_model(path, outline, trust, dtype, with_towers)
+    if config.quantization == "nf4":
+        quantize = quantize or partial(weights.quantize, device=device)
+        model, missing = _load_in_nf4(path, outline, trust, dtype, with_towers, quantize)
+    else:
+        model, missing = load_model(path, outline, trust, dtype, with_towers)
     if missing:
         raise InputError(f"{path} lacks {len(missing)} of a causal model's tensors, such as {missing[0]}.")
     scale_queries_by_position(model)
@@ -129,14 +143,50 @@ def load_model(
     path: str, config: Any, trust_remote_code: bool, dtype: torch.dtype | None, multimodal: bool
 ) -> tuple[Any, list[str]]:
     """The dequantised model for transformers' `config`, and the names of the tensors that its files lack."""
-    check_quantization(path, quantization := stored_quantization(config))
-    given = {"config": asking_to_dequantize(config)} if quantization else {}
     with loading(path):
-        model, report = model_class(config, multimodal).from_pretrained(
-            path, dtype=dtype or "auto", trust_remote_code=trust_remote_code, output_loading_info=True, **given
-        )
+        model, report = _from_pretrained(path, config, trust_remote_code, dtype, multimodal)
         finish_dequantizing(path, model, report["unexpected_keys"])
     return model, sorted(report["missing_keys"])
+
+
+def _load_in_nf4(
+    path: str,
+    config: Any,
+    trust_remote_code: bool,
+    dtype: torch.dtype | None,
+    multimodal: bool,
+    quantize: conversion.Quantize,
+) -> tuple[Any, list[str]]:
+    """As `load_model`. The files' own values are quantised, so the base is the same whatever it computes in."""
+    stored = stored_quantization(config)
+    with loading(path):
+        with conversion.quantizing_experts(quantize, stored) as taken:
+            model, report = _from_pretrained(path, config, trust_remote_code, None, multimodal)
+        if missing := sorted(report["missing_keys"]):
+            return model, missing
+        if conversion.is_stored_in_nf4(stored):
+            taken |= conversion.take_stored_weights(model)
+        finish_dequantizing(path, model, report["unexpected_keys"])
+        conversion.quantize_rest(model, stored, taken, quantize)
+        if not taken:
+            raise InputError(f"model.quantization has no effect: {path} has no linear layers to quantise.")
+        conversion.put_weights(model, taken, dtype)
+    return model, []
+
+
+def _from_pretrained(
+    path: str, config: Any, trust_remote_code: bool, dtype: torch.dtype | None, multimodal: bool
+) -> tuple[Any, dict[str, Any]]:
+    """The model in host memory, and transformers' report."""
+    check_quantization(path, quantization := stored_quantization(config))
+    given = {"config": asking_to_dequantize(config)} if quantization else {}
+    if quantization.get("quant_method") == "bitsandbytes":
+        import_bitsandbytes()
+        given["device_map"] = "cpu"  # transformers would take a GPU.
+    loaded: tuple[Any, dict[str, Any]] = model_class(config, multimodal).from_pretrained(
+        path, dtype=dtype or "auto", trust_remote_code=trust_remote_code, output_loading_info=True, **given
+    )
+    return loaded
 
 
 def skeleton(config: Any) -> Network:

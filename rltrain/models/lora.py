@@ -11,7 +11,9 @@ import torch
 from rltrain.errors import InputError, describe, suggest
 from rltrain.models.adapters import attach_adapter
 from rltrain.models.architecture import TOWERS
+from rltrain.models.bitsandbytes_import import import_bitsandbytes
 from rltrain.models.network import Network
+from rltrain.models.nf4.layers import placeholders
 from rltrain.models.vision import is_vision_language
 
 if TYPE_CHECKING:
@@ -20,9 +22,15 @@ if TYPE_CHECKING:
 
 def add_lora(network: Network, config: LoraConfig, seed: int) -> None:
     """Freezes the model and adds adapters, which PEFT keeps in fp32 over a bf16 base."""
-    if config.init:
-        attach_adapter(network, config.init)
-        return
+    import_bitsandbytes()
+    with placeholders(network.model):
+        if config.init:
+            attach_adapter(network, config.init)
+        else:
+            _add_new_adapter(network, config, seed)
+
+
+def _add_new_adapter(network: Network, config: LoraConfig, seed: int) -> None:
     import peft
     from transformers.pytorch_utils import Conv1D
 

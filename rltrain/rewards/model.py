@@ -5,12 +5,14 @@ from datetime import datetime
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from rltrain.errors import InputError, describe
+from rltrain.models.bitsandbytes_import import import_bitsandbytes
 from rltrain.models.chat_template import Template
 from rltrain.models.chat_text import Escaper
 from rltrain.models.downloads import loading
+from rltrain.models.quantization import stored_quantization
 from rltrain.rewards.call import RewardCall
 from rltrain.user_code.failures import TooLongError
 
@@ -34,6 +36,8 @@ class RewardModel:
         dtype = torch.float32 if self._device.type == "cpu" else "auto"
         try:
             with loading(path):
+                if stored_quantization(AutoConfig.from_pretrained(path, trust_remote_code=False)):
+                    import_bitsandbytes()
                 self._tokenizer: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
                 loaded: Any = AutoModelForSequenceClassification.from_pretrained(
                     path, dtype=dtype, trust_remote_code=False, output_loading_info=True

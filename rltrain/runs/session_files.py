@@ -13,7 +13,9 @@ from rltrain.runs.endings import naming_the_cause
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.signals import deferring_signals
 
-_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json")
+_WEIGHTS = re.compile(
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json|base_quantization\.json"
+)
 """An earlier export's would be loaded in place of the new ones."""
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
+import nf4_oracle
 import pytest
 import tiny
 import torch
@@ -66,6 +67,10 @@ def load_oracle(path):
 def oracle(run, version, rounded_to="float32"):
     """transformers' own model, on the CPU in float32, with the weights that a checkpoint holds."""
     model, lora = load_oracle(run.config.model.path), run.config.model.lora
+    if run.config.model.quantization == "nf4":
+        for name, weight in model.named_parameters():
+            if name.endswith("_proj.weight"):
+                weight.data = nf4_oracle.rounded(weight.data)
     own, trained = model.state_dict(), run.weights(version) if version else {}
     for name, tensor in trained.items():
         if ".lora_A." in name:

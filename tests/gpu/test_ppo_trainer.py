@@ -12,6 +12,8 @@ from scenarios import scenario
 from stage import REWARDS
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from rltrain.cli import main
+
 FUNCTION = {"reward.function": f"{REWARDS}:compute_score", "env.id": None}
 
 
@@ -66,6 +68,16 @@ def test_grpo_with_a_function_reward(stage):
 @scenario("e2e", gpus=2, recipe="gsm8k_grpo_lora", prepared="gsm8k")
 def test_grpo_with_lora(stage):
     assert_group_advantages(train(stage, {**WITH_LORA, "trainer.workers": 2}))
+
+
+@scenario("e2e", gpus=1, recipe="gsm8k_grpo_lora", prepared="gsm8k")
+def test_grpo_with_qlora(stage):
+    """The oracle quantises on the CPU, as an export does."""
+    run = train(stage, {**WITH_LORA, "model.quantization": "nf4"})
+    assert "with the base in nf4" in run.log and "without CUDA graphs" not in run.log
+    assert_group_advantages(run)
+    assert main(["export", str(run.folder), "--to", str(stage.folder / "adapter")]) == 0
+    stage.on_gpus("bitsandbytes' CUDA kernels, and their capture in CUDA graphs")
 
 
 @scenario("e2e", gpus=1, recipe="gsm8k_ppo_reward_model", prepared="gsm8k")

@@ -24,6 +24,7 @@ from rltrain.models.cpu_offload import CpuOffload
 from rltrain.models.loading import load_network
 from rltrain.models.lora import add_lora
 from rltrain.models.network import Network
+from rltrain.models.nf4.weights import quantize
 from rltrain.models.on_policy import use_fp32_head
 from rltrain.models.shared_prefix import SharedPrefix
 
@@ -146,6 +147,10 @@ class FsdpScorer(ModelPart):
 
 
 def load_for(shard_group: ShardGroup, path: str, config: ModelConfig, compute: Compute, trained: bool) -> Network:
+    if isinstance(shard_group, FsdpShardGroup) and config.quantization == "nf4":
+        if torch.__version__ < "2.12":  # Its FSDP takes no parameters that are integers.
+            raise InputError("With model.quantization=nf4, several workers and cpu_offload need torch 2.12 or later.")
+        return load_network(path, config, torch.device("cpu"), compute.dtype, partial(quantize, device=compute.device))
     if isinstance(shard_group, FsdpShardGroup):
         dtype = torch.float32 if compute.dtype == torch.float32 else None
         return load_network(path, config, torch.device("cpu"), dtype)

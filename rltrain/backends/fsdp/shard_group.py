@@ -96,7 +96,7 @@ class FsdpShardGroup(ShardGroup):
 
     def _shard(self, module: nn.Module, dtype: torch.dtype, reshard: bool) -> None:
         for parameter in module.parameters():
-            if type(parameter) is nn.Parameter:
+            if type(parameter) is nn.Parameter and parameter.is_floating_point():
                 parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         pinned = self._compute.device.type == "cuda"
         fully_shard(

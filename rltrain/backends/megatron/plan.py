@@ -165,6 +165,7 @@ def check_run(config: Config, on_gpus: bool) -> None:
         models["teacher"] = model_at(config.model, config.distill.teacher)
     policy, *_ = [Plan.of(str(model.path), config.trainer, role) for role, model in models.items()]
     for model in models.values():
+        config.enforce(model.quantization_rules("megatron", "torch"))
         if (adapter := model.lora.init) and saved_embeddings(adapter):
             advice = merge_advice(adapter)
             raise InputError(f"{adapter} holds embeddings, which only trainer.backend=fsdp loads. {advice}")

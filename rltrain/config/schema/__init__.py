@@ -63,6 +63,11 @@ class Config(RootConfig):
     def samples_to_train(self) -> bool:
         return not (self.is_supervised or self.rollout.load)
 
+    @property
+    def engine(self) -> Literal["auto", "torch", "vllm"]:
+        """`rollout.engine`. With a base in nf4, `auto` can only be the torch engine."""
+        return "torch" if self.rollout.engine == "auto" and self.model.quantization == "nf4" else self.rollout.engine
+
     def _defaults(self) -> dict[str, Any]:
         return super()._defaults() | supervised.KIND_DEFAULTS.get(self.kind, {})
 
@@ -71,6 +76,7 @@ class Config(RootConfig):
         rollout, algorithm, distill, lora = self.rollout, self.algorithm, self.distill, self.model.lora
         yield from self.model.rules(has_env=bool(self.env.id))
         yield from self._kind_rules(needs_data)
+        yield from self.model.quantization_rules(None if rollout.only else self.trainer.backend, rollout.engine)
         yield from self.data.rules(is_required=needs_data and not (self.env.id or rollout.load))
         yield from self.env.rules(self.data.env_key)
         yield from distill.rules(algorithm, rollout)

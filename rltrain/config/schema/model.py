@@ -1,9 +1,11 @@
 """The settings of the policy's weights."""
 
+from importlib.util import find_spec
 from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
 
+from rltrain.config.adapter import base_quantization, merge_advice
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.section import Section, Text, Texts
 from rltrain.errors import InputError
@@ -51,6 +53,8 @@ class ModelConfig(Section):
     """A Hugging Face model's name or folder, or a LoRA adapter's folder. Required."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in. Trained weights always have an fp32 master. `auto`: bfloat16 on a GPU that has it."""
+    quantization: Literal["nf4", "none"] | None = None
+    """`nf4` keeps the frozen base in 4 bits under LoRA (QLoRA). Unset: as for the adapter that it continues, if any."""
     flash_attn: Literal["auto"] | bool = "auto"
     """Whether every model trains with flash-attn, whatever `NVTE_*` variables say. `auto`: wherever it can be had."""
     forward: Literal["auto", "tuned", "plain"] = "auto"
@@ -74,6 +78,25 @@ class ModelConfig(Section):
         if self.flash_attn is True and self.forward == "plain":
             yield "model.flash_attn=true rules out model.forward=plain: only packed attention uses it."
         yield from self.lora.rules()
+
+    def quantization_rules(self, backend: str | None, engine: str) -> Rules:
+        """`backend` is None in a run that only samples."""
+        if self.quantization != "nf4":
+            return
+        if not find_spec("bitsandbytes"):
+            yield "model.quantization=nf4 needs the bitsandbytes extra: `uv sync --extra bitsandbytes`."
+        if backend and not self.lora.rank:
+            yield "model.quantization=nf4 needs model.lora.rank: weights in 4 bits cannot be trained."
+        if self.path and base_quantization(self.path):
+            yield (
+                f"{self.path} is an adapter merged into a base in nf4. Quantising it again would round away what the "
+                "adapter learnt. Start from the adapter, or leave model.quantization unset."
+            )
+        instead = f" {merge_advice(self.lora.init)}" if self.lora.init else ""
+        if backend == "megatron":
+            yield f"A base in nf4 needs trainer.backend=fsdp: Megatron's layers have no 4-bit form.{instead}"
+        if engine == "vllm":
+            yield f"A base in nf4 needs rollout.engine=torch: vLLM cannot load one.{instead}"
 
     def device_rules(self, on_gpu: bool) -> Rules:
         if self.flash_attn is True and not on_gpu:

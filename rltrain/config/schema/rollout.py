@@ -38,7 +38,7 @@ class RolloutConfig(Section):
     """The inference engines, and the responses that they sample in each step."""
 
     engine: Literal["auto", "torch", "vllm"] = "auto"
-    """What samples. `auto`: vLLM on a GPU where it is installed, else torch."""
+    """What samples. `auto`: vLLM on a GPU where it is installed, unless the base is in nf4. Else torch."""
     replicas: PositiveInt | None = None
     """How many engines. Unset: enough to fill the GPUs that they share with the trainer, else 1."""
     tp: PositiveInt = 1

@@ -23,6 +23,7 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "
 _OPTIONAL = {
     "ray": "several workers or engines, on Linux or macOS: pip install ray",
     "torchvision": "vision-language models: the vision extra",
+    "bitsandbytes": "model.quantization=nf4: the bitsandbytes extra",
     "vllm": "fast sampling on a GPU, on Linux: the vllm extra",
     "fla-core": "Qwen3.5 and Qwen3-Next on a GPU: the linear-attention extra",
     "flash-attn": "faster attention on a GPU: the flash-attn extra",

@@ -11,7 +11,7 @@ from pathlib import Path
 import rltrain
 from rltrain.tools.doctor.finding import REINSTALL, Finding
 
-_PINNED_EXTRAS = ("vllm", "megatron", "flash-attn")
+_PINNED_EXTRAS = ("vllm", "megatron", "flash-attn", "bitsandbytes")
 _BUILT_ON_TORCH = ("vllm", "torchvision", "torchaudio", "megatron-core", "peft")
 
 

@@ -53,6 +53,19 @@ def _megatron() -> None:
     prepare(torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if on_gpu else torch.float32)
 
 
+def _bitsandbytes() -> None:
+    """It loads even where it has no library for the GPU, and fails at the first call."""
+    import torch
+
+    from rltrain.models.nf4.weights import linear, quantize
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    weight = quantize(torch.eye(64), device)
+    weight = weight._replace(codes=weight.codes.to(device), absmax=weight.absmax.to(device))
+    if not linear(x := torch.ones(2, 64, device=device), weight, None).equal(x):
+        raise ArithmeticError(f"Its kernels give wrong results on {device}.")
+
+
 def _sandbox() -> None:
     from rlgym.text.sandbox import Sandbox
 
@@ -78,6 +91,7 @@ PROBES: dict[str, Callable[[], dict[str, Any] | None]] = {
     "rltrain": _importing(*(f"rltrain.launch.{name}" for name in ("train", "language", "supervised", "control"))),
     "ray": _importing("ray"),
     "torchvision": _importing("torchvision"),
+    "bitsandbytes": _bitsandbytes,
     "vllm": _vllm,
     "fla-core": _importing("fla.ops.gated_delta_rule"),
     "flash-attn": _importing("flash_attn"),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rltrain.config.adapter import base_of
+from rltrain.config.adapter import base_of, base_quantization
 from rltrain.config.keys import flatten, within
 from rltrain.config.load import given_settings, load_config, merge_settings
 from rltrain.errors import InputError
@@ -38,7 +38,8 @@ def _check(saved: SavedModel, typed: Settings, merge: bool) -> None:
     is_copied = saved.form in ("model", "policy")
     if is_copied and saved.step is None:
         raise InputError(f"{saved.name} is not a run, a checkpoint or an adapter, so there is nothing to export.")
-    allowed = () if is_copied else _CONTROL if saved.is_control else _LANGUAGE
+    allowed: tuple[str, ...] = () if is_copied else _CONTROL if saved.is_control else _LANGUAGE
+    allowed += ("model.quantization",) * (merge and saved.form == "adapter")
     for key in flatten(without(typed, *allowed)):
         takes = f"It takes {', '.join(allowed)}." if allowed else f"It copies {saved.name}."
         raise InputError(f"{key} has no effect on this export. {takes}")
@@ -62,10 +63,12 @@ def write(saved: SavedModel, typed: Settings, folder: Path, merge: bool = False)
         return "policy"
     # An adapter is left out of the settings, whose rules admit only those that can be trained further.
     base = flatten(typed).get("model.path")
-    model = {"path": base or base_of(saved.name)} if saved.form == "adapter" else saved.model_settings(base)
+    model: Settings = {"path": base or base_of(saved.name)} if saved.form == "adapter" else saved.model_settings(base)
+    recorded = base_quantization(saved.name) if saved.form == "adapter" else saved.setting("model.quantization")
+    model["quantization"] = flatten(typed).get("model.quantization") or recorded
     # The end of a turn may depend on the template's arguments.
     stored = select(saved.settings, lambda key: within(key, *_LANGUAGE, "chat.template_args"))
-    config = load_without_data(merge_settings(merge_settings(stored, typed), {"model": model}))
+    config = load_without_data(merge_settings(merge_settings(stored, typed), {"model": model, "rollout.only": True}))
     assert config.kind == "language"
     if adapter := config.model.lora.init:
         raise InputError(f"model.path should name the base of {saved.name}, and {adapter} is an adapter.")

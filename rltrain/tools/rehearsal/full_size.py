@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def samples_with_vllm(config: Config) -> bool:
     """On a cluster that has it."""
-    return config.rollout.engine == "vllm" or (config.rollout.engine == "auto" and config.trainer.device != "cpu")
+    return config.engine == "vllm" or (config.engine == "auto" and config.trainer.device != "cpu")
 
 
 def check_layout(config: Config) -> None:

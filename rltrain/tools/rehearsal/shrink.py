@@ -33,6 +33,8 @@ def shrink(recipe: RehearsalRecipe, folder: Path) -> None:
         "The real weights, and anything that depends on them: learning, response lengths, speed and memory"
     )
     recipe.leave_out("CUDA, NCCL, bfloat16 and GPU kernels such as flash-attn: it ran on the CPU")
+    if recipe.config.model.quantization == "nf4":
+        recipe.leave_out("bitsandbytes' GPU kernels: the base was in nf4, on those for the CPU")
     _engines(recipe)
     _workers(recipe)
     if recipe.config.sampled_sets or not recipe.config.is_supervised:

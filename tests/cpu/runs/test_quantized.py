@@ -106,7 +106,6 @@ def test_a_quantised_checkpoint_trains_and_exports_as_its_values_do(models, repl
     [
         ({"quant_method": "gptq", "bits": 4}, "quantised with gptq"),
         ({"quant_method": "next-year"}, "quantised with next-year"),
-        ({"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, "Install the package bitsandbytes"),
         ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "with transforms"),
     ],
 )

@@ -13,6 +13,7 @@ from rltrain.models.cpu import layers as cpu_layers
 from rltrain.models.cpu_attention import CpuTreeLayout
 from rltrain.models.fusion import ACTIVATIONS
 from rltrain.models.kernels.cpu import operators
+from rltrain.models.kernels.cpu.library import kernel
 from rltrain.models.tree import build_tree
 
 
@@ -39,6 +40,18 @@ def check_linear():
         assert_close(operators.linear(x, weight), product)
         assert_close(operators.linear(x, weight, bias, 2.0, addend), (product + bias) * 2 + addend)
     assert operators.linear(x[:0], weight).shape == (0, 67, 11)
+
+
+def check_linear_nf4():
+    levels = torch.randn(16)
+    pairs = torch.cartesian_prod(levels, levels)
+    for rows, width, outputs in itertools.product([1, 6], [64, 1344], [1, 13]):
+        codes, scales = torch.randint(256, (outputs * width // 2,)), fenced(outputs * width // 64, 1).div_(width**0.5)
+        weight = (levels[torch.stack([codes // 16, codes % 16], 1)].view(-1, 64) * scales).view(outputs, width)
+        x, bias, output = fenced(rows, width), fenced(outputs), fenced(rows, outputs)
+        expected, given = x.double() @ weight.double().T + bias + output, (x, codes.byte(), scales, pairs, bias, output)
+        kernel("linear_nf4")(outputs, 1, *(t.data_ptr() for t in given), output.data_ptr(), rows, width, outputs)
+        assert_close(output, expected)
 
 
 def check_layers():
@@ -174,6 +187,7 @@ def check_tree_attention():
 
 
 CHECKS = [check_linear, check_layers, check_layers_gradients, check_attention, check_tree_attention, check_sampling]
+CHECKS += [check_linear_nf4]
 
 if __name__ == "__main__":
     torch.manual_seed(0)

@@ -49,7 +49,7 @@ def test_this_install_has_no_problem(monkeypatch, capsys):
     assert main(["doctor"]) == 0
     out = capsys.readouterr().out
     assert "Not checked" not in out and "No problems." in out
-    for topic in ("Packages", "rlgym", "torch", "transformers", "peft", "rltrain"):
+    for topic in ("Packages", "rlgym", "torch", "transformers", "peft", "rltrain", "bitsandbytes"):
         assert re.search(rf"^ok +{topic} ", out, re.M)
     assert list(Path().iterdir()) == []
 

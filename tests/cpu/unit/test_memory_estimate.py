@@ -136,6 +136,7 @@ def outline(tmp_path_factory):
         ("qwen2", PPO | BF16),
         ("qwen3", PPO | LORA | BF16),
         ("qwen3_moe", LORA),
+        ("qwen3_moe", PPO | LORA | BF16 | {"model.quantization": "nf4"}),
         ("deepseek_v3", BF16 | {"model.freeze_embeddings": True}),
         ("qwen3", BF16 | {"algorithm.advantage": "gae", "critic.only": True}),
         ("gpt2", {}),

@@ -129,6 +129,15 @@ def test_each_way_out_that_a_refusal_names_does_fit(configured, caplog):
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
+def test_qlora_is_advised_where_lora_is_not_enough(configured, caplog):
+    settings = {"trainer.fsdp.cpu_offload": False}
+    with pytest.raises(InputError, match=r"model\.lora\.rank=16 and model\.quantization=nf4\.$"):
+        fitted(configured("8B", 1024, **settings), 14)
+    config = configured("8B", 1024, **settings, **{"model.lora.rank": 16, "model.quantization": "nf4"})
+    assert not assumed_gpus(config).with_vllm and 6 < peak_gib(config, fitted(config, 14), 14) < 13
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
 def test_offloading_needs_room_on_the_host(configured):
     assert fitted(configured("8B", 1024), host=200).plan.offloads
     with pytest.raises(InputError, match=r"host memory.*model\.lora\.rank"):

@@ -8,7 +8,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import cfunc, types
 
-from rltrain.models.kernels.cpu.source import attention, layers, linear, sampling, tree_attention
+from rltrain.models.kernels.cpu.source import attention, layers, linear, linear_nf4, sampling, tree_attention
 from rltrain.models.kernels.cpu.source.vectors import FLOAT, INT64
 from rltrain.models.kernels.cpu.target import Target
 
@@ -21,6 +21,7 @@ _KERNELS: list[Callable[..., None]] = [
     layers.rms_norm_backward,
     layers.rotary,
     linear.linear,
+    linear_nf4.linear_nf4,
     sampling.sample,
     tree_attention.tree_attention,
     tree_attention.tree_attention_backward,
