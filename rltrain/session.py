@@ -27,6 +27,7 @@ from rltrain.data.order import derive_seed
 from rltrain.errors import InputError
 from rltrain.learning.accumulation import Accumulation
 from rltrain.learning.comparison import logprob_gaps, sampled_by, score_some
+from rltrain.learning.correction import CorrectionCheck
 from rltrain.learning.examples import Example, examples_of
 from rltrain.learning.given import as_given, batch_of, check_trajectories, per_token
 from rltrain.learning.objectives import PolicyLoss, skips_zero_advantages
@@ -70,7 +71,7 @@ class Session:
         """Rises whenever the weights change. A sampled token records it."""
         self._synced_version: int | None = None
         self._id, self._lock = uuid.uuid4().hex, threading.RLock()
-        self._sample_calls = 0
+        self._sample_calls, self._correction_check = 0, CorrectionCheck(self.config.algorithm)
         self._accumulation, self._has_leftover_gradients = Accumulation(), False
 
     def sample(
@@ -162,7 +163,7 @@ class Session:
             else:
                 targets.old_logprobs = per_token("old_logprobs", old_logprobs, checked)
             self._score_with_others(batch, function)
-            result = self._accumulate(batch, function)
+            result = self._accumulate(batch, function, old_is_sampler=old_logprobs is None)
             score_some(self.policy, batch, result.scores)
             self._accumulation.gaps.append(logprob_gaps(batch, result.scores, current))
             return result
@@ -183,6 +184,7 @@ class Session:
                     self._version += 1
                     metrics |= policy.optim_step(lr, self._accumulation.grad_scale)
             self.step, self._accumulation = step, Accumulation()
+            self._correction_check.observe(step, metrics)
             return metrics
 
     def save(self, folder: Folder) -> Path:
@@ -285,13 +287,14 @@ class Session:
         if "teacher_logprobs" in (function.takes if self.parts.teacher else function.required):
             targets.teacher_logprobs = self.scorer("teacher").score(trajectories)
 
-    def _accumulate(self, batch: Batch, function: TensorFunction) -> PassResult:
+    def _accumulate(self, batch: Batch, function: TensorFunction, old_is_sampler: bool = False) -> PassResult:
         """The scores are NaN for a trajectory that adds no gradient, since it is not computed."""
         algorithm, mask = self.config.algorithm, batch.targets.mask
         aggregation = Aggregation(
             algorithm.aggregation, int(mask.count_nonzero()), len(mask), self.config.rollout.max_new_tokens
         )
         rows = self.contributing_rows(batch, function)
+        computed = sum(batch.trajectories[row].sampled_count for row in rows)
         metrics, scores = {"loss/policy": 0.0, "clip_fraction": 0.0}, torch.full(mask.shape, torch.nan)
         with self._dropping_gradients_on_failure(), torch.enable_grad():
             if self._has_leftover_gradients:  # Only now: right after a failure, the workers may not answer.
@@ -299,11 +302,12 @@ class Session:
                 self._has_leftover_gradients = False
             weight = self._accumulation.weight(aggregation)
             if rows:
-                loss = PolicyLoss(algorithm, batch.targets.ragged().take(rows), aggregation, function, self.step + 1)
+                targets = batch.targets.ragged().take(rows)
+                loss = PolicyLoss(algorithm, targets, aggregation, function, self.step + 1, computed, old_is_sampler)
                 result = self.policy.forward_backward([batch.trajectories[row] for row in rows], loss, weight)
                 scores[rows, : result.scores.shape[1]] = result.scores
                 metrics |= result.metrics
-            self._accumulation.add(aggregation, metrics)
+            self._accumulation.add(aggregation, metrics, computed)
         return PassResult(metrics, scores)
 
     def _check_sampler(self, step: int) -> Metrics:

@@ -129,12 +129,6 @@ def kl(logprobs: Tensor, reference: Tensor, mask: Tensor, estimator: str, cap: f
     return estimate if cap is None else estimate.clamp(-cap, cap)
 
 
-def truncated_importance(old: Tensor, sampler: Tensor, mask: Tensor, cap: float) -> Tensor:
-    """min(p_old / p_sampler, cap): the weight that corrects a token for a sampler that differs from the trainer."""
-    check_tokens(mask, old=old, sampler=sampler)
-    return _ratio((old - sampler).where(mask, 0)).clamp(max=cap).detach()
-
-
 @dataclass(frozen=True)
 class Aggregation:
     """Turns per-token values into a part's share of a mini-batch's loss.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rltrain.algorithms.losses import Aggregation
+from rltrain.learning import correction
 from rltrain.types import Metrics
 
 
@@ -30,13 +31,16 @@ class Accumulation:
         """Of the next call's gradient."""
         return _size(aggregation) / self._sizes[0] if self._sizes else 1.0
 
-    def add(self, aggregation: Aggregation, metrics: dict[str, float]) -> None:
+    def add(self, aggregation: Aggregation, metrics: dict[str, float], computed_tokens: int = 0) -> None:
+        """`computed_tokens` are the sampled tokens of the trajectories that were not skipped."""
         self.calls += 1
         self.trajectories += aggregation.trajectories
         self._sizes.append(_size(aggregation))
         for name, value in metrics.items():
             # Metrics other than the losses are means over tokens, whatever the aggregation.
             count = _size(aggregation) if name.startswith("loss/") else aggregation.tokens
+            if name.startswith(correction.PREFIX):
+                count = computed_tokens
             self._sums[name] += value * count
             self._counts[name] += count
 

@@ -15,6 +15,7 @@ from rltrain.algorithms.losses import Aggregation
 from rltrain.algorithms.shapes import check_tokens
 from rltrain.backends.protocol import Outputs
 from rltrain.config.schema.algorithm import AlgorithmConfig
+from rltrain.learning.correction import correction_weights
 from rltrain.redaction import excerpt
 from rltrain.user_code.errors import user_code_errors
 
@@ -30,13 +31,17 @@ def _kl_in_loss(config: AlgorithmConfig) -> bool:
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    """The policy's objective: the chosen loss under its importance weights, the KL penalty and the entropy bonus."""
+    """The policy's objective: the chosen loss under its corrections, the KL penalty and the entropy bonus."""
 
     config: AlgorithmConfig
     targets: RaggedTargets
     aggregate: Aggregation
     function: TensorFunction
     step: int = 1
+    computed_tokens: int | None = None
+    """The sampled tokens of the trajectories that were not skipped. Unset: all."""
+    old_is_sampler: bool = False
+    """Whether the sampler's log-probs stand in for the old ones. The masks then compare the present policy's."""
 
     @property
     def needs_entropy(self) -> bool:
@@ -67,9 +72,12 @@ class PolicyLoss:
             per_token, reported = _unpack(result, mask)
             metrics = {_log_name(name): _token_sum(name, value, mask) for name, value in reported.items()}
         metrics = {name: total / self.aggregate.tokens for name, total in metrics.items()}
-        if config.tis_cap is not None:
-            per_token = per_token * losses.truncated_importance(old, sampled, mask, config.tis_cap)
-        loss = metrics["loss/policy"] = self.aggregate(per_token, mask)
+        compared = logprobs.detach() if self.old_is_sampler else old
+        has_sampler = mask & ~targets.sampler_logprobs.isnan()
+        weights, corrected = correction_weights(config, old - sampled, compared - sampled, has_sampler)
+        computed = self.computed_tokens or self.aggregate.tokens
+        metrics |= {name: _token_sum(name, value, mask) / computed for name, value in corrected.items()}
+        loss = metrics["loss/policy"] = self.aggregate(per_token * weights, mask)
         if _kl_in_loss(config):
             assert targets.reference_logprobs is not None
             divergence = losses.kl(logprobs, targets.reference_logprobs, mask, config.kl.estimator, config.kl.cap)

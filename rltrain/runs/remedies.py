@@ -18,12 +18,16 @@ _MANY = 1 / 3
 _NEARLY_ALL = 0.8
 """Of the groups."""
 _BOTTOM = 0.1
-"""A mean reward up to this counts as none earned."""
+"""A mean reward, or a mean importance weight, up to this counts as none."""
 
 
 def share(rows: Sequence[Row], *counts: str) -> float:
     """Of all the responses that those steps sampled."""
     return sum(row.get(name, 0) for row in rows for name in counts) / (sum(row.get("samples", 0) for row in rows) or 1)
+
+
+def _mean(rows: Sequence[Row], name: str, otherwise: float) -> float:
+    return fmean([row[name] for row in rows if name in row] or [otherwise])
 
 
 def choose(run: Path, settings: Mapping[str, Any], rows: Sequence[Row], is_worse: bool) -> str:
@@ -53,6 +57,11 @@ def _obstacles(settings: Mapping[str, Any], steps: Sequence[Row]) -> Iterator[st
         yield f"{cut:.0%} of the responses were cut off: raise {limits_hit(defaultdict(int, worst))}."
     if max(failed, cut) <= _MANY < (unscored := share(late, "reward/unscored")):
         yield f"{unscored:.0%} of the responses got no score, and were not trained on: give a wrong one 0, not None."
+    if (masked := _mean(late, "correction/masked", 0)) > _MANY:
+        yield f"algorithm.mask left {masked:.0%} of the tokens out of the policy loss: widen its bounds."
+    elif (weight := _mean(late, "correction/weight", 1)) < _BOTTOM:
+        remedy = "set algorithm.tis_level=token" if settings.get("algorithm.tis_level") == "sequence" else "sample anew"
+        yield f"The importance weights averaged {weight:.2g}: {remedy}."
     scored = [row for row in late if "reward/mean" in row and "distill/kl" not in row]
     # A critic learns from a group that ties, as long as some other group scores differently.
     by_group = compares_groups(settings.get("algorithm.advantage"))

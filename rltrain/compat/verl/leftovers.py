@@ -34,11 +34,8 @@ _NOT_OFFERED: list[tuple[str, tuple[Any, ...], str]] = [
     ("critic.enable", (True,), "the critic comes with algorithm.adv_estimator=gae, and only with it."),
     ("algorithm.use_pf_ppo", (False,), "choose what to train on with a function, named as rollout.filter."),
     ("algorithm.filter_groups.enable", (False,), "set rollout.filter=varied."),
-    (
-        "algorithm.rollout_correction.rollout_rs *.bypass_mode *.rollout_is_batch_normalize",
-        (False,),
-        "the one correction here is algorithm.rollout_correction.rollout_is=token.",
-    ),
+    ("*.bypass_mode", (False,), "a run clips against the trainer's log-probs. Set rollout_is=token for the sampler's."),
+    ("*.rollout_is_batch_normalize", (False,), "importance weights are truncated, and never divided by their mean."),
     ("data.train_max_samples", (-1,), "set trainer.total_training_steps, or name a shorter file."),
     ("data.reward_fn_key", ("data_source",), "name that column as an argument of the reward, or as data.env_key."),
     (

@@ -6,6 +6,7 @@ from re import sub
 from typing import Any
 
 from rltrain.compat.verl.command import ACTOR, MODEL, ROLLOUT, Command
+from rltrain.compat.verl.correction import translate_correction
 
 _ADVANTAGES = {
     "gae": "gae",
@@ -133,10 +134,7 @@ def _loss(command: Command) -> None:
     command.copy(f"{ACTOR}.entropy_coeff", 0.0, "algorithm.entropy_coef")
     command.copy(f"{ACTOR}.ppo_mini_batch_size", 256, "algorithm.minibatch_size")
     command.copy(f"{ACTOR}.ppo_epochs", 1, "algorithm.update_epochs")
-    correction, settings["algorithm.tis_cap"] = "algorithm.rollout_correction.rollout_is", None
-    if command.choose(correction, {None: False, "token": True}, None, "algorithm.tis_cap"):
-        command.copy(f"{correction}_threshold", 2.0, "algorithm.tis_cap")
-    command.skip("rollout_is is off", f"{correction}_threshold")
+    translate_correction(command)
 
 
 def _kl(command: Command) -> None:

@@ -2,9 +2,17 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from rltrain.config.objects import Arguments, Code
 from rltrain.config.rules import NoEffect, Rules
@@ -45,6 +53,33 @@ class KlConfig(Section):
             yield "k1 in the loss has no gradient in expectation. Use k2 or k3, or algorithm.kl.in=reward."
 
 
+def _is_pair(given: Any) -> Any:
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise ValueError("Input should be [low, high], such as [0.5, 2]")
+    return given
+
+
+def _around_one(bounds: tuple[float, float]) -> tuple[float, float]:
+    low, high = bounds
+    if not (0 <= low <= 1 <= high and low < high):
+        raise ValueError("Input should be [low, high], with 0 <= low <= 1 <= high, such as [0.5, 2]")
+    return bounds
+
+
+RatioBounds = Annotated[tuple[float, float], BeforeValidator(_is_pair), AfterValidator(_around_one)]
+
+
+class MaskConfig(Section):
+    """Masks that leave a token out of the policy loss where p_trainer / p_sampler is too far from 1."""
+
+    token: RatioBounds | None = None
+    """`[low, high]`: a token is [left out](corrections.md) if its p_trainer / p_sampler is outside these."""
+    sequence: RatioBounds | None = None
+    """`[low, high]`: a trajectory is left out if the product of its tokens' ratios is outside these."""
+    geometric: RatioBounds | None = None
+    """`[low, high]`: a trajectory is left out if the geometric mean of its tokens' ratios is outside these."""
+
+
 class AlgorithmConfig(Section):
     """The advantage, the loss, and how a step's batch is divided into updates."""
 
@@ -71,7 +106,9 @@ class AlgorithmConfig(Section):
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     tis_cap: Annotated[float, Field(ge=1)] | None = 2.0
-    """Each token is weighted by min(p_trainer / p_sampler, this). `null` turns the correction off."""
+    """Each token is weighted by min(p_trainer / p_sampler, this). `null` turns the weights off."""
+    tis_level: Literal["token", "sequence"] = "token"
+    """`sequence` weights all of a trajectory's tokens by the product of their ratios, up to `tis_cap`."""
     aggregation: Literal["token_mean", "sequence_mean", "fixed_length"] = "token_mean"
     """Average over tokens, over trajectories, or over trajectories times `rollout.max_new_tokens`."""
     minibatch_size: PositiveInt | None = None
@@ -81,6 +118,7 @@ class AlgorithmConfig(Section):
     timeout_s: Annotated[float, Field(gt=0, le=86400)] = 300.0
     """If a call to your own advantage, loss or filter takes longer, the run saves and stops."""
     kl: KlConfig = KlConfig()
+    mask: MaskConfig = MaskConfig()
 
     def updates_per_step(self, prompts: int) -> int:
         return self.update_epochs * math.ceil(prompts / (self.minibatch_size or prompts))
@@ -88,6 +126,8 @@ class AlgorithmConfig(Section):
     def rules(self) -> Rules:
         if self.advantage == "dr_grpo" and self.normalize is True:
             yield "algorithm.normalize=true would turn dr_grpo into grpo. Choose one."
+        if self.tis_cap is None:
+            yield NoEffect("algorithm.tis_level", condition="with algorithm.tis_cap=null")
         if not self.kl.coef:
             yield NoEffect("algorithm.kl", condition="without algorithm.kl.coef")
 
@@ -177,7 +217,8 @@ class CriticConfig(Section):
             return
         if has_teacher:
             yield "critic.only rules out a teacher: only the policy learns from one."
-        of_loss = [f"algorithm.{name}" for name in ("loss", "loss_args", *LOSS_SETTINGS, "entropy_coef", "tis_cap")]
+        names = ("loss", "loss_args", *LOSS_SETTINGS, "entropy_coef", "tis_cap", "tis_level", "mask")
+        of_loss = [f"algorithm.{name}" for name in names]
         yield NoEffect(*of_loss, "critic.warmup_steps", "trainer.megatron.train_mtp", condition="with critic.only")
         if kl.where == "loss":
             yield NoEffect("algorithm.kl", condition="in the loss with critic.only")

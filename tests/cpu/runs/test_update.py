@@ -51,8 +51,12 @@ def oracle_loss(settings, trajectory, new, entropy, old, reference, advantage):
     if dual := settings.get("algorithm.dual_clip"):
         gain = torch.where(advantage < 0, torch.maximum(gain, dual * advantage), gain)
     gain = {"cispo": clipped.detach() * advantage * new, f"{tiny.REWARDS}:reinforce": advantage * new}.get(name, gain)
+    rho = (old - torch.tensor(trajectory.sampled_logprobs)).exp()
     if cap := settings.get("algorithm.tis_cap", 2):
-        gain = gain * (old - torch.tensor(trajectory.sampled_logprobs)).exp().clamp(max=cap)
+        gain = gain * (rho.prod() if settings.get("algorithm.tis_level") == "sequence" else rho).clamp(max=cap)
+    for level, value in {"token": rho, "sequence": rho.prod(), "geometric": rho.prod() ** (1 / len(rho))}.items():
+        least, most = settings.get(f"algorithm.mask.{level}", (0, torch.inf))
+        gain = gain * (least <= value) * (value <= most)
     return -gain - settings.get("algorithm.entropy_coef", 0) * entropy + penalty(settings, "loss", new, reference)
 
 
@@ -121,6 +125,17 @@ EPOCHS = {"algorithm.update_epochs": 3}
         {"algorithm.clip": 0.05, "algorithm.clip_high": 0.1, "algorithm.dual_clip": 1.05, **EPOCHS},
         {"algorithm.loss": "gspo", "algorithm.clip": 0.1, "algorithm.tis_cap": None, **EPOCHS},
         {"algorithm.loss": "cispo", "algorithm.tis_cap": 1.0, **EPOCHS},
+        {
+            "algorithm.mask.token": [0.5, 2.2],
+            "algorithm.mask.geometric": [0.8, 1.2],
+            "algorithm.kl.coef": 0.5,
+            **EPOCHS,
+        },
+        {
+            "algorithm.tis_level": "sequence",
+            "algorithm.mask.sequence": [0.3, 3],
+            "algorithm.aggregation": "sequence_mean",
+        },
         {"algorithm.advantage": f"{tiny.REWARDS}:centred", "algorithm.loss": f"{tiny.REWARDS}:reinforce", **EPOCHS},
     ],
     ids=lambda settings: ",".join(str(value).rpartition(":")[2] for value in settings.values()),
@@ -142,6 +157,8 @@ def test_a_run_equals_the_oracle(train, models, tmp_path, settings, micro_batch_
     fixed = {"optim.lr": LR, "optim.eps": EPS, "trainer.steps": 2, "check.on_breach": "warn", "rollout.load": "saved"}
     folder = train(**fixed, **settings, **{"trainer.micro_batch_tokens": micro_batch_tokens})
     assert_same_update(folder, models(), oracle_run(models(), settings, steps))
+    masks = [key.replace("algorithm.mask.", "correction/masked_") for key in settings if ".mask." in key]
+    assert all(0 < tiny.read_metrics(folder)[0][name] < 1 for name in masks)
 
 
 @pytest.fixture

@@ -21,11 +21,12 @@ from rltrain.compat.verl.hydra import parse_value
 from rltrain.config.keys import flatten
 from rltrain.config.load import load_config
 from rltrain.errors import InputError
+from rltrain.learning.correction import correction_weights
 from rltrain.learning.estimator import Estimator
 from rltrain.learning.objectives import PolicyLoss, ValueLoss
 from rltrain.types import Segment, StopReason, Trajectory
 
-# What the functions of verl/trainer/ppo/core_algos.py returned, at verl's commit b178a3c, for these inputs.
+# What verl's core_algos.py and rollout_corr_helper.py returned, at its commit b178a3c, for these inputs.
 RECORDED = json.loads(Path(__file__).with_name("verl_results.json").read_text())
 GPUS, LAPTOP = Machine(True, 64), Machine(False, 4)
 LEAST = "A.model.path=m data.train_files=t.parquet trainer.logger=console"
@@ -34,7 +35,7 @@ MEGATRON = f"--config-path=config --config-name ppo_megatron_trainer.yaml {GRPO}
 
 
 def words(text):
-    return text.replace("A.", "actor_rollout_ref.").split()
+    return text.replace("A.", "actor_rollout_ref.").replace("C.", "algorithm.rollout_correction.").split()
 
 
 def config_of(text, machine=GPUS):
@@ -74,6 +75,15 @@ def test_advantages_losses_and_gradients_equal_verls(case):
         value_loss = ValueLoss(config.critic.value_clip, targets.ragged(), aggregate)
         loss, _ = value_loss(Outputs(mask, given["values"], None, mask.long()))
         assert loss.item() == pytest.approx(case["value_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("case", RECORDED["corrections"], ids=lambda case: case["overrides"])
+def test_rollout_correction_weights_and_rejects_the_tokens_that_verl_does(case):
+    algorithm, inputs = config_of(f"{GRPO} {case['overrides']}").algorithm, RECORDED["inputs"]
+    log_ratio = padded(inputs["old"]) - padded(inputs["sampler"])
+    mask = padded([[True] * len(row) for row in inputs["old"]], torch.bool)
+    weights, _ = correction_weights(algorithm, log_ratio, log_ratio, mask)
+    assert weights[mask].tolist() == pytest.approx(case["weights"], abs=1e-5)
 
 
 def test_what_is_left_out_has_verls_default():
@@ -149,6 +159,10 @@ def test_without_gpus_their_count_becomes_as_many_workers_as_cores_or_the_layout
         ("algorithm.adv_estimator=gae critic.ppo_epochs=2", "the critic shares this setting"),
         ("+A.ref.model.path=other", "the reference is the starting model"),
         ("A.rollout.multi_turn.enable=True", "agent.tools"),
+        ("C.rollout_rs='token_k1,seq_max_k2' C.rollout_rs_threshold='0.6_1.6,2.5'", "not k2 or k3"),
+        ("C.rollout_rs=token_k1", "give one threshold"),
+        ("C.rollout_rs=seq_mean_k1 C.rollout_rs_threshold=0.5", "on either side of 1"),
+        ("C.rollout_is=token C.bypass_mode=true", "clips against the trainer's"),
         ("trainer.logger=[console,swanlab]", "there is no swanlab"),
         ("trainer.val_only=True", "rltrain eval"),
         ("--config-name=mine.yaml", "give its keys as overrides"),

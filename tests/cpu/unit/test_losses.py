@@ -85,12 +85,6 @@ def test_kl_estimators_average_to_the_exact_divergence():
     assert k1.min() < 0 <= k3.min()
 
 
-def test_importance_weights_are_the_ratio_up_to_the_cap():
-    old, sampler = torch.tensor([[0.1, 0.3, 0.9]]).log(), torch.tensor([[0.2, 0.2, 0.2]]).log()
-    weights = losses.truncated_importance(old, sampler, torch.ones(1, 3, dtype=torch.bool), cap=2)
-    assert weights[0].tolist() == pytest.approx([0.5, 1.5, 2])
-
-
 def test_a_value_gains_nothing_by_moving_past_its_clip():
     values = torch.tensor([[0.1, 0.9, -0.9]], requires_grad=True)
     given = values, torch.zeros(1, 3), torch.ones(1, 3), torch.ones(1, 3, dtype=torch.bool)
