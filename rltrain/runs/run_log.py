@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import monotonic
 from typing import Protocol
@@ -77,7 +77,7 @@ class RunLog:
             self._prune()
             self._is_in_doubt = False
             stack.enter_context(warning_file.recording(folder.path, lambda: self.step))
-            self._trackers = stack.enter_context(closing(Trackers(config.log, folder.path, folder.id, first, settings)))
+            self._trackers = stack.enter_context(Trackers(config.log, folder.path, folder.id, first, settings))
             stack.enter_context(self.display.showing_bar())
             self._writer = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="checkpoint"))
             with self._saving_on_failure():

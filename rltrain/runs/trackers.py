@@ -1,4 +1,4 @@
-"""TensorBoard and W&B. Each gets a copy of the metrics, and a copy is not worth a run."""
+"""TensorBoard, W&B and MLflow. Each gets a copy of the metrics, and a copy is not worth a run."""
 
 import logging
 import os
@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rltrain.config.schema.run import LogConfig
 from rltrain.errors import describe
+from rltrain.runs.mlflow_tracker import MLflow
 
 log = logging.getLogger(__name__)
 
@@ -21,24 +22,33 @@ class Trackers:
     """A run's trackers. One that fails is reported once, and left out from then on."""
 
     def __init__(self, config: LogConfig, folder: Path, run_id: str, first_step: int, settings: dict[str, Any]) -> None:
-        self._open: dict[str, TensorBoard | WandB] = {}
+        self._open: dict[str, TensorBoard | WandB | MLflow] = {}
         if config.tensorboard:
             with self._tolerating("TensorBoard"):
                 self._open["TensorBoard"] = TensorBoard(folder / "tensorboard", first_step)
         if config.wandb:
             with self._tolerating("W&B"):
                 self._open["W&B"] = WandB(config.wandb, folder, run_id, settings)
+        if config.mlflow:
+            with self._tolerating("MLflow"):
+                self._open["MLflow"] = MLflow(config.mlflow, folder, run_id, first_step, settings)
 
     def log(self, step: int, values: dict[str, float]) -> None:
         for name, tracker in list(self._open.items()):
             with self._tolerating(name):
                 tracker.log(step, values)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         while self._open:
             name, tracker = self._open.popitem()
             with self._tolerating(name):
-                tracker.close()
+                if isinstance(tracker, MLflow):
+                    tracker.close(error)
+                else:
+                    tracker.close()
 
     @contextmanager
     def _tolerating(self, name: str) -> Iterator[None]:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", CUDA_VISIBLE_DEVICES="")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_TRACKING_URI="")
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models only lose by more.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[2] / ".pytest_cache" / "numba"))
 # With a token of its own, Ray writes none into the home folder.

@@ -223,10 +223,10 @@ def _set_names(paths: list[str]) -> list[str]:
 
 def _run(command: Command) -> None:
     settings = command.settings
-    project = command.take("trainer.project_name", "verl_examples", "run.dir, log.wandb")
+    project = command.take("trainer.project_name", "verl_examples", "run.dir, log.wandb, log.mlflow")
     experiment = command.take("trainer.experiment_name", "gsm8k", "run.dir")
     if command.peek("trainer.default_local_dir", None, str):
-        command.take("trainer.project_name", None, "log.wandb")
+        command.take("trainer.project_name", None, "log.wandb, log.mlflow")
         command.take("trainer.experiment_name", None, "nothing: a run is named for its folder, or by WANDB_NAME")
     command.copy("trainer.default_local_dir", f"checkpoints/{project}/{experiment}", "run.dir")
     settings["run.save_every"] = max(0, command.take("trainer.save_freq", -1, "run.save_every"))
@@ -243,14 +243,17 @@ def _run(command: Command) -> None:
 
 
 def _loggers(command: Command) -> None:
-    values = {"wandb": command.peek("trainer.project_name", "verl_examples"), "tensorboard": True}
+    project = command.peek("trainer.project_name", "verl_examples")
+    values = {"wandb": project, "mlflow": project, "tensorboard": True}
     for name in map(str, command.take("trainer.logger", ["console", "wandb"], "log")):
         if name in values and find_spec(name):
             command.settings[f"log.{name}"] = values[name]
         elif name in values:
             command.notices.append(f"{name} is not installed, so metrics go to metrics.jsonl and not there.")
         elif name not in ("console", "file"):
-            command.refuse("trainer.logger", f"there is no {name} here. Use console, file, wandb or tensorboard.")
+            command.refuse(
+                "trainer.logger", f"there is no {name} here. Use console, file, wandb, mlflow or tensorboard."
+            )
 
 
 def _reward(command: Command, has_gpus: bool) -> None:

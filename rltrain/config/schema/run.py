@@ -52,8 +52,12 @@ class LogConfig(Section):
     """Also write metrics to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
     wandb: Text | None = None
     """A Weights & Biases project to send metrics to. Needs the `wandb` extra."""
+    mlflow: Text | None = None
+    """An [MLflow experiment](runs.md#mlflow) to send settings and metrics to. Needs the `mlflow` extra."""
 
     def rules(self) -> Rules:
-        for name in ("tensorboard", "wandb"):
+        if self.mlflow and ("://" in self.mlflow or self.mlflow.lower() in ("true", "false")):
+            yield "log.mlflow should be the name of an experiment. The store's address goes in MLFLOW_TRACKING_URI."
+        for name in ("tensorboard", "wandb", "mlflow"):
             if getattr(self, name) and not find_spec(name):
                 yield f"log.{name} needs the {name} extra: `uv sync --extra {name}` or `pip install {name}`."

@@ -46,9 +46,10 @@ def shrink(recipe: RehearsalRecipe, folder: Path) -> None:
     if config.cluster.address:
         recipe.leave_out(f"cluster.address={config.cluster.address}: it ran on this machine")
     config.cluster.address, config.cluster.timeout_s = None, min(config.cluster.timeout_s, _TIMEOUT_S)
-    if config.log.wandb:
-        recipe.leave_out("log.wandb: nothing was sent")
-    config.log.wandb = None
+    for tracker in ("wandb", "mlflow"):
+        if getattr(config.log, tracker):
+            recipe.leave_out(f"log.{tracker}: nothing was sent")
+        setattr(config.log, tracker, None)
     if config.rollout.transport != "auto" and config.rollout.engine == "torch" and config.trainer.workers == 1:
         recipe.leave_out("rollout.transport")
         config.rollout.transport = "auto"

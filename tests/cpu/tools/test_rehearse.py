@@ -76,7 +76,7 @@ def own(tmp_path):
         "reward": {"function": f"{tiny.REWARDS}:first_character"},
         "rollout": {"engine": "torch", "prompts_per_step": 64},
         "run": {"dir": "real-run"},
-        "log": {"wandb": "real-project"},
+        "log": {"wandb": "real-project", "mlflow": "real-experiment"},
     }
     Path("own.yaml").write_text(yaml.safe_dump(settings))
     return "own.yaml"
@@ -89,7 +89,7 @@ def test_a_recipe_trains_with_its_own_data_reward_and_template_and_leaves_nothin
     assert "| hhhabc 0?" in said and "step 3/3" in said
     assert "6.7" in said.partition("Memory per GPU")[2], "the estimate is not for the 6.7 B parameters"
     assert "Memory plan: trainer.micro_batch_tokens=" in said and "of 79.2 GiB on each GPU" in said
-    assert "log.wandb" in said.partition("Not exercised")[2]
+    assert all(f"log.{name}" in said.partition("Not exercised")[2] for name in ("wandb", "mlflow"))
     assert [path for path in sorted(tmp_path.rglob("*")) if "__pycache__" not in path.parts] == before
 
 

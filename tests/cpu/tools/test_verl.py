@@ -116,6 +116,7 @@ def test_what_is_left_out_has_verls_default():
         ("algorithm.gamma=0.5 A.actor.use_kl_loss=False A.actor.kl_loss_coef=1", {"algorithm.kl.coef": 0}),
         ("+A.rollout.engine_kwargs.vllm={block_size:32}", {"rollout.vllm.block_size": 32}),
         ("+data.apply_chat_template_kwargs.enable_thinking=False", {"chat.template_args.enable_thinking": False}),
+        ("trainer.logger=[console,mlflow] trainer.project_name=p", {"log.mlflow": "p", "log.wandb": None}),
         ("rollout.engine=torch rollout.vllm=null seed=3", {"rollout.engine": "torch", "seed": 3}),
         (
             "reward_model.reward_manager=dapo +reward_model.reward_kwargs.overlong_buffer_cfg={enable:True,len:112}",
