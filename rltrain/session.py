@@ -32,12 +32,16 @@ from rltrain.learning.examples import Example, examples_of
 from rltrain.learning.given import as_given, batch_of, check_trajectories, per_token
 from rltrain.learning.objectives import PolicyLoss, skips_zero_advantages
 from rltrain.learning.rates import scheduled_rate
+from rltrain.models.export import auto_class_of
 from rltrain.models.export_tokenizer import save_tokenizer
 from rltrain.rollout.single_turn import requests_of, sample_groups, sampling_of
 from rltrain.runs import session_files
 from rltrain.runs.checkpoints import Checkpoint, Manifest
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.endings import explaining_memory
+from rltrain.runs.model_card import write_card
+from rltrain.runs.model_card.history import SessionHistory
+from rltrain.runs.model_card.stage import Record, Stage
 from rltrain.runs.signals import deferring_first_interrupt
 from rltrain.session_setup import SessionSetup
 from rltrain.types import Metrics, Trajectory
@@ -73,6 +77,7 @@ class Session:
         self._id, self._lock = uuid.uuid4().hex, threading.RLock()
         self._sample_calls, self._correction_check = 0, CorrectionCheck(self.config.algorithm)
         self._accumulation, self._has_leftover_gradients = Accumulation(), False
+        self._history = SessionHistory(self.config)
 
     def sample(
         self,
@@ -191,8 +196,13 @@ class Session:
         """Writes a checkpoint: the weights, the optimizer's state and the step. Gradients not yet applied are not."""
         with self._working():
             state = {**self.sampler_check.state, **self.fitter.state, "sample_calls": self._sample_calls}
-            manifest = Manifest(self.step, health=state)
-            return session_files.save(folder, manifest, dump_config(self.config), self.policy.save)
+            policy, manifest = self.policy, Manifest(self.step, health=state)
+
+            def write_policy(into: Path) -> None:
+                policy.save(into)
+                Record(stages=self._history.stages(self.step)).write(into)
+
+            return session_files.save(folder, manifest, dump_config(self.config), write_policy)
 
     def load(self, folder: Folder) -> None:
         """Goes on from a checkpoint of `save` or of a run. Gradients not yet applied are dropped."""
@@ -206,9 +216,10 @@ class Session:
             self._sample_calls = int(state.get("sample_calls", 0))
             self.sampler_check.restore(state)
             self.fitter.restore(state)
+            self._history.load(checkpoint.path, self.step)
 
     def export(self, folder: Folder) -> Path:
-        """Writes the model as transformers loads it, or the adapter as PEFT does, with its tokenizer."""
+        """Writes the model as transformers loads it, or the adapter as PEFT does, with its tokenizer and a card."""
         with self._working():
             return session_files.export(folder, self._setup.model_folders, lambda into: self.write("policy", into))
 
@@ -270,10 +281,13 @@ class Session:
         self.weight_sync.sync(version)
         self._version = self._synced_version = version
 
-    def write(self, role: str, folder: Path) -> None:
-        """Exports the policy or the critic into a new folder."""
+    def write(self, role: str, folder: Path, stages: Sequence[Stage] = ()) -> None:
+        """Exports the policy or the critic into a new folder. A run gives its own `stages`, for the model card."""
         (self.policy if role == "policy" else self.parts.trained[role]).export(folder)
         save_tokenizer(self._setup.model, self._setup.chat, folder, self._setup.image_settings())
+        if role == "policy":
+            auto_class = auto_class_of(self._setup.model.path, self.config.model.trust_remote_code, folder)
+            write_card(folder, stages or self._history.stages(self.step), auto_class)
 
     @cached_property
     def _loss(self) -> TensorFunction:

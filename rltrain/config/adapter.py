@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS, PICKLED_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+INITIAL_ADAPTER = "initial_adapter"
+"""In a checkpoint's `policy`: a copy of the adapter that the run began with."""
 ADAPTER_FILES = ("adapter_model.*", "*.json", "*.jinja", "*.txt", "*.model", "*.crc32")
 """With its tokenizer, and without a trainer's state."""
 BASE_QUANTIZATION = "base_quantization.json"

@@ -37,6 +37,7 @@ from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, read_manifest
 from rltrain.runs.display import show_outcome
 from rltrain.runs.folder import RunFolder
+from rltrain.runs.model_card import history, write_card
 from rltrain.runs.run_log import RunLog, Saveable
 from rltrain.runs.signals import StopRequest, stopping_on_signals
 from rltrain.types import Metrics
@@ -92,6 +93,10 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float, callba
         def call_began_at() -> float:
             return min((one.call_began_at for one in streams), default=math.inf)
 
+        def write_model(_: str, into: Path) -> None:
+            _write_policy(algorithm, stream, env_state, into)
+            write_card(into, history.of_run(folder, config, run_log.step))
+
         with stopping_on_signals(stop, call_began_at), run_log.opened():
             if loop.stream:
                 # An episode under way cannot be saved, so a resumed run starts new ones.
@@ -99,7 +104,7 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float, callba
                 _first_reset(loop.stream, derive_seed(config.seed, "env", done))
                 loop.stream.env_steps = env_steps
             loop.run()
-            folder.finish(run_log.step, ["model"], lambda _, into: _write_policy(algorithm, stream, env_state, into))
+            folder.finish(run_log.step, ["model"], write_model)
         show_outcome(folder, config)
         log.info(f"The trained policy is in {folder.path / 'model'}")
 

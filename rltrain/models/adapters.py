@@ -10,7 +10,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from rltrain.config.adapter import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, PICKLED_WEIGHTS, read_options
+from rltrain.config.adapter import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    ADAPTER_WEIGHTS,
+    INITIAL_ADAPTER,
+    PICKLED_WEIGHTS,
+    read_options,
+)
 from rltrain.errors import InputError, describe
 from rltrain.models.architecture import is_tied
 from rltrain.models.downloads import quiet_transformers
@@ -78,16 +85,14 @@ def attach_adapter(network: Network, folder: str) -> None:
 class InitialAdapter:
     """The files of the adapter that a run began with. A checkpoint has a copy, so that it exports without them."""
 
-    FOLDER = "initial_adapter"
-
     def __init__(self, folder: str | None) -> None:
         found = [file for pattern in ADAPTER_FILES for file in Path(folder).glob(pattern)] if folder else []
         self._files = {file.name: file.read_bytes() for file in found if file.is_file()}
 
     def copy_into(self, checkpoint: Path) -> None:
         for name, content in self._files.items():
-            (checkpoint / self.FOLDER).mkdir(parents=True, exist_ok=True)
-            (checkpoint / self.FOLDER / name).write_bytes(content)
+            (checkpoint / INITIAL_ADAPTER).mkdir(parents=True, exist_ok=True)
+            (checkpoint / INITIAL_ADAPTER / name).write_bytes(content)
 
 
 @torch.no_grad()

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 
-from rltrain.config.adapter import ADAPTER_WEIGHTS, record_nf4_base, untrainable_option
+from rltrain.config.adapter import ADAPTER_WEIGHTS, is_adapter, record_nf4_base, untrainable_option
 from rltrain.errors import InputError
-from rltrain.models.adapters import BASE_CHECKSUM, merge_adapter, saved_embeddings
-from rltrain.models.architecture import drops_towers, put_language_model
+from rltrain.models.adapters import BASE_CHECKSUM, merge_adapter, read_tensors, saved_embeddings
+from rltrain.models.architecture import drops_towers, model_class, named_for_multimodal, put_language_model
 from rltrain.models.cpu.allocator import release_freed_memory
 from rltrain.models.downloads import loading, quiet_transformers
 from rltrain.models.files import find_file, weights_checksum
@@ -125,6 +125,14 @@ def _with_towers(model: Any, path: str, trust_remote_code: bool) -> Any:
         return model
     put_language_model(model, multimodal)
     return multimodal
+
+
+def auto_class_of(path: str, trust_remote_code: bool, export: Path) -> str:
+    """The name of the class that loads an export of the model at `path` or, for an adapter, its base."""
+    with loading(path):
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    with_towers = is_adapter(export) and named_for_multimodal(read_tensors(str(export)))
+    return str(model_class(config, with_towers).__name__)
 
 
 def copy_code(path: str, auto_map: Mapping[str, Any], folder: Path) -> None:

@@ -22,7 +22,7 @@ from rltrain.errors import InputError, check_version, describe_file_error
 from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, open_checkpoint, read_manifest
 from rltrain.runs.metrics import MetricsFile
-from rltrain.runs.provenance import Change, Provenance
+from rltrain.runs.provenance import Change, Provenance, package_versions
 from rltrain.runs.run_lock import RunLock
 from rltrain.runs.stored_run import StoredRun, continue_order, is_edited_object
 from rltrain.user_code.objects import without_fingerprints
@@ -85,7 +85,7 @@ class RunFolder:
     def _differences_if_unfinished(self, config: AnyConfig) -> list[Change] | None:
         """None unless it holds an unfinished run from where `config` starts."""
         with suppress(InputError, OSError):  # Another run's damage is not this one's matter.
-            if self._read_record() and self.finished_at is None and self._has_trained():
+            if self.read_record() and self.finished_at is None and self._has_trained():
                 stored = self._stored()
                 origin = "auto" if stored.config.run.resume == "never" else stored.config.run.resume
                 return stored.differences(config) if origin == config.run.resume else None
@@ -94,7 +94,7 @@ class RunFolder:
     def adopt(self, config: AnyConfig) -> None:
         """Refuses a folder that holds anything but this run, and gives `config` the values that the run began with."""
         self.check(config)
-        if self._read_record() and self._has_trained():
+        if self.read_record() and self._has_trained():
             (stored := self._stored()).hand_down(config)
             # An unfinished run says so as it begins again, which a finished one may never do.
             for change in stored.differences(config) if self.finished_at is not None else ():
@@ -102,7 +102,7 @@ class RunFolder:
         elif config.run.resume not in ("auto", "never"):
             continue_order(config, Path(config.run.resume) / "config.yaml")
 
-    def _read_record(self) -> dict[str, Any]:
+    def read_record(self) -> dict[str, Any]:
         try:
             record: dict[str, Any] = json.loads(self.record.read_bytes())
             check_version(self.record, record["rltrain_format_version"], FORMAT_VERSION)
@@ -114,22 +114,22 @@ class RunFolder:
 
     def check_version(self) -> None:
         """For whoever reads the folder. The version in `run.json` stands for every file that has none of its own."""
-        self._read_record()
+        self.read_record()
 
     @property
     def id(self) -> str:
-        return str(self._read_record()["id"])
+        return str(self.read_record()["id"])
 
     @property
     def finished_at(self) -> int | None:
         """The step whose weights `model/` holds, or at which a run that only samples ended."""
-        record = self._read_record()
+        record = self.read_record()
         return record.get("finished_at") if (self.path / "model").is_dir() or record.get("exported") == [] else None
 
     @property
     def memory_plan(self) -> dict[str, Any]:
         """The one that the run last had, if any."""
-        plan = self._read_record().get("memory_plan")
+        plan = self.read_record().get("memory_plan")
         return plan if isinstance(plan, dict) else {}
 
     def last_change(self, what: str) -> int | None:
@@ -165,7 +165,7 @@ class RunFolder:
             return
         if not self.path.is_dir():
             raise InputError(f"run.dir: {self.path} is a file.")
-        if not self._read_record():
+        if not self.read_record():
             if steps := self.checkpoints.steps():
                 raise InputError(
                     f"run.dir: {self.record} is missing or damaged. Restore it, or set a new run.dir and "
@@ -179,7 +179,7 @@ class RunFolder:
 
     def _stored(self) -> StoredRun:
         try:
-            return StoredRun.read(self.config, self._read_record().get("chosen"))
+            return StoredRun.read(self.config, self.read_record().get("chosen"))
         except (InputError, ValueError, KeyError, TypeError):
             raise InputError(
                 f"run.dir: {self.path} holds a run whose config.yaml cannot be read. Each checkpoint has a copy to "
@@ -210,7 +210,7 @@ class RunFolder:
             self._lock.acquire()
         try:
             self.check(config)
-            if not self._read_record():
+            if not self.read_record():
                 with _reaching(self.path, "write"):
                     self._update_record(rltrain_format_version=FORMAT_VERSION, id=uuid.uuid4().hex[:12])
             yield
@@ -231,7 +231,7 @@ class RunFolder:
         self._lock.confirm()
 
     def _update_record(self, **values: Any) -> None:
-        atomic.write_text(self.record, json.dumps(self._read_record() | values, indent=1, default=repr))
+        atomic.write_text(self.record, json.dumps(self.read_record() | values, indent=1, default=repr))
 
     def starting_point(self, resume: str) -> Checkpoint | None:
         """The folder's own last checkpoint or, before it has one, the checkpoint that it forks."""
@@ -253,7 +253,7 @@ class RunFolder:
     def begin(self, config: AnyConfig, after: int | None) -> None:
         """Drops what a killed run wrote past the step `after`, since it will be written again. None drops it all."""
         last = -1 if after is None else after
-        record, changes = self._read_record(), []
+        record, changes = self.read_record(), []
         chosen, began = chosen_keys(config), max(last, 0)
         if after is not None and self._has_trained() and self.config.exists():
             stored = self._stored()
@@ -270,6 +270,7 @@ class RunFolder:
             finished_at=None,
             chosen=sorted(chosen),
             provenance=self.provenance.versions,
+            packages=package_versions(),
             changes=earlier + [{"step": began, **change._asdict()} for change in changes],
         )
         atomic.write_text(self.config, dump_config(config))

@@ -4,7 +4,9 @@ import hashlib
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,8 +52,8 @@ class Provenance:
 
     def add_model(self, name: str) -> None:
         """A model on the Hub must have had its config read."""
-        if version := _hash_of_model(Path(name)) if os.path.isdir(name) else _cached_revision(name):
-            self.versions[name] = version
+        if found := _hash_of_model(Path(name)) if os.path.isdir(name) else cached_revision(name):
+            self.versions[name] = found
 
     def changes(self, recorded: Mapping[str, str]) -> list[Change]:
         """Since the run last started. They are also named in a warning."""
@@ -80,7 +82,16 @@ class Provenance:
                 copy.write_bytes(without_secrets(content))
 
 
-def _cached_revision(name: str) -> str | None:
+def package_versions() -> dict[str, str]:
+    """Of those that decide what training computes, as far as they are installed."""
+    versions = {}
+    for name in ("rltrain", "torch", "transformers", "peft", "bitsandbytes"):
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
+
+
+def cached_revision(name: str) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
     found = try_to_load_from_cache(name, "config.json")

@@ -1,5 +1,6 @@
 """The folders that `Session.save` and `Session.export` write. The user names them, so they may hold other files."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -11,7 +12,10 @@ from rltrain.runs import atomic
 from rltrain.runs.checkpoints import MANIFEST, Checkpoint, DamagedError, Manifest, open_checkpoint, write_manifest
 from rltrain.runs.endings import naming_the_cause
 from rltrain.runs.folder import RunFolder
+from rltrain.runs.model_card import CARD, has_users_card
 from rltrain.runs.signals import deferring_signals
+
+log = logging.getLogger(__name__)
 
 _WEIGHTS = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json|base_quantization\.json"
@@ -54,8 +58,9 @@ def export(folder: str | os.PathLike[str], sources: Collection[str], write: Call
         raise InputError(f"{path} holds the model that this session started from. Export to another folder.")
     with _adding_to(path, outdated=_WEIGHTS) as staged:
         write(staged)
-        if (path / "README.md").exists():
-            atomic.erase(staged / "README.md")  # PEFT's empty model card.
+        if has_users_card(path):
+            log.warning(f"{path / CARD} is yours, so it is left as it is. Delete it to get a card for these weights.")
+            atomic.erase(staged / CARD)
         held = {entry.name for entry in path.iterdir()}
         replaced = sorted(name for name in held if (staged / name).exists() or _WEIGHTS.fullmatch(name))
         if replaced and not any(name.endswith(".safetensors") for name in replaced):

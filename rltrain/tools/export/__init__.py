@@ -9,6 +9,7 @@ from rltrain.config.adapter import base_of, base_quantization
 from rltrain.config.keys import flatten, within
 from rltrain.config.load import given_settings, load_config, merge_settings
 from rltrain.errors import InputError
+from rltrain.runs.model_card import history, write_card
 from rltrain.tools.destination import Destination
 from rltrain.tools.saved import SavedModel, Settings, find, load_without_data, select, without
 
@@ -60,6 +61,7 @@ def write(saved: SavedModel, typed: Settings, folder: Path, merge: bool = False)
         from rltrain.launch.control import export_checkpoint  # Loads torch.
 
         export_checkpoint(config, Path(saved.name), folder)
+        write_card(folder, history.of_checkpoint(Path(saved.name)))
         return "policy"
     # An adapter is left out of the settings, whose rules admit only those that can be trained further.
     base = flatten(typed).get("model.path")

@@ -10,22 +10,23 @@ from torch import Tensor
 from rltrain.backends.megatron.families import families
 from rltrain.backends.megatron.files import ModelFiles
 from rltrain.backends.tensor_files import Piece, PieceReader, frozen_checksum, open_shards
-from rltrain.config.adapter import read_options
+from rltrain.config.adapter import INITIAL_ADAPTER, read_options
 from rltrain.config.schema.data import ChatConfig
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
-from rltrain.models.adapters import InitialAdapter, check_base
+from rltrain.models.adapters import check_base
 from rltrain.models.chat import Chat
 from rltrain.models.experts import apart
-from rltrain.models.export import load_untrained, write_trained
+from rltrain.models.export import auto_class_of, load_untrained, write_trained
 from rltrain.models.export_tokenizer import save_tokenizer
 from rltrain.models.image_processor import IMAGE_SETTINGS, image_settings
 from rltrain.models.loading import ModelInfo, inspect_model
+from rltrain.runs.model_card import history, write_card
 from rltrain.tools.saved import SavedModel
 
 
 def export_language(saved: SavedModel, model: ModelConfig, chat: ChatConfig, folder: Path, merge: bool) -> None:
-    model, initial = model.model_copy(deep=True), Path(saved.name, "policy", InitialAdapter.FOLDER)
+    model, initial = model.model_copy(deep=True), Path(saved.name, "policy", INITIAL_ADAPTER)
     assert model.path
     if saved.form == "adapter":
         read_options(saved.name)
@@ -44,6 +45,11 @@ def export_language(saved: SavedModel, model: ModelConfig, chat: ChatConfig, fol
     else:
         _write_checkpoint(saved, model, folder, whole=merge or not model.lora.rank)
     save_tokenizer(info, own_chat, folder, _image_settings(saved, info))
+    if saved.form == "adapter":
+        stages = history.of_adapter(saved.name, model.path)
+    else:
+        stages = history.of_checkpoint(Path(saved.name), model.path)
+    write_card(folder, stages, auto_class_of(model.path, model.trust_remote_code, folder))
 
 
 def _image_settings(saved: SavedModel, info: ModelInfo) -> dict[str, Any]:
