@@ -134,7 +134,7 @@ class RunFolder:
 
     def last_change(self, what: str) -> int | None:
         """The step after which a resumed run last found that setting or source changed."""
-        changes = self._read_record().get("changes", ())
+        changes = self.read_record().get("changes", ())
         return max((change["step"] for change in changes if change["what"] == what), default=None)
 
     def remember_plan(self, plan: dict[str, Any]) -> None:

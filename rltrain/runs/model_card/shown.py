@@ -33,7 +33,7 @@ def stage_of(kind: Any, settings: Mapping[str, Any], revisions: Mapping[str, str
     defaults = flatten(KINDS["control" if kind == "control" else "language"]().model_dump(mode="json"))
     given, public = flatten(settings), PublicSettings(revisions)
     main = {*_ALL_KINDS, *_MAIN.get(kind, ())} - set(_SAMPLING if given.get("rollout.load") else ())
-    shown = {}
+    shown: dict[str, Any] = {}
     for key, value in given.items():
         is_idle = within(key, *MAY_CHANGE) and not within(key, *_SHOWN_THOUGH_MAY_CHANGE)
         if is_idle or within(key, *_NOT_SHOWN, _TEMPLATE_ARGS):
