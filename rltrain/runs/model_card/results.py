@@ -6,10 +6,11 @@ from statistics import fmean
 
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.model_card.stage import Point, Result
-from rltrain.runs.outcome import since_questions_changed
+from rltrain.runs.outcome import held_out_losses, since_questions_changed
 from rltrain.runs.remedies import Row
 
-_HELD_OUT = re.compile(r"reward|pass@\d+|loss|accuracy|margin")
+_SAMPLED, _SCORED = r"reward|pass@\d+", "loss|accuracy|margin"
+"""An evaluation set's metrics, from the policy's responses and from the set's own."""
 _CURVES = ("reward/mean", "distill/kl", "loss/sft", "loss/dpo", "dpo/accuracy", "episode/return")
 _WINDOW = 5
 """One step's figure is mostly noise."""
@@ -19,10 +20,11 @@ def measured(run: RunFolder, rows: Sequence[Row], sets: Sequence[str], replays: 
     """`sets` are the evaluation sets that the policy answered. A run that `replays` rollouts earned no reward."""
     for name in sets:
         prefix = f"eval/{name}/"
-        own = since_questions_changed(run, [row for row in rows if any(key.startswith(prefix) for key in row)], name)
-        for key in own[-1] if own else ():
-            if key.startswith(prefix) and _HELD_OUT.fullmatch(key.removeprefix(prefix)):
-                yield from _result(key, own, 1)
+        sampled = since_questions_changed(run, [row for row in rows if f"{prefix}reward" in row], name)
+        for own, names in [(sampled, _SAMPLED), (held_out_losses(run, rows, name), _SCORED)]:
+            for key in own[-1] if own else ():
+                if re.fullmatch(f"{re.escape(prefix)}({names})", key):
+                    yield from _result(key, own, 1)
     yield from _result("eval/return", rows, 1)
     for key in _CURVES:
         if not (replays and key == "reward/mean"):

@@ -104,6 +104,18 @@ def test_a_card_has_the_runs_figures_and_its_chain_outlives_the_earlier_runs(
         assert not any(str(path) in published(folder) for path in (tmp_path.parent, tiny.SUPPORT))
 
 
+def test_the_code_for_a_supervised_adapter_over_nf4_loads_the_model_that_was_trained(models, tmp_path, monkeypatch):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "ab", "completion": "12"}] * 2)
+    model = {"path": models(hidden_size=64, head_dim=16), "quantization": "nf4", "lora.rank": 2}
+    run = rltrain.train({"kind": "sft", "model": model, "data": {"train": data, "test": data}, "trainer.steps": 2})
+    card, last = card_of(run / "model"), tiny.read_metrics(run)[-1]
+    assert card.data.tags == ["rltrain", "sft", "lora", "qlora"] and "Reward" not in card.text
+    assert f"| {last['eval/test/loss']:.4g} at step 2 |" in card.text and "rollout." not in card.text
+    adapter = run_its_code(run / "model", monkeypatch, base=model["path"])["model"]
+    merged = run_its_code(export(run, "--merge", to="merged"), monkeypatch)["model"]
+    torch.testing.assert_close(adapter(IDS).logits, merged(IDS).logits, atol=1e-4, rtol=0)
+
+
 def test_a_sessions_card_claims_no_algorithm_and_replaces_only_its_own(train, models, tmp_path, capsys):
     run = train(**{"trainer.steps": 1})
     with rltrain.Session({"model.path": models(), "rollout.max_new_tokens": 2}) as session:
