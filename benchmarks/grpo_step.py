@@ -7,33 +7,23 @@ reward. Each variant runs in a process of its own. Its first step is a warm-up, 
 sampled tokens per second of the whole step. rltrain's phases are then set against their floors on this machine.
 """
 
-import argparse
-import json
-import os
-import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+import measuring
+from measuring import TUNED_ALLOCATOR, Steps
+
 PROMPTS, GROUP, LR = 2, 8, 1e-6
 CONTINUOUS_BATCHING = {
     "use_transformers_continuous_batching": True,
     # Left alone, its cache takes half of the machine's memory.
     "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 768, "max_batch_tokens": 256},
 }
-TUNED_ALLOCATOR = "TRL, micro-batch 4, rltrain's allocator setting"
-"""No setting of TRL's, so it is compared apart. It shows how much of the margin is glibc's page faults."""
 VARIANTS: dict[str, dict[str, Any]] = {
     "rltrain": {},
     "rltrain, checkpointing": {"model.gradient_checkpointing": True},
@@ -46,23 +36,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "TRL, micro-batch 2, static cache": {"micro_batch": 2, "cache_implementation": "static"},
     "TRL, micro-batch 4, continuous batching": {"micro_batch": 4, **CONTINUOUS_BATCHING},
     "TRL, micro-batch 1, checkpointing": {"micro_batch": 1, "activation_checkpointing": True},
-    TUNED_ALLOCATOR: {"micro_batch": 4},
+    f"TRL, micro-batch 4, {TUNED_ALLOCATOR}": {"micro_batch": 4},
 }
-
-Steps = dict[str, list[Any]]
-"""By name, a value for each step: its `seconds` and sampled `tokens` and, for rltrain, its phases and `responses`."""
-
-
-@dataclass(frozen=True)
-class Result:
-    """One variant's timed steps, and its peak memory."""
-
-    steps: Steps
-    peak_mib: float
-
-    @property
-    def tokens_per_second(self) -> float:
-        return float(sum(self.steps["tokens"]) / sum(self.steps["seconds"]))
 
 
 def reward(response: str) -> float:
@@ -91,7 +66,7 @@ def run_rltrain(model: str, folder: Path, steps: int, new_tokens: int, **setting
     run = rltrain.train(
         {
             "model": {"path": model, "dtype": "float32"},
-            "data": {"train": folder / "prompts.jsonl", "shuffle": False},
+            "data": {"train": folder / "rows.jsonl", "shuffle": False},
             "reward.function": f"{__file__}:reward",
             "rollout": {"prompts_per_step": PROMPTS, "group_size": GROUP, "max_new_tokens": new_tokens},
             "optim.lr": LR,
@@ -100,7 +75,7 @@ def run_rltrain(model: str, folder: Path, steps: int, new_tokens: int, **setting
             **settings,
         }
     )
-    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    rows = measuring.read_jsonl(run / "metrics.jsonl")
     assert all(row["grad_norm"] > 0 and row["reward/tied_groups"] == 0 for row in rows)
     return found | {
         "seconds": [row["time/step"] for row in rows],
@@ -111,16 +86,7 @@ def run_rltrain(model: str, folder: Path, steps: int, new_tokens: int, **setting
 
 def run_trl(model: str, folder: Path, steps: int, new_tokens: int, micro_batch: int, **settings: Any) -> Steps:
     from datasets import Dataset
-    from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
-
-    ends = []
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            ends.append(time.perf_counter())
-
-        on_train_begin = on_step_end
 
     def rewards(completions: list[list[dict[str, str]]], **columns: Any) -> list[float]:
         return [reward(completion[0]["content"]) for completion in completions]
@@ -145,64 +111,15 @@ def run_trl(model: str, folder: Path, steps: int, new_tokens: int, micro_batch: 
         report_to="none",
         **settings,
     )
-    data = Dataset.from_list([json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()])
-    trainer = GRPOTrainer(model, reward_funcs=rewards, args=config, train_dataset=data, callbacks=[Clock()])
+    (clock, seconds), data = measuring.trl_clock(), Dataset.from_list(measuring.read_jsonl(folder / "rows.jsonl"))
+    trainer = GRPOTrainer(model, reward_funcs=rewards, args=config, train_dataset=data, callbacks=[clock])
     trainer.train()
     rows = [row for row in trainer.state.log_history if "grad_norm" in row]
     assert all(row["grad_norm"] > 0 for row in rows)
     return {
-        "seconds": [end - start for start, end in pairwise(ends)],
+        "seconds": seconds(),
         "tokens": [row["completions/mean_length"] * PROMPTS * GROUP for row in rows],
     }
-
-
-def note_peaks(pid: int, peaks: dict[int, int]) -> None:
-    """The kernel's high-water mark of resident memory, in KiB, for a process and for each of its descendants."""
-    with suppress(OSError):
-        if mark := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
-            peaks[pid] = int(mark[1])
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in children.read_text().split():
-                note_peaks(int(child), peaks)
-
-
-def measure(name: str, prompts: str, arguments: argparse.Namespace) -> Result | None:
-    """Runs a variant and prints its row. None if it fails, as when it runs out of memory."""
-    with tempfile.TemporaryDirectory() as temporary:
-        folder, peaks = Path(temporary), dict[int, int]()
-        (folder / "prompts.jsonl").write_text(prompts)
-        command = [sys.executable, __file__, *sys.argv[1:], "--inside", name, temporary]
-        environment = {**os.environ, "OMP_NUM_THREADS": str(arguments.threads), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        if name == TUNED_ALLOCATOR:
-            environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-        with (folder / "log").open("w") as log:
-            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-            while process.poll() is None:
-                note_peaks(process.pid, peaks)
-                time.sleep(0.5)
-        if process.returncode:
-            print(f"| {name} | failed with status {process.returncode} | | | | |", flush=True)
-            print((folder / "log").read_text()[-2000:], file=sys.stderr)
-            return None
-        steps = {key: values[1:] for key, values in json.loads((folder / "result").read_text()).items()}
-    result, times = Result(steps, sum(peaks.values()) / 2**10), steps["seconds"]
-    seconds = f"{statistics.mean(times):.1f} | {min(times):.1f} to {max(times):.1f}"
-    length = statistics.mean(steps["tokens"]) / (PROMPTS * GROUP)
-    print(
-        f"| {name} | {result.tokens_per_second:.1f} | {seconds} | {result.peak_mib:,.0f} | {length:.1f} |", flush=True
-    )
-    return result
-
-
-def print_ratios(ours: Result, peers: dict[str, Result]) -> None:
-    labels = {TUNED_ALLOCATOR: TUNED_ALLOCATOR} if TUNED_ALLOCATOR in peers else {}
-    if own := [name for name in peers if name != TUNED_ALLOCATOR]:
-        fastest = max(own, key=lambda name: peers[name].tokens_per_second)
-        leanest = min(own, key=lambda name: peers[name].peak_mib)
-        labels = {f"TRL's fastest ({fastest})": fastest, f"TRL's leanest ({leanest})": leanest, **labels}
-    for label, name in labels.items():
-        speed, memory = ours.tokens_per_second / peers[name].tokens_per_second, ours.peak_mib / peers[name].peak_mib
-        print(f"Against {label}: {speed:.2f} times the speed, in {memory:.0%} of the memory.")
 
 
 def print_phases(steps: Steps, model: str, threads: int) -> None:
@@ -233,39 +150,29 @@ def print_phases(steps: Steps, model: str, threads: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", help="GSM8K's train.jsonl; by default it comes from the Hub")
-    parser.add_argument("--model", default=MODEL, help="a model that is shaped like Llama")
-    parser.add_argument("--steps", type=int, default=4, help="how many are timed")
+    parser = measuring.parser_for(__doc__, steps=4)
     parser.add_argument("--new-tokens", type=int, default=48)
-    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS), metavar="VARIANT")
-    parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.inside:
         name, folder = arguments.inside[0], Path(arguments.inside[1])
         run = run_trl if name.startswith("TRL") else run_rltrain
-        result = run(arguments.model, folder, arguments.steps + 1, arguments.new_tokens, **VARIANTS[name])
-        (folder / "result").write_text(json.dumps(result))
+        steps = run(arguments.model, folder, arguments.steps + 1, arguments.new_tokens, **VARIANTS[name])
+        measuring.hand_back(folder, steps)
         return
 
-    from rltrain.data.rows import read_rows
-    from rltrain.models.kernels.cpu.library import kernels_load
-
-    kernels_load()  # Compiled once for a machine, which is no part of a run's peak.
-    rows = read_rows(arguments.data or "openai/gsm8k", "train", None if arguments.data else "main")
-    questions = [row.values["question"] for row in rows[: PROMPTS * (arguments.steps + 1)]]
-    prompts = "".join(json.dumps({"prompt": [{"role": "user", "content": text}]}) + "\n" for text in questions)
-    print("| Variant | Tokens per second | Seconds per step | Range | Peak MiB | Tokens per response |")
-    print("|---|---|---|---|---|---|")
-    results = {name: result for name in arguments.only if (result := measure(name, prompts, arguments))}
+    measuring.compile_kernels()
+    problems, results = measuring.read_gsm8k(arguments.data, PROMPTS * (arguments.steps + 1)), {}
+    prompts = [{"prompt": [{"role": "user", "content": one["question"]}]} for one in problems]
+    print(f"{measuring.COLUMNS} Tokens per response |\n|---|---|---|---|---|---|")
+    for name in arguments.only:
+        if result := measuring.measure(name, prompts, arguments.threads):
+            results[name], length = result, statistics.mean(result.steps["tokens"]) / (PROMPTS * GROUP)
+            print(f"{result.row(name)} {length:.1f} |", flush=True)
+    measuring.print_ratios(results)
     if ours := results.get("rltrain"):
-        if peers := {name: result for name, result in results.items() if name.startswith("TRL")}:
-            print()
-            print_ratios(ours, peers)
         print_phases(ours.steps, arguments.model, arguments.threads)
-    if failed := [name for name in arguments.only if name not in results]:
-        sys.exit(f"These failed: {'; '.join(failed)}.")
+    measuring.exit_on_failures(arguments.only, results)
 
 
 if __name__ == "__main__":
