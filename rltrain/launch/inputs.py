@@ -72,7 +72,7 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
         log.info(f"Training from {load}. It decides the prompts, the groups and the rewards, whatever else is set.")
     sources = _read(config, None) if samples else []
     examples = read_examples(config.data, paired=config.kind == "dpo") if run_dir and config.is_supervised else None
-    held_out = _read_held_out(config) if config.is_supervised else {}
+    held_out = _read_held_out(config, examples) if config.is_supervised else {}
     sampled = config.sampled_sets
     sets = {s.name: prompt_rows(config.data, s) if config.is_supervised else _read(config, s) for s in sampled}
     checked = rows_to_check(sources)
@@ -99,14 +99,14 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
     return inputs
 
 
-def _read_held_out(config: Config) -> dict[str, ExampleRows]:
+def _read_held_out(config: Config, train: ExampleRows | None) -> dict[str, ExampleRows]:
     """A set that is sampled need hold no responses. One that a frozen group samples is not about the policy."""
     data, paired = config.data, config.kind == "dpo"
     return {
         dataset.name: read_examples(data, dataset, paired=paired)
         for dataset in config.eval.datasets
         if dataset not in config.sampled_sets
-        or (dataset.path and not dataset.engine_group and has_responses(data, dataset, paired=paired))
+        or (not dataset.engine_group and has_responses(data, dataset, paired=paired, train=train))
     }
 
 

@@ -185,6 +185,14 @@ def test_the_other_commands_read_the_run(settings, whole, capsys):
     assert shown["verdict"] == ""
 
 
+def test_reference_answers_have_no_loss_unless_the_run_trains_on_that_column(settings):
+    rows = [{"prompt": "ab", "answer": "1"}, {"prompt": "c", "answer": "2"}]
+    own = {**settings, **REWARD, "data.test": tiny.write_jsonl(Path("answers.jsonl"), rows), "data.epochs": 1}
+    for name, train in [("answers", rows), ("conversations", ROWS[:2])]:
+        last = tiny.read_metrics(rltrain.train({**own, "data.train": train, "run.dir": name}))[-1]
+        assert "eval/test/reward" in last and ("eval/test/loss" in last) == (name == "answers")
+
+
 @pytest.mark.parametrize("with_reward", [False, True])
 def test_a_rehearsal_plans_an_engine_only_for_a_reward(settings, capsys, with_reward):
     own = {**REWARD, "rollout.engine": "torch"} if with_reward else {}
