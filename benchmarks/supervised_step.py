@@ -19,7 +19,6 @@ BATCH_SIZE, LR = 4, 1e-5
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "sft": {
         "rltrain": {},
-        "TRL, micro-batch 4": {"micro_batch": 4},
         "TRL, micro-batch 2": {"micro_batch": 2},
         "TRL, micro-batch 1": {"micro_batch": 1},
         "TRL, micro-batch 4, padding-free": {"micro_batch": 4, "padding_free": True},
@@ -39,7 +38,10 @@ def assistant(text: str) -> list[dict[str, str]]:
 
 
 def sft_rows(problems: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{"prompt": user(one["question"]), "completion": assistant(one["answer"])} for one in problems]
+    """Those of the warm-up step are cut short. It is there for the optimizer's state and the libraries' set-up."""
+    ends = [20] * 4 + [None] * len(problems)
+    pairs = [(one["question"][:end], one["answer"][:end]) for one, end in zip(problems, ends, strict=False)]
+    return [{"prompt": user(question), "completion": assistant(answer)} for question, answer in pairs]
 
 
 ROWS: dict[str, Callable[[list[dict[str, Any]]], list[dict[str, Any]]]] = {"sft": sft_rows}
