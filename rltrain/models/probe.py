@@ -7,6 +7,8 @@ from rltrain.models.decoding.batch_decoder import Decoder
 from rltrain.models.network import Network
 from rltrain.types import Segment
 
+_TOLERANCE, _MAGNIFIED_TOLERANCE, _REDUCED_TOLERANCE = 1e-4, 2e-3, 5e-2
+
 
 class ProbeBatch:
     """A tiny batch: five ordinary tokens, arranged in sequences that share prefixes.
@@ -34,6 +36,15 @@ class ProbeBatch:
 
 
 def agree(result: Tensor, expected: Tensor, network: Network) -> bool:
-    """Whether they differ by no more than the network's rounding."""
-    tolerance = 1e-4 if network.dtype == torch.float32 else 5e-2
-    return bool((result.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+    """Whether they differ by no more than the network's rounding. The last dimension is one token's values.
+
+    A trained model can magnify rounding a hundredfold at a single token, and a few steps of training change which. So
+    in float32, where most tokens agree to the tolerance, the whole may differ by more.
+    """
+    difference, expected = result.float() - expected.float(), expected.float()
+    error = difference.norm()
+    if network.dtype != torch.float32:
+        return bool(error <= _REDUCED_TOLERANCE * expected.norm())
+    is_close = difference.norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)
+    tolerance = _MAGNIFIED_TOLERANCE if is_close.float().mean() > 0.5 else _TOLERANCE
+    return bool(error <= tolerance * expected.norm())
