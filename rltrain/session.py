@@ -31,6 +31,17 @@ from rltrain.learning.correction import CorrectionCheck
 from rltrain.learning.examples import Example, examples_of
 from rltrain.learning.given import as_given, batch_of, check_trajectories, per_token
 from rltrain.learning.objectives import PolicyLoss, skips_zero_advantages
+from rltrain.learning.pairs import (
+    Pair,
+    PairLogprobs,
+    PairLoss,
+    check_pairs,
+    check_reference,
+    joined,
+    pair_sums,
+    score_pairs,
+    token_counts,
+)
 from rltrain.learning.rates import scheduled_rate
 from rltrain.models.export import auto_class_of
 from rltrain.models.export_tokenizer import save_tokenizer
@@ -147,6 +158,7 @@ class Session:
         `cross_entropy` has no ratio and no sampler check, and takes `advantages` as weights, by default 1.
         """
         with self._working():
+            self._accumulation.admit(of_pairs=False)
             is_usual = loss is None and loss_args is None
             function = self._loss if is_usual else find_loss(self.config.algorithm, loss, loss_args)
             if isinstance(trajectories, Batch):  # A run's own, which is complete, and is checked step by step.
@@ -172,6 +184,34 @@ class Session:
             score_some(self.policy, batch, result.scores)
             self._accumulation.gaps.append(logprob_gaps(batch, result.scores, current))
             return result
+
+    def pair_logprobs(
+        self, pairs: Sequence[Pair], model: Literal["policy", "reference", "teacher"] = "policy"
+    ) -> PairLogprobs:
+        """[pairs, 2]: the log-prob of each pair's chosen response under that model, and of its rejected one."""
+        with self._working():
+            return score_pairs(self.scorer(model), check_pairs(pairs, self._setup.limits))
+
+    def forward_backward_pairs(self, pairs: Sequence[Pair], reference_logprobs: ArrayLike) -> PassResult:
+        """Adds the gradient of DPO's loss, or IPO's, on these (chosen, rejected) pairs to the next `optim_step`.
+
+        `reference_logprobs` are the reference's `pair_logprobs`, and the result's `scores` the policy's.
+        """
+        with self._working():
+            algorithm, checked = self.config.algorithm, check_pairs(pairs, self._setup.limits)
+            reference, counts = check_reference(reference_logprobs, len(checked)), token_counts(checked)
+            self._accumulation.admit(of_pairs=True)
+            if not checked:
+                self._accumulation.calls += 1
+                return PassResult({}, torch.zeros(0, 2))
+            loss = PairLoss.of(algorithm, counts, reference)
+            if self._accumulation.trajectories:
+                loss.check_adds_up()
+            aggregation = Aggregation("sequence_mean", int(counts.sum()), len(checked), length=0)
+            with self._adding_gradient():
+                result = self.policy.forward_backward(joined(checked), loss, self._accumulation.weight(aggregation))
+                self._accumulation.add(aggregation, result.metrics)
+            return PassResult(result.metrics, pair_sums(result.scores, torch.from_numpy(counts)))
 
     def optim_step(self, lr: float | None = None) -> Metrics:
         """Applies the gradients that have added up, at `lr` or else on the schedule of the `optim` settings.
@@ -310,10 +350,7 @@ class Session:
         rows = self.contributing_rows(batch, function)
         computed = sum(batch.trajectories[row].sampled_count for row in rows)
         metrics, scores = {"loss/policy": 0.0, "clip_fraction": 0.0}, torch.full(mask.shape, torch.nan)
-        with self._dropping_gradients_on_failure(), torch.enable_grad():
-            if self._has_leftover_gradients:  # Only now: right after a failure, the workers may not answer.
-                self.policy.zero_grad()
-                self._has_leftover_gradients = False
+        with self._adding_gradient():
             weight = self._accumulation.weight(aggregation)
             if rows:
                 targets = batch.targets.ragged().take(rows)
@@ -330,6 +367,14 @@ class Session:
             self.sampler_check.observe(step, metrics)
             self.sampler_check.enforce(step)
         return metrics
+
+    @contextmanager
+    def _adding_gradient(self) -> Iterator[None]:
+        with self._dropping_gradients_on_failure(), torch.enable_grad():
+            if self._has_leftover_gradients:  # Only now: right after a failure, the workers may not answer.
+                self.policy.zero_grad()
+                self._has_leftover_gradients = False
+            yield
 
     @contextmanager
     def _dropping_gradients_on_failure(self, kind: type[BaseException] = BaseException) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from rltrain.algorithms.function import OfferedArguments, Target, TensorFunction
 from rltrain.config.schema import Config
-from rltrain.config.schema.algorithm import ADVANTAGE_SETTINGS, LOSS_SETTINGS, AlgorithmConfig
+from rltrain.config.schema.algorithm import ADVANTAGE_SETTINGS, LOSS_SETTINGS, PAIR_LOSSES, AlgorithmConfig
 from rltrain.errors import InputError, suggest
 from rltrain.redaction import excerpt
 from rltrain.user_code.function import parameters_of
@@ -46,9 +46,17 @@ class FunctionRegistry:
     def asks_for(self, choice: Target, argument: str) -> bool:
         return argument in parameters_of(self.offered.key, self._resolve(choice), self.offered.inputs).named
 
+    def is_of_pairs(self, choice: Target) -> bool:
+        """Such a loss has no function here, since it is no function of one trajectory's tokens."""
+        return self.offered.key == "algorithm.loss" and choice in PAIR_LOSSES and choice not in self.functions
+
     def _resolve(self, choice: Target) -> Target:
         if not isinstance(choice, str) or ":" in choice:
             return choice
+        if self.is_of_pairs(choice):
+            raise InputError(
+                f"algorithm.loss={choice} compares pairs. Set kind=dpo or, in a session, call forward_backward_pairs."
+            )
         if choice not in self.functions:
             raise InputError(
                 f'{self.offered.key}: there is no "{choice}".{suggest(choice, self.functions)} '
@@ -105,7 +113,9 @@ def check_algorithm(config: Config) -> None:
 
 
 def needs_reference(config: AlgorithmConfig) -> bool:
-    return config.kl.coef > 0 or LOSSES.asks_for(config.loss, "reference_logprobs")
+    """Whether a reference model is held. A loss of pairs is given the reference's log-probs."""
+    asks = not LOSSES.is_of_pairs(config.loss) and LOSSES.asks_for(config.loss, "reference_logprobs")
+    return config.kl.coef > 0 or asks
 
 
 def needs_critic(config: AlgorithmConfig) -> bool:

@@ -10,7 +10,7 @@ _LARGE_RATE, _LARGE_WIDTH, _LARGE_UPDATES = 1e-6, 4096, 500
 """The field's usual rate, which is for all weights of a model of 7B or more, over a long run."""
 _LEAST_WIDTH = 512
 _LORA_GAIN, _USUAL_ALPHA, _MOST_ALPHA_GAIN = 10, 32, 4
-_SUPERVISED_RATES = {"sft": 1e-5}
+_SUPERVISED_RATES = {"sft": 1e-5, "dpo": 1e-6}
 """The same for the other kinds, by kind."""
 _SUPERVISED_STEPS, _SUPERVISED_EPOCHS = 100, 3
 

@@ -28,7 +28,7 @@ from rltrain.errors import InputError, suggest
 
 AnyConfig = Config | ControlConfig
 Source = AnyConfig | Mapping[str, Any] | str | os.PathLike[str] | None
-KINDS: dict[str, type[AnyConfig]] = {"language": Config, "sft": Config, "control": ControlConfig}
+KINDS: dict[str, type[AnyConfig]] = {"language": Config, "sft": Config, "dpo": Config, "control": ControlConfig}
 
 PRESETS = ("quickstart",)
 _TRUNCATION = "it would sample from a cut distribution while the trainer scores the whole one. Use rollout.temperature."

@@ -1,8 +1,10 @@
 """Builds the parts of an SFT or DPO run, and hands them to the loop."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rltrain.config.schema import Config
@@ -11,17 +13,17 @@ from rltrain.launch.inputs import Inputs
 from rltrain.launch.prompts import Prompts
 from rltrain.launch.session_run import LoopParts, SessionRun
 from rltrain.launch.step_plan import StepPlan
+from rltrain.learning.pairs import joined
+from rltrain.memory.fitter import covering
 from rltrain.memory.terms import Workload
 from rltrain.models.image_processor import image_settings
 from rltrain.rewards.scoring import Rewards
 from rltrain.runs.checkpoints import Checkpoint
+from rltrain.supervised.dpo import DpoTrainer
 from rltrain.supervised.loop import SupervisedTrainer
 from rltrain.supervised.sft import SftTrainer
 
 log = logging.getLogger(__name__)
-
-TRAINERS: dict[str, type[SupervisedTrainer]] = {"sft": SftTrainer}
-"""By kind."""
 
 
 class SupervisedData:
@@ -43,6 +45,10 @@ class SupervisedData:
     def workload(self) -> Workload:
         """An engine is planned for only where a set is sampled."""
         workload = self.train.workload()
+        if self._config.kind == "dpo":
+            largest = covering(Workload(1, self.train.longest), (joined([pair])[0] for pair in self.train.checked))
+            tokens = largest.tree_tokens * workload.length // largest.length  # Unchecked rows are likely to be longer.
+            workload = replace(workload, segments=largest.segments, tree_tokens=tokens)
         return replace(workload, longest_request=self._prompts.workload().longest_request)
 
     def image_settings(self) -> dict[str, Any]:
@@ -78,7 +84,11 @@ class SupervisedRun(SessionRun):
         return next((self.evaluation_versions()[dataset.name] for dataset in self._config.eval.datasets), None)
 
     def _trainer(self, parts: LoopParts, start: Checkpoint | None) -> SupervisedTrainer:
-        trainer = TRAINERS[self._config.kind](
+        make: Callable[..., SupervisedTrainer] = SftTrainer
+        if self._config.kind == "dpo":
+            sets = [(None, self._data.train), *self._data.held_out.items()]
+            make = partial(DpoTrainer, fingerprints={name: examples.fingerprint() for name, examples in sets})
+        trainer = make(
             session=parts.session,
             examples=self._data.train,
             order=self._plan.order,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rltrain.algorithms.losses import Aggregation
+from rltrain.errors import InputError
 from rltrain.learning import correction
 from rltrain.types import Metrics
 
@@ -23,9 +24,17 @@ class Accumulation:
     trajectories: int = 0
     gaps: list[Tensor] = field(default_factory=list)
     """Between the sampler's and the trainer's log-probs, at the tokens that the present weights sampled."""
+    of_pairs: bool = False
+    """Whether the losses are means over preference pairs, each of which counts as a trajectory."""
     _sizes: list[int] = field(default_factory=list)
     _sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _counts: Counter[str] = field(default_factory=Counter)
+
+    def admit(self, of_pairs: bool) -> None:
+        """Refuses a call whose mean is over something else than the earlier calls'."""
+        if self.trajectories and of_pairs != self.of_pairs:
+            raise InputError("forward_backward and forward_backward_pairs cannot add to the same optim_step.")
+        self.of_pairs = of_pairs
 
     def weight(self, aggregation: Aggregation) -> float:
         """Of the next call's gradient."""
@@ -38,7 +47,7 @@ class Accumulation:
         self._sizes.append(_size(aggregation))
         for name, value in metrics.items():
             # Metrics other than the losses are means over tokens, whatever the aggregation.
-            count = _size(aggregation) if name.startswith("loss/") else aggregation.tokens
+            count = _size(aggregation) if self.of_pairs or name.startswith("loss/") else aggregation.tokens
             if name.startswith(correction.PREFIX):
                 count = computed_tokens
             self._sums[name] += value * count
@@ -54,7 +63,7 @@ class Accumulation:
 
     def metrics(self) -> Metrics:
         means = {name: total / self._counts[name] for name, total in self._sums.items()}
-        return {"loss/policy": None, "grad_norm": 0.0, **means}
+        return {"loss/dpo" if self.of_pairs else "loss/policy": None, "grad_norm": 0.0, **means}
 
 
 def _size(aggregation: Aggregation) -> int:

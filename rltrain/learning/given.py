@@ -21,21 +21,23 @@ class ModelLimits:
     context_length: int | None
 
 
-def check_trajectories(given: Any, limits: ModelLimits, temperature: float | None = None) -> list[Trajectory]:
+def check_trajectories(
+    given: Any, limits: ModelLimits, temperature: float | None = None, name: str = "trajectories"
+) -> list[Trajectory]:
     """To train on them, also give the `temperature` that the policy is scored at."""
     if not is_list_like(given):
-        raise InputError(f"trajectories should be a list, not a {type(given).__name__}.")
+        raise InputError(f"{name} should be a list, not a {type(given).__name__}.")
     trajectories = list(given)
     for index, trajectory in enumerate(trajectories):
         if not isinstance(trajectory, Trajectory):
             hint = " Flatten the groups: [t for group in groups for t in group]." * isinstance(trajectory, list)
-            raise InputError(f"trajectories[{index}] is a {type(trajectory).__name__}, not a Trajectory.{hint}")
+            raise InputError(f"{name}[{index}] is a {type(trajectory).__name__}, not a Trajectory.{hint}")
         faults = [_fault(segment, limits) for segment in trajectory.segments] or ["has no segment"]
         if fault := next(filter(None, faults), None):
-            raise InputError(f"trajectories[{index}] {fault}.")
+            raise InputError(f"{name}[{index}] {fault}.")
         if temperature is not None and trajectory.temperature not in (None, temperature):
             raise InputError(
-                f"trajectories[{index}] was sampled at temperature {trajectory.temperature:g}, and the policy trains "
+                f"{name}[{index}] was sampled at temperature {trajectory.temperature:g}, and the policy trains "
                 f"at rollout.temperature={temperature:g}. Sample what you train on at that temperature."
             )
     return trajectories

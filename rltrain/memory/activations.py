@@ -134,8 +134,15 @@ class ActivationEstimator:
             responses = (self.config.algorithm.minibatch_size or rollout.prompts_per_step) * rollout.group_size
             responses = trainer.batch_size or responses
             own_responses = ceil(responses * cp * trainer.parallel.tp / trainer.workers)
-            tokens = min(tokens, own_responses * self.workload.length)
-        return ceil(max(tokens, self.workload.length) / cp)
+            tokens = min(tokens, own_responses * self._trajectory_tokens(model))
+        return ceil(max(tokens, self._trajectory_tokens(model)) / cp)
+
+    def _trajectory_tokens(self, model: ModelShape) -> int:
+        """The largest one's. Megatron's kernels for a GPU take no prefix tree."""
+        workload = self.workload
+        if model.packed and not self._on_megatron:
+            return max(workload.length, workload.tree_tokens)
+        return workload.segments * workload.length
 
     def _checkpoint(self, model: ModelShape, layer: Layer) -> float:
         """The bytes that a recomputed layer keeps for a token: its input, and perhaps attention's output."""

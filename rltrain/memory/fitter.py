@@ -2,10 +2,11 @@
 
 import logging
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
+from rltrain.backends.batching import Lengths
 from rltrain.config.keys import within
 from rltrain.config.schema import Config
 from rltrain.config.schema.model import Recomputation
@@ -37,7 +38,7 @@ class Fitter:
         self, config: Config, workload: Workload, hardware: Hardware, earlier: PlanRecord | None = None
     ) -> None:
         """`earlier` is the `record` of the run that this one resumes."""
-        self._config, self._length, self._made_for = config, workload.length, _conditions(config, hardware)
+        self._config, self._workload, self._made_for = config, workload, _conditions(config, hardware)
         self.models: list[Any] = []
         """The loaded models, which follow the plan."""
         self.remember: Callable[[PlanRecord], None] = lambda record: None
@@ -85,11 +86,11 @@ class Fitter:
             self.remember(self.record)
 
     def expect(self, trajectories: Sequence[Trajectory]) -> None:
-        """Plans again for a sequence that is longer than any so far. A control group kills without an error."""
-        if (length := max(map(_longest_segment, trajectories), default=0)) <= self._length:
+        """Plans again for a trajectory that is longer than any so far. A control group kills without an error."""
+        if (workload := covering(self._workload, trajectories)) == self._workload:
             return
-        self._length = length
-        if self._planner and self._can_refit and (plan := self._planner.for_longer(self.plan, length)) != self.plan:
+        self._workload, length = workload, max(workload.length, workload.tree_tokens)
+        if self._planner and self._can_refit and (plan := self._planner.for_longer(self.plan, workload)) != self.plan:
             log.info(f"Memory plan, for a sequence of {length} tokens: {plan.describe_pieces()}.")
             self.adopt(replace(plan, reduced=True))
 
@@ -153,6 +154,17 @@ def _read(record: PlanRecord | None, made_for: str) -> MemoryPlan | None:
     if not record or record.get("made_for") != made_for:
         return None
     return MemoryPlan(**{field.name: record[field.name] for field in fields(MemoryPlan) if field.name in record})
+
+
+def covering(workload: Workload, trajectories: Iterable[Trajectory]) -> Workload:
+    """The same, or one that has grown to hold each of the trajectories."""
+    length, segments, tree_tokens = workload.length, workload.segments, workload.tree_tokens
+    for trajectory in trajectories:
+        lengths = [len(segment.token_ids) for segment in trajectory.segments]
+        length, segments = max([length, *lengths]), max(segments, len(lengths))
+        if sum(lengths) > max(length, tree_tokens):
+            tree_tokens = max(tree_tokens, Lengths([trajectory], "tree").cost([0]))
+    return replace(workload, length=length, segments=segments, tree_tokens=tree_tokens)
 
 
 def _longest_segment(trajectory: Trajectory) -> int:

@@ -80,9 +80,9 @@ class MemoryPlanner:
         fits_host = host is None or total(self.estimate(plan).host) <= host.total
         return fits_host and self.needs(plan) <= _USED_SHARE * self.hardware.memory.total
 
-    def for_longer(self, plan: MemoryPlan, length: int) -> MemoryPlan:
-        """For a loaded model that is given a longer sequence than it was planned for."""
-        planner = replace(self, workload=replace(self.workload, length=length))
+    def for_longer(self, plan: MemoryPlan, workload: Workload) -> MemoryPlan:
+        """For a loaded model that is given a longer trajectory than it was planned for."""
+        planner = replace(self, workload=workload)
         pieces = [plan.within(replace(plan, micro_batch_tokens=n, recomputation=r)) for n, r in planner._pieces()]
         room = _USED_SHARE * self.hardware.memory.total
         return _first_within(room, sorted(pieces, key=self._slowdown), planner._training_needs)

@@ -18,6 +18,10 @@ class Workload:
     has_images: bool = False
     accumulates: bool = False
     """Whether gradients may add up over several calls, as in a session."""
+    segments: int = 1
+    """The most sequences in one trajectory, which no plan splits. A preference pair has two."""
+    tree_tokens: int = 0
+    """The most tokens of such a trajectory, with what its sequences share counted once."""
 
     @property
     def response(self) -> int:

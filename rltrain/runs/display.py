@@ -141,6 +141,8 @@ class Display:
 
 def _extras(metrics: Metrics) -> Iterator[str]:
     """What only some runs have."""
+    if (accuracy := metrics.get("dpo/accuracy")) is not None:
+        yield f"accuracy {accuracy:.2f}  margin {metrics['dpo/margin']:.3f}"
     if (kl := metrics.get("distill/kl")) is not None:
         yield f"distill/kl {kl:.3g}"
     if (turns := metrics.get("episode/turns") or 1) > 1:

@@ -53,6 +53,7 @@ class RunFolder:
         self.chat_template = path / "chat_template.jinja"
         self.answers = path / "answers"
         self.samples = path / "samples"
+        self.reference_logprobs = path / "reference_logprobs.npz"
         self.record = path / "run.json"
         self.provenance = Provenance()
         """What this command's run reads from outside the folder. `begin` records it."""

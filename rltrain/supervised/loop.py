@@ -117,7 +117,10 @@ class SupervisedTrainer(Loop):
             metrics, responses = self.evaluator.evaluate(step, self._tick_while_sampling)
             metrics |= self.session.weight_sync.check(self.session.policy)
         for name, examples in self.held_out.items():
-            metrics |= {f"eval/{name}/{key}": value for key, value in self.measure(name, examples).items()}
+            for key, value in self.measure(name, examples).items():
+                if f"eval/{name}/{key}" in metrics:  # A reward may log an accuracy too.
+                    metrics[f"eval/{name}/own_{key}"] = metrics[f"eval/{name}/{key}"]
+                metrics[f"eval/{name}/{key}"] = value
         self.session.sampler_check.observe(step, metrics)
         self.run_log.evaluation(step, metrics, responses)
         return metrics

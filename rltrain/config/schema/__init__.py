@@ -22,7 +22,7 @@ class Config(RootConfig):
     """A whole run on a language model."""
 
     kind: Literal["language", "sft", "dpo"] = "language"
-    """RL, or [`sft`](sft.md) or `dpo`. `control`, for games and robots, has [its own settings](control-settings.md)."""
+    """RL, [`sft`](sft.md) or [`dpo`](dpo.md). `control`, for games and robots, has [its own](control-settings.md)."""
     seed: Seed = 0
     """Decides the data's order, sampling and new weights."""
     model: ModelConfig = ModelConfig()
@@ -106,6 +106,10 @@ class Config(RootConfig):
             yield NoEffect("trainer.batch_size", condition="in RL. Set rollout.prompts_per_step, or kind=sft or dpo")
             return
         yield from supervised.kind_rules(self.kind, self.rollout)
+        if self.kind == "dpo":
+            yield from self.algorithm.pair_rules()
+            if self.trainer.megatron.train_mtp:
+                yield "trainer.megatron.train_mtp would learn the rejected responses too. Leave it unset with kind=dpo."
         if needs_data:
             if not self.data.train:
                 yield f"data.train is not set. Name a file of rows with responses, which kind={self.kind} learns from."

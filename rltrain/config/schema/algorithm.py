@@ -21,6 +21,8 @@ from rltrain.config.section import Beta, Section, Share, Text
 
 ADVANTAGE_SETTINGS = ("normalize", "gamma", "gae_lambda")
 LOSS_SETTINGS = ("clip", "clip_high", "dual_clip")
+PAIR_LOSSES = ("dpo", "ipo")
+PAIR_SETTINGS = ("beta", "sft_coef")
 
 
 class FunctionSignature(Protocol):
@@ -94,9 +96,13 @@ class AlgorithmConfig(Section):
     gae_lambda: Share = 1.0
     """GAE's lambda."""
     loss: Code = "ppo"
-    """`ppo`, `gspo`, `cispo`, or `file.py:name`, or a [registered](algorithms.md#your-own) name."""
+    """`ppo`, `gspo`, `cispo`, `file.py:name`, or a [registered](algorithms.md#your-own) name. DPO: `dpo` or `ipo`."""
     loss_args: Arguments = {}
     """More arguments for your own loss."""
+    beta: PositiveFloat = 0.1
+    """In [DPO](dpo.md), what scales a log-ratio into a reward. A higher one holds the model nearer to the reference."""
+    sft_coef: NonNegativeFloat = 0.0
+    """In DPO, the weight of the chosen responses' cross-entropy."""
     clip: PositiveFloat = 0.2
     """The ratio is clipped below at 1 - clip."""
     clip_high: PositiveFloat | None = None
@@ -130,9 +136,20 @@ class AlgorithmConfig(Section):
             yield NoEffect("algorithm.tis_level", condition="with algorithm.tis_cap=null")
         if not self.kl.coef:
             yield NoEffect("algorithm.kl", condition="without algorithm.kl.coef")
+        if self.sft_coef and self.aggregation == "fixed_length":
+            yield "algorithm.sft_coef needs algorithm.aggregation=token_mean or sequence_mean."
+
+    def pair_rules(self) -> Rules:
+        """Of `kind: dpo`."""
+        if self.loss not in PAIR_LOSSES:
+            yield f"algorithm.loss should be {' or '.join(PAIR_LOSSES)} with kind=dpo, not {self.loss!r:.60}."
+        if not self.sft_coef:
+            yield NoEffect("algorithm.aggregation", condition="with kind=dpo, unless algorithm.sft_coef is set")
 
     def batch_rules(self, rollout: RolloutConfig) -> Rules:
         """These hold where the settings decide each step's batch and loss, and not a loop of the user's own."""
+        yield NoEffect("algorithm.beta", condition="without kind=dpo. RL's KL penalty is algorithm.kl.coef")
+        yield NoEffect("algorithm.sft_coef", condition="without kind=dpo")
         if self.loss == "cross_entropy":
             yield "algorithm.loss=cross_entropy is for a loop of your own. For supervised training, set kind=sft."
         if (self.minibatch_size or 0) > rollout.prompts_per_step and not rollout.load:

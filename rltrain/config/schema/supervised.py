@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from rltrain.config.rules import NoEffect, Rules
-from rltrain.config.schema.algorithm import AlgorithmConfig
+from rltrain.config.schema.algorithm import PAIR_SETTINGS, AlgorithmConfig
 from rltrain.config.schema.episodes import AgentConfig
 from rltrain.config.schema.evaluation import EvalConfig
 from rltrain.config.schema.reward import RewardConfig
@@ -16,9 +16,12 @@ from rltrain.config.section import Section
 
 SUPERVISED_KINDS = ("sft", "dpo")
 _SHARED_DEFAULTS = {"trainer.batch_size": 16, "optim.schedule": "linear", "optim.warmup_ratio": 0.03}
-KIND_DEFAULTS: dict[str, dict[str, Any]] = {"sft": _SHARED_DEFAULTS, "dpo": _SHARED_DEFAULTS}
+KIND_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sft": _SHARED_DEFAULTS,
+    "dpo": _SHARED_DEFAULTS | {"algorithm.loss": "dpo"},
+}
 """Where they differ from those of `kind: language`."""
-ALGORITHM_READS: dict[str, tuple[str, ...]] = {"sft": (), "dpo": ()}
+ALGORITHM_READS: dict[str, tuple[str, ...]] = {"sft": (), "dpo": ("loss", *PAIR_SETTINGS, "aggregation")}
 """The keys of `algorithm` that each kind reads."""
 
 _ENGINES = ("engine", "replicas", "tp", "engine_groups", "fp8", "vllm", "transport", "cache_tokens")

@@ -16,7 +16,7 @@ from rltrain.tools.settings import render, render_control
 
 ROOT = Path(__file__).parents[3]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-TESTED_WITH_THEIR_FEATURE = {"agent", "control", "dapo", "pictures"}
+TESTED_WITH_THEIR_FEATURE = {"agent", "control", "dapo", "pictures", "pipeline"}
 CONFIGS = [path for path in sorted(ROOT.glob("examples/*/*.yaml")) if path.parent.name not in TESTED_WITH_THEIR_FEATURE]
 CONFIGS.append(ROOT / "rltrain/config/quickstart.yaml")
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")

@@ -15,7 +15,11 @@ PAGE = (Path(__file__).parents[3] / "docs/trl.md").read_text(encoding="utf-8")
 
 @pytest.mark.parametrize(
     ("heading", "kind", "fields", "defaults"),
-    [("GRPOConfig's fields", "GRPOConfig", 40, 10), ("SFTTrainer", "SFTConfig", 10, 5)],
+    [
+        ("GRPOConfig's fields", "GRPOConfig", 40, 10),
+        ("SFTTrainer", "SFTConfig", 10, 5),
+        ("DPOTrainer", "DPOConfig", 7, 3),
+    ],
 )
 def test_the_table_has_trls_own_fields_and_defaults(tmp_path, heading, kind, fields, defaults):
     assert f"TRL {trl.__version__}." in PAGE
