@@ -97,6 +97,9 @@ class Session:
         *,
         max_new_tokens: int | None = None,
         temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         stop: Sequence[str] | str | None = None,
         seed: int | None = None,
     ) -> list[list[Trajectory]]:
@@ -106,7 +109,8 @@ class Session:
         """
         with self._working(interruptible=True):
             chat, side = self._setup.chat, self.config.data.max_image_side
-            sampling = sampling_of(self.config.rollout, chat, max_new_tokens, temperature, stop)
+            filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+            sampling = sampling_of(self.config.rollout, chat, max_new_tokens, temperature, stop, **filters)
             requests = requests_of(prompts, chat, sampling, side)
             self._setup.check_requests(requests)
             if self._synced_version != self._version:
@@ -136,7 +140,10 @@ class Session:
     def logprobs(
         self, trajectories: Sequence[Trajectory], model: Literal["policy", "reference", "teacher"] = "policy"
     ) -> list[NDArray[np.float32]]:
-        """For each trajectory, the log-prob of each sampled token under that model, at `rollout.temperature`."""
+        """For each trajectory, the log-prob of each sampled token under that model, at `rollout.temperature`.
+
+        After top-k, top-p or min-p, the policy's and the reference's are over the tokens that could be drawn.
+        """
         with self._working():
             scorer, checked = self.scorer(model), check_trajectories(trajectories, self._setup.limits)
             scores = scorer.score(checked) if checked else torch.empty(0)

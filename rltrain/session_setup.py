@@ -72,7 +72,7 @@ class SessionSetup:
         """For a loop of one's own. It loads no weights. `stack` ends the processes that the session starts."""
         config, kind = _read(settings, overrides)
         assert config.model.path
-        deployment = Deployment(config, stack)
+        deployment = Deployment(config, stack, takes_any_sampling=True)
         model = inspect_model(config.model.path, config.model.trust_remote_code, config.model.lora)
         chat = Chat(model.tokenizer, config.chat, model.stop_ids, model.vision)
         if config.optim.lr is None and not config.rollout.only:

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rltrain.sampling_masks import SamplingMasks, allows, token_ids
+from rltrain.truncation import Truncation
+
 Metrics = dict[str, float | None]
 """A row of metrics.jsonl."""
 TokenIds = Sequence[int] | NDArray[np.int32]
@@ -22,6 +25,7 @@ Images = tuple[bytes, ...]
 The ids hold every placeholder that the model's processor writes for an image.
 """
 _DTYPES = {"token_ids": "int32", "loss_mask": "bool", "logprobs": "float32", "versions": "int32", "rewards": "float64"}
+_DTYPES |= {"sampling_masks": "object"}
 """Of a segment's arrays."""
 
 
@@ -80,6 +84,8 @@ class Segment:
     """Rewards earned at single tokens, on top of the trajectory's."""
     experts: Experts | None
     images: Images
+    sampling_masks: SamplingMasks | None
+    """The tokens that the sampler could have drawn, over which the policy is scored. None, also as an entry: all."""
 
     def __init__(
         self,
@@ -90,9 +96,11 @@ class Segment:
         rewards: ArrayLike | None = None,
         experts: Experts | None = None,
         images: Images = (),
+        sampling_masks: Sequence[bytes | None] | SamplingMasks | None = None,
     ) -> None:
         self.experts, self.images = experts, images
-        for name, given in zip(_DTYPES, (token_ids, loss_mask, logprobs, versions, rewards), strict=True):
+        arrays = token_ids, loss_mask, logprobs, versions, rewards, sampling_masks
+        for name, given in zip(_DTYPES, arrays, strict=True):
             setattr(self, name, given)
             if (values := getattr(self, name)) is not None and values.shape != (self.token_ids.size,):
                 raise ValueError(
@@ -123,8 +131,9 @@ class Segment:
         versions: ArrayLike,
         experts: Experts | None = None,
         images: Images = (),
+        sampling_masks: Sequence[bytes | None] | None = None,
     ) -> "Segment":
-        """A prompt and the response that was sampled for it. `logprobs` and `versions` are the response's."""
+        """A prompt and its sampled response. `logprobs`, `versions` and `sampling_masks` are the response's."""
         given = len(prompt)
         return cls(
             np.concatenate([np.asarray(prompt, np.int32), np.asarray(response, np.int32)]),
@@ -133,7 +142,21 @@ class Segment:
             np.concatenate([np.full(given, -1, np.int32), np.asarray(versions, np.int32)]),
             experts=experts,
             images=images,
+            sampling_masks=None if sampling_masks is None else [*[None] * given, *sampling_masks],
         )
+
+    def allowed_ids(self, position: int) -> NDArray[np.int32] | None:
+        """The tokens that the sampler could have drawn at that position. None: all."""
+        mask = None if self.sampling_masks is None else self.sampling_masks[position]
+        return None if mask is None else token_ids(mask)
+
+    def first_disallowed(self) -> int | None:
+        """The position of the first sampled token that its own mask rules out, which would have no probability."""
+        if self.sampling_masks is None:
+            return None
+        at = self.sampled_positions
+        allowed = list(map(allows, self.sampling_masks[at], self.token_ids[at].tolist()))
+        return None if all(allowed) else int(at[allowed.index(False)])
 
     @property
     def sampled_positions(self) -> NDArray[np.intp]:
@@ -147,6 +170,17 @@ class Segment:
     @property
     def context(self) -> NDArray[np.int32]:
         return self.token_ids[: self.context_length]
+
+
+def sampled_masks(segments: Sequence[Segment]) -> SamplingMasks | None:
+    """An entry for every sampled token, across the segments. None if none of them has masks."""
+    if all(segment.sampling_masks is None for segment in segments):
+        return None
+    return np.concatenate([masks_or_blanks(segment)[segment.loss_mask] for segment in segments])
+
+
+def masks_or_blanks(segment: Segment) -> SamplingMasks:
+    return np.full(len(segment.token_ids), None) if segment.sampling_masks is None else segment.sampling_masks
 
 
 @dataclass
@@ -218,6 +252,14 @@ class Sampling:
     """Only for an engine that was started for routing replay."""
     score_prompt: bool = False
     """Also return the log-probs of the prompt's own tokens, as a teacher does."""
+    truncation: Truncation = field(default_factory=Truncation)
+    """No effect at temperature 0."""
+    record_masks: bool = False
+    """Where it truncates, also return each token's sampling mask. vLLM must have been started for that."""
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and bool(self.truncation)
 
     def stop_reason(self, response: list[int], decode: Callable[[list[int]], str]) -> StopReason | None:
         """Whether the response's last token ends it."""
@@ -256,7 +298,7 @@ class Completion:
     token_ids: list[int]
     """What was sampled, up to and including the token that stopped it."""
     logprobs: list[float]
-    """Under the distribution that was sampled from, temperature included."""
+    """Under the distribution that was sampled from, temperature and truncation included."""
     versions: list[int]
     stop_reason: StopReason | None
     """None only from a `Server`, for a response that `pause` interrupted."""
@@ -266,6 +308,8 @@ class Completion:
     """If asked for, and anything was sampled: from token `Request.recorded` of the prompt to the last but one here."""
     prompt_logprobs: list[float] | None = None
     """If asked for: entry i is about token i of the prompt, at temperature 1. The first is 0.0."""
+    sampling_masks: list[bytes] | None = None
+    """If asked for, and anything was sampled."""
 
     def followed_by(self, rest: "Completion") -> "Completion":
         """Each token keeps the experts that it had when the next one was sampled, whatever new weights make of it."""
@@ -278,8 +322,10 @@ class Completion:
             rest.cached,
             np.concatenate(records) if records else None,
             self.prompt_logprobs or rest.prompt_logprobs,
+            [*(self.sampling_masks or ()), *(rest.sampling_masks or ())] or None,
         )
 
     def segment(self, prompt: list[int], images: Images = ()) -> Segment:
         experts = None if self.experts is None else np.pad(self.experts, [(0, 1), (0, 0), (0, 0)], constant_values=-1)
-        return Segment.from_turn(prompt, self.token_ids, self.logprobs, self.versions, experts, images)
+        sampled = self.token_ids, self.logprobs, self.versions
+        return Segment.from_turn(prompt, *sampled, experts, images, self.sampling_masks)

@@ -26,4 +26,5 @@ trainer: {workers: 128, steps: 350}
 eval:
   every: 5
   temperature: 1.0
+  top_p: 0.7
   datasets: [{name: aime24, path: HuggingFaceH4/aime_2024, split: train, samples: 32}]

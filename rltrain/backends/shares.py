@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rltrain.backends.batching import Lengths, Packing, Prefix
 from rltrain.backends.prefix_plan import Planner
 from rltrain.backends.protocol import Loss, PassResult
+from rltrain.sampling_masks import SamplingMasks
 from rltrain.types import Experts, Images, Segment, Trajectory
 
 
@@ -31,6 +32,14 @@ class InputSpec:
     """Which of the layers in a record of experts this worker holds. None: all."""
     prefix_overhead: int | None = None
     """What holding a prefix across micro-batches costs, in tokens. None: it cannot."""
+    uses_sampling_masks: bool = False
+
+
+MASKED_ROLES = ("policy", "reference")
+"""They are scored over the tokens that the sampler could draw, so their KL is 0 while their weights are equal.
+
+A teacher is scored over all, as it has to be where an engine serves it.
+"""
 
 
 class SegmentInput(NamedTuple):
@@ -40,6 +49,7 @@ class SegmentInput(NamedTuple):
     loss_mask: NDArray[np.bool_]
     experts: Experts | None = None
     images: Images = ()
+    sampling_masks: SamplingMasks | None = None
 
 
 # Every worker takes part in every round's collectives. One that has no trajectory computes this, and drops the result.
@@ -66,8 +76,8 @@ class MicroBatch:
     def segments(self) -> list[Segment]:
         """Without the sampler's log-probs and versions, which a model does not read."""
         return [
-            Segment(token_ids, loss_mask, np.zeros_like(token_ids), np.zeros_like(token_ids), None, experts, images)
-            for token_ids, loss_mask, experts, images in self.inputs
+            Segment(ids, loss_mask, np.zeros_like(ids), np.zeros_like(ids), None, experts, images, masks)
+            for ids, loss_mask, experts, images, masks in self.inputs
         ]
 
 
@@ -162,7 +172,8 @@ def _input_of(segment: Segment, spec: InputSpec) -> SegmentInput:
     experts = segment.experts if spec.replays_experts and spec.expert_layers != () else None
     if experts is not None and spec.expert_layers and len(spec.expert_layers) < experts.shape[1]:
         experts = experts.take(spec.expert_layers, axis=1)
-    return SegmentInput(segment.token_ids, segment.loss_mask, experts, segment.images)
+    masks = segment.sampling_masks if spec.uses_sampling_masks else None
+    return SegmentInput(segment.token_ids, segment.loss_mask, experts, segment.images, masks)
 
 
 def _join(results: list[ShareResult], counts: list[int]) -> PassResult:

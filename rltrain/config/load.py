@@ -31,8 +31,7 @@ Source = AnyConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 KINDS: dict[str, type[AnyConfig]] = {"language": Config, "sft": Config, "dpo": Config, "control": ControlConfig}
 
 PRESETS = ("quickstart",)
-_TRUNCATION = "it would sample from a cut distribution while the trainer scores the whole one. Use rollout.temperature."
-_NOT_OFFERED = {"rollout.top_k": _TRUNCATION, "rollout.top_p": _TRUNCATION, "rollout.min_p": _TRUNCATION}
+_NOT_OFFERED = {"rollout.min_p": "training takes rollout.top_k and rollout.top_p. For evaluation, set eval.min_p."}
 
 
 def load_config(source: Source, overrides: Sequence[str] = (), *, needs_data: bool = True) -> AnyConfig:

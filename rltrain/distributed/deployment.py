@@ -65,7 +65,9 @@ class Deployment:
     Whatever it starts later, `stack` ends.
     """
 
-    def __init__(self, config: Config, stack: ExitStack) -> None:
+    def __init__(self, config: Config, stack: ExitStack, takes_any_sampling: bool = False) -> None:
+        """With `takes_any_sampling`, a request to train on may truncate though the settings do not."""
+        self._records_masks = takes_any_sampling or bool(config.rollout.truncation)
         self._config, self._stack, self._cluster = config, stack, Cluster(config, stack)
         self._layout, engine = self._cluster.layout, config.engine
         wants_vllm = engine == "vllm" or (engine == "auto" and self._cluster.device == "cuda")
@@ -219,6 +221,7 @@ class Deployment:
             fp8=rollout.is_fp8(group),
             on_policy=rollout.on_policy,
             routing_replay=rollout.routing_replay and not group.frozen,
+            sampling_masks=self._records_masks and not group.frozen,
             shares_device=self._layout.shares and not group.frozen,
             arguments=rollout.vllm | group.vllm,
         )

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.engines.sampling import sample
+from rltrain.engines.sampling import sample_as_requested
 from rltrain.errors import RunStoppedError
-from rltrain.models.upload import upload
 from rltrain.types import Completion, Experts, Images, Request, StopReason
 
 Detokenize = Callable[[list[int]], str]
@@ -26,6 +25,7 @@ class SequenceState:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     experts: list[Experts] = field(default_factory=list)
+    sampling_masks: list[bytes] = field(default_factory=list)
     prompt_logprobs: list[float] | None = None
     cached: int = 0
     stop_reason: StopReason | None = None
@@ -60,7 +60,8 @@ class SequenceState:
     def completion(self, version: int) -> Completion:
         sampled = [*self.token_ids], [*self.logprobs], [version] * len(self.token_ids)
         experts = np.concatenate(self.experts) if self.experts else None
-        return Completion(*sampled, self.stop_reason, self.cached, experts, self.prompt_logprobs)
+        masks = [*self.sampling_masks] or None
+        return Completion(*sampled, self.stop_reason, self.cached, experts, self.prompt_logprobs, masks)
 
 
 Row = list[SequenceState]
@@ -99,10 +100,9 @@ class NextTokens:
     def __init__(self, rows: Sequence[Row], logits: Tensor) -> None:
         self._sequences = [sequence for row in rows for sequence in row]
         owners = [index for index, row in enumerate(rows) for _ in row]
-        temperatures = [sequence.request.sampling.temperature for sequence in self._sequences]
+        samplings = [sequence.request.sampling for sequence in self._sequences]
         draws = [sequence.random.random() for sequence in self._sequences]
-        inputs = upload(np.array([owners, temperatures, draws], np.float64), logits.device)
-        self.on_device, logprobs = sample(logits, inputs[0].long(), inputs[1], inputs[2])
+        self.on_device, logprobs, self._masks = sample_as_requested(logits, owners, samplings, draws)
         self._on_host = [result.to("cpu", non_blocking=True) for result in (self.on_device, logprobs)]
         self._copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
 
@@ -113,6 +113,9 @@ class NextTokens:
         tokens, logprobs = (result.tolist() for result in self._on_host)
         if math.isnan(sum(logprobs)):
             raise RunStoppedError("The model's logits are not finite. Its weights are damaged or have diverged.")
+        for pending in self._masks:
+            for index, mask in pending.by_sequence().items():
+                self._sequences[index].sampling_masks.append(mask)
         for sequence, token, logprob in zip(self._sequences, tokens, logprobs, strict=True):
             sequence.token_ids.append(token)
             sequence.logprobs.append(logprob)

@@ -35,6 +35,8 @@ class ServerSpec:
     """Use deterministic kernels, and apply the output head in fp32."""
     routing_replay: bool = False
     """Whether requests may ask it to record experts."""
+    sampling_masks: bool = False
+    """Whether requests may ask it to record those."""
     shares_device: bool = False
     """Whether it is colocated with the trainer, and so must be able to `sleep`."""
     arguments: Mapping[str, Any] = field(default_factory=dict)

@@ -19,6 +19,7 @@ from rltrain.models.routing import inspect_routing
 from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent
 from rltrain.rollout.filters import Filter, FilterProcess, varied
+from rltrain.rollout.single_turn import sampling_of
 from rltrain.rollout.sources import AheadSource, LiveSource, RolloutSource, SavedSource
 from rltrain.runs import rollout_files
 from rltrain.runs.answers import EvalResponse
@@ -29,7 +30,7 @@ from rltrain.runs.health import Health
 from rltrain.session import Session
 from rltrain.session_setup import SessionSetup
 from rltrain.trainer import Trainer
-from rltrain.types import Metrics, Routing, Sampling
+from rltrain.types import Metrics, Routing
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,8 @@ class LanguageRun(SessionRun):
             return longest
         if load := self._config.rollout.load:
             files = (rollout_files.path_for(Path(load), step) for step in self._inputs.saved_steps or ())
-            saved = (len(s.token_ids) for path in files for t in rollout_files.read(path) for s in t.segments)
+            trajectories = (t for path in files for t in rollout_files.read(path, with_masks=False))
+            saved = (len(segment.token_ids) for trajectory in trajectories for segment in trajectory.segments)
             longest = max(longest, *saved)
         return longest + 1  # An engine scores a context by sampling a token after it.
 
@@ -98,8 +100,7 @@ class LanguageRun(SessionRun):
             return SavedSource(Path(rollout.load), self._prompts.model.vocabulary, self._routing)
         assert parts.engine
         runner = runners.runner(parts.engine, self._prompts.training)
-        stop, replay = tuple(rollout.stop), rollout.routing_replay
-        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, chat.stop_ids, stop, replay)
+        sampling = sampling_of(rollout, chat)
         source = LiveSource(
             runner=runner,
             prompts=self._prompts.train,

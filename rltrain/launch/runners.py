@@ -39,8 +39,9 @@ class EpisodeRunners:
             given = self.prompts.evaluation[dataset.name]
             engine = parts.frozen[dataset.engine_group] if dataset.engine_group else parts.engine
             assert engine
-            temperature = config.eval.temperature if dataset.temperature is None else dataset.temperature
-            sampling = Sampling(given.max_new_tokens, temperature, given.chat.stop_ids, tuple(rollout.stop))
+            temperature = dataset.temperature_or(config.eval.temperature)
+            stops, truncation = (given.chat.stop_ids, tuple(rollout.stop)), config.eval.truncation_of(dataset)
+            sampling = Sampling(given.max_new_tokens, temperature, *stops, truncation=truncation)
             runner = self.runner(engine, given, evaluating=True, env_alone=dataset.env is not None)
             sets[dataset.name] = EvalSet(
                 runner, given.prompts, sampling, dataset.samples, tuple(dataset.pass_at), dataset.pass_score

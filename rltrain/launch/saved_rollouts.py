@@ -101,7 +101,7 @@ def sampled_segments(values: Mapping[str, Any]) -> list[SampledSegment]:
 
 def _read(file: Path) -> list[Trajectory]:
     try:
-        return rollout_files.read(file)
+        return rollout_files.read(file, with_masks=False)
     except InputError as error:
         raise InputError(str(error).replace("rollout.load: cannot", "Cannot")) from None
     except KeyError as error:

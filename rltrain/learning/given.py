@@ -47,12 +47,16 @@ def _fault(segment: Segment, limits: ModelLimits) -> str | None:
     ids, mask = segment.token_ids, segment.loss_mask
     if not len(ids) == len(mask) == len(segment.logprobs) == len(segment.versions):
         return "has a segment whose token_ids, loss_mask, logprobs and versions differ in length"
+    if segment.sampling_masks is not None and segment.sampling_masks.shape != ids.shape:
+        return "has a segment whose sampling_masks and token_ids differ in length. Give a token that you add None"
     if not mask.any() or mask[0]:
         return "has a segment whose loss_mask does not begin with a given token, or has no sampled one"
     if ids.min() < 0 or ids.max() >= limits.vocabulary:
         return f"has token ids outside the model's {limits.vocabulary}"
     if limits.context_length and len(ids) > limits.context_length:
         return f"has {len(ids)} tokens, and the model reads {limits.context_length}"
+    if (place := segment.first_disallowed()) is not None:
+        return f"has a token that could not be drawn at {place}. If you wrote it, set sampling_masks[{place}] to None"
     return None
 
 

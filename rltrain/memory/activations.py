@@ -17,6 +17,8 @@ from rltrain.models.head import CHUNK_LOGITS, KEPT_LOGITS
 
 _BYTES_PER_LOGIT = {"cpu": 12, "cuda": 6}
 """A chunk's logits and their gradient. Without a fused kernel, a temporary too."""
+_BYTES_PER_MASKED_LOGIT = 2
+"""Whether a sampling mask drops it, twice while that is unpacked."""
 _BYTES_PER_WHOLE_LOGIT = 16
 _ATTENTION_BLOCK = {"cpu": 128, "cuda": 2048}
 """The fewest queries in a block of masked attention."""
@@ -67,6 +69,7 @@ class ActivationEstimator:
     def head(self, model: ModelShape) -> list[MemoryTerm]:
         device, width, tokens = self.hardware.device, self.hardware.width, self._tokens(model)
         rows, each = ceil(model.vocabulary / self.config.trainer.parallel.tp), _BYTES_PER_LOGIT[device]
+        each += _BYTES_PER_MASKED_LOGIT * bool(self.config.rollout.truncation)
         if not model.chunked_head:
             how = f"{tokens} tokens x {rows} logits x {_BYTES_PER_WHOLE_LOGIT} bytes, all at once"
             return [MemoryTerm("logits", tokens * rows * _BYTES_PER_WHOLE_LOGIT, how)]

@@ -19,6 +19,7 @@ from rltrain.models.flash import FlashLayout
 from rltrain.models.head import OutputHead, chunked_logprobs, raw_logits
 from rltrain.models.linear_attention.layer import Recurrence
 from rltrain.models.linear_attention.recurrence import TreeRecurrence, parents_in
+from rltrain.models.logit_masks import dropped_logits
 from rltrain.models.routing import Routers
 from rltrain.models.shared_prefix import SharedPrefix
 from rltrain.models.softmax import LogitTransform, entropy_of, log_distribution
@@ -26,7 +27,7 @@ from rltrain.models.tree import Ints, Keys, PrefixTree, build_tree, routed_keys
 from rltrain.models.ulysses import UlyssesLayout
 from rltrain.models.upload import upload
 from rltrain.models.vision_encoder import ImagePositions, VisionEncoder
-from rltrain.types import Images, Segment, TokenIds
+from rltrain.types import Images, Segment, TokenIds, sampled_masks
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class _Packed:
     hidden: Tensor
     rows: Tensor
     """The row of `hidden` that predicts each sampled token that is `held`."""
-    held: Tensor | slice
+    held: Ints | slice
     join: Callable[[Tensor], Tensor]
     """From values for the tokens that are held, to values for all."""
 
@@ -185,22 +186,25 @@ class Network:
         with_entropy: bool = False,
         prefix: SharedPrefix | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        targets = self.tensor(np.concatenate([segment.token_ids[segment.loss_mask] for segment in segments]))
+        """Over the tokens of each one's sampling mask, where it has one."""
+        ids = np.concatenate([segment.token_ids[segment.loss_mask] for segment in segments])
+        masks, options = sampled_masks(segments), (temperature, with_entropy, self.fp32_head)
         if self.packed:
-            part, head = self._packed(segments, prefix), self.head
-            logprobs, entropy = chunked_logprobs(
-                head, part.hidden, part.rows, targets[part.held], temperature, with_entropy, self.fp32_head
-            )
+            part = self._packed(segments, prefix)
+            targets, masks = self.tensor(ids[part.held]), None if masks is None else masks[part.held]
+            logprobs, entropy = chunked_logprobs(self.head, part.hidden, part.rows, targets, *options, masks)
             return part.join(logprobs), None if entropy is None else part.join(entropy)
+        targets = self.tensor(ids)
         if self.chunked_head:
             hidden, rows = self.head_input(segments), torch.arange(len(targets), device=self.device)
-            return chunked_logprobs(self.head, hidden, rows, targets, temperature, with_entropy, self.fp32_head)
+            return chunked_logprobs(self.head, hidden, rows, targets, *options, masks)
         if self.vision_encoder:
             logits = self.logits(self.hidden(segments))
         else:
             batch, _ = self._batch(segments)
             logits = self._before_sampled(self.model(input_ids=batch, use_cache=False).logits, segments)
-        distribution = log_distribution(logits, temperature)
+        dropped = None if masks is None else dropped_logits(masks, logits.shape[1], logits.device)
+        distribution = log_distribution(logits, temperature, dropped)
         return distribution.gather(1, targets[:, None])[:, 0], entropy_of(distribution) if with_entropy else None
 
     def hidden(self, segments: Sequence[Segment], prefix: SharedPrefix | None = None) -> Tensor:
@@ -292,8 +296,8 @@ class Network:
             self.expert_choices.end_pass(computed, own_rows, prefix, padding=len(row) - computed)
         if split is None:
             return _Packed(hidden, own_rows, slice(None), lambda values: values)
-        held = self.tensor(np.flatnonzero(rows >= 0))
-        return _Packed(hidden, own_rows, held, partial(split.join, held, len(rows)))
+        held = np.flatnonzero(rows >= 0)
+        return _Packed(hidden, own_rows, held, partial(split.join, self.tensor(held), len(rows)))
 
     def _mixers(self, tree: PrefixTree, prefix: SharedPrefix | None) -> tuple[AttentionLayout, Recurrence | None]:
         """What passes between the tree's tokens: attention, and linear attention if the model has it."""

@@ -1,6 +1,7 @@
 """From a head's raw output to the policy's distribution, and back to its gradient.
 
-With z the transformed logits over the temperature, log p = (z - peak) - log_total.
+With z the transformed logits over the temperature, log p = (z - peak) - log_total. Where a sampling mask has
+`dropped` a logit, z is as good as minus infinity, and has no gradient.
 """
 
 from dataclasses import dataclass
@@ -9,6 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_DROPPED = -1e30
+"""Finite, since a worker's part of the vocabulary may be dropped whole."""
+_NO_PROBABILITY = -1e4
+"""A log-prob whose exponential is 0, and that no factor makes infinite."""
 _CACHED_LOGITS = 2**20
 """So many logits stay in a CPU's cache from one operator to the next, and their copies take little memory."""
 
@@ -37,24 +42,32 @@ def tempered(logits: Tensor, temperature: float) -> Tensor:
     return logits.float() if temperature == 1 else logits.float() / temperature
 
 
-def log_distribution(logits: Tensor, temperature: float) -> Tensor:
+def _without(z: Tensor, dropped: Tensor | None) -> Tensor:
+    return z if dropped is None else z.masked_fill(dropped, _DROPPED)
+
+
+def log_distribution(logits: Tensor, temperature: float, dropped: Tensor | None = None) -> Tensor:
     """The one definition of the policy's distribution, for the sampler and the trainer alike."""
-    return tempered(logits, temperature).log_softmax(-1)
+    return _without(tempered(logits, temperature), dropped).log_softmax(-1)
 
 
 def entropy_of(logprobs: Tensor) -> Tensor:
     return -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
 
 
-def row_statistics(raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool) -> RowStatistics:
+def row_statistics(
+    raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool, dropped: Tensor | None = None
+) -> RowStatistics:
     """Without `with_entropy`, the entropy may be anything."""
     rows = max(1, _CACHED_LOGITS // raw.shape[1]) if raw.is_cpu else len(raw)
-    parts = [_statistics(part, transform, temperature, with_entropy) for part in raw.split(rows)]
+    parts = []
+    for span in (slice(start, start + rows) for start in range(0, len(raw), rows)):
+        z = _without(tempered(transform(raw[span]), temperature), None if dropped is None else dropped[span])
+        parts.append(_statistics(z, with_entropy))
     return RowStatistics(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _statistics(raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool) -> RowStatistics:
-    z = tempered(transform(raw), temperature)
+def _statistics(z: Tensor, with_entropy: bool) -> RowStatistics:
     peak, logprobs = z.amax(1), z.log_softmax(1)
     return RowStatistics(peak, -logprobs.amax(1), entropy_of(logprobs) if with_entropy else torch.zeros_like(peak))
 
@@ -68,6 +81,7 @@ def logit_gradient(
     d_logprobs: Tensor,
     d_entropy: Tensor | None,
     dtype: torch.dtype,
+    dropped: Tensor | None = None,
 ) -> Tensor:
     """The gradient of `raw`, which it may overwrite. A target outside the row is another worker's.
 
@@ -76,6 +90,8 @@ def logit_gradient(
     logits, (peak, log_total, entropy) = transform(raw), (x[:, None] for x in statistics)
     cap_slope = None if transform.softcap is None else 1 - (logits / transform.softcap) ** 2
     logprobs = tempered(logits, temperature).sub_(peak).sub_(log_total)
+    if dropped is not None:
+        logprobs.masked_fill_(dropped, _NO_PROBABILITY)
     factor = own = d_logprobs[:, None] * (transform.scale / temperature)
     if d_entropy is not None:
         factor = factor + (logprobs + entropy) * (d_entropy[:, None] * (transform.scale / temperature))

@@ -8,7 +8,7 @@ from rlgym.text.env import Message
 from rltrain.models.chat import Chat, Rendered
 from rltrain.models.chat_template import Schemas
 from rltrain.models.chat_text import unescape
-from rltrain.types import Completion, Segment
+from rltrain.types import Completion, Segment, masks_or_blanks
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,9 @@ def _joined(old: Segment, new: Segment) -> Segment:
     known, experts = len(old.token_ids), new.experts
     if old.experts is not None and experts is not None:
         experts = np.concatenate([old.experts[: known - 1], experts[known - 1 :]])
+    masks = None
+    if old.sampling_masks is not None or new.sampling_masks is not None:
+        masks = np.concatenate([masks_or_blanks(old), masks_or_blanks(new)[known:]])
     return Segment(
         new.token_ids,
         np.concatenate([old.loss_mask, new.loss_mask[known:]]),
@@ -107,4 +110,5 @@ def _joined(old: Segment, new: Segment) -> Segment:
         np.concatenate([old.versions, new.versions[known:]]),
         experts=experts,
         images=new.images,
+        sampling_masks=masks,
     )

@@ -20,7 +20,7 @@ class ListSegment(Segment):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for name in ("token_ids", "loss_mask", "logprobs", "versions", "rewards"):
+        for name in ("token_ids", "loss_mask", "logprobs", "versions", "rewards", "sampling_masks"):
             if (values := getattr(self, name)) is not None:
                 vars(self)[name] = values.tolist()
 

@@ -16,17 +16,19 @@ from rltrain.engines.protocol import Engine
 from rltrain.errors import InputError, describe
 from rltrain.models.chat import Chat
 from rltrain.rollout.event_loop import run_all
+from rltrain.truncation import Truncation
 from rltrain.types import Request, Sampling, Trajectory, is_list_like
 
 
 def sampling_of(
     config: RolloutConfig,
     chat: Chat,
-    max_new_tokens: int | None,
-    temperature: float | None,
-    stop: Sequence[str] | str | None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    stop: Sequence[str] | str | None = None,
+    **filters: float | None,
 ) -> Sampling:
-    """The settings, but for what is given."""
+    """The settings, but for what is given. `filters` are the fields of a `Truncation`."""
     tokens = config.max_new_tokens if max_new_tokens is None else _count("max_new_tokens", max_new_tokens)
     temperature = config.temperature if temperature is None else temperature
     if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
@@ -34,7 +36,21 @@ def sampling_of(
     stops = config.stop if stop is None else [stop] if isinstance(stop, str) else stop
     if not (isinstance(stops, Sequence) and all(isinstance(text, str) and text for text in stops)):
         raise InputError(f"sample: stop should be a list of texts that are not empty, not {stop!r:.40}.")
-    return Sampling(tokens, float(temperature), chat.stop_ids, tuple(stops), config.routing_replay)
+    given = {name: _filter(name, value) for name, value in filters.items() if value is not None}
+    if not temperature and Truncation(**given):
+        raise InputError(f"sample: {' and '.join(given)} would have no effect at temperature 0.")
+    sampling = Sampling(tokens, float(temperature), chat.stop_ids, tuple(stops), config.routing_replay)
+    return replace(sampling, truncation=replace(config.truncation, **given), record_masks=True)
+
+
+def _filter(name: str, value: Any) -> Any:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        if name == "top_k" and isinstance(value, Integral) and int(value) >= -1:
+            return max(0, int(value))
+        if name != "top_k" and (0 < float(value) <= 1 or (name == "min_p" and value == 0)):
+            return float(value)
+    wanted = {"top_k": "a whole number, or 0 for all", "top_p": "above 0 and at most 1", "min_p": "from 0 to 1"}
+    raise InputError(f"sample: {name} should be {wanted[name]}, not {value!r:.40}.")
 
 
 def requests_of(prompts: Any, chat: Chat, sampling: Sampling, max_image_side: int | None) -> list[Request]:

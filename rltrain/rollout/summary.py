@@ -6,8 +6,9 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
+from rltrain import sampling_masks
 from rltrain.config.schema.reward import LENGTH_PENALTY
-from rltrain.types import Failure, Metrics, StopReason, Trajectory
+from rltrain.types import Failure, Metrics, StopReason, Trajectory, sampled_masks
 
 _TAKEN = {"mean", "std", "tied_groups", "unscored", "timeouts", "errors", "truncated", "reward", "tokens"}
 _TAKEN |= {"reward_low", "reward_high", "dropped"}
@@ -61,6 +62,19 @@ def staleness(trajectories: Sequence[Trajectory], step: int) -> Metrics:
     return {"staleness/mean": float(ages.mean()), "staleness/max": int(ages.max())}
 
 
+def mask_sizes(trajectories: Sequence[Trajectory]) -> Metrics:
+    """Empty where every token was drawn from the whole vocabulary."""
+    found = sampled_masks([segment for trajectory in trajectories for segment in trajectory.segments])
+    if found is None or not (masks := [mask for mask in found if mask is not None]):
+        return {}
+    sizes = list(map(sampling_masks.size, masks))
+    return {
+        "sampling_mask/size": fmean(sizes),
+        "sampling_mask/forced": sizes.count(1) / len(found),
+        "sampling_mask/mib": sum(map(len, masks)) / 2**20,
+    }
+
+
 def summarize(trajectories: Sequence[Trajectory], replacements: Sequence[Trajectory] = ()) -> Metrics:
     """Means are over the step's own batch, like those of a run with no filter. Counts cover the `replacements` too."""
     sampled = [*trajectories, *replacements]
@@ -80,6 +94,7 @@ def summarize(trajectories: Sequence[Trajectory], replacements: Sequence[Traject
         "samples": len(sampled),
         **cut_offs(sampled),
         **shape(trajectories),
+        **mask_sizes(trajectories),
         "tokens/response": len(logprobs) / len(trajectories),
         # The mean surprise of sampled tokens estimates the entropy without bias, and covers rows the update skips.
         "entropy": -float(logprobs.mean(dtype=np.float64)),

@@ -13,6 +13,7 @@ _COLLAPSED_ENTROPY = 0.1
 """As a share of the first step's."""
 _COLLAPSED_STEPS = 3
 _EMPTY_STEPS = 3
+_LARGE_MASKS_MIB = 2048
 
 
 def limits_hit(metrics: Metrics) -> str:
@@ -92,6 +93,12 @@ class Health:
         if cut > samples / 2:
             advice = " or set rollout.stop" if metrics["cut_off/length"] else ""
             self._warn(step, "cut", f"{cut} of {samples} responses were cut off. Raise {limits_hit(metrics)}{advice}.")
+        if metrics.get("sampling_mask/forced") == 1:
+            message = "only one token could be drawn each time, so there is no gradient"
+            self._warn(step, "forced", f"{message}. Raise rollout.top_p or rollout.temperature.")
+        if (size := metrics.get("sampling_mask/mib") or 0) > _LARGE_MASKS_MIB:
+            message = f"the sets of tokens that could be drawn take {size / 1024:.1f} GiB of memory"
+            self._warn(step, "masks", f"{message}. rollout.top_k bounds them.")
         entropy = metrics["entropy"] or 0.0
         first = self.state.setdefault("first_entropy", entropy)
         self._count("low_entropy", entropy < _COLLAPSED_ENTROPY * first)

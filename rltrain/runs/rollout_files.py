@@ -16,7 +16,8 @@ from rltrain.errors import InputError, check_version, describe
 from rltrain.runs import atomic
 from rltrain.types import Experts, Failure, Metrics, Routing, Segment, StopReason, Trajectory
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only of a file with sampling masks, which a reader of version 1 would leave out in silence."""
 
 _REQUIRED = {
     "token_ids": pa.list_(pa.int32()),
@@ -35,6 +36,7 @@ _OPTIONAL = {
     "failure": pa.string(),
     "reward_parts": pa.map_(pa.string(), pa.float64()),
 }
+_MASKS = pa.list_(pa.large_binary())
 _PER_TOKEN = ("token_ids", "loss_mask", "logprobs", "versions", "token_rewards")
 # A reader holds a row group's experts in one array, whose length must fit 32 bits.
 _ROWS_WITH_EXPERTS = 32
@@ -72,11 +74,15 @@ def write(
             "reward_parts": trajectory.reward_parts,
         }
         rows += [{**vars(segment), "token_rewards": segment.rewards, **shared} for segment in trajectory.segments]
-    metadata = {"format_version": str(FORMAT_VERSION), "temperature": repr(temperature)}
+    has_masks = any(row["sampling_masks"] is not None for row in rows)
+    metadata = {"format_version": str(FORMAT_VERSION if has_masks else 1), "temperature": repr(temperature)}
     schema = pa.schema(_REQUIRED | _OPTIONAL, metadata | ({"metrics": json.dumps(metrics)} if metrics else {}))
     table, group = pa.Table.from_pylist(rows, schema), None
     if any(row["images"] for row in rows):
         table = table.append_column("images", pa.array([row["images"] for row in rows], pa.list_(pa.large_binary())))
+    if has_masks:
+        masks = [None if row["sampling_masks"] is None else row["sampling_masks"].tolist() for row in rows]
+        table = table.append_column("sampling_masks", pa.array(masks, _MASKS))
     if shape := next((row["experts"].shape[1:] for row in rows if row["experts"] is not None), None):
         column = pa.chunked_array([_experts_cell(row["experts"], *shape) for row in rows])
         table, group = table.append_column("experts", column), _ROWS_WITH_EXPERTS
@@ -189,10 +195,11 @@ def _array(number: int, column: str, cell: pa.ListScalar) -> NDArray[Any] | None
     return values
 
 
-def _rows(path: Path, routing: Routing | None) -> Iterator[dict[str, Any]]:
+def _rows(path: Path, routing: Routing | None, with_masks: bool) -> Iterator[dict[str, Any]]:
     with pq.ParquetFile(path) as file:
         _metadata(path, file.schema_arrow)
-        table = file.read([name for name in file.schema_arrow.names if name != "experts"])
+        unread = {"experts"} if with_masks else {"experts", "sampling_masks"}
+        table = file.read([name for name in file.schema_arrow.names if name not in unread])
         per_token = [name for name in _PER_TOKEN if name in table.column_names]
         rows = table.drop_columns(per_token).to_pylist()
         for name in per_token:
@@ -215,12 +222,15 @@ def _rows(path: Path, routing: Routing | None) -> Iterator[dict[str, Any]]:
             yield {**row, "experts": experts}
 
 
-def read(path: Path, routing: Routing | None = None) -> list[Trajectory]:
-    """Experts are read only for a `routing`, which they must fit."""
+def read(path: Path, routing: Routing | None = None, with_masks: bool = True) -> list[Trajectory]:
+    """Experts are read only for a `routing`, which they must fit.
+
+    Without their sampling masks, tokens are scored over the whole vocabulary, as supervised training needs.
+    """
     trajectories: dict[int, Trajectory] = {}
     seen: dict[bytes, bytes] = {}
     with _reading(path):
-        for number, row in enumerate(_rows(path, routing)):
+        for number, row in enumerate(_rows(path, routing, with_masks)):
             if row["reward"] is not None and not math.isfinite(row["reward"]):
                 raise ValueError(f"row {number} has the reward {row['reward']}; an unscored one is null")
             failure = Failure(row["failure"]) if row.get("failure") else None
@@ -237,13 +247,15 @@ def read(path: Path, routing: Routing | None = None) -> list[Trajectory]:
 def _segment(number: int, row: dict[str, Any], seen: dict[bytes, bytes]) -> Segment:
     """`seen` lets segments share one copy of each image."""
     arrays, mask, images = [row.get(name) for name in _PER_TOKEN], row["loss_mask"], row.get("images") or ()
-    if any(len(values) != len(mask) for values in arrays if values is not None):
+    if any(len(values) != len(mask) for values in [*arrays, row.get("sampling_masks")] if values is not None):
         raise ValueError(f"the lists of row {number} differ in length or have gaps")
     if not mask.any() or mask[0]:
         raise ValueError(f"row {number} should start with a prompt and hold a sampled token")
     if not all(isinstance(image, bytes) for image in images):
         raise ValueError(f"the images of row {number} should be the bytes of image files")
     shared = tuple(seen.setdefault(image, image) for image in images)
-    return Segment(
-        row["token_ids"], mask, row["logprobs"], row["versions"], row.get("token_rewards"), row.get("experts"), shared
-    )
+    optional = row.get("token_rewards"), row.get("experts"), shared, row.get("sampling_masks")
+    segment = Segment(row["token_ids"], mask, row["logprobs"], row["versions"], *optional)
+    if (position := segment.first_disallowed()) is not None:
+        raise ValueError(f"token {position} of row {number} is not in its own sampling mask")
+    return segment

@@ -18,6 +18,6 @@ def test_on_policy_on_shared_gpus(stage):
 
 @scenario("fsdp", gpus=6, recipe="qwen3_4b_on_policy", minutes=60)
 def test_on_policy_on_separate_gpus(stage):
-    run = stage.train("run", {"cluster.share_devices": False, "rollout.replicas": 2})
-    assert "colocated" not in run.log
+    run = stage.train("run", {"cluster.share_devices": False, "rollout.replicas": 2, "rollout.top_p": 0.95})
+    assert "colocated" not in run.log and min(run.column("sampling_mask/size")) > 1
     assert_on_policy(run)

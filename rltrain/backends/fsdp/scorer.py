@@ -16,7 +16,7 @@ from rltrain.backends.fsdp.optimizer import local
 from rltrain.backends.fsdp.shard_group import FsdpShardGroup, RootModule, ShardGroup
 from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder
 from rltrain.backends.protocol import Compute
-from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
+from rltrain.backends.shares import MASKED_ROLES, InputSpec, MicroBatch, Share, ShareResult
 from rltrain.errors import InputError
 from rltrain.models.capabilities import choose_forward, try_shared_prefix, watch_routers
 from rltrain.models.cpu.matmul import use_onednn
@@ -58,6 +58,7 @@ class FsdpScorer(ModelPart):
 
     def _prepare(self, config: ModelConfig, role: str) -> None:
         network, shard_group = self.network, self._shard_group
+        self._uses_sampling_masks = role in MASKED_ROLES
         if self._compute.device.type == "cpu":
             use_onednn(network.model)
         if isinstance(shard_group, FsdpShardGroup):
@@ -88,6 +89,7 @@ class FsdpScorer(ModelPart):
             data_size=shard_group.data_size,
             replays_experts=self.network.routers is not None,
             prefix_overhead=pass_overhead(self._compute) * sharers if self.network.holds_prefixes else None,
+            uses_sampling_masks=self._uses_sampling_masks,
         )
 
     @torch.no_grad()

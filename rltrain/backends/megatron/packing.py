@@ -15,7 +15,8 @@ from rltrain.backends.shares import MicroBatch
 from rltrain.models.attention import TreeLayout
 from rltrain.models.tree import Ints, build_tree
 from rltrain.models.upload import upload
-from rltrain.types import Experts, Segment
+from rltrain.sampling_masks import SamplingMasks
+from rltrain.types import Experts, Segment, sampled_masks
 
 
 @dataclass
@@ -48,13 +49,19 @@ class PackedRow:
 
     def predicting(self, ahead: int) -> tuple[Tensor, Tensor, Tensor]:
         """Of the sampled tokens that this worker predicts from `ahead` tokens before: the rows, the ids, and which."""
-        sampled = [np.array(segment.sampled_positions) for segment in self.segments]
-        ids = np.concatenate([np.array(s.token_ids)[at] for s, at in zip(self.segments, sampled, strict=True)])
-        pairs = zip(self.places, sampled, strict=True)
-        rows = np.concatenate([np.where(at >= ahead, place[np.maximum(at - ahead, 0)], -1) for place, at in pairs])
-        held = rows >= 0
+        ids, rows = np.concatenate([s.token_ids[s.loss_mask] for s in self.segments]), self._rows(ahead)
+        ids, held = ids.astype(np.int64), rows >= 0
         found = [torch.from_numpy(values).to(self.tokens.device) for values in (rows[held], ids[held], held)]
         return found[0], found[1], found[2]
+
+    def sampling_masks(self) -> SamplingMasks | None:
+        """Of the tokens of `predicting(1)`."""
+        masks = sampled_masks(self.segments)
+        return None if masks is None else masks[self._rows(1) >= 0]
+
+    def _rows(self, ahead: int) -> Ints:
+        pairs = zip(self.places, (segment.sampled_positions for segment in self.segments), strict=True)
+        return np.concatenate([np.where(at >= ahead, place[np.maximum(at - ahead, 0)], -1) for place, at in pairs])
 
     def sampled_experts(self, tp_rank: int) -> dict[int, Tensor]:
         """By layer number, the experts that predicted the sampled tokens in this worker's part of the sequence."""

@@ -24,7 +24,7 @@ from rltrain.backends.megatron.stage import Stage, TokenScores
 from rltrain.backends.megatron.weights import Reader, Weight, find_weights
 from rltrain.backends.model_part import AdapterOff, ModelPart, ShareRecorder, gather
 from rltrain.backends.protocol import Compute
-from rltrain.backends.shares import InputSpec, MicroBatch, Share, ShareResult
+from rltrain.backends.shares import MASKED_ROLES, InputSpec, MicroBatch, Share, ShareResult
 from rltrain.config.schema.model import ModelConfig
 from rltrain.errors import InputError
 from rltrain.models.architecture import kept_in_fp32
@@ -121,6 +121,7 @@ class MegatronScorer(ModelPart):
             computes_loss=self.stages[-1].post_process,
             replays_experts=self._compute.routing_replay and self._role == "policy",
             expert_layers=tuple(self._packer.expert_layers.values()),
+            uses_sampling_masks=self._role in MASKED_ROLES and self.stages[-1].post_process,
         )
 
     @torch.no_grad()

@@ -115,8 +115,9 @@ class Stage(GPTModel):  # type: ignore[misc]
         # The rows that pad the vocabulary to a multiple of the workers are no tokens.
         head = OutputHead(weight[: self._vocabulary - first], None, group if group.size() > 1 else None, first)
         hidden = self._whole(hidden, partial_gradient=True)
+        masks = row.sampling_masks() if ahead == 1 else None  # A draft is made before any mask is known.
         logprobs, entropy = chunked_logprobs(
-            head, hidden, rows, targets, compute.temperature, with_entropy, compute.on_policy
+            head, hidden, rows, targets, compute.temperature, with_entropy, compute.on_policy, masks
         )
         return self._join(logprobs, held), None if entropy is None else self._join(entropy, held)
 

@@ -6,12 +6,9 @@ from rltrain.compat.verl.command import ACTOR, MODEL, ROLLOUT, Command
 from rltrain.config.load import fields
 from rltrain.errors import suggest
 
-_CUT = "it would sample from a cut distribution while the trainer scores the whole one. Use the temperature."
 _AGENTS = "tools are Python functions here. Set agent.tools, or rollout.function for a loop of your own."
 
 _NOT_OFFERED: list[tuple[str, tuple[Any, ...], str]] = [
-    ("*.top_k", (-1, 0), _CUT),
-    ("*.top_p", (1,), _CUT),
     (f"{ROLLOUT}.do_sample", (True,), "greedy responses cannot be trained on. Lower the temperature."),
     (f"{ROLLOUT}.ignore_eos {ROLLOUT}.over_sample_rate", (False,), "every response runs to its own end."),
     (f"{ROLLOUT}.multi_turn.enable *.tool_config_path *_config_path", (False,), _AGENTS),

@@ -91,10 +91,19 @@ def _data(command: Command) -> None:
     command.copy("data.max_response_length", 512, "rollout.max_new_tokens")
     command.copy(f"{ROLLOUT}.n", 1, "rollout.group_size")
     command.copy(f"{ROLLOUT}.temperature", 1.0, "rollout.temperature")
+    if _truncation(command, ROLLOUT, "rollout"):
+        command.notices.append("The trainer scores the tokens that top_k and top_p kept, and not the whole vocabulary.")
     if command.copy("trainer.total_training_steps", None, "trainer.steps", int):
         command.skip("trainer.steps decides the length, and the data repeats as needed", "trainer.total_epochs")
     else:
         command.copy("trainer.total_epochs", 30, "data.epochs")
+
+
+def _truncation(command: Command, theirs: str, ours: str) -> bool:
+    """Whether top-k or top-p is on."""
+    top_k = command.copy(f"{theirs}.top_k", None, f"{ours}.top_k", int)
+    top_p = command.copy(f"{theirs}.top_p", None, f"{ours}.top_p", float)
+    return top_k not in (None, -1, 0) or top_p not in (None, 1)
 
 
 def _advantage(command: Command) -> None:
@@ -203,6 +212,7 @@ def _evaluation(command: Command) -> None:
     if command.take(f"{sampling}.do_sample", False, "eval.temperature"):
         command.copy(f"{sampling}.temperature", 0.0, "eval.temperature")
     if command.settings.get("eval.temperature"):
+        _truncation(command, sampling, "eval")
         shared["samples"] = command.take(f"{sampling}.n", 1, "eval.datasets")
     else:
         command.skip("evaluation takes the most likely token", f"{sampling}.*")

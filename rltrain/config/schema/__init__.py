@@ -159,6 +159,7 @@ class Config(RootConfig):
         elif self.rollout.load:
             engines = ("engine", "replicas", "tp", "engine_groups", "fp8", "vllm", "transport", "cache_tokens")
             sections = ["rollout.max_staleness", "rollout.filter", "rollout.max_oversampling"]
+            sections += ["rollout.top_k", "rollout.top_p"]  # Each saved token has its own mask.
             if not (self.eval.datasets or self.distill.engine_group):
                 sections += [f"rollout.{key}" for key in engines]
         derived = {"model.lora.alpha": 2.0 * self.model.lora.rank}

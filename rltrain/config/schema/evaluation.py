@@ -1,15 +1,18 @@
 """The settings of evaluation."""
 
 from collections.abc import Collection
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from rltrain.config.objects import Sources
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.schema.episodes import PartConfig
-from rltrain.config.schema.rollout import vllm_temperature_rules
-from rltrain.config.section import Name, Section, Text, as_list
+from rltrain.config.schema.rollout import TopK, TopP, vllm_temperature_rules
+from rltrain.config.section import Name, Section, Share, Text, as_list
+from rltrain.truncation import Truncation
+
+_FILTERS = ("top_k", "top_p", "min_p")
 
 
 class EvalSetConfig(Section):
@@ -41,12 +44,28 @@ class EvalSetConfig(Section):
     """The least reward that counts as a pass."""
     temperature: NonNegativeFloat | None = None
     """Unset: `eval.temperature`."""
+    top_k: TopK | None = None
+    """Unset: `eval.top_k`."""
+    top_p: TopP | None = None
+    """Unset: `eval.top_p`."""
+    min_p: Share | None = None
+    """Unset: `eval.min_p`."""
     max_new_tokens: PositiveInt | None = None
     """Unset: `rollout.max_new_tokens`."""
 
+    @property
+    def filters(self) -> dict[str, Any]:
+        """The fields of a `Truncation` that it sets itself."""
+        return {name: value for name in _FILTERS if (value := getattr(self, name)) is not None}
+
+    def temperature_or(self, default: float) -> float:
+        return default if self.temperature is None else self.temperature
+
     def rules(self, default_temperature: float) -> Rules:
-        key = f"eval.datasets: {self.name}"
-        temperature = default_temperature if self.temperature is None else self.temperature
+        key, temperature = f"eval.datasets: {self.name}", self.temperature_or(default_temperature)
+        for name, value in self.filters.items():
+            if Truncation(**{name: value}) and not temperature:
+                yield f"{key}: {name} has no effect at temperature 0. Set its temperature above 0."
         if max(self.pass_at, default=1) > self.samples:
             yield f"{key} has a pass_at above its samples={self.samples}."
         if self.samples > 1 and not temperature:
@@ -64,6 +83,15 @@ class EvalConfig(Section):
     """Also score them every so many steps."""
     temperature: NonNegativeFloat = 0.0
     """0 takes the most likely token."""
+    top_k: TopK = 0
+    """Draw from so many of the likeliest tokens. 0: all."""
+    top_p: TopP = 1.0
+    """Of those, draw from the fewest that have this probability together."""
+    min_p: Share = 0.0
+    """Of those, draw from the ones with at least this share of the likeliest one's probability."""
+
+    def truncation_of(self, dataset: EvalSetConfig) -> Truncation:
+        return Truncation(**{name: getattr(self, name) for name in _FILTERS} | dataset.filters)
 
     @property
     def engine_groups(self) -> set[str]:
@@ -77,7 +105,12 @@ class EvalConfig(Section):
         for dataset in self.datasets:
             yield from dataset.rules(self.temperature)
         if not self.datasets:
-            yield NoEffect("eval.temperature", "eval.every", condition="without eval.datasets")
+            yield NoEffect("eval", condition="without eval.datasets")
+        sampled = [dataset for dataset in self.datasets if dataset.temperature_or(self.temperature)]
+        condition = "where every set that samples has its own" if sampled else "at eval.temperature=0"
+        for name in _FILTERS:
+            if all(name in dataset.filters for dataset in sampled):
+                yield NoEffect(f"eval.{name}", condition=condition)
 
     def vllm_rules(self) -> Rules:
         yield from vllm_temperature_rules("eval.temperature", self.temperature)

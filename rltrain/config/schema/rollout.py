@@ -5,14 +5,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rltrain.config.objects import Arguments, Code
 from rltrain.config.rules import NoEffect, Rules
 from rltrain.config.section import Name, Section, Text, Texts
+from rltrain.truncation import Truncation
 
 VLLM_TEMPERATURES = (0.01, 2)
 """Beside 0. vLLM 0.35 refuses a higher one, and silently raises a lower one."""
+TopP = Annotated[float, Field(gt=0, le=1)]
+TopK = Annotated[int, Field(ge=-1), AfterValidator(lambda count: max(count, 0))]
+"""vLLM and verl write -1 for all."""
 
 
 class EngineGroupConfig(Section):
@@ -71,6 +75,10 @@ class RolloutConfig(Section):
     """With a filter, a step samples at most this many times `prompts_per_step`, then trains on what it has."""
     temperature: PositiveFloat = 1.0
     """Applies to the sampler and to the trainer's log-probs alike."""
+    top_k: TopK = 0
+    """Draw from so many of the likeliest tokens, and [train on the same set](sampling.md#top-k-and-top-p). 0: all."""
+    top_p: TopP = 1.0
+    """Of those, draw from the fewest that have this probability together."""
     stop: Texts = []
     """Strings that end a response, beside the model's end tokens. The response includes the string."""
     cache_tokens: PositiveInt | None = None
@@ -88,6 +96,10 @@ class RolloutConfig(Section):
     def frozen_groups(self) -> set[str]:
         return {group.name for group in self.engine_groups if group.frozen}
 
+    @property
+    def truncation(self) -> Truncation:
+        return Truncation(self.top_k, self.top_p)
+
     def is_fp8(self, group: EngineGroupConfig) -> bool:
         return self.fp8 if group.fp8 is None else group.fp8
 
@@ -98,6 +110,8 @@ class RolloutConfig(Section):
             yield "rollout.on_policy rules out rollout.max_staleness."
         if self.on_policy and (self.fp8 or any(group.fp8 and not group.frozen for group in groups)):
             yield "rollout.on_policy rules out rollout.fp8."
+        if self.top_k == 1 and not (self.only or self.load):
+            yield "rollout.top_k=1 leaves the policy no choice, and so no gradient. Raise it, or set 0 for all tokens."
         if self.only and self.load:
             yield "rollout.only samples and rollout.load does not. Choose one."
         if len({group.name for group in groups}) < len(groups):

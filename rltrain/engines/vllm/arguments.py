@@ -52,7 +52,8 @@ _REFUSED = {
         "spec* *offload_* kv_offloading_* kv_transfer_config ec_transfer_config"
     ),
     "rltrain manages that itself.": (
-        "_* worker_*cls weight_transfer_config *sleep_* enable_prefix_caching max_num_queued_* checkpoint_prepare_*"
+        "_* worker_*cls weight_transfer_config *sleep_* enable_prefix_caching max_num_queued_* checkpoint_prepare_* "
+        "return_sampling_mask"
     ),
 }
 _ABOUT_IMAGES = (
@@ -203,6 +204,7 @@ def _settings(spec: ServerSpec) -> dict[str, Any]:
         "enable_prefix_caching": True,
         "mm_device_do_normalize": False,  # The processor rescales pixels, as it does for the trainer.
         "enable_return_routed_experts": spec.routing_replay,
+        "return_sampling_mask": spec.sampling_masks,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }

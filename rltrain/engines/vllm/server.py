@@ -22,6 +22,7 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 from rltrain.engines.server import EngineServer, ServerSpec
 from rltrain.engines.vllm.arguments import engine_config
 from rltrain.engines.vllm.prompts import PromptRenderer
+from rltrain.engines.vllm.sampler import RECORD_MASKS, masks_of
 from rltrain.engines.vllm.updates import AdapterFile, adapter_request
 from rltrain.errors import InputError, LostError, RunStoppedError
 from rltrain.models.loading import inspect_model
@@ -62,6 +63,8 @@ class VllmServer(EngineServer):
                 "vLLM did not start, and has logged why. If it lacks memory, see rollout.cache_tokens, rollout.tp and "
                 "rollout.vllm.gpu_memory_utilization. If it cannot run the model, set rollout.engine=torch."
             ) from error
+        # The engine core has its own copy. This one would refuse requests that are greedy or have no top-k.
+        self._engine.input_processor.model_config.return_sampling_mask = False
         # Once it knows these, vLLM registers a request without yielding, so `pause` cannot miss one.
         await self._alive(self._engine.get_supported_tasks())
         self._prompts = PromptRenderer(self._engine.renderer, self._model.vision, config.model_config.model)
@@ -155,9 +158,13 @@ class VllmServer(EngineServer):
             raise LostError(_CORE_DIED)
 
     def _parameters(self, request: Request) -> SamplingParams:
-        sampling = request.sampling
+        sampling, truncation = request.sampling, request.sampling.truncation
         return SamplingParams(
             temperature=sampling.temperature,
+            top_k=truncation.top_k if truncation.top_k < self._model.vocabulary else 0,
+            top_p=truncation.top_p,
+            min_p=truncation.min_p,
+            extra_args={RECORD_MASKS: True} if sampling.record_masks and sampling.truncates else None,
             seed=request.seed % 2**63,
             max_tokens=sampling.max_new_tokens - request.begun,
             stop_token_ids=[i for i in sampling.stop_ids if 0 <= i < self._model.vocabulary],
@@ -175,6 +182,7 @@ class VllmServer(EngineServer):
     async def _collect(self, name: str, request: Request, outputs: RequestOutputCollector, version: int) -> Completion:
         response = request.token_ids[len(request.token_ids) - request.begun :]
         logprobs: list[float] = []
+        masks: list[bytes] = []
         reason, finish, cached, scores = None, None, 0, None
         while not (reason or finish):
             output = await outputs.get()
@@ -183,6 +191,7 @@ class VllmServer(EngineServer):
             finish, cached = new.finish_reason, max(cached, output.num_cached_tokens or 0)
             if request.sampling.score_prompt and new.token_ids and scores is None:
                 scores = _prompt_scores(output.prompt_logprobs, request)
+            masks += masks_of(new)
             for token, logprob in zip(new.token_ids, new.logprobs.logprobs, strict=True):
                 if not math.isfinite(logprob):
                     raise RunStoppedError(_NOT_FINITE)
@@ -201,8 +210,10 @@ class VllmServer(EngineServer):
             while not output.finished:
                 output = await outputs.get()
             experts = self._experts(output, len(request.token_ids) - request.recorded + len(logprobs) - 1)
-        versions = [version] * len(logprobs)
-        return Completion(response[request.begun :], logprobs, versions, reason, cached, experts, scores)
+        if request.sampling.record_masks and request.sampling.truncates and len(masks) < len(logprobs):
+            raise RunStoppedError("vLLM did not record which tokens it could draw. Set rollout.engine=torch.")
+        sampled = response[request.begun :], logprobs, [version] * len(logprobs)
+        return Completion(*sampled, reason, cached, experts, scores, masks[: len(logprobs)] or None)
 
     def _experts(self, last: Any, count: int) -> Experts:
         """vLLM may have sampled on past a stop string."""

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts_capturer import RoutedE
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.utils.nccl import unpinned_nccl_env
 
+from rltrain.engines.vllm.sampler import TruncatingSampler
 from rltrain.engines.vllm.updates import AdapterUpdate, FullUpdate, LoadPlan, UpdateReport
 from rltrain.weight_sync.checksums import checksum
 from rltrain.weight_sync.shared_memory import device_uid
@@ -29,6 +30,7 @@ class WorkerExtension:
 
     def rltrain_start(self) -> str:
         self._rltrain_parts: LoadPlan = {}
+        self.model_runner.sampler = TruncatingSampler(self.model_runner.sampler)
         return device_uid(self.device)
 
     def rltrain_routed_layers(self) -> list[int]:

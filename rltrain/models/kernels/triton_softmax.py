@@ -25,8 +25,9 @@ def _transformed(raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor, CAPPED: t
 
 @triton.jit
 def _statistics(
-    raw_ptr: tl.tensor, peak_ptr: tl.tensor, log_total_ptr: tl.tensor, entropy_ptr: tl.tensor, scale: tl.tensor,
-    softcap: tl.tensor, temperature: tl.tensor, WIDTH: tl.constexpr, CAPPED: tl.constexpr, BLOCK: tl.constexpr,
+    raw_ptr: tl.tensor, dropped_ptr: tl.tensor, peak_ptr: tl.tensor, log_total_ptr: tl.tensor, entropy_ptr: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, temperature: tl.tensor,
+    WIDTH: tl.constexpr, CAPPED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     # The sums of e^(z - peak) and of (z - peak) e^(z - peak), which are corrected whenever the peak rises.
@@ -35,6 +36,8 @@ def _statistics(
         column = start + tl.arange(0, BLOCK)
         raw = tl.load(raw_ptr + row * WIDTH + column, column < WIDTH, 0.0)
         z = tl.where(column < WIDTH, _transformed(raw, scale, softcap, CAPPED) / temperature, -1e30)
+        if dropped_ptr is not None:
+            z = tl.where(tl.load(dropped_ptr + row * WIDTH + column, column < WIDTH, 1) != 0, -1e30, z)
         new_peak = tl.maximum(peak, tl.max(z, 0))
         shrink, terms = tl.exp(peak - new_peak), tl.exp(z - new_peak)
         weighted = shrink * (weighted + (peak - new_peak) * total) + tl.sum(terms * (z - new_peak), 0)
@@ -46,13 +49,16 @@ def _statistics(
 
 @triton.jit
 def _gradient(
-    raw_ptr: tl.tensor, out_ptr: tl.tensor, targets_ptr: tl.tensor, peak_ptr: tl.tensor, log_total_ptr: tl.tensor,
-    entropy_ptr: tl.tensor, d_logprobs_ptr: tl.tensor, d_entropy_ptr: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
-    temperature: tl.tensor, WIDTH: tl.constexpr, CAPPED: tl.constexpr, BLOCK: tl.constexpr,
+    raw_ptr: tl.tensor, dropped_ptr: tl.tensor, out_ptr: tl.tensor, targets_ptr: tl.tensor, peak_ptr: tl.tensor,
+    log_total_ptr: tl.tensor, entropy_ptr: tl.tensor, d_logprobs_ptr: tl.tensor, d_entropy_ptr: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, temperature: tl.tensor,
+    WIDTH: tl.constexpr, CAPPED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logits = _transformed(tl.load(raw_ptr + row * WIDTH + column, column < WIDTH, 0.0), scale, softcap, CAPPED)
     logprobs = (logits / temperature - tl.load(peak_ptr + row)) - tl.load(log_total_ptr + row)
+    if dropped_ptr is not None:
+        logprobs = tl.where(tl.load(dropped_ptr + row * WIDTH + column, column < WIDTH, 1) != 0, -1e4, logprobs)
     p, is_target = tl.exp(logprobs), (column == tl.load(targets_ptr + row)).to(tl.float32)
     d_z = tl.load(d_logprobs_ptr + row) * (is_target - p)
     if d_entropy_ptr is not None:
@@ -67,9 +73,15 @@ def _constants(raw: Tensor, transform: LogitTransform, temperature: float) -> tu
     return *numbers, raw.shape[1], transform.softcap is not None, _BLOCK
 
 
-def row_statistics(raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool) -> RowStatistics:
+def _as_bytes(dropped: Tensor | None) -> Tensor | None:
+    return None if dropped is None else dropped.contiguous().view(torch.uint8)
+
+
+def row_statistics(
+    raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool, dropped: Tensor | None = None
+) -> RowStatistics:
     found = RowStatistics(*(raw.new_empty(len(raw), dtype=torch.float32) for _ in range(3)))
-    _statistics[(len(raw),)](raw, *found, *_constants(raw, transform, temperature), num_warps=8)
+    _statistics[(len(raw),)](raw, _as_bytes(dropped), *found, *_constants(raw, transform, temperature), num_warps=8)
     return found
 
 
@@ -82,9 +94,10 @@ def logit_gradient(
     d_logprobs: Tensor,
     d_entropy: Tensor | None,
     dtype: torch.dtype,
+    dropped: Tensor | None = None,
 ) -> Tensor:
     out = raw if raw.dtype == dtype else torch.empty_like(raw, dtype=dtype)
     per_row = [None if x is None else x.contiguous() for x in (targets, *statistics, d_logprobs, d_entropy)]
     grid = len(raw), -(-raw.shape[1] // _BLOCK)
-    _gradient[grid](raw, out, *per_row, *_constants(raw, transform, temperature), num_warps=8)
+    _gradient[grid](raw, _as_bytes(dropped), out, *per_row, *_constants(raw, transform, temperature), num_warps=8)
     return out

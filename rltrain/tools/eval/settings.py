@@ -13,7 +13,7 @@ _TRAINING = {
     "data.": "train subset split shuffle epochs fill_last_batch min_reward",
     "reward.": "length_penalty noise max_failure_rate patience",
     "rollout.": "prompts_per_step group_size temperature filter max_oversampling max_staleness routing_replay save "
-    "only load",
+    "only load top_k top_p",
     "cluster.": "share_devices",
     "eval.": "every",
 }
@@ -24,7 +24,7 @@ _PLACE = ("cluster.address", "rollout.replicas", "rollout.transport")
 _EXAMPLE = "data.test=test.jsonl"
 _INSTEAD = {
     "data.train": f"Name what to score as {_EXAMPLE}.",
-    "rollout.temperature": "Use eval.temperature.",
+    **{f"rollout.{name}": f"Use eval.{name}." for name in ("temperature", "top_k", "top_p")},
     "rollout.group_size": "Give a set in eval.datasets its samples.",
     "model.lora.init": "Name the adapter in the model's place, and its base as model.path.",
     "run.dir": "Name a run in the model's place, and a file for the scores with --to.",

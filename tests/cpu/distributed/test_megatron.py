@@ -86,7 +86,7 @@ def checkpoints(tmp_path_factory):
 @pytest.fixture(scope="module")
 def replay(checkpoints, tmp_path_factory):
     """`replay(family, recipe, layout)` trains on saved rollouts. Without a layout, FSDP does, in this process."""
-    finished, saved = {}, save_rollouts(tmp_path_factory.mktemp("rollouts"), 0.6)
+    finished, saved = {}, save_rollouts(tmp_path_factory.mktemp("rollouts"), 0.6, masked=True)
 
     def run(family, recipe="grpo", layout=None, **changes):
         if (key := repr((family, recipe, layout, changes))) not in finished:

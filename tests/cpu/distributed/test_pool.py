@@ -27,6 +27,7 @@ from rltrain.engines.server import ServerSpec
 from rltrain.engines.torch_server import TorchServer
 from rltrain.errors import LostError, RltrainError
 from rltrain.rpc.client import RpcClient
+from rltrain.truncation import Truncation
 from rltrain.types import Request, Sampling, Trajectory
 from rltrain.weight_sync.buckets import BUCKET_BYTES
 from rltrain.weight_sync.sync import WeightSync
@@ -167,8 +168,10 @@ def test_other_families_take_updates(models, family):
 
 
 def test_an_answer_that_a_sync_interrupts_goes_on_to_its_limit_under_the_new_weights(rig):
-    made = rig(count=1)
-    trajectories = made.sample(requests(LONG, samples=2), lambda: made.once_under_way(lambda: made.weight_sync.sync(1)))
+    made, nucleus = rig(count=1), replace(LONG, truncation=Truncation(top_p=0.7), record_masks=True)
+    batch = requests(LONG, samples=1) + requests(nucleus, samples=1)
+    trajectories = made.sample(batch, lambda: made.once_under_way(lambda: made.weight_sync.sync(1)))
+    assert all(t.segments[0].sampling_masks[-150:].all() for t in trajectories[3:])
     assert all(t.sampled_count == 150 and (np.diff(t.sampled_versions) >= 0).all() for t in trajectories)
     assert any(set(t.sampled_versions) == {0, 1} for t in trajectories)
     made.assert_sampled_by_the_backend(trajectories)

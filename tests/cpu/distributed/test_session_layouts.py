@@ -17,8 +17,10 @@ MEGATRON = {"trainer.backend": "megatron", "trainer.workers": 2}
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param({**FSDP, "rollout.engine": "vllm"}, id="fsdp-vllm", marks=pytest.mark.vllm),
-        pytest.param({**MEGATRON, "trainer.parallel.tp": 2}, id="megatron", marks=pytest.mark.megatron),
+        pytest.param({**FSDP, "rollout.engine": "vllm", "rollout.top_p": 0.9}, id="fsdp-vllm", marks=pytest.mark.vllm),
+        pytest.param(
+            {**MEGATRON, "trainer.parallel.tp": 2, "rollout.top_k": 20}, id="megatron", marks=pytest.mark.megatron
+        ),
     ],
 )
 def test_the_grpo_loop_runs_unchanged_and_makes_the_updates_of_a_run(models, tmp_path, layout):

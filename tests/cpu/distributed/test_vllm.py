@@ -1,6 +1,7 @@
 """Real vLLM on tiny models, against transformers and PEFT. The servers live in one `vllm_host`."""
 
 import asyncio
+import inspect
 import json
 import os
 import signal
@@ -14,10 +15,12 @@ import tiny_vision
 import torch
 from routing_oracle import biased, own_experts
 from safetensors.torch import load_file, save_file
+from truncation_oracle import assert_drawn_as_by_transformers
 from vllm_host import LORA, Inline, Sabotage, generate, hosting, spec_for, start, stop, update
 
 from rltrain.config.schema.model import LoraConfig
 from rltrain.errors import InputError, RunStoppedError
+from rltrain.truncation import Truncation
 from rltrain.types import Request, Sampling, StopReason
 from rltrain.weight_sync.checksums import checksum
 
@@ -84,6 +87,19 @@ async def kill_core(server):
     return [type(result).__name__ for result in results]
 
 
+async def sampler_interfaces(_):
+    from vllm.v1.worker.cpu import sampler as cpu
+    from vllm.v1.worker.gpu.sample import output, sampler, states
+
+    def interface(sampler, states, masks, output):
+        methods = [sampler.add_request, sampler.__call__, sampler._sample_random, states.apply_min_p]
+        methods += [masks.to_cpu_nonblocking, masks.tolists]
+        return [list(inspect.signature(method).parameters) for method in methods], list(output.__dataclass_fields__)
+
+    on_gpu = interface(sampler.Sampler, states.SamplingStates, output.SamplingMaskTensors, output.SamplerOutput)
+    return on_gpu, interface(cpu.CPUSampler, cpu.CPUSamplingStates, cpu.CPUSamplingMaskTensors, cpu.SamplerOutput)
+
+
 # In pytest.
 
 
@@ -148,7 +164,7 @@ def dense(host, tmp_path_factory):
     path = tiny.make_model(tmp_path_factory.mktemp("dense"), "qwen2", num_key_value_heads=1)
     leaks = {"do_sample": True, "top_k": 2, "top_p": 0.5, "repetition_penalty": 2.0, "eos_token_id": list(range(20))}
     Path(path, "generation_config.json").write_text(json.dumps(leaks))
-    return Served(host, "dense", spec_for(path, tp=2, shares_device=True))
+    return Served(host, "dense", spec_for(path, tp=2, shares_device=True, sampling_masks=True))
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +207,43 @@ def test_only_the_request_decides_the_distribution(served, temperature):
     completion = served.checked(ask(40, temperature=temperature))
     assert (len(completion.token_ids), completion.stop_reason) == (40, StopReason.LENGTH)
     assert served.error(completion, temperature + 0.4) > 0.01
+
+
+def test_filters_and_masks_are_transformers_own_for_each_request_of_a_batch(served):
+    """vLLM by itself applies min-p first, and refuses greedy requests once it records masks."""
+    filters = [
+        Truncation(4),
+        Truncation(top_p=0.7),
+        Truncation(min_p=0.9),
+        Truncation(20, 0.6, 0.4),
+        Truncation(10**30),
+    ]
+    batch = [ask(12, seed, temperature=0.6, truncation=own, record_masks=True) for seed, own in enumerate(filters)]
+    batch += [ask(12, temperature=0.6, truncation=filters[3]), ask(12, temperature=0.6, record_masks=True)]
+    greedy, *completions = served.run(generate, ask(temperature=0, truncation=filters[0], record_masks=True), *batch)
+    assert greedy.sampling_masks is None and served.error(greedy) < 1e-4
+    for number, (request, completion) in enumerate(zip(batch, completions, strict=True)):
+        segment, truncation = completion.segment(PROMPT), request.sampling.truncation
+        assert_drawn_as_by_transformers(served.oracle, segment, 0.6, truncation, recorded=number < len(filters))
+
+    stop = "".join(tiny.TOKENS[token] for token in completions[1].token_ids[3:5])
+    [stopped] = served.run(generate, replace(batch[1], sampling=replace(batch[1].sampling, stop_strings=(stop,))))
+    paused, _ = served.run(interrupt, replace(batch[1], sampling=replace(batch[1].sampling, max_new_tokens=900)))
+    assert (stopped.stop_reason, paused.stop_reason) == (StopReason.STOP, None)
+    for completion in (stopped, paused):
+        assert_drawn_as_by_transformers(served.oracle, completion.segment(PROMPT), 0.6, filters[1])
+
+
+def test_an_engine_that_was_not_started_for_masks_truncates_and_says_if_they_are_asked_for(moe):
+    [completion] = moe.run(generate, ask(truncation=(truncation := Truncation(20, 0.6, 0.4))))
+    assert_drawn_as_by_transformers(moe.oracle, completion.segment(PROMPT), 1, truncation, recorded=False)
+    with pytest.raises(RunStoppedError, match="did not record which tokens"):
+        moe.run(generate, ask(truncation=truncation, record_masks=True))
+
+
+def test_the_gpu_sampler_has_what_is_changed_in_the_cpus(host):
+    on_gpu, on_cpu = host(sampler_interfaces, None)
+    assert on_gpu == on_cpu
 
 
 def test_temperature_0_is_greedy_with_unscaled_logprobs(served):

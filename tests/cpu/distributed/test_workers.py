@@ -57,7 +57,7 @@ LAYOUTS = {
 def replay(models, tmp_path_factory):
     """`replay(recipe, layout)` trains on ragged groups."""
     finished = {}
-    saved = {temperature: save_rollouts(tmp_path_factory.mktemp("rollouts"), temperature) for temperature in (1.0, 0.6)}
+    saved = {t: save_rollouts(tmp_path_factory.mktemp("rollouts"), t, masked=True) for t in (1.0, 0.6)}
 
     def run(recipe, layout=None, **changes):
         if (key := repr((recipe, layout, changes))) not in finished:

@@ -53,7 +53,8 @@ def tensors(folder):
 def test_a_runs_settings_record_metrics_and_checkpoints_open(stored, name):
     folder = RunFolder(stored / name)
     written, read = yaml.safe_load(folder.config.read_text()), load_config(folder.config).model_dump(mode="json")
-    assert flatten(written).items() <= flatten(read).items()
+    sets = [settings["eval"].pop("datasets", []) for settings in (written, read)]  # A set may have gained keys too.
+    assert all(flatten(old).items() <= flatten(new).items() for old, new in [(written, read), *zip(*sets, strict=True)])
     assert (folder.finished_at, folder.id) == (2, json.loads(folder.record.read_text())["id"])
     assert folder.metrics.read() == tiny.read_metrics(folder.path, times=True) != []
     steps = [open_checkpoint(folder.checkpoints.path_for(step)).manifest.step for step in folder.checkpoints.steps()]
@@ -127,6 +128,13 @@ def test_rollouts_with_segments_pictures_and_experts_open(stored):
         Trajectory(segments[:2], 1.5, StopReason.TURNS, 0, 11, None, {"format": 1.0}),
         Trajectory(segments[2:], None, StopReason.TIME, 1, 12, Failure.TIMEOUT),
     ]
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_rollouts_with_sampling_masks_open(version):
+    [segment] = rollout_files.read(STORED / version / "masked/step_1.parquet")[0].segments
+    allowed = [None if ids is None else ids.tolist() for ids in map(segment.allowed_ids, range(4))]
+    assert allowed == [None, [7, 300], None, [1, 2, 9]]
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])

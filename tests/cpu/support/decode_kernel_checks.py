@@ -3,8 +3,12 @@
 import torch
 from triton.runtime import interpreter
 
+from rltrain import sampling_masks
+from rltrain.engines.truncation import truncate_
 from rltrain.models.attention import AttentionOptions
 from rltrain.models.kernels import triton_attention, triton_sampling
+from rltrain.models.logit_masks import drawable_bitmaps, dropped_logits
+from rltrain.truncation import Truncation
 
 # Heads, key heads, key width, value width, window, cap, sinks.
 LAYERS = [
@@ -87,6 +91,18 @@ def check_sampling(device, vocabulary, count):
     assert tokens[greedy].equal(logits[rows].argmax(1)[greedy])
 
 
+def check_truncation(device, vocabulary):
+    """The device keeps the tokens that a CPU does, draws among them, and gets the same set back from their masks."""
+    logits = (torch.randn(6, vocabulary) * torch.tensor([[0.0], [0.1], [1], [3], [6], [20]])).bfloat16().float()
+    for truncation in (Truncation(20), Truncation(top_p=0.83), Truncation(50, 0.91, 0.01)):
+        expected, kept = (truncate_(logits.to(place, copy=True), 0.7, truncation) for place in ("cpu", device))
+        assert ((kept.cpu() != expected).sum(1) <= vocabulary // 10**5).all()  # Rounding, in a flat tail.
+        tokens, logprobs = sample(kept, range(6), [0.7] * 6, [0.0, 0.2, 0.4, 0.6, 0.8, 1 - 2**-53])
+        torch.testing.assert_close(logprobs, (kept / 0.7).log_softmax(1)[range(6), tokens], rtol=0, atol=1e-4)
+        masks = sampling_masks.encode(drawable_bitmaps(kept).cpu().numpy())
+        assert dropped_logits(masks, vocabulary - 3, kept.device, 3).equal(kept[:, 3:].isinf())
+
+
 def check_rare_tokens(device):
     """Behind a token with nearly all the weight, shares of 1e-11 are still drawn: in its block and in another."""
     logits = torch.full((1, 5000), -torch.inf, device=device)
@@ -114,6 +130,7 @@ def check_all_on_a_gpu():
     check_attention("cuda", torch.bfloat16, LAYERS[0], [700, 5], unused_slots=2**23)  # Offsets pass 32 bits.
     check_sampling("cuda", 151936, 512)
     check_sampling("cuda", 50, 64)
+    check_truncation("cuda", 151936)
     check_rare_tokens("cuda")
     check_broken_logits("cuda")
 
@@ -138,6 +155,7 @@ def check_all_in_the_interpreter():
     check_attention("cpu", torch.float16, LAYERS[1], [70], triton_attention.Tuning(programs=1))
     check_sampling("cpu", 4500, 8)
     check_sampling("cpu", 50, 8)
+    check_truncation("cpu", 2100)
     check_rare_tokens("cpu")
     check_broken_logits("cpu")
 

@@ -63,20 +63,28 @@ def check_layers(device, dtype, tokens):
 
 
 def check_softmax(kernels, device, dtype):
-    """The last target is another worker's."""
+    """The last target is another worker's. Masks leave one token, only some of the last block, half, and none."""
     targets = torch.tensor([0, 5002, 77, 6000], device=device)
-    for transform, with_entropy in itertools.product([LogitTransform(), LogitTransform(0.5, 3.0)], [False, True]):
+    masks = torch.rand(4, 5003, device=device) < 0.5
+    masks[0], masks[1, :4096], masks[3] = True, True, True
+    masks[range(3), targets[:3]] = False
+    transforms = [LogitTransform(), LogitTransform(0.5, 3.0)]
+    for transform, with_entropy, dropped in itertools.product(transforms, [False, True], [None, masks]):
         raw = torch.randn(4, 5003, device=device) * 4
         exact, (d_logprobs, d_entropy) = raw.double().requires_grad_(), torch.randn(2, 4, device=device)
         z = (exact if transform.softcap is None else 3 * (exact * 0.5 / 3).tanh()) / 0.7
+        z = z if dropped is None else z.masked_fill(dropped, -1e9)
         entropy = torch.distributions.Categorical(logits=z).entropy()
         chosen = functional.pad(z, (0, 1000)).gather(1, targets[:, None])[:, 0] - z.logsumexp(1)
         (chosen * d_logprobs + with_entropy * entropy * d_entropy).sum().backward()
-        found = kernels.row_statistics(raw, transform, 0.7, True)
-        assert_near(found.peak + found.log_total, z.logsumexp(1), torch.float32, "the log-sum-exp")
-        assert_near(found.entropy, entropy, torch.float32, "the entropy")
+        found = kernels.row_statistics(raw, transform, 0.7, True, dropped)
+        own, total = slice(4 if dropped is None else 3), found.peak + found.log_total
+        assert_near(total[own], z.logsumexp(1)[own], torch.float32, "the log-sum-exp")
+        assert_near(found.entropy[own], entropy[own], torch.float32, "the entropy")
+        assert found.entropy.isfinite().all() and total.isfinite().all() and (dropped is None or total[3] < -1e20)
         per_row = found, targets, d_logprobs, d_entropy if with_entropy else None
-        assert_near(kernels.logit_gradient(raw, transform, 0.7, *per_row, dtype), exact.grad, dtype, "the gradient")
+        gradient = kernels.logit_gradient(raw, transform, 0.7, *per_row, dtype, dropped)
+        assert_near(gradient, exact.grad, dtype, "the gradient")
 
 
 def _attention(q, k, v, sinks=None, *, tree, first, window):

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from safetensors import safe_open
+from truncation_oracle import with_masks
 from user_code import Total
 
 from rltrain.runs import rollout_files
@@ -14,10 +15,11 @@ from rltrain.runs import rollout_files
 EXACT = {"optim": {"betas": [0, 0.9], "eps": 0.01, "lr": 0.02, "max_grad_norm": None}, "check.on_breach": "warn"}
 
 
-def save_rollouts(folder, temperature=1.0):
-    """The last step has fewer trajectories than there are workers."""
+def save_rollouts(folder, temperature=1.0, masked=False):
+    """The last step has fewer trajectories than there are workers. If `masked`, the second has sampling masks."""
     for step, shape in enumerate([(5, 3), (7, 3), (1, 2)], 1):
         trajectories = tiny.make_trajectories(step, *shape, agents=True)
+        trajectories = with_masks(trajectories) if masked and step == 2 else trajectories
         rollout_files.write(rollout_files.path_for(folder, step), trajectories, None, temperature)
     return folder
 

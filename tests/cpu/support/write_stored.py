@@ -18,6 +18,7 @@ import numpy as np
 import tiny
 import torch
 from safetensors.torch import load_file
+from truncation_oracle import mask_of
 
 import rltrain
 from rltrain.backends.tensor_files import Piece, write_shard
@@ -106,6 +107,12 @@ def write_rollouts():
     rollout_files.write(Path("rollouts/step_5.parquet"), trajectories, [0.75], temperature=0.7)
 
 
+def write_masked_rollouts():
+    masks = [mask_of([7, 300]), None, mask_of([1, 2, 9], as_bitmap=True)]
+    segment = Segment.from_turn([0], [7, 8, 1], [-0.5, -1.0, -2.0], [0] * 3, sampling_masks=masks)
+    rollout_files.write(Path("masked/step_1.parquet"), [Trajectory([segment], 1.0, StopReason.STOP, 0, 0)], [0.0], 1.0)
+
+
 def write_buffers():
     number = torch.arange(6)
     rows = {"id": number, "seen": {"half": (number / 2).bfloat16(), "pair": (number.byte(), number % 2 == 0)}}
@@ -134,6 +141,7 @@ def main(name):
         write_runs()
         write_actions()
         write_rollouts()
+        write_masked_rollouts()
         write_buffers()
         hide_place(Path.cwd())
         whole = Path("full/checkpoints/step_1")

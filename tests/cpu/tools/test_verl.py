@@ -107,6 +107,8 @@ def test_what_is_left_out_has_verls_default():
     ("given", "expected"),
     [
         ("A.actor.optim.lr=1e-5 ++A.actor.optim.lr=3e-6", {"optim.lr": 3e-6}),
+        ("A.rollout.top_p=0.9 A.rollout.top_k=-1", {"rollout.top_p": 0.9, "rollout.top_k": 0}),
+        ("A.rollout.top_p=1 A.rollout.top_k=50", {"rollout.top_p": 1.0, "rollout.top_k": 50}),
         ("A.model.lora_rank=8", {"model.lora.rank": 8, "model.lora.alpha": 16, "optim.lr": 1e-6}),
         ("trainer.nnodes=2 trainer.n_gpus_per_node=4", {"trainer.workers": 8, "cluster.address": "auto"}),
         ("A.actor.use_dynamic_bsz=True A.actor.ppo_max_token_len_per_gpu=99", {"trainer.micro_batch_tokens": 99}),
@@ -131,9 +133,9 @@ def test_a_key_becomes_its_setting(given, expected):
 def test_each_validation_file_becomes_a_set_unless_verl_would_not_evaluate():
     files = f"{GRPO} data.val_files=[gsm8k/test.parquet,'aime.parquet']"
     sampled = "A.rollout.val_kwargs.do_sample=True A.rollout.val_kwargs.temperature=0.7 A.rollout.val_kwargs.n=4"
-    given = config_of(f"{files} {sampled} trainer.test_freq=5").eval
+    given = config_of(f"{files} {sampled} A.rollout.val_kwargs.top_p=0.8 trainer.test_freq=5").eval
     assert [(one.name, one.samples) for one in given.datasets] == [("gsm8k", 4), ("aime", 4)]
-    assert (given.every, given.temperature) == (5, 0.7)
+    assert (given.every, given.temperature, given.top_p) == (5, 0.7, 0.8)
     assert config_of(f"{files} A.rollout.val_kwargs.temperature=0.7").eval.temperature == 0
     assert config_of(f"{files} trainer.val_before_train=False").eval.datasets == []
 
@@ -153,7 +155,6 @@ def test_without_gpus_their_count_becomes_as_many_workers_as_cores_or_the_layout
     [
         ("A.actor.optim.lrr=1", "Did you mean actor_rollout_ref.actor.optim.lr?"),
         ("A.actor.optim.lr=fast", "lr=fast: it should be a number"),
-        ("A.rollout.top_p=0.9", "cut distribution"),
         ("algorithm.adv_estimator=remax", "name it as algorithm.advantage"),
         ("A.actor.use_kl_loss=True algorithm.use_kl_in_reward=True", "not both"),
         ("algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive", "use fixed"),

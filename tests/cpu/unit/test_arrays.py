@@ -114,7 +114,7 @@ def test_a_users_filter_gets_lists(tmp_path, seed):
     ids, mask = lists[0]["token_ids"], lists[0]["loss_mask"]
     expected = [sampled(lists, name) for name in ("token_ids", "logprobs", "versions", "rewards")]
     assert json.loads((tmp_path / "lists.json").read_text()) == {
-        "segments": [own | {"experts": None, "images": []} for own in lists],
+        "segments": [own | {"experts": None, "images": [], "sampling_masks": None} for own in lists],
         "sampled": [*expected[:3], expected[3][:-1]],
         "joined": ids[: len(mask) - 1 - mask[::-1].index(True)] + expected[0][:1] * 2,
         "counts": [count_turns(lists), len(expected[0]), sum(mask), sum(mask) + 1],
