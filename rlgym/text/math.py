@@ -3,11 +3,12 @@
 from rlgym.scoring.answers import marked_answer, unmarked_answers
 from rlgym.scoring.equivalence import equivalent
 from rlgym.scoring.numbers import as_text
+from rlgym.scoring.restated import is_restated
 from rlgym.text.env import Message, Task, TextEnv, with_instruction
 
 
 class Math(TextEnv):
-    """Scores 1 when the response's final answer is equivalent to the reference."""
+    """Scores 1 when the response's final answer is equivalent to the reference, and no copy of the question."""
 
     def prompt(self, task: Task) -> list[Message]:
         instruction = "Work it out step by step, and put the final answer in \\boxed{}."
@@ -18,7 +19,9 @@ class Math(TextEnv):
 
     def score(self, response: str, task: Task) -> float:
         expected, marked = reference_answer(task), marked_answer(response)
-        return float(any(equivalent(expected, given) for given in ([marked] if marked else unmarked_answers(response))))
+        question = next((m.get("content") or "" for m in reversed(task.messages) if m["role"] == "user"), "")
+        readings = [marked] if marked else unmarked_answers(response)
+        return float(any(equivalent(expected, one) and not is_restated(expected, one, question) for one in readings))
 
 
 def reference_answer(task: Task) -> list[str]:

@@ -97,6 +97,24 @@ def test_math_compares_meaning_on_any_thread(response, answer, expected):
     assert rlgym.score("math", response, answer) == expected
 
 
+@pytest.mark.parametrize(
+    ("question", "answer", "response", "expected"),
+    [
+        ("Compute 2 + 3.", "5", "Compute 2 + 3.", 0),
+        ("Compute $5 \\times 1$.", "5", "\\boxed{5\\times1}", 0),
+        ("Expand $(x+1)^2$.", "x^2+2x+1", "\\boxed{(x + 1)^{2}}", 0),
+        ("Simplify $\\frac{6}{8}$.", "3/4", "\\boxed{6/8}", 0),
+        ("Compute 2 + 3.", "5", "2 + 3 = 5", 1),
+        ("Compute 2 + 3.", "5", "\\boxed{2 + 3 = 5}", 1),
+        ("Expand $(x+1)^2$.", "x^2+2x+1", "\\boxed{1+2x+x^2}", 1),
+        ("Which is larger, $2^{10}$ or $10^3$?", "2^{10}", "\\boxed{2^{10}}", 1),
+        ("A coin shows heads with chance 1/2. And tails?", "0.5", "\\boxed{\\frac12}", 1),
+    ],
+)
+def test_math_pays_nothing_for_an_expression_that_is_copied_from_the_question(question, answer, response, expected):
+    assert rlgym.make("math").score(response, rlgym.Task([{"role": "user", "content": question}], answer)) == expected
+
+
 def test_math_scores_a_table_of_right_and_wrong_responses_as_labelled():
     lines = Path(__file__).with_name("math_pairs.txt").read_text(encoding="utf-8").splitlines()
     pairs = [line.replace("⏎", "\n").split(" :: ") for line in lines if line and not line.startswith("#")]
