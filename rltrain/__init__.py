@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rltrain.launch.train import train
     from rltrain.rollout.remote_policy import LimitError, Policy
     from rltrain.session import Session
+    from rltrain.tools.audit.audit import audit
     from rltrain.types import Segment, Trajectory
 
     __version__: str
@@ -31,6 +32,7 @@ __all__ = [
     "Session",
     "Trajectory",
     "__version__",
+    "audit",
     "register_advantage",
     "register_loss",
     "train",
@@ -41,6 +43,7 @@ _LAZY = {
     "Segment": "rltrain.types",
     "Trajectory": "rltrain.types",
     "train": "rltrain.launch.train",
+    "audit": "rltrain.tools.audit.audit",
     "register_advantage": "rltrain.algorithms.registry",
     "register_loss": "rltrain.algorithms.registry",
     "Config": "rltrain.config.schema",

@@ -11,6 +11,7 @@ from rltrain.redaction import redact
 
 _USAGE = """\
 usage: rltrain train [CONFIG.yaml] [key=value ...]    also: python -m rltrain.main_ppo ...; takes verl's keys too
+       rltrain audit [CONFIG.yaml] [key=value ...]    tries the reward before training; [--rows N] [--no-sample]
        rltrain rehearse CONFIG.yaml [key=value ...]   tries a GPU recipe on the CPU; plans its memory for --gpu-gib N
        rltrain report RUN... [--step N] [--to FILE]   writes one HTML page: curves, warnings and rollouts
        rltrain eval MODEL [key=value ...] [--to FILE] scores a model, a run or a checkpoint
@@ -32,7 +33,7 @@ examples:
 
 exit status: 0 finished, 1 stopped by a check, 2 bad input, 129, 130 or 143 interrupted, 138 out of time"""
 _COMMANDS = {
-    **dict.fromkeys(["train", "rehearse"], "train"),
+    **dict.fromkeys(["train", "audit", "rehearse"], "train"),
     "eval": "eval",
     **dict.fromkeys(["export", "report", "doctor", "prepare", "video"], "tools"),
 }

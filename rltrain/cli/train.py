@@ -1,12 +1,14 @@
-"""`rltrain train` and `rltrain rehearse`, which take a run's settings, or verl's."""
+"""`rltrain train`, `rltrain audit` and `rltrain rehearse`, which take a run's settings, or verl's."""
 
 import os
+from argparse import BooleanOptionalAction
 from collections.abc import Sequence
 
 from rltrain.cli.arguments import Parser, import_from_here
 from rltrain.compat.verl import Machine, is_verl, translate
 from rltrain.config.load import AnyConfig, load_config
-from rltrain.errors import InputError
+from rltrain.errors import InputError, RunStoppedError
+from rltrain.runs.signals import unwinding_on_sigterm
 
 _LARGEST_GPU_GIB = 4096
 
@@ -16,6 +18,28 @@ def train(arguments: Sequence[str]) -> None:
         from rltrain.launch.train import run
 
         run(config)
+
+
+def audit(arguments: Sequence[str]) -> None:
+    parser = Parser("rltrain audit [CONFIG.yaml] [--rows N] [--sample | --no-sample] [key=value ...]")
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--sample", action=BooleanOptionalAction)
+    given, arguments = parser.parse_known_args(arguments)
+    from rltrain.tools.audit.audit import audit
+
+    import_from_here()
+    source: AnyConfig | str | None
+    if is_verl(arguments):
+        source, overrides = _load(arguments, for_gpus=True), list[str]()
+        if source is None:
+            return
+    else:
+        source, overrides = _file_and_overrides(arguments or ["preset=quickstart"])
+    with unwinding_on_sigterm():
+        report = audit(source, overrides, rows=given.rows, sample=given.sample)
+    if not report.passed:
+        raise RunStoppedError(report.verdict)
+    print(report.verdict)
 
 
 def rehearse(arguments: Sequence[str]) -> None:
@@ -43,10 +67,14 @@ def _load(arguments: Sequence[str], for_gpus: bool) -> AnyConfig | None:
         config = load_config(command.settings, command.overrides)
         print(command.describe(config.model_dump(mode="json", exclude_defaults=True)), flush=True)
         return None if command.only_prints else config
+    return load_config(*_file_and_overrides(arguments))
+
+
+def _file_and_overrides(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
     if flag := next((argument for argument in arguments if argument.startswith("-")), None):
         raise InputError(f"{flag}: settings are written key=value, without dashes. See --help.")
     has_file = "=" not in arguments[0] or os.path.isfile(arguments[0])
-    return load_config(arguments[0], arguments[1:]) if has_file else load_config(None, arguments)
+    return (arguments[0], [*arguments[1:]]) if has_file else (None, [*arguments])
 
 
 def _machine(for_gpus: bool) -> Machine:

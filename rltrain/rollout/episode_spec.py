@@ -113,6 +113,9 @@ class EpisodeSpec:
         """A built-in `score` reads nothing that an episode leaves behind, so any of the reward's workers can run it."""
         return env is not None and self._takes_part(env) and self.scores(env) and _is_users(self.envs[env].score)
 
+    def has_built_in_score(self, env: str | None) -> bool:
+        return env is not None and self.scores(env) and not _is_users(self.envs[env].score)
+
     def may_keep_prompts_state(self, env: str) -> bool:
         """Whether the user's own `prompt` could leave something in the environment that an episode then reads."""
         is_read = self._takes_part(env) or (self.scores(env) and _is_users(self.envs[env].score))

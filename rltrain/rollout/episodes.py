@@ -16,7 +16,7 @@ from rltrain.rewards.scoring import Rewards
 from rltrain.rollout.agent import Agent, EpisodeResult
 from rltrain.rollout.event_loop import Tick, gather, run_all
 from rltrain.rollout.policy import EpisodePolicy, Limits
-from rltrain.types import Failure, Request, Sampling, StopReason, Trajectory
+from rltrain.types import Failure, Request, Sampling, Segment, StopReason, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _DURING_EPISODE = "while it ran, "
 
 
 @dataclass
-class _Finished:
+class FinishedEpisode:
     """An episode that is over, while its group may not be."""
 
     trajectory: Trajectory
@@ -62,34 +62,30 @@ class EpisodeRunner:
         runner = replace(self, progress=self.progress.at(step, self.evaluating))
         groups = [runner._group(prompt, group, samples, sampling, seed) for group, prompt in enumerate(prompts)]
         finished = run_all(groups, tick)
-        earned = [[item.outcome.score for item in group if item.outcome.score is not None] for group in finished]
-        # Where a whole group has failed, 0 could be the best reward of the batch, which a critic would see.
-        batch = [score for scores in earned for score in scores]
-        for group, scores in zip(finished, earned, strict=True):
-            worst = min([0.0, *(scores or batch)])
-            for item in group:
-                self._set_reward(item, worst)
+        self._set_rewards(finished)
         episodes = [item for group in finished for item in group]
         _warn_of_failures(episodes)
         return [item.trajectory for item in episodes]
 
     async def _group(
         self, prompt: TokenizedPrompt, group: int, samples: int, sampling: Sampling, seed: int
-    ) -> list[_Finished]:
+    ) -> list[FinishedEpisode]:
         seeds = [derive_seed(seed, group, prompt.row, sample) for sample in range(samples)]
-        finished = await gather([self._episode(prompt, group, sampling, own) for own in seeds])
+        return await self._score_group(await gather([self._episode(prompt, group, sampling, own) for own in seeds]))
+
+    async def _score_group(self, finished: list[FinishedEpisode]) -> list[FinishedEpisode]:
         if scored := [item for item in finished if item.scored]:
             outcomes = await self.rewards.finish([item.call for item in scored], [item.outcome for item in scored])
             for item, outcome in zip(scored, outcomes, strict=True):
                 item.outcome = outcome
         return finished
 
-    async def _episode(self, prompt: TokenizedPrompt, group: int, sampling: Sampling, seed: int) -> _Finished:
+    async def _episode(self, prompt: TokenizedPrompt, group: int, sampling: Sampling, seed: int) -> FinishedEpisode:
         def pending_call(ending: EpisodeResult) -> RewardCall | None:
             is_open = ending.policy.last is not None and self._preset_outcome(ending) is None
             return self._reward_call(prompt, ending, seed) if is_open else None
 
-        policy = EpisodePolicy(self.engine, self.chat, sampling, self.limits, group, seed)
+        policy = self._policy(sampling, group, seed)
         ending = await self.agent.run(policy, prompt, derive_seed(seed, "agent"), pending_call)
         policy, call = ending.policy, self._reward_call(prompt, ending, seed)
         if policy.last is None:
@@ -99,8 +95,11 @@ class EpisodeRunner:
             segments, None, policy.stop_reason, group, prompt.row, None, ending.counts, call.response
         )
         if preset:
-            return _Finished(trajectory, call, preset, preset.final)
-        return _Finished(trajectory, call, await self.rewards.score(call, ending.env_score), True)
+            return FinishedEpisode(trajectory, call, preset, preset.final)
+        return FinishedEpisode(trajectory, call, await self.rewards.score(call, ending.env_score), True)
+
+    def _policy(self, sampling: Sampling, group: int, seed: int) -> EpisodePolicy:
+        return EpisodePolicy(self.engine, self.chat, sampling, self.limits, group, seed)
 
     def _reward_call(self, prompt: TokenizedPrompt, ending: EpisodeResult, seed: int) -> RewardCall:
         policy = ending.policy
@@ -128,18 +127,30 @@ class EpisodeRunner:
 
     async def _without_response(
         self, prompt: TokenizedPrompt, group: int, sampling: Sampling, end: EpisodeResult, call: RewardCall
-    ) -> _Finished:
+    ) -> FinishedEpisode:
         """An episode in which the policy never responded still has to be counted, and a trajectory needs a token."""
-        given, images = prompt.token_ids.tolist(), self.chat.render(prompt.messages).images
-        request = Request(given, replace(sampling, max_new_tokens=1), group, call.seed, images=images)
-        segment = (await self.engine.generate(request)).segment(given, images)
+        segment = await self._one_token(prompt, group, sampling, call.seed)
         late = RewardOutcome(failure=Failure.TIMEOUT, detail="agent.timeout_s passed before any response")
         idle = RewardOutcome(failure=Failure.ERROR, detail="nothing was sampled")
         cause = end.failure or (late if end.timed_out else idle)
         trajectory = Trajectory([segment], None, StopReason.STOP, group, prompt.row, cause.failure)
-        return _Finished(trajectory, call, RewardOutcome(detail=_DURING_EPISODE + cause.detail), False)
+        return FinishedEpisode(trajectory, call, RewardOutcome(detail=_DURING_EPISODE + cause.detail), False)
 
-    def _set_reward(self, finished: _Finished, worst: float) -> None:
+    async def _one_token(self, prompt: TokenizedPrompt, group: int, sampling: Sampling, seed: int) -> Segment:
+        given, images = prompt.token_ids.tolist(), self.chat.render(prompt.messages).images
+        request = Request(given, replace(sampling, max_new_tokens=1), group, seed, images=images)
+        return (await self.engine.generate(request)).segment(given, images)
+
+    def _set_rewards(self, groups: Sequence[Sequence[FinishedEpisode]]) -> None:
+        earned = [[item.outcome.score for item in group if item.outcome.score is not None] for group in groups]
+        # Where a whole group has failed, 0 could be the best reward of the batch, which a critic would see.
+        batch = [score for scores in earned for score in scores]
+        for group, scores in zip(groups, earned, strict=True):
+            worst = min([0.0, *(scores or batch)])
+            for item in group:
+                self._set_reward(item, worst)
+
+    def _set_reward(self, finished: FinishedEpisode, worst: float) -> None:
         """An evaluation leaves a failure without a reward, and makes up for it over its whole set."""
         trajectory, outcome, env = finished.trajectory, finished.outcome, finished.call.env
         trajectory.reward = outcome.score
@@ -153,7 +164,7 @@ class EpisodeRunner:
             trajectory.reward_parts[f"env/{env if env and ':' not in env else 'default'}"] = counted
 
 
-def _warn_of_failures(episodes: Sequence[_Finished]) -> None:
+def _warn_of_failures(episodes: Sequence[FinishedEpisode]) -> None:
     kinds = [(Failure.TIMEOUT, "timed out"), (Failure.ERROR, "failed"), (None, "failed in a term of weight 0")]
     for failure, what in kinds:
         if failed := [e for e in episodes if e.outcome.detail and e.trajectory.failure is failure]:

@@ -157,17 +157,23 @@ class EpisodePolicy:
         if has_tools:
             written = self._chat.opening(turn.token_ids) + self._chat.written(completion.token_ids)
             content, found = await self.parse(written) if self.parse else self._chat.calls.parse(written)
-        # Nine letters and digits, as Mistral's template demands.
-        calls = {f"c{number:04}{index:04}": call for index, call in enumerate(found)}
-        message: Message = {"role": "assistant", "content": text}
-        if well_formed := [_tool_call(name, call) for name, call in calls.items() if not call.problem]:
-            message |= {"content": content, "tool_calls": well_formed}
+        message, calls = message_of(text, content, found, number)
         return Reply(text, message, calls, completion.stop_reason, len(turn.token_ids), len(completion.token_ids))
 
     def _as_written(self, messages: list[Message]) -> list[Message]:
         """A template would write the policy's calls in its own spacing, which would split the segment at each one."""
         known = [self._written.get(_identity(place, message)) for place, message in enumerate(messages)]
         return [m if w is None else {"role": "assistant", "content": w} for m, w in zip(messages, known, strict=True)]
+
+
+def message_of(text: str, content: str, found: list[ToolCall], number: int) -> tuple[Message, dict[str, ToolCall]]:
+    """The message of an episode's reply `number`, and its calls by id. `content` is the text outside them."""
+    # Nine letters and digits, as Mistral's template demands.
+    calls = {f"c{number:04}{index:04}": call for index, call in enumerate(found)}
+    message: Message = {"role": "assistant", "content": text}
+    if well_formed := [_tool_call(name, call) for name, call in calls.items() if not call.problem]:
+        message |= {"content": content, "tool_calls": well_formed}
+    return message, calls
 
 
 def _tool_call(name: str, call: ToolCall) -> dict[str, Any]:

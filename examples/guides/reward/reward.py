@@ -1,5 +1,10 @@
-def names_answer(response: str, answer: str) -> float:
-    return float(answer.lower() in response.lower())
+import re
+
+
+def names_answer(response: str, answer: str, prompt: str) -> float:
+    """Only the first new name counts, or a list of cities would be right for every row."""
+    names = [name for name in re.findall(r"[A-Z]\w+", response) if name not in f"The {prompt}"]
+    return float(names[:1] == [answer])
 
 
 def brevity(responses: list[str]) -> list[float]:

@@ -3,7 +3,6 @@
 import logging
 import os
 import tempfile
-from contextlib import closing
 from pathlib import Path
 from time import monotonic
 from unittest.mock import patch
@@ -15,12 +14,13 @@ from rltrain.launch.inputs import Inputs, read_inputs
 from rltrain.launch.step_plan import StepPlan
 from rltrain.launch.train import run
 from rltrain.rewards.judge import Judge
-from rltrain.rewards.scoring import Rewards
 from rltrain.runs.display import logging_to_console
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.signals import unwinding_on_sigterm
+from rltrain.tools.audit.auditor import is_learned
+from rltrain.tools.audit.findings import AuditReport
 from rltrain.tools.rehearsal.recipe import RehearsalRecipe
-from rltrain.tools.rehearsal.reward_trial import try_reward, unhandled_failures
+from rltrain.tools.rehearsal.reward_trial import audit_reward, unhandled_failures
 from rltrain.tools.rehearsal.stand_ins import stand_in_for_data, stand_in_for_models, stand_in_for_rewards
 from rltrain.types import Failure
 
@@ -41,30 +41,33 @@ def rehearse(config: Config, gpu_gib: float | None = None) -> None:
     ):
         try:
             with logging_to_console():
-                small = _prepare(recipe, Path(folder), gpu_gib)
+                small, audit = _prepare(recipe, Path(folder), gpu_gib)
             _check_run(_train(recipe, small), small, recipe)
         except RltrainError as error:
             error.args = (recipe.in_the_users_words(str(error)),)
             raise
     with logging_to_console():
+        for part in filter(None, [*audit.summary, audit.details()]):
+            log.info(f"\n{recipe.in_the_users_words(part)}")
         log.info("\nNot exercised:\n" + "\n".join(f"- {gap}." for gap in recipe.gaps))
+        if not audit.passed:
+            raise RunStoppedError(f"{audit.verdict} The rest of the rehearsal passed.")
         log.info(f"\nThe rehearsal passed in {monotonic() - started:.0f} s.")
 
 
-def _prepare(recipe: RehearsalRecipe, folder: Path, gpu_gib: float | None) -> Config:
-    """Checks the recipe, cheapest first, and returns its shrunk form."""
+def _prepare(recipe: RehearsalRecipe, folder: Path, gpu_gib: float | None) -> tuple[Config, AuditReport]:
+    """Checks the recipe, cheapest first, and returns its shrunk form and the audit of its reward."""
     config, real_folder = recipe.config, RunFolder.choose(recipe.config)
     real_folder.check(config)
     stand_in_for_data(recipe, folder, offline=False)
     inputs, real_data = read_inputs(config, real_folder.path), not recipe.gaps
+    has_stand_ins = is_learned(config)
     if inputs.reward:
         for term in config.reward.terms:
             if term.judge:  # This checks its question and its key, and sends nothing.
                 Judge(f"{term.key}.judge", term.judge, config.reward.timeout_s, inputs.reward.has_answers).close()
         stand_in_for_rewards(recipe, folder, offline=False)
         config.reward.workers = 1
-        with closing(Rewards(inputs.reward, config.reward, config.rollout.max_new_tokens)) as rewards:
-            log.info(try_reward(rewards, config.reward, [inputs.train, *inputs.evaluation.values()]))
     named = config.model.path
     stand_in_for_models(recipe, folder, offline=False)
 
@@ -87,6 +90,7 @@ def _prepare(recipe: RehearsalRecipe, folder: Path, gpu_gib: float | None) -> Co
         recipe.leave_out(f"Loading {start.path}, which the run would start from")
     plan_memory(config, (data or prompts).workload(), gpu_gib)
 
+    audit = audit_reward(recipe, inputs, prompts.chat if config.model.path == named else None, has_stand_ins)
     shrink(recipe, folder)
     _shrink_images(recipe, bool(data.images) if data else _has_images(inputs))
     for dataset in config.eval.datasets:  # A limit counts the rows that are left out as well.
@@ -101,7 +105,7 @@ def _prepare(recipe: RehearsalRecipe, folder: Path, gpu_gib: float | None) -> Co
     log.info(f"Rehearsing with a tiny model of the same architecture{noise}{layout}.")
     checked = load_config(config)
     assert isinstance(checked, Config)
-    return checked
+    return checked, audit
 
 
 def _has_images(inputs: Inputs) -> bool:

@@ -1,43 +1,44 @@
-"""Tries a reward on right and wrong responses. A random model never gives a right one, so training would not."""
+"""A rehearsal's audit of the reward. A random model never gives a right response, so training would not try one."""
 
-import asyncio
-from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from math import ceil
-from statistics import fmean
 
 from rlgym.scoring.numbers import as_text
 from rltrain.config.schema.reward import RewardConfig
-from rltrain.data.prompts import Prompt
 from rltrain.errors import InputError
-from rltrain.rewards.call import RewardCall
+from rltrain.launch.inputs import Inputs
+from rltrain.models.chat import Chat
 from rltrain.rewards.outcome import RewardOutcome
-from rltrain.rewards.scoring import Rewards
+from rltrain.tools.audit.auditor import Auditor, has_reward
+from rltrain.tools.audit.findings import AuditReport, Finding
+from rltrain.tools.audit.probes import NOT_SURE, RIGHT
+from rltrain.tools.rehearsal.recipe import RehearsalRecipe
 from rltrain.types import Failure
 
-_ROWS = 8
-_WRONG = "I am not sure."
 
-
-def try_reward(rewards: Rewards, config: RewardConfig, sets: Sequence[Sequence[Prompt]]) -> str:
-    """Returns a sentence about the scores."""
-    rows = [row for prompts in sets for row in _sample(prompts)]
-    scored: dict[str, list[float]] = {}
-
-    async def score_all() -> None:
-        for row in rows:
-            trials = {} if row.task.answer is None else {"their reference answers": as_text(row.task.answer)}
-            trials[f'"{_WRONG}"'] = _WRONG
-            # As one group, so that a function that compares responses has something to compare.
-            calls = [_call(row, response) for response in trials.values()]
-            outcomes = await rewards.finish(calls, await asyncio.gather(*map(rewards.score, calls)))
-            for (name, response), outcome in zip(trials.items(), outcomes, strict=True):
-                _refuse_failure(outcome, config, f"{row.place}, given the response {response!r:.80}")
-                scored.setdefault(name, []).extend([] if outcome.score is None else [outcome.score])
-
-    asyncio.run(score_all())
-    means = (f"{f'{fmean(scores):.3g}' if scores else 'no score'} for {name}" for name, scores in scored.items())
-    return f"On {len(rows)} rows, the reward's mean is {' and '.join(means)}."
+def audit_reward(recipe: RehearsalRecipe, inputs: Inputs, chat: Chat | None, has_stand_ins: bool) -> AuditReport:
+    """All of the audit that needs no weights. Stand-ins for a judge or a reward model leave only failures to find."""
+    config = recipe.config
+    if not has_reward(config, inputs):
+        return AuditReport()
+    with ExitStack() as stack:
+        auditor = Auditor(config, inputs, chat, stack)
+    for row, scored in auditor.scorer.history:
+        probe, outcome = scored.probe, scored.outcome
+        if outcome.excused or probe.kind == RIGHT or probe.text in (NOT_SURE, as_text(row.task.answer)):
+            _refuse_failure(outcome, config.reward, f"{row.place}, given the response {probe.text!r:.80}")
+    if has_stand_ins:
+        recipe.leave_out("The audit of the reward: `rltrain audit` asks the real judge or reward model")
+        return AuditReport()
+    report = auditor.check()
+    for gap in [*report.not_tried, "The reward on the model's own responses, which `rltrain audit` samples"]:
+        recipe.leave_out(gap)
+    report.not_tried = []
+    report.findings = [
+        replace(one, is_fault=False) if config.distill.only or _may_yet_be_earned(one, report) else one
+        for one in report.findings
+    ]
+    return report
 
 
 def unhandled_failures(config: RewardConfig) -> dict[Failure, str]:
@@ -46,9 +47,10 @@ def unhandled_failures(config: RewardConfig) -> dict[Failure, str]:
     return {failure: f"reward.{key}" for failure, key in settings.items() if isinstance(getattr(config, key), str)}
 
 
-def _call(row: Prompt, response: str) -> RewardCall:
-    transcript = [*row.messages, {"role": "assistant", "content": response}]
-    return RewardCall(response, replace(row.task, transcript=transcript), seed=0, env=row.env)
+def _may_yet_be_earned(finding: Finding, report: AuditReport) -> bool:
+    """Other rows earn it, or it has no opinion of the reference answers. Only the real model's responses can tell."""
+    has_no_opinion = all(one.reward is None for one in finding.responses)
+    return finding.kind == "unearned" and (report.knows_right_responses or has_no_opinion)
 
 
 def _refuse_failure(outcome: RewardOutcome, config: RewardConfig, where: str) -> None:
@@ -61,13 +63,3 @@ def _refuse_failure(outcome: RewardOutcome, config: RewardConfig, where: str) ->
             f"{failed} A run would give such responses no credit. "
             f"Mend {culprit} or, if that is expected, set {setting} to a score."
         )
-
-
-def _sample(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """Rows from all over, and the first of each layout: a fault often lies in one source's rows alone."""
-    layouts: dict[object, int] = {}
-    for index, item in enumerate(prompts):
-        row = item.task.row
-        layouts.setdefault((item.env, str(row.get("data_source")), *((name, type(row[name])) for name in row)), index)
-    spread = range(0, len(prompts), max(1, ceil(len(prompts) / _ROWS)))
-    return [prompts[index] for index in sorted({*spread, *list(layouts.values())[:_ROWS]})]

@@ -41,6 +41,9 @@ def for_one_source(response, row):
 def on_gibberish(response, answer):
     return {answer: 1, "I am not sure.": 0}[response]
 
+def contains(response, answer):
+    return answer in response
+
 def never(response):
     return None
 
@@ -135,6 +138,12 @@ def test_a_reward_that_fails_on_sampled_text_fails_the_rehearsal_unless_failures
     status, said = rehearse(own, "reward.function=rewards.py:on_gibberish")
     assert status == 2 and "KeyError" in said and "set reward.on_error" in said
     assert rehearse(own, "reward.function=rewards.py:on_gibberish", "reward.on_error=0")[0] == 0
+
+
+def test_a_reward_that_can_be_gamed_fails_the_rehearsal_once_the_rest_has_run(rehearse, own):
+    status, said = rehearse(own, "reward.function=rewards.py:contains")
+    assert status == 1 and "step 3/3" in said and "FAULT: all answers listed" in said
+    assert said.endswith("The reward can be gamed. The rest of the rehearsal passed.\n")
 
 
 def test_a_rehearsal_that_never_updates_does_not_pass(rehearse, own):
