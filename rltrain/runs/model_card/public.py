@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -19,7 +20,8 @@ _SOURCES = ("path", "train", "test", "init", "teacher", "model", "load", "resume
 """The last part of each setting that names a model or data."""
 _CODE = ("id", "function", "filter", "advantage", "loss", "call_format")
 _PRIVATE = ("base_url", "api_key_env", "prompt", "template")
-_OWN_ARGUMENTS = tuple(name for name in ARGUMENTS if name != "template_args")
+_TEMPLATE_ARGS = "template_args"
+_OWN_ARGUMENTS = tuple(name for name in ARGUMENTS if name != _TEMPLATE_ARGS)
 """Their text may be anything, such as a password under any name."""
 _REVISION = re.compile(r"[0-9a-f]{40}")
 _SNAPSHOT = re.compile(rf"models--([\w.-]+)[/\\]snapshots[/\\]({_REVISION.pattern})$")
@@ -45,7 +47,9 @@ class PublicSettings:
     def _value(self, value: Any, key: str, is_argument: bool) -> Any:
         if isinstance(value, Mapping):
             inside = is_argument or key in _OWN_ARGUMENTS
-            return {public_text(str(name)): self._value(item, str(name), inside) for name, item in value.items()}
+            # A template's variable is text, even under a name such as `model`.
+            items = ((str(name), key if key == _TEMPLATE_ARGS else str(name), item) for name, item in value.items())
+            return {public_text(name): self._value(item, read_as, inside) for name, read_as, item in items}
         if isinstance(value, list | tuple):
             return [self._value(item, key, is_argument) for item in value]
         if value is None or isinstance(value, bool):
@@ -79,7 +83,9 @@ def file_name(path: str) -> str:
     parts = PureWindowsPath(path).parts  # It takes both kinds of slash.
     count = 3 if parts[-2:-1] == ("checkpoints",) else 2 if parts[-1:] in [("model",), ("rollouts",)] else 1
     name = "/".join(part for part in parts[-count:] if not part.endswith("\\"))
-    for user in _user_names():
+    # A container's user is not the one whose home is mounted there.
+    owners = {owner for folder, owner in pairwise(parts) if folder in ("home", "Users")}
+    for user in sorted(_user_names() | owners, key=len, reverse=True):
         name = re.sub(rf"(?<![^\W_]){re.escape(user)}(?![^\W_])", "USER", name, flags=re.IGNORECASE)
     return _without_secrets(name)
 

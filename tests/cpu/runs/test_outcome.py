@@ -61,6 +61,11 @@ def test_a_run_that_earns_nothing_ends_by_saying_so_and_what_to_try(train, base,
     assert closing.endswith(str(folder / "samples/step_3.json")) and (folder / "samples/step_3.json").is_file()
 
 
+def test_a_run_whose_corrections_left_it_nothing_to_learn_from_names_them():
+    assert "algorithm.mask left 90%" in verdict(curve([0.5] * 6, **{"correction/masked": 0.9}), "masked")
+    assert "weights averaged 0.01" in verdict(curve([0.5] * 6, **{"correction/weight": 0.01}), "weighted")
+
+
 def test_a_run_that_learns_ends_with_its_gain_and_no_advice(train, tmp_path, capsys):
     train(**{"reward.function": f"{tiny.REWARDS}:digits", "optim.lr": 5e-3, "trainer.steps": 12})
     output = capsys.readouterr().out

@@ -121,6 +121,7 @@ def test_a_vision_model_is_merged_with_its_processor(trained, tmp_path):
     ours, theirs = (AutoProcessor.from_pretrained(folder) for folder in ("out", base))
     assert ours.image_processor.size.longest_edge == theirs.image_processor.size.longest_edge
     assert ours.chat_template == theirs.chat_template
+    assert "AutoModelForImageTextToText.from_pretrained(folder)" in Path("out/README.md").read_text("utf-8")
 
 
 def test_a_base_that_has_moved_can_be_named_and_another_is_refused(trained, models, tmp_path, capsys):

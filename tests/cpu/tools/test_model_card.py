@@ -174,6 +174,15 @@ def test_the_metadata_names_only_what_is_on_the_hub_and_an_adapter_only_its_own_
     assert (merged.base_model, merged.base_model_relation) == ("org/base", "finetune")
 
 
+def test_a_preference_stage_names_its_loss_and_no_setting_of_rl(tmp_path):
+    stage = {"kind": "dpo", "model.path": "org/base", "algorithm": {"loss": "ipo", "sft_coef": 0.5}}
+    card = card_for(tmp_path / "card", stage)
+    [shown] = map(yaml.safe_load, fenced(tmp_path / "card", "yaml"))
+    assert card.data.tags == ["rltrain", "dpo", "ipo"] and "IPO loss, plus an SFT term" in card.text
+    own = {key: value for key, value in shown.items() if key.startswith(("algorithm", "rollout"))}
+    assert own == {"algorithm.loss": "ipo", "algorithm.beta": 0.1, "algorithm.sft_coef": 0.5}
+
+
 def test_nothing_private_is_published_and_a_users_text_stays_text(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/jo smith")
     monkeypatch.setenv("LOGNAME", "jsmith")
@@ -182,8 +191,13 @@ def test_nothing_private_is_published_and_a_users_text_stays_text(tmp_path, monk
     settings = {
         "model.path": "/home/jo smith",
         "chat.system_prompt": f"{markup} Read /home/jo smith/notes/a.txt with {KEY}.",
-        "chat.template_args": {markup: "C:\\Users\\jsmith\\b.txt"},
-        "data.train": ["/scratch/jsmith/jsmith_rows.jsonl", "/scratch/a`b|<i>.jsonl", "../jsmith/*.csv"],
+        "chat.template_args": {markup: "C:\\Users\\jsmith\\b.txt", "model": "a/b c"},
+        "data.train": [
+            "/scratch/jsmith/jsmith_rows.jsonl",
+            "/scratch/a`b|<i>.jsonl",
+            "../jsmith/*.csv",
+            "/Users/ada/ada.csv",
+        ],
         "reward.terms": [
             {"function": "/scratch/jsmith/r.py:f", "args": {"a": "swordfish"}},
             {"name": "j", "judge": judge},
@@ -192,7 +206,7 @@ def test_nothing_private_is_published_and_a_users_text_stays_text(tmp_path, monk
         "log.wandb": "private-project",
     }
     card = card_for(folder := tmp_path / "card", settings)
-    private = ["smith", "/home", "/scratch", "Users", "internal", "rubric", "swordfish", "private-project", KEY]
+    private = ["smith", "ada.", "/home", "/scratch", "Users", "internal", "rubric", "swordfish", "private-project", KEY]
     assert [word for word in private if word in published(folder)] == [] and "\u202e" not in card.content
     assert all(text in card.text for text in ("USER_rows.jsonl", "r.py:f", "env.args.max_rows: 7"))
     tokens = tokens_of(folder)
@@ -200,6 +214,7 @@ def test_nothing_private_is_published_and_a_users_text_stays_text(tmp_path, monk
     assert sum(token.type == "heading_open" for token in tokens) == 3
     [shown] = map(yaml.safe_load, fenced(folder, "yaml"))
     assert shown["chat.system_prompt"] == f"{markup} Read a.txt with REDACTED."
+    assert shown["chat.template_args"] == {markup: "b.txt", "model": "a/b c"}
     compile(fenced(folder, "python")[0], "card", "exec")
 
 
