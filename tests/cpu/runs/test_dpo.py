@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+import tiny_vision
 import torch
 from dpo_rows import oracle_logprobs, oracle_metrics, preference_rows
 from own_loop import gradients
@@ -179,6 +180,27 @@ def test_the_reference_is_the_base_under_a_new_adapter_and_else_the_adapter_as_i
         expected = oracle_metrics(model, reference, HELD_OUT)
         assert held_out(tiny.read_metrics(run)[-1]) == pytest.approx(expected, abs=1e-5) and expected["margin"] > 1e-3
         reference, start = model, {"model.path": run / "model"}
+
+
+def test_both_responses_are_scored_with_their_image(tmp_path):
+    model, rows, images = tiny_vision.make_model(tmp_path / "model"), [], [tiny_vision.picture(look) for look in (1, 2)]
+    for digit, image in enumerate(images):
+        Path(f"{digit}.png").write_bytes(image)
+        rows.append({"prompt": "<image>a?", "chosen": str(digit), "rejected": str(1 - digit), "image": f"{digit}.png"})
+    data = {"train": tiny.write_jsonl(Path("rows.jsonl"), rows), "epochs": 1}
+    run = rltrain.train({"kind": "dpo", "model.path": model, "data": data})
+
+    oracle, expected = tiny_vision.Oracle(model), []
+    for row, image in zip(rows, images, strict=True):
+        prompt = oracle.prompt("@a?", [image])
+        for side in ("chosen", "rejected"):
+            ids = [*oracle.processor.tokenizer.encode(row[side], add_special_tokens=False), tiny.END]
+            segment = Segment.from_turn(prompt, ids, [0, 0], [0, 0], images=(image,))
+            expected.append(oracle.scores(Trajectory([segment], None, StopReason.STOP, 0, 0)).sum().item())
+    with np.load(run / "reference_logprobs.npz") as file:
+        [found] = (file[name] for name in file if name != "model")
+    assert found.flatten() == pytest.approx(expected, abs=1e-4) and abs(expected[0] - expected[3]) > 1e-3
+    assert tiny.read_metrics(run)[-1]["grad_norm"] > 0
 
 
 @pytest.mark.parametrize("forward", ["tuned", "plain"])
