@@ -95,7 +95,7 @@ def sample(
         else:
             assert session.parts.engine
             runner, tokenized = runners.runner(session.parts.engine, prompts.training), prompts.training.prompts
-            sampling = sampling_of(config.rollout, prompts.chat, None, None, None)
+            sampling = sampling_of(config.rollout, prompts.chat)
         with explaining_memory(setup.memory_advice):
             seed = derive_seed(config.seed, "audit")
             trajectories = runner.run(tokenized, size, sampling, seed, session.weight_sync.mend, 0 if dataset else 1)

@@ -83,7 +83,8 @@ class FormatSearch:
         row = next((row for row in rows if answers.of_reference(row.task)), rows[0])
         yield from ((row, source, True) for source in answers.of_reference(row.task))
         yield from ((row, source, False) for source in answers.of_columns(row.task, usual_only=self.is_costly))
-        if 1 < len(self.sample.answers) <= FEW_LABELS and not self.is_costly and (names := self._label_names(row)):
+        has_labels = 1 < len(self.sample.answers) <= FEW_LABELS and answers.is_response(row.task.answer)
+        if has_labels and not (self.is_costly or self.is_built_in) and (names := self._label_names(row)):
             yield row, answers.of_labels(names), False
 
     def _try(self, row: Prompt, source: AnswerSource, rows: Sequence[Prompt]) -> RightResponse:

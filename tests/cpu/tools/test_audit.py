@@ -233,7 +233,8 @@ def test_the_built_in_environments_and_the_examples_pass(config, settings, monke
 
 
 def test_the_models_own_responses_are_counted(base):
-    report = rltrain.audit({**base, "reward.function": lambda response, answer: float(response == answer)})
+    reward = {"reward.function": lambda response, answer: float(response == answer)}
+    report = rltrain.audit({**base, **reward, "rollout.top_p": 0.99})
     responses = [finding.responses[0].probe for finding in report.warnings if finding.kind == "cut_off"]
     assert report.passed and responses[0].cut_off and report.samples["samples"] == 12 * 4
     assert f"4 to each of 12 rows: mean reward {report.samples['reward/mean']:.4g}" in str(report)
