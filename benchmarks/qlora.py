@@ -1,6 +1,6 @@
 """What a base in NF4 saves in memory and costs in speed, on the CPU of an otherwise idle Linux machine.
 
-    uv run python benchmarks/qlora.py [--steps 3]
+    uv run python benchmarks/qlora.py [--steps 2]
 
 Each variant trains a LoRA adapter on SmolLM2-135M-Instruct, in a process of its own. A step samples 2 x 8 responses of
 32 tokens and updates on them, in fp32. The first step is a warm-up. The peer is transformers and PEFT on bitsandbytes'
@@ -105,7 +105,7 @@ def measure(name: str, steps: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.inside:

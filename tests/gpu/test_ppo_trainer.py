@@ -73,7 +73,7 @@ def test_grpo_with_lora(stage):
 @scenario("e2e", gpus=1, recipe="gsm8k_grpo_lora", prepared="gsm8k")
 def test_grpo_with_qlora(stage):
     """The oracle quantises on the CPU, as an export does."""
-    run = train(stage, {**WITH_LORA, "model.quantization": "nf4"})
+    run = train(stage, {**WITH_LORA, "model.quantization": "nf4", "rollout.engine": "torch"})
     assert "with the base in nf4" in run.log and "without CUDA graphs" not in run.log
     assert_group_advantages(run)
     assert main(["export", str(run.folder), "--to", str(stage.folder / "adapter")]) == 0

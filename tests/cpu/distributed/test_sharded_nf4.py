@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 def test_two_workers_and_an_engine_compute_what_peft_does(models, tmp_path, family, dtype, tolerance):
     model = {"path": models(family), "dtype": dtype, "quantization": "nf4", "lora": {"rank": 4}}
     settings = {"model": model, "trainer.workers": 2, "optim.lr": 1e-2, "rollout.max_new_tokens": 5}
-    with rltrain.Session(settings) as session:
+    with rltrain.Session(settings | {"trainer.fsdp.cpu_offload": dtype == "bfloat16"}) as session:
         for step in range(2):
             adapter, trajectories = session.export(tmp_path / str(step)), flat(session.sample(PROMPTS, n=4))
             checkpoint = session.save(tmp_path / f"saved_{step}")
