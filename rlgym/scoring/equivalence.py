@@ -45,7 +45,7 @@ def equivalent(reference: Sequence[str], given: Sequence[str]) -> bool:
 def _same_answer(reference: str, given: str) -> bool:
     if _spelling(reference) == _spelling(given):
         return bool(given)
-    (label, value), (given_label, given_value) = _choice(reference), _choice(given)
+    (label, value), (given_label, given_value) = read_choice(reference), read_choice(given)
     if label and given_label:
         a, b = read_quantity(value), read_quantity(given_value)
         return label == given_label and (not a or not b or a.matches(b))
@@ -58,7 +58,7 @@ def _spelling(text: str) -> str:
     return re.sub(r"(?<![\d,]) | (?!\d)", "", text)
 
 
-def _choice(text: str) -> tuple[str | None, str]:
+def read_choice(text: str) -> tuple[str | None, str]:
     """The letter of a multiple choice, if the text begins with one and names no other, and the rest."""
     found = _CHOICE.fullmatch(text.upper() if len(text) == 1 else text)
     if not found or _ANOTHER_CHOICE.search(found[4]):

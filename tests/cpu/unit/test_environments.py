@@ -109,6 +109,16 @@ def test_math_compares_meaning_on_any_thread(response, answer, expected):
         ("Expand $(x+1)^2$.", "x^2+2x+1", "\\boxed{1+2x+x^2}", 1),
         ("Which is larger, $2^{10}$ or $10^3$?", "2^{10}", "\\boxed{2^{10}}", 1),
         ("A coin shows heads with chance 1/2. And tails?", "0.5", "\\boxed{\\frac12}", 1),
+        ("What is (2 + 3)?", "5", "\\boxed{(2+3)}", 0),
+        ("Pick one. $\\textbf{(A)}\\ 1/4 \\qquad \\textbf{(B)}\\ 3/4$", "B", "\\boxed{\\textbf{(B)}\\ 3/4}", 1),
+        ("Solve x + 2 = 0.\nA. 2\nB. -2\nC. 2^2", "B", "\\boxed{B. -2}", 1),
+        ("How many subsets? (A) $2^9$ (B) $2^{10}$", "1024", "\\boxed{2^{10}}", 1),
+        ("Ann drives at 60 km/h, and Bo keeps up. How fast is he?", "60", "\\boxed{60 \\text{ km/h}}", 1),
+        ("Divide 12 cm^2 by 6.", "2", "\\boxed{2 \\text{ cm}^2}", 1),
+        ("Compute $12^{10} / 6^{10}$.", "1024", "\\boxed{2^{10}}", 1),
+        ("Compute $2^{100} / 2^{90}$.", "1024", "\\boxed{2^{10}}", 1),
+        ("Find the remainder of $x^3 + 2x + 2$ by $x^3$.", "2(x+1)", "\\boxed{2x+2}", 1),
+        ("If $\\sin x = 1/\\sqrt{2}$, find $\\cos x$.", "\\frac{\\sqrt{2}}{2}", "\\boxed{1/\\sqrt{2}}", 1),
     ],
 )
 def test_math_pays_nothing_for_an_expression_that_is_copied_from_the_question(question, answer, response, expected):
