@@ -37,7 +37,7 @@ from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint, read_manifest
 from rltrain.runs.display import show_outcome
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.model_card import history, write_card
+from rltrain.runs.model_card import history, keep_users_card, write_card
 from rltrain.runs.run_log import RunLog, Saveable
 from rltrain.runs.signals import StopRequest, stopping_on_signals
 from rltrain.types import Metrics
@@ -96,6 +96,7 @@ def run_control(config: ControlConfig, folder: RunFolder, started: float, callba
         def write_model(_: str, into: Path) -> None:
             _write_policy(algorithm, stream, env_state, into)
             write_card(into, history.of_run(folder, config, run_log.step))
+            keep_users_card(folder.path / "model")
 
         with stopping_on_signals(stop, call_began_at), run_log.opened():
             if loop.stream:

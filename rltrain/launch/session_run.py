@@ -29,7 +29,7 @@ from rltrain.runs import atomic
 from rltrain.runs.checkpoints import Checkpoint
 from rltrain.runs.endings import explaining_memory
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.model_card import history
+from rltrain.runs.model_card import history, keep_users_card
 from rltrain.runs.recorder import Recorder
 from rltrain.runs.signals import StopRequest, stopping_on_signals
 from rltrain.session import Session
@@ -95,6 +95,7 @@ class SessionRun(ABC):
 
         def export(name: str, into: Path) -> None:
             session.write("policy" if name == "model" else name, into, history.of_run(folder, config, recorder.step))
+            keep_users_card(folder.path / name)
 
         with (
             stopping_on_signals(trainer.stop),

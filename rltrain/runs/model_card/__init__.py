@@ -4,12 +4,19 @@
 writes the text. The stages are also stored as JSON, for the card of a later stage or of a merge.
 """
 
+import itertools
+import logging
+import os
+import shutil
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from rltrain.runs import atomic
 from rltrain.runs.model_card import page
 from rltrain.runs.model_card.stage import Record, Stage
+
+log = logging.getLogger(__name__)
 
 CARD = "README.md"
 
@@ -27,3 +34,13 @@ def has_users_card(folder: Path) -> bool:
         return False
     record = Record.read(folder)
     return not record or record.card_crc32 != zlib.crc32((folder / CARD).read_bytes())
+
+
+def keep_users_card(folder: Path) -> None:
+    """Before a run replaces that export. The copy is beside it, since it describes other weights than the new ones."""
+    if has_users_card(folder):
+        places = (folder.with_name(f"{folder.name}_card_{number}.md") for number in itertools.count(1))
+        kept = next(place for place in places if not os.path.lexists(place))
+        with atomic.staged(kept) as partial:
+            shutil.copyfile(folder / CARD, partial)
+        log.warning(f"The new weights get a new {folder / CARD}. The one that was there is kept as {kept}.")

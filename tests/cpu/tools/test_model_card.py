@@ -136,6 +136,16 @@ def test_a_sessions_card_claims_no_algorithm_and_replaces_only_its_own(train, mo
     assert "README.md is yours" in capsys.readouterr().err
 
 
+def test_a_run_that_goes_on_keeps_a_card_that_was_edited(train, capsys):
+    train(**{"trainer.steps": 1})
+    run = train(**{"trainer.steps": 2})
+    assert not list(run.glob("*.md"))
+    (run / "model/README.md").write_text(edited := f"{card_of(run / 'model')}\nLicence: mine")
+    train(**{"trainer.steps": 3})
+    assert (run / "model_card_1.md").read_text() == edited and "model_card_1.md" in capsys.readouterr().err
+    assert "**Steps:** 3" in card_of(run / "model").text
+
+
 def test_a_damaged_record_in_the_base_costs_the_chain_and_not_the_model(train, models, tmp_path, capsys):
     base = shutil.copytree(models(), tmp_path / "base")
     (base / "training_stages.json").write_text('{"stages": [{"kind": "sft", "settings": 3}]}')
