@@ -159,6 +159,8 @@ def _evaluation_set(stage: Stage, dataset: dict[str, Any]) -> str:
     given = {"split": dataset.get("split")} if any(str(source) in stage.hub for source in sources) else {}
     if any(one.metric == f"eval/{dataset.get('name')}/reward" for one in stage.results):
         given |= {"temperature": stage.get("eval.temperature") or 0}
+        if dataset.get("temperature") != 0 and (dataset.get("temperature") or given["temperature"]):
+            given |= {key: value for key in ("top_k", "top_p", "min_p") if (value := stage.get(f"eval.{key}"))}
     given |= {key: dataset[key] for key in _OF_A_SET if dataset.get(key) is not None}
     if given.get("samples") == 1:
         del given["samples"]

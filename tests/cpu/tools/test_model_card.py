@@ -146,6 +146,14 @@ def test_a_run_that_goes_on_keeps_a_card_that_was_edited(train, capsys):
     assert "**Steps:** 3" in card_of(run / "model").text
 
 
+def test_a_set_is_shown_with_the_sampling_that_it_inherits(train, base):
+    sets = [{"name": name, "path": base["data.train"], "limit": 1} for name in ("sampled", "greedy")]
+    sets[1]["temperature"] = 0
+    run = train(**{"eval": {"datasets": sets, "temperature": 1, "top_p": 0.7}, "trainer.steps": 1})
+    lines = [line for line in card_of(run / "model").text.splitlines() if "Evaluation set" in line]
+    assert ["top_p=0.7" in line for line in lines] == [True, False]
+
+
 def test_a_damaged_record_in_the_base_costs_the_chain_and_not_the_model(train, models, tmp_path, capsys):
     base = shutil.copytree(models(), tmp_path / "base")
     (base / "training_stages.json").write_text('{"stages": [{"kind": "sft", "settings": 3}]}')
