@@ -26,7 +26,7 @@ def gaps(folder):
     "settings",
     [
         {},
-        {"rollout.temperature": 0.6, "rollout.transport": "cpu", "model.freeze_embeddings": True},
+        {"rollout.temperature": 0.6, "rollout.top_k": 12, "rollout.transport": "cpu", "model.freeze_embeddings": True},
         {"rollout.temperature": 0.6, **LORA},
     ],
     ids=str,
@@ -35,6 +35,7 @@ def test_in_fp32_the_gap_stays_under_1e_4_at_every_step_while_the_policy_moves(t
     moving = {"optim.lr": 0.02, "trainer.steps": 5, "algorithm.kl.coef": 1e-6}
     folder = train(**VLLM, **moving, **settings, **{"rollout.on_policy": True})
     assert max(gaps(folder)) < 1e-4
+    assert {row.get("sampling_mask/size") for row in tiny.read_metrics(folder)} == {settings.get("rollout.top_k")}
     assert tiny.read_metrics(folder)[-1]["kl"] > 0.01
 
 
