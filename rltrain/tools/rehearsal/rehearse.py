@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from rltrain.config.load import load_config
 from rltrain.config.schema import Config
+from rltrain.config.schema.algorithm import MaskConfig
 from rltrain.errors import InputError, RltrainError, RunStoppedError
 from rltrain.launch.inputs import Inputs, read_inputs
 from rltrain.launch.step_plan import StepPlan
@@ -126,6 +127,9 @@ def _shorten(recipe: RehearsalRecipe, steps: int, folder: Path) -> None:
         recipe.leave_out("The sampler check and routing replay: the real model sampled the saved rollouts")
         config.rollout.on_policy = config.rollout.routing_replay = False
         config.check.on_breach = "warn"
+        if any(bounds for _, bounds in config.algorithm.mask) or config.algorithm.tis_level != "token":
+            recipe.leave_out("algorithm.mask and algorithm.tis_level: they would leave the tiny model no gradient")
+            config.algorithm.mask, config.algorithm.tis_level = MaskConfig(), "token"
     if config.run.time_limit_s:
         recipe.leave_out("run.time_limit_s")
     config.trainer.steps, config.data.epochs = min(steps, _STEPS) if config.rollout.load else _STEPS, None

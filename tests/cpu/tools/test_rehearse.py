@@ -166,7 +166,9 @@ def test_a_resume_is_checked_against_the_real_folder_and_its_rollouts_can_be_reh
     config, before = real / "config.yaml", {path: path.stat().st_mtime_ns for path in real.rglob("*")}
     status, said = rehearse(config, f"run.dir={real}", "trainer.steps=9")
     assert status == 0 and f"Loading {real / 'checkpoints/step_2'}" in said
-    assert rehearse(config, f"rollout.load={real / 'rollouts'}", "trainer.steps=null")[0] == 0
+    narrow = "algorithm.mask.geometric=[0.99999,1.00001]"
+    status, said = rehearse(config, f"rollout.load={real / 'rollouts'}", "trainer.steps=null", narrow)
+    assert status == 0 and "- algorithm.mask and algorithm.tis_level" in said
     tiny.write_jsonl(tmp_path / "mine.jsonl", rows[::-1])
     status, said = rehearse(config, f"run.dir={real}", "trainer.steps=9")
     assert status == 2 and "The training rows or" in said
