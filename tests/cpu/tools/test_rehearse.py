@@ -52,6 +52,9 @@ def keeps_none(rewards):
 
 def no_advantage(rewards, mask, groups):
     return rewards * 0
+
+def exact(response, answer):
+    return response.strip() == answer
 """
 
 
@@ -162,13 +165,14 @@ def test_what_suits_only_the_real_size_does_not_fail_the_rehearsal(rehearse, own
 def test_a_resume_is_checked_against_the_real_folder_and_its_rollouts_can_be_rehearsed(rehearse, train, tmp_path):
     rows = [{"prompt": "ab", "answer": "1"}, {"prompt": "ba", "answer": "2"}]
     data = tiny.write_jsonl(tmp_path / "mine.jsonl", rows)
-    real = train(**{"data.train": data, "trainer.steps": 2, "rollout.save": True, "rollout.engine": "torch"})
+    settings = {"data.train": data, "trainer.steps": 2, "rollout.save": True, "rollout.engine": "torch"}
+    real = train(**settings, **{"reward.function": "rewards.py:exact", "reward.noise": 0.5})
     config, before = real / "config.yaml", {path: path.stat().st_mtime_ns for path in real.rglob("*")}
     status, said = rehearse(config, f"run.dir={real}", "trainer.steps=9")
-    assert status == 0 and f"Loading {real / 'checkpoints/step_2'}" in said
+    assert status == 0 and f"Loading {real / 'checkpoints/step_2'}" in said, said
     narrow = "algorithm.mask.geometric=[0.99999,1.00001]"
     status, said = rehearse(config, f"rollout.load={real / 'rollouts'}", "trainer.steps=null", narrow)
-    assert status == 0 and "- algorithm.mask and algorithm.tis_level" in said
+    assert status == 0 and "- algorithm.mask and algorithm.tis_level" in said, said
     tiny.write_jsonl(tmp_path / "mine.jsonl", rows[::-1])
     status, said = rehearse(config, f"run.dir={real}", "trainer.steps=9")
     assert status == 2 and "The training rows or" in said
