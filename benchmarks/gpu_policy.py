@@ -39,7 +39,7 @@ def save_random_model(config: Any, folder: Path, device: torch.device) -> None:
 
 def load_backend(folder: Path, compute: Compute, recomputation: str | bool = False) -> FsdpBackend:
     lora = SimpleNamespace(rank=0, init=None, use_tokenizer=True)
-    model: Any = SimpleNamespace(**MODEL, gradient_checkpointing=recomputation, lora=lora)
+    model: Any = SimpleNamespace(**MODEL, gradient_checkpointing=recomputation, quantization=None, lora=lora)
     optim: Any = SimpleNamespace(**OPTIM)
     return FsdpBackend("policy", str(folder), model, optim, compute, seed=0)
 

@@ -144,7 +144,7 @@ def base_of(path: str) -> str:
 
 def local_adapter(name: str) -> str:
     """For an adapter on the Hub, the folder that it is downloaded to. Any other name stays as it is."""
-    if Path(os.path.expanduser(name)).exists() or name.count("/") != 1 or name.startswith((".", "/", "~")):
+    if os.path.exists(os.path.expanduser(name)) or name.count("/") != 1 or name.startswith((".", "/", "~")):
         return name
     import huggingface_hub as hub
 

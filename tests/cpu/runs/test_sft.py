@@ -195,7 +195,8 @@ def test_reference_answers_have_no_loss_unless_the_run_trains_on_that_column(set
 
 @pytest.mark.parametrize("with_reward", [False, True])
 def test_a_rehearsal_plans_an_engine_only_for_a_reward(settings, capsys, with_reward):
-    own = {**REWARD, "rollout.engine": "torch"} if with_reward else {}
+    Path("exact.py").write_text("def score(response, answer):\n    return response == answer\n")
+    own = {**REWARD, "reward.function": "exact.py:score", "rollout.engine": "torch"} if with_reward else {}
     Path("sft.yaml").write_text(yaml.safe_dump(settings | own))
     assert main(["rehearse", "sft.yaml"]) == 0
     output = capsys.readouterr().out

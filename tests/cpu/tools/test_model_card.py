@@ -19,7 +19,7 @@ from rltrain.runs.model_card import write_card
 from rltrain.runs.model_card.public import public_text
 from rltrain.runs.model_card.shown import stage_of
 
-KEY = "sk-q7Lm2Xw9Zr4Tb8Nc5Vd1"
+KEY = "sk-h3Kp8Yv6Qs1Ue5Jd9Wf2"
 REVISION = "12" * 20
 IDS = torch.tensor([[0, 2, 7, 17, 9, 1, 3, 8]])
 

@@ -202,7 +202,7 @@ def test_any_value_of_any_key_is_accounted_for_or_refused_by_name(start):
     draw, keys = random.Random(0), sorted(translate(words(start), GPUS).known)
     values = ["0", "-1", "2", "0.5", "1e999", "True", "null", "x", "", "[]", "[1,a]", "{a:1}", "[{", "'", "[" * 99]
     accepted = 0
-    for _ in range(300):
+    for _ in range(450):
         given = [f"{key}={draw.choice(values)}" for key in draw.sample(keys, 2)]
         try:
             command = translate([*words(start), *given], draw.choice([GPUS, LAPTOP]))

@@ -130,7 +130,7 @@ def test_a_bf16_file_is_converted_for_an_export_only_if_some_of_it_stays(models,
     tiny.load_oracle(models()).bfloat16().save_pretrained(tmp_path / "base")
     backend, load, types = tiny.make_backend(str(tmp_path / "base"), freeze_embeddings=frozen), export.load_network, []
     tiny.step(backend, tiny.make_trajectories(0), Weighted(), 1e-5)
-    monkeypatch.setattr(export, "load_network", lambda *args: types.append(args[-1]) or load(*args))
+    monkeypatch.setattr(export, "load_network", lambda *args: types.append(args[3]) or load(*args))
     backend.export(tmp_path / "out")
     assert types == [torch.float32 if frozen else None]
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="auto")
