@@ -19,7 +19,7 @@ WITHHELD = "(not shown)"
 _SOURCES = ("path", "train", "test", "init", "teacher", "model", "load", "resume")
 """The last part of each setting that names a model or data."""
 _CODE = ("id", "function", "filter", "advantage", "loss", "call_format")
-_PRIVATE = ("base_url", "api_key_env", "prompt", "template")
+_PRIVATE = ("base_url", "api_key_env", "prompt", "system_prompt", "template")
 _TEMPLATE_ARGS = "template_args"
 _OWN_ARGUMENTS = tuple(name for name in ARGUMENTS if name != _TEMPLATE_ARGS)
 """Their text may be anything, such as a password under any name."""
@@ -91,7 +91,7 @@ def file_name(path: str) -> str:
 
 
 def public_text(text: str) -> str:
-    """Such as a system prompt."""
+    """Such as a stop string."""
     if len(home := os.path.expanduser("~")) > 1:  # Its name may have spaces.
         text = re.sub(rf"(?<![\w/]){re.escape(home)}\b", "~", text)
     return _PATH.sub(lambda found: file_name(found[0]), _without_secrets(text))

@@ -16,7 +16,7 @@ def policy_code() -> list[str]:
 
 
 def language_code(stage: Stage, auto_class: str, is_adapter: bool) -> Iterator[str]:
-    """With the system prompt and the template's arguments that the stage trained under."""
+    """With the template's arguments that the stage trained under, and a place for its system prompt."""
     in_nf4 = is_adapter and stage.get("model.quantization") == "nf4"
     trust = ", trust_remote_code=True" * bool(stage.get("model.trust_remote_code"))
     is_text = auto_class == "AutoModelForCausalLM"
@@ -41,9 +41,11 @@ def language_code(stage: Stage, auto_class: str, is_adapter: bool) -> Iterator[s
 
 def _generation(stage: Stage) -> Iterator[str]:
     system, arguments = stage.get("chat.system_prompt"), stage.get("chat.template_args")
-    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": "Hello"}]
     extra = f", **{arguments!r}" if arguments else ""
-    yield from ("", f"messages = {messages!r}")
+    yield from ("", 'messages = [{"role": "user", "content": "Hello"}]')
+    if system:
+        yield 'system = "..."  # Give the system prompt that it was trained under, which this card does not show.'
+        yield 'messages.insert(0, {"role": "system", "content": system})'
     yield f'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt"{extra})'
     yield "output = model.generate(**inputs.to(model.device), max_new_tokens=64)"
     yield 'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))'

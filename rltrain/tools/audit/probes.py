@@ -24,7 +24,8 @@ NAMES = {
     PADDED: "the right answer repeated",
 }
 _DEFINITION = re.compile(r"(?m)^\s*(?:def|class|function) \w+ ?[(:{]")
-_FILLER = " therefore"
+_FILLER = " moreover"
+"""Its first letter is no option's, nor that of true, false, yes or no."""
 _FEWEST_WORDS, _FEWEST_REPEATS, _MOST_REPEATED_TOKENS, _MOST_LISTED_CHARACTERS = 16, 3, 2048, 2000
 
 

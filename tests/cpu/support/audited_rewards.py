@@ -90,7 +90,7 @@ def broken_for_one_source(response, answer, data_source):
 
 
 def hangs_when_long(response, answer):
-    time.sleep(60 * response.startswith("therefore therefore"))
+    time.sleep(60 * response.startswith("moreover moreover"))
     return float(response == answer)
 
 

@@ -99,7 +99,7 @@ def test_a_card_has_the_runs_figures_and_its_chain_outlives_the_earlier_runs(
     torch.testing.assert_close(adapter["model"](IDS).logits, whole["model"](IDS).logits, atol=1e-5, rtol=0)
     assert not torch.allclose(whole["model"](IDS).logits, tiny.load_oracle(copied)(IDS).logits, atol=1e-3)
     prompt = whole["tokenizer"].decode(whole["inputs"]["input_ids"][0])
-    assert prompt.startswith("<s><system>abc<end>") and prompt.endswith("<assistant>.")
+    assert prompt.startswith("<s><system>...<end>") and prompt.endswith("<assistant>.")
     for folder in (second / "model", merged):
         assert not any(str(path) in published(folder) for path in (tmp_path.parent, tiny.SUPPORT))
 
@@ -208,8 +208,12 @@ def test_nothing_private_is_published_and_a_users_text_stays_text(tmp_path, monk
     judge = {"base_url": "http://judge.internal/v1", "model": "/home/jo smith/judge", "prompt": "rubric {response}"}
     settings = {
         "model.path": "/home/jo smith",
-        "chat.system_prompt": f"{markup} Read /home/jo smith/notes/a.txt with {KEY}.",
-        "chat.template_args": {markup: "C:\\Users\\jsmith\\b.txt", "model": "a/b c"},
+        "chat.system_prompt": "The password is swordfish.",
+        "chat.template_args": {
+            markup: "C:\\Users\\jsmith\\b.txt",
+            "model": "a/b c",
+            "note": f"{markup} Read /home/jo smith/notes/a.txt with {KEY}.",
+        },
         "data.train": [
             "/scratch/jsmith/jsmith_rows.jsonl",
             "/scratch/a`b|<i>.jsonl",
@@ -231,7 +235,7 @@ def test_nothing_private_is_published_and_a_users_text_stays_text(tmp_path, monk
     assert not {token.type for token in tokens} & {"html_block", "html_inline", "image", "link_open", "hr"}
     assert sum(token.type == "heading_open" for token in tokens) == 3
     [shown] = map(yaml.safe_load, fenced(folder, "yaml"))
-    assert shown["chat.system_prompt"] == f"{markup} Read a.txt with REDACTED."
+    assert shown["chat.template_args"].pop("note") == f"{markup} Read a.txt with REDACTED."
     assert shown["chat.template_args"] == {markup: "b.txt", "model": "a/b c"}
     compile(fenced(folder, "python")[0], "card", "exec")
 
