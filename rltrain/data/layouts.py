@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -35,7 +36,8 @@ class ExampleKeys(ColumnKeys):
 
     @property
     def prompts(self) -> tuple[str, ...]:
-        return (self.prompt,) if self.prompt else (*_PROMPTS, *_CONVERSATIONS, "chosen", "text")
+        """The first is also the column of a row from Python that is a bare list of messages."""
+        return (self.prompt,) if self.prompt else ("messages", *_PROMPTS, *_CONVERSATIONS, "chosen", "text")
 
     @property
     def answers(self) -> tuple[str, ...]:
@@ -71,7 +73,7 @@ class RowLayout:
             return self._finished(prompt + self._completion(completion), len(prompt))
         if self._pair_columns():
             return self.pair()[0]
-        if prompt and (len(prompt) > 1 or str(key).lower() in _CONVERSATIONS or len(self._row.values) == 1):
+        if key and not _names_a_prompt(key) and (len(prompt) > 1 or key.strip().lower() in _CONVERSATIONS):
             return self._finished(prompt, 0)
         if key:
             raise ValueError(self._missing("response", "completion"))
@@ -104,8 +106,9 @@ class RowLayout:
 
     def as_prompt(self, answer_key: str | None) -> DataRow:
         """The row up to its last response, which is the reference answer unless it has one."""
-        if not isinstance(side := self.conversation(), Conversation):
-            raise ValueError("it is a text with no prompt")
+        has_answer = bool(answer_key or self._first(ANSWERS))
+        answered = self._answered(has_answer)
+        side = answered or self._unanswered()
         messages = side.messages[: side.trained[-1]]
         is_text = messages == [{"role": "user", "content": messages[0]["content"]}]
         prompt_key = self._named("prompt", self._keys.prompt) or self._first(["prompt"]) or "prompt"
@@ -114,9 +117,24 @@ class RowLayout:
             values = replaced(values, images, None)  # The messages hold them now.
         if side.tools:
             values[self._first(["tools"]) or "tools"] = side.tools
-        if not (answer_key or self._first(ANSWERS)):
+        if answered and not has_answer:
             values["answer"] = side.response
         return self._row._replace(values=values, padded=False)
+
+    def _answered(self, has_answer: bool) -> Conversation | None:
+        """None unless the row has a response to take out. A reference answer is to its last question."""
+        with suppress(ValueError):
+            side = self.conversation()
+            if isinstance(side, Conversation) and (side.messages[-1]["role"] == "assistant" or not has_answer):
+                return side
+        return None
+
+    def _unanswered(self) -> Conversation:
+        """The whole prompt, as training would read it, before an empty response."""
+        key = self._prompt_column(prefers_conversation=False)
+        if not key or (prompt := self._prompt(key))[-1]["role"] == "assistant":
+            raise ValueError("it has no prompt that waits for a response")
+        return self._finished([*prompt, {"role": "assistant", "content": ""}], len(prompt))
 
     def _first(self, names: Sequence[str]) -> str | None:
         return next(iter(present(self._row, "data.prompt_key or data.completion_key", names)), None)
@@ -244,6 +262,11 @@ class RowLayout:
             except ValueError as error:
                 raise ValueError(f"an image cannot be read: {error}") from None
         return self._encoded[key]
+
+
+def _names_a_prompt(key: str) -> bool:
+    """Any assistant's turns in such a column are context, such as worked examples."""
+    return key.strip().lower() in {*_PROMPTS} - {*_CONVERSATIONS}
 
 
 def _unpacked(cell: Any) -> Any:

@@ -260,6 +260,29 @@ def test_an_evaluation_set_is_sampled_without_its_last_response_which_is_its_ref
     assert has_responses(data, dataset, paired=False) and not has_responses(data, dataset, paired=True)
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [RULE, ASKED, BAD, ASKED]},
+        {"prompt": [RULE, ASKED, BAD, ASKED], "reward_model": {"ground_truth": "4"}},
+        {"messages": [RULE, ASKED, BAD, ASKED], "ground_truth": "4"},
+        {"system": "Be brief.", "conversations": shared(ASKED, BAD, ASKED), "ground_truth": "4"},
+        {"system": "Be brief.", "instruction": "Why?", "input": "Say.", "history": [["Why?\nSay.", "No."]]},
+    ],
+)
+def test_an_evaluation_row_that_waits_for_a_response_is_sampled_whole(row):
+    dataset = EvalSetConfig(name="test", path=[tiny.write_jsonl(Path("test.jsonl"), [row])])
+    [task] = to_tasks(prompt_rows(DataConfig(), dataset)[0], None, None)
+    assert task.messages == [RULE, ASKED, BAD, ASKED]
+    assert task.answer == ("4" if "ground_truth" in str(row) else None)
+
+
+def test_a_prompts_worked_examples_are_not_trained_in_place_of_a_missing_response():
+    for row in ({"prompt": [ASKED, BAD, ASKED]}, {"instruction": "Why?", "history": [["How?", "So."]]}):
+        with pytest.raises(InputError, match="row 1: it has no response"):
+            read([row])
+
+
 def test_reference_answers_are_no_held_out_responses_unless_the_training_rows_are_read_from_that_column_too():
     asked = tiny.write_jsonl(Path("test.jsonl"), [{"prompt": "Why?", "answer": "4"}])
     for column, expected in [("completion", False), ("Answer", True)]:
