@@ -82,6 +82,7 @@ class RowLayout:
             raise ValueError(self._missing("prompt or conversation", "prompt"))
         if not isinstance(value := self._value(text), str):
             return self._finished(self._messages(text, "user"), 0)
+        self._refuse_images()
         return Document(value)
 
     def pair(self) -> tuple[Side, Side]:
@@ -173,6 +174,10 @@ class RowLayout:
         if blank := self._first([*_CONVERSATIONS, *_PROMPTS]):
             raise ValueError(f'its column "{blank}" is empty')
 
+    def _refuse_images(self) -> None:
+        if self._images([]):
+            raise ValueError("it is plain text, which has no place for its image. Give it a prompt")
+
     def _pair_columns(self) -> list[str]:
         return next((keys for names in _PAIRS if len(keys := present(self._row, "the columns", names)) == 2), [])
 
@@ -203,6 +208,7 @@ class RowLayout:
         # Two responses may begin alike by chance, beside a prompt in a column that has no usual name.
         if not shared.strip() or any(isinstance(value, str) and " " in value.strip() for value in others):
             raise ValueError(self._missing("prompt", "prompt"))
+        self._refuse_images()
         given = max(shared.rfind(" "), shared.rfind("\n") + 1) or len(shared)
         return Document(chosen, given), Document(rejected, given)
 

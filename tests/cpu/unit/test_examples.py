@@ -209,6 +209,13 @@ def test_a_pair_whose_sides_have_the_same_tokens_is_left_out_and_an_empty_reject
     assert "2 rows, such as rows.jsonl row 1: its chosen and rejected responses are equal" in caplog.text
 
 
+def test_a_caption_is_not_trained_without_its_image():
+    for row, paired in [({"text": "A cat."}, False), ({"chosen": "A cat.", "rejected": "A dog."}, True)]:
+        assert len(read([row | {"image": None}], paired)) == 1
+        with pytest.raises(InputError, match="no place for its image"):
+            read([row | {"image": "cat.png"}], paired)
+
+
 def test_the_first_row_is_shown_with_its_mask_and_cannot_steer_the_terminal():
     row = {"system": "Be brief.", "prompt": "Why?", "chosen": "So\n\x1b[2J", "rejected": "No.", "id": 7}
     assert read([row], paired=True).describe().splitlines() == [
