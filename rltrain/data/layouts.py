@@ -1,7 +1,7 @@
 """Finds the conversation, or the pair of them, in a row of TRL's, OpenAI's, ShareGPT's or Alpaca's layout."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from rltrain.data.messages import MARK, with_images
 from rltrain.data.row_values import column_names, is_blank, is_filled, lookup, present, replaced
 from rltrain.data.source import DataRow
 from rltrain.data.tool_use import Schema, schemas_in
-from rltrain.errors import suggest
+from rltrain.errors import InputError, suggest
 
 _CONVERSATIONS = ("messages", "conversations", "conversation", "input.messages")
 _PROMPTS = (*PROMPTS, "instruction", "query", "input")
@@ -105,11 +105,16 @@ class RowLayout:
             raise ValueError("chosen and rejected are not two responses to one prompt")
         return self._finished(prompt + chosen, len(prompt)), self._finished(prompt + rejected, len(prompt))
 
-    def as_prompt(self, answer_key: str | None) -> DataRow:
+    def as_prompt(self, answer_key: str | None, template_args: Mapping[str, Any]) -> DataRow:
         """The row up to its last response, which is the reference answer unless it has one."""
         has_answer = bool(answer_key or self._first(ANSWERS))
         answered = self._answered(has_answer)
         side = answered or self._unanswered()
+        if unmet := [name for name, value in side.template_args.items() if template_args.get(name) != value]:
+            raise InputError(
+                f"{self._row.place}: its chat_template_kwargs set {unmet[0]!s:.40}, and sampling reads only "
+                "chat.template_args. Set the same value there, or remove the column."
+            )
         messages = side.messages[: side.trained[-1]]
         is_text = messages == [{"role": "user", "content": messages[0]["content"]}]
         prompt_key = self._named("prompt", self._keys.prompt) or self._first(["prompt"]) or "prompt"

@@ -7,7 +7,7 @@ from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
 from rlgym import names
-from rltrain.config.schema.data import DataConfig
+from rltrain.config.schema.data import ChatConfig, DataConfig
 from rltrain.config.schema.evaluation import EvalSetConfig
 from rltrain.data.columns import ANSWERS
 from rltrain.data.large import indices_to_check
@@ -125,14 +125,14 @@ def _first_read(rows: ExampleRows) -> ReadRow | None:
     return next((row for row in read if isinstance(row, ReadRow)), None)
 
 
-def prompt_rows(data: DataConfig, dataset: EvalSetConfig) -> list[list[DataRow]]:
+def prompt_rows(data: DataConfig, dataset: EvalSetConfig, chat: ChatConfig) -> list[list[DataRow]]:
     """For sampling, the rows of each of the set's sources without their last response, where they have one."""
     keys, answer_key = _keys(data, dataset), dataset.answer_key or data.answer_key
     encoded: dict[object, bytes] = {}
 
     def as_prompt(row: DataRow) -> DataRow:
         with suppress(ValueError):
-            return RowLayout(row, keys, data.max_image_side, encoded).as_prompt(answer_key)
+            return RowLayout(row, keys, data.max_image_side, encoded).as_prompt(answer_key, chat.template_args)
         return row
 
     return [list(map(as_prompt, rows[: dataset.limit])) for rows in _open(data, dataset, paired=False)]

@@ -74,7 +74,9 @@ def read_inputs(config: Config, run_dir: Path | None) -> Inputs:
     examples = read_examples(config.data, paired=config.kind == "dpo") if run_dir and config.is_supervised else None
     held_out = _read_held_out(config, examples) if config.is_supervised else {}
     sampled = config.sampled_sets
-    sets = {s.name: prompt_rows(config.data, s) if config.is_supervised else _read(config, s) for s in sampled}
+    sets = {
+        s.name: prompt_rows(config.data, s, config.chat) if config.is_supervised else _read(config, s) for s in sampled
+    }
     checked = rows_to_check(sources)
 
     envs = Environments(config)

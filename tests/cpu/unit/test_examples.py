@@ -259,7 +259,7 @@ def test_the_fingerprint_follows_the_mask():
 def test_an_evaluation_set_is_sampled_without_its_last_response_which_is_its_reference_answer():
     rows = [{"conversations": shared(RULE, ASKED, GOOD)}, {"prompt": "Why?", "completion": "So 4.", "answer": "4"}]
     data, dataset = DataConfig(), EvalSetConfig(name="test", path=[tiny.write_jsonl(Path("test.jsonl"), rows)])
-    tasks = to_tasks(prompt_rows(data, dataset)[0], None, None)
+    tasks = to_tasks(prompt_rows(data, dataset, ChatConfig())[0], None, None)
     assert [(task.messages, task.answer) for task in tasks] == [
         ([RULE, ASKED], "Because."),
         ([{"role": "user", "content": "Why?"}], "4"),
@@ -279,9 +279,19 @@ def test_an_evaluation_set_is_sampled_without_its_last_response_which_is_its_ref
 )
 def test_an_evaluation_row_that_waits_for_a_response_is_sampled_whole(row):
     dataset = EvalSetConfig(name="test", path=[tiny.write_jsonl(Path("test.jsonl"), [row])])
-    [task] = to_tasks(prompt_rows(DataConfig(), dataset)[0], None, None)
+    [task] = to_tasks(prompt_rows(DataConfig(), dataset, ChatConfig())[0], None, None)
     assert task.messages == [RULE, ASKED, BAD, ASKED]
     assert task.answer == ("4" if "ground_truth" in str(row) else None)
+
+
+def test_a_row_is_not_sampled_under_other_template_variables_than_its_own():
+    own = {"enable_thinking": False}
+    rows = [{"messages": [ASKED, GOOD], "chat_template_kwargs": own}]
+    dataset = EvalSetConfig(name="test", path=[tiny.write_jsonl(Path("test.jsonl"), rows)])
+    [[row]] = prompt_rows(DataConfig(), dataset, ChatConfig(template_args=own))
+    assert row.values["prompt"] == ASKED["content"]
+    with pytest.raises(InputError, match="row 1: its chat_template_kwargs set enable_thinking"):
+        prompt_rows(DataConfig(), dataset, ChatConfig())
 
 
 def test_a_prompts_worked_examples_are_not_trained_in_place_of_a_missing_response():
