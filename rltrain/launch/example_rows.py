@@ -110,13 +110,15 @@ def read_examples(data: DataConfig, dataset: EvalSetConfig | None = None, *, pai
 def has_responses(data: DataConfig, dataset: EvalSetConfig, *, paired: bool, train: ExampleRows | None = None) -> bool:
     """Whether a set that a reward scores also has responses to take a loss on.
 
-    A column of reference answers counts only if the training rows' responses come from one of that name too.
+    A column of reference answers counts only if `data.completion_key` names it, or the training rows' responses come
+    from one of that name too.
     """
     if not (dataset.path and (first := _first_read(ExampleRows(data, dataset, paired)))):
         return False
-    if data.completion_key or not (train and (trained := _first_read(train))):
+    if data.completion_key:
         return True
-    only_here = {*map(str.lower, first.columns)} - {*map(str.lower, trained.columns)}
+    trained = _first_read(train) if train else None
+    only_here = {*map(str.lower, first.columns)} - {*map(str.lower, trained.columns if trained else ())}
     return only_here.isdisjoint(ANSWERS)
 
 

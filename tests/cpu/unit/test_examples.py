@@ -306,6 +306,9 @@ def test_reference_answers_are_no_held_out_responses_unless_the_training_rows_ar
         data = DataConfig(train=[tiny.write_jsonl(Path("train.jsonl"), [{"prompt": "Why?", column: "So 4."}])])
         train = read_examples(data, paired=False)
         assert has_responses(data, EvalSetConfig(name="test", path=[asked]), paired=False, train=train) == expected
+    for key in (None, "answer"):  # As in `rltrain eval`, which reads no training rows.
+        dataset = EvalSetConfig(name="test", path=[asked])
+        assert has_responses(DataConfig(completion_key=key), dataset, paired=False) == bool(key)
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
