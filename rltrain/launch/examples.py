@@ -154,7 +154,10 @@ class Examples(Sequence[Example]):
         for segment in (segment for tokens in self._checked.values() for side in tokens for segment in side):
             digest.update(b"".join([segment.token_ids.astype("<i4").tobytes(), segment.loss_mask.tobytes()]))
             digest.update(b"".join(segment.images))
-        unchecked = {"files": [source.digest() for source in self._rows.sources]} if self.is_large else {}
+        unchecked: dict[str, Any] = {}
+        if self.is_large:  # The limits decide which of those rows get stand-ins.
+            limits = [len(self), self._data.max_tokens, self._data.max_prompt_tokens, self._data.max_image_side]
+            unchecked = {"files": [source.digest() for source in self._rows.sources], "limits": limits}
         revisions = hub.revisions(self._rows.paths) if self.is_large else {}
         return f"{digest.hexdigest()[:16]}-{of_rows([unchecked, revisions])}"
 

@@ -248,6 +248,10 @@ def test_large_data_is_tokenised_as_it_is_asked_for_and_a_bad_row_has_a_fixed_st
     assert 'row 22: its column "completion" is empty. Another row' in caplog.text
     before = examples.fingerprint()
     assert before == again.fingerprint() != read([*rows[:21], rows[0], *rows[22:]]).fingerprint()
+    rows[21] = {"prompt": "Why?", "completion": 300 * "x"}  # DPO keeps a row's reference under the fingerprint.
+    whole, limited = read(rows), read(rows, max_tokens=300)
+    assert whole.checked == limited.checked and whole[21] != limited[21]
+    assert whole.fingerprint() != limited.fingerprint()
 
 
 def test_the_fingerprint_follows_the_mask():
