@@ -50,7 +50,7 @@ class SavedModel:
         """`model.path` and `model.lora` for these weights or, for a checkpoint, for the model that they go into."""
         if self.form == "checkpoint":
             # The adapter that the run began with may be gone. The export takes the checkpoint's copy.
-            lora = {key: self.setting(f"model.lora.{key}") for key in ("rank", "alpha", "target_modules")}
+            lora = {key: self.setting(f"model.lora.{key}") or None for key in ("rank", "alpha", "target_modules")}
             return {"path": base or self.setting("model.path"), "lora": lora}
         if not base:
             return {"path": self.name}

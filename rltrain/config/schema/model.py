@@ -36,6 +36,11 @@ class LoraConfig(Section):
 
     def continue_adapter(self, rank: int, alpha: float) -> None:
         """Takes the rank and alpha of the adapter `init`, and refuses settings that contradict it."""
+        if not self.rank and "rank" in self.model_fields_set:
+            raise InputError(
+                f"model.lora.rank=0 trains all weights, but {self.init} is an adapter. "
+                f"{merge_advice(str(self.init))} Or set model.lora.rank=null to continue it."
+            )
         for name, value in [("rank", rank), ("alpha", alpha)]:
             if (given := getattr(self, name)) and given != value:
                 raise InputError(

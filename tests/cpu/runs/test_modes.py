@@ -119,6 +119,8 @@ def test_an_adapter_that_cannot_be_continued_is_refused(train, models, adapter):
     adapter()
     with pytest.raises(InputError, match=r"model\.lora\.rank is 8, but that of adapter is 3"):
         train(**{"model.lora": {"init": "adapter", "rank": 8}})
+    with pytest.raises(InputError, match=r"rank=0 trains all weights.*export adapter --merge"):
+        train(**{"model.path": "adapter", "model.lora.rank": 0})
     with pytest.raises(InputError, match="does not fit the model"):
         train(**{"model.lora.init": "adapter", "model.path": models(hidden_size=64)})
     adapter(use_dora=True)
