@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import tiny_vision
 import torch
 import yaml
 from parity import EXACT, assert_saved_step_two, stored
@@ -27,6 +28,7 @@ from rltrain.memory.terms import Workload
 from rltrain.tools.eval import evaluate
 from rltrain.tools.export import export
 from rltrain.tools.rehearsal.catalogue import write_outline
+from rltrain.types import Segment, StopReason, Trajectory
 
 ROWS, HELD_OUT = conversations(10), conversations(5, seed=1)
 MARKED = (
@@ -169,6 +171,27 @@ def test_a_reward_scores_responses_to_the_held_out_prompts_and_changes_no_update
     assert last["eval/test/reward"] > 0
     again = evaluate(run).metrics
     assert again == pytest.approx({key: value for key, value in last.items() if key.startswith("eval/")}, rel=1e-5)
+
+
+def test_responses_are_trained_and_evaluated_with_their_images(tmp_path):
+    model, images = tiny_vision.make_model(tmp_path / "model"), [tiny_vision.picture(look) for look in (1, 2)]
+    for digit, image in enumerate(images):
+        Path(f"{digit}.png").write_bytes(image)
+    rows = [{"prompt": "<image>a?", "completion": str(digit), "image": f"{digit}.png"} for digit in range(2)]
+    file = tiny.write_jsonl(Path("rows.jsonl"), rows)
+    run = rltrain.train({"kind": "sft", "model.path": model, "data": {"train": file, "test": file}, **REWARD})
+
+    def loss(path):
+        oracle, segments = tiny_vision.Oracle(path), []
+        for digit, image in enumerate(images):
+            ids = [tiny.TOKENS.index(str(digit)), tiny.END]
+            segments.append(Segment.from_turn(oracle.prompt("@a?", [image]), ids, [0, 0], [0, 0], images=(image,)))
+        return -oracle.scores(Trajectory(segments, None, StopReason.STOP, 0, 0)).mean().item()
+
+    before, first, *_, last = tiny.read_metrics(run)
+    assert [before["eval/test/loss"], first["loss/sft"]] == pytest.approx([loss(model)] * 2, abs=1e-4)
+    assert last["eval/test/loss"] == pytest.approx(loss(run / "model"), abs=1e-4)
+    assert last["eval/test/loss"] < before["eval/test/loss"] - 1e-3 and "eval/test/reward" in last
 
 
 def test_the_other_commands_read_the_run(settings, whole, capsys):
