@@ -40,7 +40,7 @@ _SOME_VALUES = {
 
 
 def is_adapter(path: str | Path) -> bool:
-    return (Path(os.path.expanduser(path)) / ADAPTER_CONFIG).is_file()
+    return os.path.isfile(Path(os.path.expanduser(path), ADAPTER_CONFIG))
 
 
 def adopt_adapter(model: ModelConfig) -> None:
@@ -73,7 +73,7 @@ def record_nf4_base(folder: Path) -> None:
 
 def base_quantization(folder: str) -> Literal["nf4"] | None:
     """Of the base that an adapter, or a merged model, is known to have been trained on."""
-    if not (file := Path(os.path.expanduser(folder), BASE_QUANTIZATION)).is_file():
+    if not os.path.isfile(file := Path(os.path.expanduser(folder), BASE_QUANTIZATION)):
         return None
     try:
         if json.loads(file.read_bytes()) == _NF4:
@@ -104,7 +104,7 @@ def read_options(folder: str) -> dict[str, Any]:
     """Of an adapter for a causal language model, of any kind."""
     path = Path(os.path.expanduser(folder))
     for names in ([ADAPTER_CONFIG], [ADAPTER_WEIGHTS, PICKLED_WEIGHTS]):
-        if not any((path / name).is_file() for name in names):
+        if not any(os.path.isfile(path / name) for name in names):
             raise InputError(f"{folder} is not a LoRA adapter's folder: it has no {names[0]}.")
     try:
         stored = dict(json.loads((path / ADAPTER_CONFIG).read_bytes()))
@@ -134,7 +134,7 @@ def base_of(path: str) -> str:
     stored = read_options(path)
     if not (base := stored.get("base_model_name_or_path")):
         raise InputError(f"{path} names no base model. Set it as model.lora.init, beside a model.path.")
-    if (revision := stored.get("revision")) not in (None, "", "main") and not Path(base).is_dir():
+    if (revision := stored.get("revision")) not in (None, "", "main") and not os.path.isdir(base):
         raise InputError(
             f"{path} was trained on revision {revision} of {base}. Download that with `hf download {base} --revision "
             f"{revision} --local-dir DIR`, and set DIR as model.path, beside the adapter as model.lora.init."

@@ -141,3 +141,8 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name():
     assert config.model.path == "~no_such_user/model"
     with pytest.raises(InputError, match=r"model\.path is not set"):
         load_config(None, ["run.dir=~no_such_user/run"])
+
+
+def test_an_adapters_name_that_is_too_long_for_a_file_is_refused():
+    with pytest.raises(InputError):
+        load_config({"model.path": "m", "model.lora.init": "a" * 300}, needs_data=False)
